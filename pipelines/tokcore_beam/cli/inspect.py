@@ -1,0 +1,85 @@
+"""tokcore inspect"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from tokcore.errors import UsageError, plural
+from tokcore.job import Name
+from tokcore.options import Options, option
+from tokcore_beam.cli.flags import Call, Command
+from tokcore_beam.cli.printing import Row, contents, ledger_rows, print_json, print_rows, short
+
+_SAMPLE_CHARS = 200
+_SAMPLE_IDS = 16
+
+
+class InspectOptions(Options, frozen=True, kw_only=True):
+    """Inspecting"""
+
+    dataset: Annotated[Name, option("the dataset's folder or URL", "DIR")]
+    split: Annotated[Name, option("the split to take lengths and records from", "NAME")] = "train"
+    record: Annotated[Annotated[int, Meta(ge=0)] | None, option("show only this record, whole; from 0", "N")] = None
+
+
+def main(call: Call) -> None:
+    from tokcore import storage
+    from tokcore.inspecting import Lengths, describe_record
+    from tokcore.manifest import read_manifest
+    from tokcore.shards.folder import Folder
+
+    options: InspectOptions = call.options
+    folder = Folder(storage.absolute(options.dataset))
+    manifest = read_manifest(folder)
+    splits, split = manifest.splits, options.split
+    if split not in splits:
+        raise UsageError(f"{options.dataset} has no split {split!r}. It has {', '.join(splits)}.")
+    whole = options.record is not None
+    record = describe_record(folder, manifest, split, options.record or 0) if whole or splits[split] else None
+    lengths = {} if whole else Lengths(folder, manifest, splits[split]).summary()
+    tokenizer = manifest.tokenizer
+    spec = tokenizer.spec
+    if call.display.json:
+        sizes = {
+            name: {
+                "records": sum(s.records for s in shards),
+                "tokens": sum(s.tokens for s in shards),
+                "shards": len(shards),
+            }
+            for name, shards in splits.items()
+        }
+        about = {key: getattr(manifest, key) for key in ("format_version", "format", "dtype", "width", "options")}
+        engine = {"name": spec.name, "engine": spec.engine, "engine_version": spec.engine_version}
+        about |= {
+            "tokenizer": engine | {"vocab_size": tokenizer.vocab_size},
+            "counts": manifest.counts,
+            "splits": sizes,
+        }
+        print_json(about | {"split": split, "lengths": lengths or None, "record": record})
+        return
+    if not whole:
+        engine_name = "built in" if spec.engine == "tokcore" else f"{spec.engine} {spec.engine_version}"
+        rows = [
+            ("tokenizer", f"{spec.name}, {tokenizer.vocab_size:,} ids ({engine_name})"),
+            *ledger_rows(folder, manifest),
+        ]
+        if lengths:
+            rows.append(("lengths", ", ".join(f"{name} {value:,}" for name, value in lengths.items())))
+        print_rows(f"{short(folder.root)}: {contents(manifest)}", rows)
+    if record:
+        print_rows(f"Record {record['number']} of {split}", _record_rows(record, whole))
+
+
+def _record_rows(record: dict[str, Any], whole: bool) -> list[Row]:
+    text, ids = record["text"], record["input_ids"]
+    most_ids = len(ids) if whole else 1 if ids and isinstance(ids[0], list) else _SAMPLE_IDS
+    shown = " ".join(map(str, ids[:most_ids])) + (" ..." if len(ids) > most_ids else "")
+    rows = [("source", f"{short(record['source'])}, line {record['line']}")] if record["source"] else []
+    rows.append(("text", text if whole or len(text) <= _SAMPLE_CHARS else text[:_SAMPLE_CHARS] + " ..."))
+    rows.append(("ids", f"{shown} ({plural(record['length'], 'token')})"))
+    return rows + [
+        (name, str(value) if whole else str(value)[:_SAMPLE_CHARS]) for name, value in record["fields"].items()
+    ]
+
+
+COMMAND = Command(InspectOptions, main, positional="dataset", runs_a_pipeline=False)

@@ -1,0 +1,101 @@
+"""Picks the command, and turns errors and signals into a message and an exit code."""
+
+import atexit
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import tokcore
+from tokcore.errors import TokcoreError, UsageError, cause_of, printable, suggestion
+from tokcore_beam.cli.flags import parse
+
+COMMANDS = {
+    "run": "tokenize text into a dataset, doing only what has changed since the last run",
+    "inspect": "show a dataset's counts, lengths and a record",
+}
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which is handled as Ctrl-C is."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    debug, as_json = "--debug" in own, "--json" in own
+    try:
+        if not arguments or arguments[0] in ("-h", "--help", "help", "--version"):
+            print(f"tokcore {tokcore.__version__}" if "--version" in arguments else _overview())
+            return 0 if arguments else 2
+        name = arguments[0]
+        if name not in COMMANDS:
+            raise UsageError(f"Unknown command {name}.{suggestion(name, COMMANDS)} See tokcore --help.")
+        command = import_module(f"tokcore_beam.cli.{name}").COMMAND
+        call = parse(name, COMMANDS[name], command, arguments[1:])
+        debug, as_json = call.display.debug, call.display.json
+        return command.main(call) or 0
+    except SystemExit as request:  # From argparse, for --help or for a bad value of one of Beam's flags.
+        return request.code if isinstance(request.code, int) else 2
+    except BrokenPipeError:
+        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        if debug:
+            traceback.print_exception(error)
+        message, code = _explain(error)
+        print(f"tokcore: {printable(message)}", file=sys.stderr)
+        if as_json:
+            print(json.dumps({"status": "failed", "error": message, "exit_code": code}))
+        return code
+
+
+def _explain(error: BaseException) -> tuple[str, int]:
+    if isinstance(error, TokcoreError):
+        return str(error), error.exit_code
+    if isinstance(error, KeyboardInterrupt):
+        number = signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT
+        return "Interrupted. What was published is whole; run the same command to go on.", 128 + number
+    if isinstance(error, OSError):
+        return f"{cause_of(error)}{f': {error.filename}' if error.filename else ''}. Mend that and run again.", 1
+    if isinstance(error, MemoryError):
+        return "Out of memory. Use fewer --workers, or a lower --max-record-bytes.", 1
+    return f"Unexpected {type(error).__name__}: {cause_of(error)}. --debug shows the traceback.", 1
+
+
+def _overview() -> str:
+    lines = [f"  {name:<9}{summary}" for name, summary in COMMANDS.items()]
+    head = "usage: tokcore COMMAND [options]\n\nTurns sharded text into token shards for training.\n\ncommands:"
+    return "\n".join([head, *lines, "", "`tokcore COMMAND --help` lists a command's options."])
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
+
+
+def console() -> NoReturn:
+    """The `tokcore` program. What it sets holds for the whole process, so `main` leaves that to this function."""
+    signal.signal(signal.SIGTERM, _terminate)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if "--debug" in sys.argv:
+        logging.basicConfig(level=logging.INFO)
+    else:
+        logging.disable(logging.CRITICAL)
+        warnings.simplefilter("ignore")
+    code = main(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:
+        code = code or 1
+    # Everything is on disk. A normal exit would wait for workers that are still stopping, and then take Beam apart.
+    atexit._run_exitfuncs()
+    os._exit(code)

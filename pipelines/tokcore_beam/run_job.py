@@ -1,0 +1,95 @@
+"""`tokcore run` from start to end. Beam is imported only if there is a unit to process."""
+
+import contextlib
+import threading
+from dataclasses import dataclass
+
+import msgspec
+import pyarrow as pa
+
+from tokcore import storage
+from tokcore.encoders.encoder import FramedEncoder
+from tokcore.encoders.loading import encoder_for
+from tokcore.encoders.resolving import resolve_tokenizer
+from tokcore.encoders.threads import limit_engine_threads
+from tokcore.job import Job, RejectLimit
+from tokcore.manifest import Manifest, find_manifest, read_manifest
+from tokcore.output import lease
+from tokcore.output.planning import Survey, commit, require_rejects_within, require_same_recipe, survey, write_plan
+from tokcore.output.publishing import store_tokenizer
+from tokcore.output.recipe import Recipe
+from tokcore.shards.folder import Folder
+from tokcore.sources.finding import Listing, find_files
+from tokcore.sources.reading import Reading, plan_reading
+from tokcore.tokenizing import describe
+from tokcore.units import plan_units
+from tokcore_beam.runners.choosing import Runner, Work
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Folder
+    inputs: Listing
+    survey: Survey
+    manifest: Manifest | None = None  # None after a dry run, and while a cluster still has the job.
+    submitted: str | None = None  # What the cluster calls the job.
+
+
+def run_job(job: Job, runner: Runner) -> Outcome:
+    folder = Folder(storage.absolute(job.output))
+    runner.check([*job.input, job.output])
+    inputs = find_files(job.input, folder.root)
+    lease.require_ours(folder)
+    encoder = encoder_for(resolve_tokenizer(job.tokenizing.tokenizer), job.tokenizing)
+    if job.reading.pair_field:
+        encoder.framing.pair_layout()
+    with contextlib.ExitStack() as stack:
+        # A folder with a foreign or damaged manifest is refused before anything is put into it.
+        if not storage.stat(folder.at(lease.LOCK)):
+            find_manifest(folder)
+        run = "" if job.dry_run else stack.enter_context(lease.hold(folder))
+        reading, recipe, found = _survey(job, folder, inputs, encoder)
+        if job.dry_run:
+            return Outcome(folder, inputs, found)
+        require_rejects_within(folder, found, RejectLimit(job.max_rejects))
+        plan = write_plan(folder, run, recipe, found, job.max_rejects)
+        if not found.pending:
+            commit(plan)
+            return Outcome(folder, inputs, found, read_manifest(folder))
+        tokenizer = store_tokenizer(folder, recipe.tokenizer)[0].spec_in(folder)
+        work = Work(sum(unit.size for unit in found.pending), len(found.pending), folder, run)
+        if runner.is_local:
+            _warm_up(encoder, work, runner.workers)
+
+        def build(pipeline: object) -> None:
+            from tokcore_beam import run_pipeline
+
+            # The graph does not grow with the list of inputs.
+            run_pipeline.build(pipeline, msgspec.structs.replace(job, input=()), plan, reading, tokenizer)
+
+        if submitted := runner.execute(build, work):
+            return Outcome(folder, inputs, found, submitted=submitted)
+        return Outcome(folder, inputs, found, read_manifest(folder))
+
+
+def _survey(job: Job, folder: Folder, inputs: Listing, encoder: FramedEncoder) -> tuple[Reading, Recipe, Survey]:
+    published = find_manifest(folder)
+    recorded = {} if published is None or job.overwrite else published.options.get("field_types") or {}
+    reading = plan_reading(inputs.files, job.reading, recorded)
+    groups = (reading.options, job.filtering, job.tokenizing, job.writing)
+    recipe = Recipe.of(describe(encoder), *groups, field_types=reading.field_types)
+    if not job.overwrite:
+        require_same_recipe(folder, published, recipe)
+    return reading, recipe, survey(folder, list(plan_units(inputs.files)), recipe, published)
+
+
+def _warm_up(encoder: FramedEncoder, work: Work, workers: int) -> None:
+    """Has the engine load its accelerator while Beam is imported, and use the cores that get no unit."""
+    limit_engine_threads(max(1, workers // work.pieces))
+    if work.size > 1 << 20:
+
+        def encode_a_batch() -> None:
+            with contextlib.suppress(Exception):  # The real batches will report it.
+                encoder.frame(pa.repeat("warm up " * 512, 16))
+
+        threading.Thread(target=encode_a_batch, daemon=True).start()

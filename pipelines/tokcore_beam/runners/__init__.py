@@ -1,0 +1,1 @@
+"""Runs a pipeline here or on a cluster."""

@@ -1,0 +1,1 @@
+"""PTransforms and DoFns. They only wire together functions of tokcore."""

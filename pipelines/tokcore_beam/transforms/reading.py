@@ -1,0 +1,43 @@
+import os
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import apache_beam as beam
+
+from tokcore.blocks import Block
+from tokcore.job import ReadOptions
+from tokcore.options import build
+from tokcore.sources.finding import find_files
+from tokcore.sources.reading import Reading, plan_reading, read_unit
+from tokcore.units import Unit, plan_units
+from tokcore_beam.transforms.blocks import count
+from tokcore_beam.transforms.steps import Spread, Step
+
+
+class ReadBlocks(beam.PTransform):
+    """Reads files, folders or globs as blocks. `options` are the reading options of `tokcore run`.
+
+    The files are listed now, and the list is part of the graph.
+    """
+
+    def __init__(self, input: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], **options: Any) -> None:
+        super().__init__()
+        given = [input] if isinstance(input, str | os.PathLike) else input
+        files = find_files(os.fspath(each) for each in given).files
+        self.reading = plan_reading(files, build(ReadOptions, options), {})
+        self.units = list(plan_units(files))
+
+    def expand(self, pipeline: beam.pvalue.PBegin) -> beam.PCollection:
+        return pipeline | "ReadUnits" >> Spread(self.units.copy) | "Read" >> read_units(self.reading)
+
+
+def read_units(reading: Reading) -> beam.PTransform:
+    """From a PCollection of units to their blocks."""
+    return Step(partial(_read, reading=reading), Block)
+
+
+def _read(unit: Unit, reading: Reading) -> Iterator[Block]:
+    for block in read_unit(unit, reading):
+        count(block.counts)
+        yield block

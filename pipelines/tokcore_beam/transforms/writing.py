@@ -1,0 +1,143 @@
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import apache_beam as beam
+import msgspec
+from apache_beam.transforms.window import GlobalWindows
+
+from tokcore import storage
+from tokcore.blocks import Block
+from tokcore.counts import Counts
+from tokcore.errors import DatasetError, UsageError
+from tokcore.job import EncodeOptions, ReadOptions, RejectLimit, WordLimits, WriteOptions
+from tokcore.manifest import find_manifest
+from tokcore.options import build
+from tokcore.output.committing import commit_unplanned
+from tokcore.output.lease import require_ours
+from tokcore.output.receipts import Receipt
+from tokcore.output.recipe import Recipe
+from tokcore.output.rejects import stopped_by
+from tokcore.output.writing import UnitWriter
+from tokcore.shards.folder import Folder
+from tokcore.units import Unit
+from tokcore_beam.transforms.blocks import count
+from tokcore_beam.transforms.steps import Gather
+from tokcore_beam.watch import Watch, watch_of
+
+
+class WriteShards(beam.PTransform):
+    """Writes tokenized blocks as a dataset, and publishes it when all are written.
+
+    `options` are the writing options of `tokcore run`. The result has one element: the dataset's folder.
+    """
+
+    def __init__(
+        self, output: str | os.PathLike[str], *, max_rejects: int | str = 0, overwrite: bool = False, **options: Any
+    ) -> None:
+        super().__init__()
+        self.folder = Folder(storage.absolute(output))
+        self.options = build(WriteOptions, options)
+        self.limit = RejectLimit(max_rejects)
+        require_ours(self.folder)
+        if find_manifest(self.folder) and not overwrite:
+            raise DatasetError(f"{self.folder.root} already holds a dataset. Pass overwrite=True to replace it.")
+
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        if blocks.element_type is str:
+            raise UsageError("WriteShards got strings, which have no ids. Put Tokenize before it.")
+        write = _WriteWithRecipe(self.folder, self.options, uuid.uuid4().hex, self.limit, 0, watch_of(blocks.pipeline))
+        written = blocks | "Write" >> beam.ParDo(write)
+        # So that an empty input reaches the commit too, and is reported.
+        nothing = blocks.pipeline | "Nothing" >> beam.Create([b""], reshuffle=False)
+        return (written, nothing) | beam.Flatten() | "Commit" >> Gather(partial(_commit, self.folder, self.limit))
+
+
+class WriteUnits(beam.DoFn):
+    """Blocks in; a receipt a unit out, as JSON. A user's strings make one unit a bundle."""
+
+    def __init__(
+        self, folder: Folder, options: WriteOptions, definition: str, limit: RejectLimit, rejected: int, watch: Watch
+    ) -> None:
+        self.folder, self.options, self.definition = folder, options, definition
+        self.limit, self.rejected_already, self.watch = limit, rejected, watch
+        self.writers: dict[Unit | None, UnitWriter] = {}
+
+    def start_bundle(self) -> None:
+        self.teardown()
+
+    def process(self, block: Block) -> Iterator[bytes]:
+        with self.watch.reporting():
+            if not isinstance(block, Block):
+                raise UsageError(f"WriteShards got a {type(block).__name__}, which has no ids. Put Tokenize before it.")
+            if block.unit not in self.writers:
+                self.writers[block.unit] = UnitWriter(self.folder, self.options, block.unit, self.definition)
+            writer = self.writers[block.unit]
+            self.note(block)
+            last = writer.add(block)
+            if block.rejects:
+                self._stop_if_over_limit(writer, block)
+            self.watch.board.advance(block.input_bytes)
+            if last:
+                yield self._finish(block.unit)
+
+    def _stop_if_over_limit(self, writer: UnitWriter, block: Block) -> None:
+        rejected = self.rejected_already + self.watch.board.tally_rejects(writer.key, writer.counts.total_rejected)
+        if self.limit.certainly_exceeded(rejected):
+            first = min(block.rejects, key=lambda each: (each.file, each.line))
+            raise stopped_by(first, block.unit, rejected, self.limit)
+
+    def _finish(self, unit: Unit | None) -> bytes:
+        receipt = self.writers[unit].finish()
+        del self.writers[unit]
+        count(Counts(written=receipt.counts.written, tokens=receipt.counts.tokens, padding=receipt.counts.padding))
+        return self.encode(receipt)
+
+    def note(self, block: Block) -> None:
+        pass
+
+    def encode(self, receipt: Receipt) -> bytes:
+        return msgspec.json.encode(receipt)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        with self.watch.reporting():
+            for unit, writer in list(self.writers.items()):
+                if unit:
+                    raise writer.gap_error()
+                yield GlobalWindows.windowed_value(self._finish(unit))
+
+    def teardown(self) -> None:
+        while self.writers:
+            self.writers.popitem()[1].abandon()
+
+
+class _WriteWithRecipe(WriteUnits):
+    """With no job behind the pipeline, only the blocks know what was done to them."""
+
+    made_with: Mapping[str, Any] = {}
+
+    def note(self, block: Block) -> None:
+        steps = [{**each, "filtering": None, "reading": None} for each in (self.made_with, block.recipe)]
+        if self.made_with and steps[0] != steps[1]:
+            raise _mixed_error()
+        self.made_with = block.recipe
+
+    def encode(self, receipt: Receipt) -> bytes:
+        steps = {"reading": ReadOptions(), "filtering": WordLimits(), **self.made_with}
+        recipe = Recipe.of(steps["tokenizer"], steps["reading"], steps["filtering"], steps["tokenizing"], self.options)
+        return msgspec.json.encode((recipe, receipt))
+
+
+def _mixed_error() -> UsageError:
+    return UsageError("WriteShards got blocks from different Tokenize steps. Flatten first, then tokenize once.")
+
+
+def _commit(folder: Folder, limit: RejectLimit, elements: Iterable[bytes]) -> str:
+    written = [msgspec.json.decode(each, type=tuple[Recipe, Receipt]) for each in elements if each]
+    shaping = EncodeOptions.__struct_fields__
+    if len({(each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written}) > 1:
+        raise _mixed_error()
+    commit_unplanned(folder, written[0][0] if written else None, [receipt for _, receipt in written], limit)
+    return folder.root

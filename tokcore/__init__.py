@@ -1,0 +1,28 @@
+"""Tokenizers, and the datasets that tokcore's pipelines write. Nothing in this package imports Beam."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tokcore.errors import TokcoreError
+
+if TYPE_CHECKING:
+    from tokcore.dataset import Dataset, open_dataset
+    from tokcore.encoders.encoder import Encoder
+    from tokcore.encoders.loading import load_tokenizer
+
+__version__ = "0.1.0"
+__all__ = ["Dataset", "Encoder", "TokcoreError", "load_tokenizer", "open_dataset"]
+
+# Imported on first use, so that `tokcore --help` does not wait for Arrow.
+_HOMES = {
+    "Dataset": "tokcore.dataset",
+    "open_dataset": "tokcore.dataset",
+    "Encoder": "tokcore.encoders.encoder",
+    "load_tokenizer": "tokcore.encoders.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokcore' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

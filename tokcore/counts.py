@@ -1,0 +1,78 @@
+"""The ledger: read = written + dropped + rejected."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+MAX_CLASSES = 1000
+
+
+class Counts(msgspec.Struct, frozen=True):
+    read: int = 0
+    written: int = 0
+    tokens: int = 0  # Without padding.
+    dropped: dict[str, int] = {}
+    rejected: dict[str, int] = {}
+    repaired: int = 0
+    truncated: int = 0
+    padding: int = 0
+    unknown: int = 0  # Tokens.
+    classes: dict[str, int] | None = {}  # None past MAX_CLASSES, where labels are hardly classes.
+
+    def __add__(self, other: "Counts") -> "Counts":
+        classes = None if self.classes is None or other.classes is None else _merge(self.classes, other.classes)
+        return Counts(
+            self.read + other.read,
+            self.written + other.written,
+            self.tokens + other.tokens,
+            _merge(self.dropped, other.dropped),
+            _merge(self.rejected, other.rejected),
+            self.repaired + other.repaired,
+            self.truncated + other.truncated,
+            self.padding + other.padding,
+            self.unknown + other.unknown,
+            classes if classes is not None and len(classes) <= MAX_CLASSES else None,
+        )
+
+    @property
+    def total_dropped(self) -> int:
+        return sum(self.dropped.values())
+
+    @property
+    def total_rejected(self) -> int:
+        return sum(self.rejected.values())
+
+    @property
+    def adds_up(self) -> bool:
+        return self.read == self.written + self.total_dropped + self.total_rejected
+
+    def losses(self) -> str:
+        """What was dropped and rejected, as a phrase for a message."""
+        parts = [f"{count:,} dropped as {reason}" for reason, count in self.dropped.items()]
+        return ", ".join(parts + [f"{count:,} rejected as {reason}" for reason, count in self.rejected.items()])
+
+
+def _merge(left: Mapping[str, int], right: Mapping[str, int]) -> dict[str, int]:
+    """Sorted and without zeros, so that the order of adding never shows in a manifest."""
+    totals = ((key, left.get(key, 0) + right.get(key, 0)) for key in sorted(left.keys() | right.keys()))
+    return {key: total for key, total in totals if total}
+
+
+class Reject(msgspec.Struct, frozen=True):
+    """A record that could not be read."""
+
+    line: int
+    reason: str
+    detail: str  # What is wrong with it, and the cure if there is one.
+    excerpt: str
+    file: str = ""
+
+    def describe(self) -> str:
+        return f"{self.file}, line {self.line}: {self.detail}"
+
+
+def reject(line: int, reason: str, detail: str, record: bytes | memoryview | str) -> Reject:
+    head = record[:120]
+    return Reject(
+        line, reason, detail, head if isinstance(head, str) else bytes(head).decode(errors="backslashreplace")
+    )

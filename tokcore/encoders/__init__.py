@@ -1,0 +1,1 @@
+"""Tokenizers: one module a family, behind the Encoder protocol."""

@@ -1,0 +1,85 @@
+"""The Encoder protocol, and its one implementation: a family's engine with markers around its ids."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from tokcore.blocks import TEXT, block_of_strings
+from tokcore.encoders.engine import Engine
+from tokcore.encoders.framing import Framed, Framing
+from tokcore.encoders.spec import TokenizerSpec
+from tokcore.errors import UsageError
+from tokcore.job import EncodeOptions
+
+
+class Encoder(Protocol):
+    """Turns text into ids and back. Safe to share between threads, and cheap to pickle."""
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the highest id."""
+
+    def encode(self, text: str) -> list[Any]:
+        """The ids, with the markers that the tokenizer adds. With GPT-2, "Hello world" is [15496, 995]."""
+
+    def encode_batch(self, texts: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:
+        """An Arrow list array with a row of int32 ids for each text."""
+
+    def decode(self, ids: Sequence[Any] | np.ndarray) -> str:
+        """The text, special tokens included. An id outside the vocabulary is a ValueError."""
+
+
+class FramedEncoder:
+    def __init__(self, spec: TokenizerSpec, options: EncodeOptions, engine: Engine) -> None:
+        self.spec, self.options, self.engine = spec, options, engine
+        self.framing = Framing(engine, options, spec.name)
+
+    def __repr__(self) -> str:
+        return f"<tokcore encoder {self.spec.name}, {self.vocab_size:,} ids>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tokcore.encoders.loading import encoder_for
+
+        return encoder_for, (self.spec, self.options)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.engine.vocab_size
+
+    def frame(self, texts: pa.Array, pairs: pa.Array | None = None) -> Framed:
+        bare = self.engine.encode_bare(texts)
+        return self.framing.single(bare) if pairs is None else self.framing.pair(bare, self.engine.encode_bare(pairs))
+
+    def encode(self, text: str) -> list[Any]:
+        return self.frame(as_strings([text])).ids.values.tolist()
+
+    def encode_batch(self, texts: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:
+        return self.frame(as_strings(texts)).ids.to_arrow()
+
+    def decode(self, ids: Sequence[Any] | np.ndarray) -> str:
+        return self.engine.decode(checked_ids(ids, self.vocab_size))
+
+
+def as_strings(texts: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(texts, str | bytes):
+        raise TypeError("encode_batch takes a list of texts. For one text, call encode.")
+    if isinstance(texts, pa.ChunkedArray):
+        texts = texts.combine_chunks()
+    if not isinstance(texts, pa.Array):
+        texts = block_of_strings(list(texts)).records[TEXT]
+    if texts.null_count:
+        raise UsageError("A text is null. Drop or fill the nulls first.")
+    return texts if texts.type in (pa.string(), pa.large_string()) else texts.cast(pa.large_string())
+
+
+def checked_ids(ids: Any, vocab_size: int) -> list[int]:
+    """Plain ints that are all in range: some engines abort the process on any other."""
+    array = np.asarray(ids.as_py() if isinstance(ids, pa.Scalar) else ids).reshape(-1)
+    if array.size and array.dtype.kind not in "iu":
+        raise UsageError(f"Ids are whole numbers from 0 to {vocab_size - 1}, not {array.dtype} values.")
+    outside = array[(array < 0) | (array >= vocab_size)]
+    if outside.size:
+        raise UsageError(f"Id {outside[0]} is outside the vocabulary, which has ids 0 to {vocab_size - 1}.")
+    return array.tolist()

@@ -1,0 +1,61 @@
+"""What a tokenizer family provides: bare ids for text, and the markers that it would put around them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+import pyarrow as pa
+
+from tokcore.ragged import Ragged
+
+Token = int | tuple[int, ...]  # One id, or ELMo's row of ids.
+
+
+class PairLayout(NamedTuple):
+    """A pair is `before` A `between` B `after`."""
+
+    before: tuple[Token, ...] = ()
+    between: tuple[Token, ...] = ()
+    after: tuple[Token, ...] = ()
+    marker_types: tuple[int, ...] = ()  # The token type of each marker, in that order.
+    text_types: tuple[int, int] = (0, 1)
+
+
+class Markers(NamedTuple):
+    before: tuple[Token, ...] = ()
+    after: tuple[Token, ...] = ()
+    pair: PairLayout | None = PairLayout()  # None if the tokenizer has no layout for pairs that tokcore can follow.
+    eos: Token | None = None
+    pad: Token | None = None
+    unknown: range = range(0)  # The ids that stand for text outside the vocabulary.
+
+
+class EngineSource(msgspec.Struct, frozen=True):
+    """What an engine is made from."""
+
+    name: str  # For messages.
+    files: Mapping[str, bytes]  # By role, such as "tokenizer.json".
+    settings: Mapping[str, Any]  # From the model's config files.
+    parse_special_tokens: bool = False
+    add_prefix_space: bool = False
+
+
+class Engine(Protocol):
+    """Safe to share between threads."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def markers(self) -> Markers: ...
+
+    def encode_bare(self, texts: pa.Array) -> Ragged:
+        """int32 ids, with no markers, for an Arrow array of valid strings."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The ids are known to be in range."""
+
+    def find_token(self, text: str) -> Token | None: ...

@@ -1,0 +1,49 @@
+"""The errors that users are meant to read, and helpers for their wording."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TokcoreError(Exception):
+    """The data or the run failed. The message says what, where, and what to do."""
+
+    exit_code = 1
+
+
+class UsageError(TokcoreError, ValueError):
+    """The call was wrong: an option, an argument or a tokenizer."""
+
+    exit_code = 2
+
+
+class InputError(TokcoreError):
+    """An input file cannot be read as it is."""
+
+
+class DatasetError(TokcoreError):
+    """A dataset is missing, damaged or in use."""
+
+
+class StorageError(TokcoreError):
+    """A disk or an object store refused."""
+
+
+def suggestion(name: str, known: Iterable[str], likeness: float = 0.6, prefix: str = "") -> str:
+    """A sentence that offers the nearest known name, or nothing."""
+    nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=likeness)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Escapes whatever a terminal would act on or hide, so that users' text stays text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def cause_of(error: BaseException) -> str:
+    """A library's error as a short phrase to put inside one of ours."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return (text.strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")

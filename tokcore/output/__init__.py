@@ -1,0 +1,1 @@
+"""How work becomes a dataset: plan, write units, keep receipts, commit."""

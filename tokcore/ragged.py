@@ -1,0 +1,137 @@
+"""Rows of unequal length in one flat array, and ways to cut and join them with no loop over the rows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def _binary(data: Any, offsets: np.ndarray) -> pa.Array:
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def cut_bytes(data: Any, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+    """`data[start:end]` for each pair, in any order, as a large binary array."""
+    edges = np.zeros(2 * len(starts) + 1, np.int64)
+    edges[:-1:2], edges[1::2] = starts, ends
+    edges[-1] = edges[-2] if len(starts) else 0
+    # Even entries are the spans. Odd ones are the gaps between them, which are never touched.
+    return pc.take(_binary(data, edges), np.arange(0, 2 * len(starts), 2), boundscheck=False)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Row i is `values[offsets[i]:offsets[i + 1]]`. A value is a number, or a row of numbers for ELMo."""
+
+    values: np.ndarray
+    offsets: np.ndarray  # int64, from 0 to len(values)
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]]) -> "Ragged":
+        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        return cls(np.fromiter(chain.from_iterable(rows), np.int32, int(offsets[-1])), offsets)
+
+    @classmethod
+    def from_arrays(cls, rows: Sequence[np.ndarray]) -> "Ragged":
+        values = np.concatenate(rows, dtype=np.int32, casting="unsafe") if rows else np.zeros(0, np.int32)
+        return cls(values, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+    @classmethod
+    def from_arrow(cls, lists: pa.Array) -> "Ragged":
+        offsets, values = lists.offsets.to_numpy().astype(np.int64), lists.flatten()
+        if pa.types.is_fixed_size_list(values.type):
+            return cls(values.flatten().to_numpy().reshape(-1, values.type.list_size), offsets - offsets[0])
+        return cls(values.to_numpy(), offsets - offsets[0])
+
+    @classmethod
+    def from_bytes(cls, strings: pa.Array) -> "Ragged":
+        """The bytes of a string or binary array, not copied."""
+        if len(strings) == 0:
+            return cls(np.zeros(0, np.uint8), np.zeros(1, np.int64))
+        _, offset_buffer, data = strings.buffers()
+        kind = np.dtype(np.int64 if strings.type in (pa.large_string(), pa.large_binary()) else np.int32)
+        offsets = np.frombuffer(offset_buffer, kind, len(strings) + 1, strings.offset * kind.itemsize).astype(np.int64)
+        return cls(np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    @classmethod
+    def filled(cls, value: np.ndarray | np.generic, lengths: np.ndarray) -> "Ragged":
+        offsets = offsets_of(lengths)
+        return cls(np.full((offsets[-1], *value.shape), value), offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def to_arrow(self) -> pa.Array:
+        values = pa.array(self.values.reshape(-1))
+        if self.values.ndim == 2:
+            values = pa.FixedSizeListArray.from_arrays(values, self.values.shape[1])
+        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), values)
+
+    def to_bytes(self) -> pa.Array:
+        """Each row as one binary value, not copied: Arrow's string kernels then move whole rows."""
+        return _binary(self._raw, self.offsets * self._stride)
+
+    def slice(self, start: int, stop: int) -> "Ragged":
+        offsets = self.offsets[start : stop + 1]
+        return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def spans(self, starts: np.ndarray, ends: np.ndarray) -> "Ragged":
+        """New rows, each `values[start:end]`."""
+        return self._like(cut_bytes(self._raw, starts * self._stride, ends * self._stride))
+
+    def head(self, lengths: np.ndarray) -> "Ragged":
+        """The first `lengths[i]` values of each row i."""
+        starts = self.offsets[:-1]
+        return self if np.array_equal(lengths, self.lengths) else self.spans(starts, starts + lengths)
+
+    def sums(self, marks: np.ndarray) -> np.ndarray:
+        """How many of each row's values are marked."""
+        return np.diff(np.searchsorted(np.flatnonzero(marks), self.offsets))
+
+    @property
+    def _raw(self) -> np.ndarray:
+        return np.ascontiguousarray(self.values).reshape(-1).view(np.uint8)
+
+    @property
+    def _stride(self) -> int:
+        return self.values.itemsize * (self.values.shape[1] if self.values.ndim == 2 else 1)
+
+    def _like(self, rows: pa.Array) -> "Ragged":
+        raw = Ragged.from_bytes(rows)
+        values = raw.values.view(self.values.dtype).reshape(-1, *self.values.shape[1:])
+        return Ragged(values, raw.offsets // self._stride)
+
+
+def join_rows(parts: Iterable[Ragged | np.ndarray]) -> Ragged:
+    """Joins the parts' rows side by side. A plain array is put into every row."""
+    kept = [part for part in parts if isinstance(part, Ragged) or part.size]
+    model = next(part for part in kept if isinstance(part, Ragged))
+    if len(kept) == 1:
+        return model
+    pieces = [
+        part.to_bytes()
+        if isinstance(part, Ragged)
+        else pa.scalar(part.astype(model.values.dtype).tobytes(), pa.large_binary())
+        for part in kept
+    ]
+    return model._like(pc.binary_join_element_wise(*pieces, pa.scalar(b"", pa.large_binary())))
+
+
+def leading_ones(ones: np.ndarray, lengths: np.ndarray) -> Ragged:
+    """int8 rows of `lengths`, which start with `ones` ones and go on with zeros: an attention mask."""
+    return join_rows([Ragged.filled(np.int8(1), ones), Ragged.filled(np.int8(0), lengths - ones)])

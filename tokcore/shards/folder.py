@@ -1,0 +1,71 @@
+"""A dataset's folder: where things go, and how tokcore knows its own files from anybody else's."""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tokcore import storage
+from tokcore.shards.entry import StoredFile
+
+PRIVATE = "_tokcore"
+WORK = f"{PRIVATE}/work"  # What only an unfinished run needs.
+STAGED = f"{WORK}/staged"
+
+_SIGNED = re.compile(r"(.*-[0-9a-f]{12})([0-9a-f]{4})(\.(bin|idx|parquet|json|jsonl|tmp)|/[^/]+)", re.DOTALL)
+
+
+def signed(stem: str, digest: str) -> str:
+    """A path that ends in 12 digits of `digest`, and in 4 more that check the path itself.
+
+    The check proves, with no list that a crash could lose, that tokcore put the file there. A user's copy under
+    another name or in another folder fails it, and so is never swept.
+    """
+    body = f"{stem}-{digest[:12]}"
+    return body + _check(body)
+
+
+def is_signed(path: str) -> bool:
+    match = _SIGNED.fullmatch(path.removeprefix(f"{STAGED}/"))
+    return match is not None and _check(match[1]) == match[2]
+
+
+def _check(body: str) -> str:
+    return hashlib.sha256(body.encode(errors="replace")).hexdigest()[:4]
+
+
+def staged(path: str) -> str:
+    """Where a file waits for the commit. Private files are in nobody's way, so they go straight to their place."""
+    return path if path.startswith(f"{PRIVATE}/") else f"{STAGED}/{path}"
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: str  # Absolute, or a URL.
+
+    def at(self, path: str) -> str:
+        return f"{self.root}/{path}"
+
+    def draft(self) -> storage.Draft:
+        if storage.is_remote(self.root):
+            return storage.Draft()
+        return storage.Draft(self.at(signed(f"{WORK}/draft", uuid.uuid4().hex) + ".tmp"))
+
+    def stage(self, draft: storage.Draft, path: str) -> StoredFile:
+        draft.keep(self.at(staged(path)))
+        return StoredFile(path, draft.size, draft.sha256)
+
+    def write(self, path: str, data: bytes) -> StoredFile:
+        """Atomically, and straight to its place."""
+        with self.draft() as draft:
+            draft.write(data)
+            draft.keep(self.at(path))
+        return StoredFile(path, draft.size, draft.sha256)
+
+    def write_lines(self, stem: str, lines: Iterable[bytes]) -> StoredFile:
+        """A JSON Lines file that is named after its content."""
+        with self.draft() as draft:
+            for line in lines:
+                draft.write(line + b"\n")
+            return self.stage(draft, signed(stem, draft.sha256) + ".jsonl")

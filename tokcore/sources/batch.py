@@ -1,0 +1,15 @@
+"""What a format's reader yields."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from tokcore.counts import Reject
+
+
+class Batch(NamedTuple):
+    records: pa.RecordBatch | None  # `_line` and `_text`, then the pair, label and kept fields, if any.
+    rejects: Sequence[Reject] = ()
+    lines: int = 0  # How many lines of the file it covers.
+    repaired: int = 0

@@ -1,0 +1,135 @@
+"""From the files, folders and globs that a user gives to an ordered list of input files."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tokcore import storage
+from tokcore.errors import InputError, cause_of
+from tokcore.shards.folder import PRIVATE
+from tokcore.units import InputFile
+
+_MARKERS = re.compile(
+    r"\..*|.*\.crc|.*_\$folder\$|Thumbs\.db|desktop\.ini|__MACOSX|_SUCCESS|_temporary|_(common_)?metadata"
+    r"|_(started|committed)_.*",
+    re.DOTALL,
+)
+
+
+class Listing(NamedTuple):
+    files: list[InputFile]
+    skipped: list[str]  # Hidden and marker files.
+
+
+class _Found(NamedTuple):
+    path: str
+    root: str  # The folder that its name is relative to.
+    stat: storage.Stat
+
+
+def find_files(inputs: Iterable[str], output: str | None = None) -> Listing:
+    """In the order of `inputs`, and sorted within each. A file is listed once, and `output` is never entered."""
+    listing = Listing([], [])
+    seen: set[str] = set()
+    names: set[str] = set()
+    for given in inputs:
+        pattern = storage.absolute(given)
+        search = _RemoteSearch if storage.is_remote(pattern) else _LocalSearch
+        found = sorted(search(output, listing.skipped).matches(pattern), key=lambda each: each.path)
+        if not found:
+            raise InputError(f"No input files at {given}. Check the path; hidden files and --output do not count.")
+        for each in found:
+            identity = each.path if storage.is_remote(each.path) else os.path.realpath(each.path)
+            if identity not in seen:
+                seen.add(identity)
+                listing.files.append(InputFile(_unique_name(each, names), each.path, *each.stat))
+    return listing
+
+
+def _unique_name(found: _Found, taken: set[str]) -> str:
+    """The path below its root. If that is taken, folders above the root are put before it until it is free."""
+    parts = found.path.replace(os.sep, "/").split("/")
+    depth = found.path[len(found.root) :].replace(os.sep, "/").strip("/").count("/") + 1
+    while (name := "/".join(parts[-depth:])) in taken and depth < len(parts):
+        depth += 1
+    taken.add(name)
+    return name
+
+
+class _Search:
+    def __init__(self, output: str | None, skipped: list[str]) -> None:
+        self.output, self.skipped = output, skipped
+
+    def is_skipped(self, path: str, names: Iterable[str]) -> bool:
+        if any(_MARKERS.fullmatch(name) for name in names):
+            self.skipped.append(path)
+            return True
+        return False
+
+
+class _LocalSearch(_Search):
+    def matches(self, pattern: str) -> Iterator[_Found]:
+        # A name such as x[1].txt is taken as it is, if it exists. So are the leading folders of a glob.
+        root = pattern
+        while not os.path.lexists(root):
+            root = os.path.dirname(root)
+        if root == pattern:
+            yield from self._visit(pattern, pattern if os.path.isdir(pattern) else os.path.dirname(pattern), ())
+            return
+        for match in glob.iglob(os.path.relpath(pattern, root), root_dir=root, recursive=True):
+            path = os.path.join(root, match)
+            if not self.is_skipped(path, [name for name in match.split(os.sep) if not name.startswith(".")]):
+                yield from self._visit(os.path.normpath(path), root, ())
+
+    def _is_output(self, path: str) -> bool:
+        if self.output is None or storage.is_remote(self.output):
+            return False
+        return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(self.output) + os.sep)
+
+    def _visit(self, path: str, root: str, above: tuple[str, ...]) -> Iterator[_Found]:
+        try:
+            path.encode()
+            found = os.stat(path)
+            is_folder = stat.S_ISDIR(found.st_mode)
+            if (is_folder or not above or os.path.islink(path)) and self._is_output(path):
+                return
+            names = os.listdir(path) if is_folder else []
+        except UnicodeEncodeError:
+            raise InputError(f"The name {path!a} is not UTF-8. Rename the file.") from None
+        except FileNotFoundError:
+            raise InputError(f"{path} is a broken link. Mend it, or remove it.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {cause_of(error)}. Check its permissions.") from None
+        if stat.S_ISREG(found.st_mode):
+            yield _Found(path, root, storage.Stat(found.st_size, str(found.st_mtime_ns)))
+        elif not is_folder:
+            raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+        elif PRIVATE in names:
+            raise InputError(f"{path} is a tokcore dataset, not text. Move it out of the input, or narrow --input.")
+        elif (real := os.path.realpath(path)) not in above:  # A link may lead back to a folder above.
+            for name in names:
+                if not self.is_skipped(child := os.path.join(path, name), [name]):
+                    yield from self._visit(child, root, (*above, real))
+
+
+class _RemoteSearch(_Search):
+    def matches(self, pattern: str) -> Iterator[_Found]:
+        from fsspec.utils import glob_translate
+
+        if found := storage.stat(pattern):
+            yield _Found(pattern, pattern.rpartition("/")[0], found)
+            return
+        root, matcher = pattern, None
+        files = {} if "*" in pattern else storage.list_files(root)
+        if not files and (magic := re.search(r"[*?[]", pattern)):
+            root = pattern[: magic.start()].rpartition("/")[0]
+            files, matcher = storage.list_files(root), re.compile(glob_translate(pattern[len(root) + 1 :]))
+        for name, found in files.items():
+            path, parts = f"{root}/{name}", name.split("/")
+            # A glob that matches a folder takes what is in it.
+            wanted = matcher is None or any(matcher.match("/".join(parts[: i + 1])) for i in range(len(parts)))
+            if wanted and not path.startswith(f"{self.output}/") and not self.is_skipped(path, parts):
+                yield _Found(path, root, found)
