@@ -23,11 +23,11 @@ def _binary(data: Any, offsets: np.ndarray) -> pa.Array:
 
 def cut_bytes(data: Any, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
     """`data[start:end]` for each pair, in any order, as a large binary array."""
-    edges = np.zeros(2 * len(starts) + 1, np.int64)
-    edges[:-1:2], edges[1::2] = starts, ends
-    edges[-1] = edges[-2] if len(starts) else 0
-    # Even entries are the spans. Odd ones are the gaps between them, which are never touched.
-    return pc.take(_binary(data, edges), np.arange(0, 2 * len(starts), 2), boundscheck=False)
+    edges = np.zeros(2 * len(starts) + 2, np.int64)
+    edges[1:-1:2], edges[2::2] = starts, ends
+    edges[-1] = (ends - starts).sum().clip(max=len(data))  # Arrow sizes its result by the last edge.
+    # Odd entries are the spans. Even ones are the gaps around them, which are never touched.
+    return pc.take(_binary(data, edges), np.arange(1, 2 * len(starts), 2), boundscheck=False)
 
 
 @dataclass(frozen=True)

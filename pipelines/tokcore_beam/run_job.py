@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib import import_module
 
 import msgspec
 import pyarrow as pa
@@ -22,7 +24,7 @@ from tokcore.shards.folder import Folder
 from tokcore.sources.finding import Listing, find_files
 from tokcore.sources.reading import Reading, plan_reading
 from tokcore.tokenizing import describe
-from tokcore.units import plan_units
+from tokcore.units import Unit, plan_units
 from tokcore_beam.runners.choosing import Runner, Work
 
 
@@ -40,7 +42,15 @@ def run_job(job: Job, runner: Runner) -> Outcome:
     runner.check([*job.input, job.output])
     inputs = find_files(job.input, folder.root)
     lease.require_ours(folder)
-    encoder = encoder_for(resolve_tokenizer(job.tokenizing.tokenizer), job.tokenizing)
+    units = list(plan_units(inputs.files))
+    if runner.is_local and not job.dry_run and not storage.stat(folder.at(lease.LOCK)):
+        # A first run is sure to have work, so its tokenizer loads on one core while Beam is imported on another.
+        with ThreadPoolExecutor(1) as pool:
+            loading = pool.submit(_load_encoder, job, units, runner.workers)
+            import_module("tokcore_beam.run_pipeline")
+        encoder = loading.result()
+    else:
+        encoder = _load_encoder(job, [], runner.workers)
     if job.reading.pair_field:
         encoder.framing.pair_layout()
     with contextlib.ExitStack() as stack:
@@ -48,7 +58,7 @@ def run_job(job: Job, runner: Runner) -> Outcome:
         if not storage.stat(folder.at(lease.LOCK)):
             find_manifest(folder)
         run = "" if job.dry_run else stack.enter_context(lease.hold(folder))
-        reading, recipe, found = _survey(job, folder, inputs, encoder)
+        reading, recipe, found = _survey(job, folder, inputs, units, encoder)
         if job.dry_run:
             return Outcome(folder, inputs, found)
         require_rejects_within(folder, found, RejectLimit(job.max_rejects))
@@ -59,7 +69,7 @@ def run_job(job: Job, runner: Runner) -> Outcome:
         tokenizer = store_tokenizer(folder, recipe.tokenizer)[0].spec_in(folder)
         work = Work(sum(unit.size for unit in found.pending), len(found.pending), folder, run)
         if runner.is_local:
-            _warm_up(encoder, work, runner.workers)
+            _warm_up(encoder, found.pending, runner.workers)
 
         def build(pipeline: object) -> None:
             from tokcore_beam import run_pipeline
@@ -72,7 +82,9 @@ def run_job(job: Job, runner: Runner) -> Outcome:
         return Outcome(folder, inputs, found, read_manifest(folder))
 
 
-def _survey(job: Job, folder: Folder, inputs: Listing, encoder: FramedEncoder) -> tuple[Reading, Recipe, Survey]:
+def _survey(
+    job: Job, folder: Folder, inputs: Listing, units: list[Unit], encoder: FramedEncoder
+) -> tuple[Reading, Recipe, Survey]:
     published = find_manifest(folder)
     recorded = {} if published is None or job.overwrite else published.options.get("field_types") or {}
     reading = plan_reading(inputs.files, job.reading, recorded)
@@ -80,13 +92,20 @@ def _survey(job: Job, folder: Folder, inputs: Listing, encoder: FramedEncoder) -
     recipe = Recipe.of(describe(encoder), *groups, field_types=reading.field_types)
     if not job.overwrite:
         require_same_recipe(folder, published, recipe)
-    return reading, recipe, survey(folder, list(plan_units(inputs.files)), recipe, published)
+    return reading, recipe, survey(folder, units, recipe, published)
 
 
-def _warm_up(encoder: FramedEncoder, work: Work, workers: int) -> None:
-    """Has the engine load its accelerator while Beam is imported, and use the cores that get no unit."""
-    limit_engine_threads(max(1, workers // work.pieces))
-    if work.size > 1 << 20:
+def _load_encoder(job: Job, units: list[Unit], workers: int) -> FramedEncoder:
+    encoder = encoder_for(resolve_tokenizer(job.tokenizing.tokenizer), job.tokenizing)
+    _warm_up(encoder, units, workers)
+    return encoder
+
+
+def _warm_up(encoder: FramedEncoder, units: list[Unit], workers: int) -> None:
+    """Has the engine load its accelerator in the background, and use the cores that get no unit."""
+    if units:
+        limit_engine_threads(max(1, workers // len(units)))
+    if sum(unit.size for unit in units) > 1 << 20:
 
         def encode_a_batch() -> None:
             with contextlib.suppress(Exception):  # The real batches will report it.

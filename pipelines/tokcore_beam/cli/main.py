@@ -15,6 +15,7 @@ from typing import NoReturn
 import tokcore
 from tokcore.errors import TokcoreError, UsageError, cause_of, printable, suggestion
 from tokcore_beam.cli.flags import parse
+from tokcore_beam.process import take_over
 
 COMMANDS = {
     "run": "tokenize text into a dataset, doing only what has changed since the last run",
@@ -80,9 +81,7 @@ def _terminate(*_: object) -> None:
 def console() -> NoReturn:
     """The `tokcore` program. What it sets holds for the whole process, so `main` leaves that to this function."""
     signal.signal(signal.SIGTERM, _terminate)
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    take_over()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if "--debug" in sys.argv:

@@ -1,8 +1,5 @@
 """Which flags Beam knows. It ignores any others with a mere warning, so tokcore checks."""
 
-import gc
-import sys
-
 # So that a rerun with nothing to do need not import Beam to learn that these exist. A test holds them to Beam's.
 COMMON = frozenset(
     """project region temp_location staging_location job_name machine_type num_workers max_num_workers disk_size_gb
@@ -11,22 +8,8 @@ COMMON = frozenset(
 )
 
 
-def import_beam() -> None:
-    """A third faster with the collector off: the import makes many objects and frees none."""
-    if "apache_beam" not in sys.modules:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            import apache_beam  # noqa: F401
-        finally:
-            gc.freeze()
-            if collecting:
-                gc.enable()
-
-
 def beam_flags() -> set[str]:
     """Without their leading dashes."""
-    import_beam()
     from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
 
     names = set()

@@ -6,7 +6,6 @@ from typing import Any
 
 from tokcore.errors import TokcoreError, UsageError, cause_of
 from tokcore.output import lease
-from tokcore_beam.runners.beam_flags import import_beam
 from tokcore_beam.runners.choosing import Progress, RunnerOptions, Work
 from tokcore_beam.watch import Watch, attach
 
@@ -22,7 +21,6 @@ class ClusterRunner:
         pass
 
     def execute(self, build: Callable[[Any], None], work: Work) -> str | None:
-        import_beam()
         import apache_beam as beam
         from apache_beam.options.pipeline_options import PipelineOptions
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokcore.errors import UsageError
-from tokcore_beam.runners.beam_flags import import_beam
+from tokcore_beam.process import skip_unused_imports
 from tokcore_beam.runners.choosing import Progress, Work
 from tokcore_beam.watch import Watch, attach
 
@@ -21,6 +21,7 @@ class LocalRunner:
         for argument in beam_arguments:
             if argument.startswith(("--direct_running_mode", "--direct_num_workers")):
                 raise UsageError(f"tokcore sets {argument.partition('=')[0]} itself. Use --workers.")
+        skip_unused_imports()
         self.workers, self._beam_arguments, self._progress = workers, beam_arguments, progress
 
     def check(self, paths: Sequence[str]) -> None:
@@ -47,7 +48,6 @@ class LocalRunner:
         watch.forget()
 
     def _pipeline(self, watch: Watch) -> Any:
-        import_beam()
         import apache_beam as beam
         from apache_beam.options.pipeline_options import PipelineOptions
         from apache_beam.runners.portability.fn_api_runner import FnApiRunner

@@ -1,0 +1,45 @@
+"""Start-up and memory settings for a process that runs tokcore and nothing else."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+
+# Connectors that Beam imports if it can, and does without if it cannot. pyarrow does the same with pandas.
+_UNUSED_LOCALLY = (
+    "apache_beam.io.aws.s3filesystem",
+    "apache_beam.io.azure.blobstoragefilesystem",
+    "apache_beam.io.gcp.bigquery",
+    "apache_beam.io.gcp.gcsfilesystem",
+    "apache_beam.io.hadoopfilesystem",
+    "bson",
+    "pandas",
+    "pymongo",
+)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_is_ours = False
+
+
+def take_over() -> None:
+    """Call before NumPy is imported. A process that merely imports tokcore is left as it is."""
+    global _is_ours  # noqa: PLW0603
+    _is_ours = True
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and nothing here multiplies matrices.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    gc.set_threshold(200_000)  # Imports make many objects and free none.
+    if sys.platform == "linux":
+        # Or glibc returns every block's buffers to the kernel, which must then zero them for the next block.
+        with contextlib.suppress(AttributeError, OSError):
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+            mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+
+
+def skip_unused_imports() -> None:
+    """For a local run, whose files all go through tokcore's own storage layer."""
+    if _is_ours:
+        for name in _UNUSED_LOCALLY:
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]

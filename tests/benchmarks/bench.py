@@ -1,0 +1,34 @@
+"""The benchmark: `make bench`, or `make bench ARGS="--rows datatrove --repeats 5"`."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.benchmarks.rows import ROWS, Bench
+from tests.benchmarks.timing import HERE
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", required=True, help="the Python of the environment that has the other tools")
+    parser.add_argument("--corpus", type=Path, default=Path("build/corpus"), help="built if it is not there")
+    parser.add_argument("--scratch", type=Path, default=Path("build/bench"))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if not (options.corpus / "docs/code-00001-of-00002.jsonl").exists():
+        subprocess.run([sys.executable, HERE / "make_corpus.py", options.corpus], check=True)
+    options.scratch.mkdir(parents=True, exist_ok=True)
+    bench = Bench(options.peers, options.corpus.resolve(), options.scratch.resolve(), options.repeats)
+    table = []
+    for name in options.rows:
+        print(name, file=sys.stderr)
+        table += ROWS[name](bench)
+    print("| work | tokcore | beside | result |\n| --- | --- | --- | --- |")
+    for row in table:
+        print("| " + " | ".join(row) + " |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tokcore_beam.cli.main import main
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# No cloud client may find real credentials, or look for them at a metadata address.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    FSSPEC_GCS='{"token": "anon"}',
+    FSSPEC_GS='{"token": "anon"}',
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    NO_GCE_CHECK="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+)
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Calls the command line in this process, from an empty folder, and requires the exit `code`."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        result = Result(main([str(each) for each in arguments]), *capsys.readouterr())
+        assert result.code == code, result.err
+        assert not result.err.startswith("tokcore: Unexpected"), result.err
+        return result
+
+    return call
+
+
+@pytest.fixture
+def small_units(monkeypatch):
+    """Shrinks units, blocks and groups, so that a few kilobytes take every path that gigabytes do."""
+    monkeypatch.setattr("tokcore.units.UNIT_BYTES", 4000)
+    monkeypatch.setattr("tokcore.units.LARGEST_UNIT_BYTES", 4000)
+    monkeypatch.setattr("tokcore.units.SMALL_FILE_BYTES", 1)
+    monkeypatch.setattr("tokcore.sources.reading.read_unit.__defaults__", (700,))

@@ -1,0 +1,104 @@
+"""Helpers that many tests share."""
+
+import json
+import random
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import tokcore
+
+ROOT = Path(__file__).parents[1]
+VECTORS = ROOT / "tests/vectors"
+TOKCORE = [sys.executable, "-m", "tokcore_beam"]
+GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+_WORDS = ["the", "a", "river", "stone", "quietly", "über", "naïve", "中文", "1984", "x", "don't", "well-kept", "🙂"]
+
+
+def vectors(name):
+    return [json.loads(line) for line in (VECTORS / name).read_bytes().splitlines()]
+
+
+@cache
+def model(name):
+    """The folder with a hub model's tokenizer files."""
+    from huggingface_hub import snapshot_download
+
+    files = ["tokenizer*.json", "special_tokens_map.json", "config.json", "vocab.*", "merges.txt", "*.model"]
+    return Path(snapshot_download(name, allow_patterns=files))
+
+
+def reference(name, parse_special_tokens=False):
+    """tokenizers itself, under either API, as a function from a text or a pair to its encoding."""
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(model(name) / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):
+        compiled = tokenizer.compile()
+
+        def encode(*texts, max_length=None):
+            cut = max_length and tokenizers.Truncation(max_length)
+            how = {"padding": None, "truncation": cut, "encode_special_tokens": not parse_special_tokens}
+            return compiled.encode(texts if len(texts) == 2 else texts[0], **how)
+
+        return encode
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = not parse_special_tokens
+
+    def encode_old(*texts, max_length=None):
+        tokenizer.enable_truncation(max_length) if max_length else tokenizer.no_truncation()
+        return tokenizer.encode(*texts)
+
+    return encode_old
+
+
+def sentences(count, seed=0, most_words=12):
+    rng = random.Random(seed)
+    return [" ".join([f"{seed}.{i}", *rng.choices(_WORDS, k=rng.randrange(most_words))]) for i in range(count)]
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def write_lines(path, texts):
+    return write(path, "".join(text + "\n" for text in texts))
+
+
+def write_jsonl(path, records):
+    return write_lines(path, [json.dumps(each if isinstance(each, dict) else {"text": each}) for each in records])
+
+
+def ids_in(dataset, split="train"):
+    return [record["input_ids"].tolist() for record in tokcore.open_dataset(dataset, split)]
+
+
+def texts_in(dataset, split="train"):
+    """Of a dataset that was made with the byte tokenizer."""
+    return [bytes(each - 1 for each in ids if each).decode() for ids in ids_in(dataset, split)]
+
+
+def manifest_of(dataset):
+    return json.loads((Path(dataset) / "manifest.json").read_text())
+
+
+def files_in(folder, pattern="**/*"):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).glob(pattern) if path.is_file()}
+
+
+def spawn(*arguments, **how):
+    """The real program, in a process of its own."""
+    return subprocess.run([*TOKCORE, *map(str, arguments)], capture_output=True, text=True, check=False, **how)
+
+
+def imports_beam(*arguments):
+    """Whether a successful call of the command line imports Beam."""
+    code = "import sys; from tokcore_beam.cli.main import main; assert not main(sys.argv[1:]); print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, check=True
+    )
+    return "apache_beam" in done.stdout.split()

@@ -1,0 +1,124 @@
+import json
+import pickle
+
+import pyarrow as pa
+import pytest
+
+from tests.support import BERT, GPT2, model, reference, vectors, write
+from tokcore import TokcoreError, load_tokenizer
+from tokcore.encoders.hf_accelerator import Accelerator
+from tokcore.ragged import Ragged
+
+T5, ROBERTA, XLMR = "google-t5/t5-small", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "options"),
+    [
+        ("gpt2/gpt2.jsonl", GPT2, {}),
+        ("gpt2/gpt2_prefix_space.jsonl", GPT2, {"add_prefix_space": True}),
+        ("bert/bert_uncased.jsonl", BERT, {}),
+        ("bert/bert_uncased_max16.jsonl", BERT, {"max_length": 16}),
+    ],
+)
+def test_vectors(file, name, options):
+    encoder, cases = load_tokenizer(model(name), parse_special_tokens=True, **options), vectors(file)
+    assert [encoder.encode(case["text"]) for case in cases] == [case["ids"] for case in cases]
+    # A batch this large goes to the accelerator, if there is one.
+    assert encoder.encode_batch([case["text"] for case in cases] * 8).to_pylist() == [case["ids"] for case in cases] * 8
+    assert [encoder.decode(case["ids"]) for case in cases] == [case["decoded"] for case in cases]
+
+
+@pytest.mark.parametrize("name", [GPT2, ROBERTA])
+def test_byte_level_bpe_is_accelerated(name):
+    assert isinstance(load_tokenizer(model(name)).engine._fastest, Accelerator)
+
+
+def test_an_accelerator_that_differs_on_the_probe_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(Accelerator, "encode_bare", lambda self, texts: Ragged.from_lists([[1]] * len(texts)))
+    path = write(tmp_path / "own.json", (model(GPT2) / "tokenizer.json").read_text() + "  ")
+    assert load_tokenizer(path).encode_batch(["Hello world"] * 9000).to_pylist() == [[15496, 995]] * 9000
+
+
+@pytest.mark.parametrize("name", ["gpt2", GPT2, f"{GPT2}@main"])
+def test_hub_names(name):
+    encoder = load_tokenizer(name, eos=True)
+    assert (encoder.encode("Hello world"), encoder.vocab_size) == ([15496, 995, 50256], 50257)
+
+
+def test_a_cached_model_loads_offline(monkeypatch):
+    load_tokenizer(GPT2)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert load_tokenizer(GPT2, eos=True).encode("Hello world") == [15496, 995, 50256]
+    with pytest.raises(TokcoreError, match="nobody/nothing"):
+        load_tokenizer("nobody/nothing")
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "number"),
+    [(GPT2, "<|endoftext|>", 50256), (BERT, "[SEP]", 102), (T5, "</s>", 1), (XLMR, "</s>", 2)],
+)
+def test_text_that_spells_a_special_token_is_text_unless_parsing_is_on(name, token, number):
+    text = f"before {token} after"
+    plain = load_tokenizer(model(name), no_special_tokens=True)
+    assert number not in plain.encode(text)
+    assert number not in plain.encode_batch([text] * 3000)[0].as_py()
+    assert token in plain.decode([number])
+    assert load_tokenizer(model(name), parse_special_tokens=True).encode(text) == reference(name, True)(text).ids
+
+
+@pytest.mark.parametrize("name", [T5, ROBERTA])
+def test_eos_is_not_doubled_and_the_bos_stays(name):
+    assert load_tokenizer(model(name), eos=True).encode("A stone") == reference(name)("A stone").ids
+
+
+def test_eos_survives_truncation_and_is_not_added_after_one_that_the_text_spells():
+    assert load_tokenizer(model(GPT2), eos=True, max_length=2).encode("Hello world") == [15496, 50256]
+    parsing = load_tokenizer(model(GPT2), eos=True, parse_special_tokens=True)
+    assert parsing.encode_batch(["", "Hello<|endoftext|>"]).to_pylist() == [[50256], [15496, 50256]]
+
+
+def test_stored_truncation_and_padding_are_off():
+    encoder = load_tokenizer(model("sentence-transformers/all-MiniLM-L6-v2"))
+    assert [len(encoder.encode("word " * count)) for count in (1, 500)] == [3, 502]
+
+
+def test_dropout_is_off(tmp_path):
+    definition = json.loads((model(GPT2) / "tokenizer.json").read_text())
+    definition["model"]["dropout"] = 0.9
+    assert load_tokenizer(write(tmp_path / "t.json", json.dumps(definition))).encode("Hello world") == [15496, 995]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cure"),
+    [
+        (BERT, {"eos": True}, "--eos-token"),
+        (GPT2, {"pad": True, "max_length": 8}, "--pad-token"),
+        (GPT2, {"eos_token": "<nothing>"}, "not a token"),
+        (BERT, {"max_length": 2}, "at least 3"),
+        (BERT, {"add_prefix_space": True}, "byte-level"),
+        (BERT, {"max_lenght": 3}, "max_length"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(name, options, cure):
+    with pytest.raises(TokcoreError, match=cure):
+        load_tokenizer(model(name), **options)
+
+
+@pytest.mark.parametrize("content", ['{"model": {"vocab": {"a', "[]", "{}", '{"model": {}}', ""])
+def test_a_broken_file_is_named(tmp_path, content):
+    with pytest.raises(TokcoreError, match=r"tokenizer\.json"):
+        load_tokenizer(write(tmp_path / "tokenizer.json", content))
+
+
+@pytest.mark.parametrize("ids", [[-1], [50257], [2**40], [1.5]])
+def test_decode_checks_its_ids(ids):
+    with pytest.raises(ValueError, match="50256"):
+        load_tokenizer(model(GPT2)).decode(ids)
+
+
+def test_batches_of_every_kind_and_pickling():
+    encoder = pickle.loads(pickle.dumps(load_tokenizer()))
+    for batch in (["é", ""], pa.array(["x", "é", ""])[1:], pa.chunked_array([["é"], [""]], pa.large_string())):
+        assert encoder.encode_batch(batch).to_pylist() == [[196, 170], []]
+    assert encoder.encode_batch([]).to_pylist() == []

@@ -1,0 +1,37 @@
+import json
+
+import pyarrow as pa
+import pytest
+
+from tests.support import VECTORS
+from tokcore import TokcoreError
+from tokcore.blocks import IDS, LENGTH
+from tokcore.shards.folder import Folder, is_signed, signed, staged
+from tokcore.shards.writer import ShardWriter
+
+
+def write_shard(folder, documents, dtype):
+    writer = ShardWriter(Folder(str(folder)), "bin", dtype)
+    for part in (documents[:1], documents[1:]):
+        writer.write(pa.record_batch({IDS: pa.array(part, pa.list_(pa.int32())), LENGTH: [len(d) for d in part]}))
+    return writer.finish("train", "name")
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint16"])
+def test_the_bytes_are_megatrons(tmp_path, dtype):
+    shard = write_shard(tmp_path, json.loads((VECTORS / "megatron/documents.json").read_text()), dtype)
+    assert (tmp_path / staged(shard.path)).read_bytes() == (VECTORS / f"megatron/{dtype}.bin").read_bytes()
+    assert (tmp_path / staged(shard.index.path)).read_bytes() == (VECTORS / f"megatron/{dtype}.idx").read_bytes()
+
+
+def test_an_id_that_does_not_fit_is_an_error(tmp_path):
+    with pytest.raises(TokcoreError, match="65536 does not fit"):
+        write_shard(tmp_path, [[65535], [65536]], "uint16")
+
+
+def test_a_copy_under_another_name_or_folder_is_not_signed():
+    path = signed("train/a", "0123456789abcdef") + ".bin"
+    assert is_signed(path)
+    assert not any(
+        map(is_signed, [path + ".bak", path.replace("train", "backup"), path.replace("/a", "/b"), f"x/{path}"])
+    )
