@@ -41,5 +41,10 @@ def take_over() -> None:
 def skip_unused_imports() -> None:
     """For a local run, whose files all go through tokcore's own storage layer."""
     if _is_ours:
-        for name in _UNUSED_LOCALLY:
-            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _Absent())
+
+
+class _Absent:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name in _UNUSED_LOCALLY:
+            raise ModuleNotFoundError(f"A local run does not load {name}", name=name)
