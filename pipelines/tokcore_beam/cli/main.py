@@ -20,6 +20,10 @@ from tokcore_beam.process import take_over
 COMMANDS = {
     "run": "tokenize text into a dataset, doing only what has changed since the last run",
     "inspect": "show a dataset's counts, lengths and a record",
+    "verify": "check a dataset's hashes, indexes, ids and counts",
+    "export": "make datasets ready for a trainer: dedup, shuffle, pack and convert",
+    "vocab": "count the words of a corpus, and write the commonest as a .tokens file",
+    "elmo": "write each short line of the One Billion Word shards as ELMo characters",
 }
 
 
