@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from tokcore_beam.cli.main import main
 
+pytest_plugins = ["tests.stores"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )

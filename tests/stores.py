@@ -1,0 +1,150 @@
+"""Object stores on loopback: moto for s3://, and gcp-storage-emulator for gs://.
+
+Each stands behind a proxy that pages listings and that can be told to fail.
+"""
+
+import contextlib
+import http.client
+import json
+import logging
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+import fsspec
+import pytest
+
+PAGE = 5
+
+
+@dataclass
+class Store:
+    url: str  # Of a new, empty bucket.
+    endpoint: str
+    fault: Callable = lambda method, target, body: None  # Gives an HTTP status to answer with, in place of the store.
+    later_pages: int = 0
+
+    @property
+    def fs(self):
+        return fsspec.filesystem(self.url.partition(":")[0], use_listings_cache=False)
+
+    def put(self, path, content):
+        self.fs.pipe_file(f"{self.url}/{path}", content if isinstance(content, bytes) else content.encode())
+        return f"{self.url}/{path}"
+
+    def files(self, folder):
+        prefix = f"{self.url}/{folder}/".partition("://")[2]
+        return {path[len(prefix) :]: self.fs.cat_file(path) for path in self.fs.find(prefix)}
+
+
+class _Proxy(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        store, target, body = self.server.store, self.path, self._body()
+        query = parse_qs(urlsplit(target).query)
+        if status := store.fault(self.command, target, body):
+            return self._answer(status, {}, _error(store, status))
+        if "list-type" in query and "max-keys" not in query:
+            target += f"&max-keys={PAGE}"
+        store.later_pages += bool(query.keys() & {"continuation-token", "pageToken"})
+        headers = {k: v for k, v in self.headers.items() if k.lower() not in ("transfer-encoding", "expect")}
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
+            upstream.request(self.command, target, body, headers)
+            response = upstream.getresponse()
+            data = response.read()
+        if self.command == "GET" and urlsplit(target).path.endswith("/o") and response.status == 200:
+            data = _page(json.loads(data), int(query.get("pageToken", [0])[0]))
+        return self._answer(response.status, dict(response.getheaders()), data)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = forward
+
+    def _body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+        return body
+
+    def _answer(self, status, headers, data):
+        self.send_response_only(status)
+        own = ("connection", "transfer-encoding", *([] if self.command == "HEAD" and headers else ["content-length"]))
+        for name, value in headers.items():
+            if name.lower() not in own:
+                self.send_header(name, value)
+        if "content-length" in own:
+            self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else data)
+
+
+def _error(store, status):
+    if store.url.startswith("gs"):
+        return json.dumps({"error": {"code": status, "message": "refused on purpose"}}).encode()
+    code = "AccessDenied" if status == 403 else "SlowDown"
+    return f"<Error><Code>{code}</Code><Message>refused on purpose</Message></Error>".encode()
+
+
+def _page(listing, start):
+    """The emulator answers a listing whole, which the real service does not."""
+    items = listing.get("items", [])
+    more = {"nextPageToken": str(start + PAGE)} if len(items) > start + PAGE else {}
+    return json.dumps(
+        listing | {"items": items[start : start + PAGE]} | more | ({"prefixes": []} if start else {})
+    ).encode()
+
+
+@contextlib.contextmanager
+def _behind_proxy(scheme, upstream, variable, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _Proxy, bind_and_activate=False)
+    server.request_queue_size, server.upstream = 128, upstream
+    server.server_bind()
+    server.server_activate()
+    store = server.store = Store(f"{scheme}://bucket-{uuid.uuid4().hex[:8]}", f"http://127.0.0.1:{server.server_port}")
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    monkeypatch.setenv(variable, store.endpoint)
+    fsspec.config.set_conf_env(fsspec.config.conf)  # In case fsspec was imported before conftest set its variables.
+    fsspec.get_filesystem_class(scheme).clear_instance_cache()
+    try:
+        yield store
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with _behind_proxy("s3", server.get_host_and_port()[1], "AWS_ENDPOINT_URL", monkeypatch) as store:
+        store.fs.mkdir(store.url)
+        yield store
+    server.stop()
+
+
+@pytest.fixture
+def gcs(monkeypatch):
+    from gcp_storage_emulator.handlers.buckets import create_bucket
+    from gcp_storage_emulator.server import create_server
+
+    monkeypatch.setattr("http.server.HTTPServer.request_queue_size", 128)
+    with (
+        create_server("127.0.0.1", 0, in_memory=True) as server,
+        _behind_proxy("gs", server._api._httpd.server_port, "STORAGE_EMULATOR_HOST", monkeypatch) as store,
+    ):
+        create_bucket(store.url.partition("://")[2], server._storage)
+        yield store
+
+
+@pytest.fixture(params=["s3", "gcs"])
+def store(request):
+    return request.getfixturevalue(request.param)
