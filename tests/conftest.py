@@ -44,13 +44,13 @@ class Result:
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
-    """Calls the command line in this process, from an empty folder, and requires the exit `code`."""
+    """Calls the command line in this process, from an empty folder, and requires the exit `code`, if not None."""
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments, code=0):
         capsys.readouterr()
         result = Result(main([str(each) for each in arguments]), *capsys.readouterr())
-        assert result.code == code, result.err
+        assert code in (None, result.code), result.err
         assert not result.err.startswith("tokcore: Unexpected"), result.err
         return result
 

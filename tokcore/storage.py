@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from tokcore import object_stores
 from tokcore.errors import StorageError, TokcoreError, UsageError, cause_of
 
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
@@ -85,20 +86,22 @@ def stat(path: str) -> Stat | None:
 
 
 def list_files(folder: str) -> dict[str, Stat]:
+    return dict(iter_files(folder))
+
+
+def iter_files(folder: str) -> Iterator[tuple[str, Stat]]:
     """Every file below `folder`, by relative path. A folder that is not there has none."""
-    with explained("list", folder):
+    with contextlib.suppress(FileNotFoundError), explained("list", folder):
         if not is_remote(folder):
             paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-            return {path[len(folder) + 1 :].replace(os.sep, "/"): found for path in paths if (found := stat(path))}
-        store = filesystem(folder)
-        prefix = store._strip_protocol(folder).rstrip("/") + "/"
-        try:
-            listing = store.find(folder, detail=True)
-        except FileNotFoundError:
-            return {}
-        # Consoles make empty objects that end in a slash, to stand for folders.
-        files = (name for name, info in listing.items() if info["type"] == "file" and not name.endswith("/"))
-        return {name[len(prefix) :]: _remote_stat(listing[name]) for name in files if name.startswith(prefix)}
+            yield from (
+                (path[len(folder) + 1 :].replace(os.sep, "/"), found) for path in paths if (found := stat(path))
+            )
+            return
+        for name, info in object_stores.list_objects(filesystem(folder), folder):
+            # Consoles make empty objects that end in a slash, to stand for folders.
+            if name and not name.endswith("/"):
+                yield name, _remote_stat(info)
 
 
 def open_read(path: str) -> BinaryIO:
@@ -146,6 +149,18 @@ def move(source: str, target: str) -> None:
 def remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError), explained("delete", path):
         filesystem(path).rm_file(path) if is_remote(path) else os.remove(path)
+
+
+def remove_all(folder: str, paths: Iterable[str]) -> None:
+    """`paths` are relative to `folder`."""
+    pending = (f"{folder}/{path}" for path in paths)
+    if not is_remote(folder):
+        for path in pending:
+            remove(path)
+        return
+    with explained("delete in", folder):
+        while batch := list(islice(pending, 10_000)):
+            object_stores.remove_objects(filesystem(folder), batch)
 
 
 def sync_folder(folder: str) -> None:

@@ -92,7 +92,9 @@ def _survey(
     recipe = Recipe.of(describe(encoder), *groups, field_types=reading.field_types)
     if not job.overwrite:
         require_same_recipe(folder, published, recipe)
-    return reading, recipe, survey(folder, units, recipe, published)
+    receipts = published.receipts if published else None
+    del published  # It can take gigabytes.
+    return reading, recipe, survey(folder, units, recipe, receipts)
 
 
 def _load_encoder(job: Job, units: list[Unit], workers: int) -> FramedEncoder:

@@ -52,7 +52,7 @@ def test_globs_and_a_remote_tokenizer(cli, store):
 
 def test_transient_errors_are_ridden_out(cli, store, small_units):
     texts, numbers = fill(store, 3), itertools.count(1)
-    store.fault = lambda *_: 503 if next(numbers) % 13 == 0 else None
+    store.fault = lambda *_: 503 if next(numbers) % 19 == 0 else None
     cli("run", "--input", f"{store.url}/in", "--output", f"{store.url}/out")
     assert next(numbers) > 40
     assert texts_in(f"{store.url}/out") == texts

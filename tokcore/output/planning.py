@@ -1,8 +1,10 @@
 """Works out which units a run must do, and which an earlier run has done already."""
 
 import hashlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from posixpath import basename, dirname
 
 import msgspec
 
@@ -12,22 +14,40 @@ from tokcore.job import RejectLimit
 from tokcore.manifest import Manifest, find_manifest
 from tokcore.output import lease
 from tokcore.output.committing import assemble
-from tokcore.output.publishing import is_present, publish, sweep
-from tokcore.output.receipts import Receipt, gathered_paths, load_receipt, loose_path, read_receipts
+from tokcore.output.inventory import Inventory
+from tokcore.output.publishing import publish, sweep
+from tokcore.output.receipts import (
+    LOOSE,
+    Receipt,
+    ReceiptSpool,
+    gathered_paths,
+    load_receipt,
+    loose_path,
+    read_receipts,
+)
 from tokcore.output.recipe import Recipe
 from tokcore.output.rejects import read_log, stopped_by
-from tokcore.shards.folder import WORK, Folder, is_signed
+from tokcore.shards.entry import StoredFile
+from tokcore.shards.folder import PRIVATE, WORK, Folder, is_signed
+from tokcore.splits import TRAIN
 from tokcore.units import Unit
 
 
 @dataclass(frozen=True)
 class Survey:
-    keys: list[str]  # Of every unit, in the order of the input.
+    # Every unit's key, in the order of the input, with the gathered file that has its receipt. "" means a loose
+    # receipt, and None that the unit is pending.
+    sources: dict[str, str | None]
     pending: list[Unit]
-    reused: list[bytes]  # Receipts, as JSON, which takes far less memory.
     removed: int  # Published units that had a file, or a part of one, that is input no more.
     rejected: int  # In the reused units.
+    with_rejects: Receipt | None  # One of those units.
     leftovers: list[str]  # Drafts and plans of dead runs.
+    strangers: list[str]  # Other people's files in a split's folder, which a glob would take for shards.
+
+    @property
+    def reused(self) -> int:
+        return len(self.sources) - len(self.pending)
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -39,9 +59,8 @@ class Plan(msgspec.Struct, frozen=True):
     max_rejects: str | int
     rejected_already: int
     fingerprint: str
-    order: str  # The paths of three JSON Lines files: every unit's key, the units to do, and the reused receipts.
+    order: str  # The paths of two JSON Lines files: the survey's sources, and the units to do.
     pending: str
-    reused: str
 
     @property
     def folder(self) -> Folder:
@@ -62,44 +81,49 @@ def require_same_recipe(folder: Folder, published: Manifest | None, recipe: Reci
         )
 
 
-def survey(folder: Folder, units: Sequence[Unit], recipe: Recipe, published: Manifest | None) -> Survey:
-    """Writes nothing."""
+def survey(folder: Folder, units: Sequence[Unit], recipe: Recipe, published: StoredFile | None) -> Survey:
+    """`published` is the manifest's file of receipts. Writes nothing."""
     definition = recipe.definition
-    wanted = {unit.key(definition): unit for unit in units}
-    places = {(file.path, unit.start) for unit in units for file in unit.files}
-    listing = storage.list_files(folder.root)
-    reused: dict[str, bytes] = {}
-    removed = rejected = 0
+    sources: dict[str, str | None] = dict.fromkeys(unit.key(definition) for unit in units)
+    splits = {TRAIN, *(recipe.options.get("split") or ())}
 
-    def consider(receipt: Receipt | None) -> None:
-        nonlocal rejected
-        if receipt and receipt.key in wanted and receipt.key not in reused:  # noqa: SIM102
-            if all(is_present(file, listing) for file in receipt.files):
-                reused[receipt.key] = msgspec.json.encode(receipt)
-                rejected += receipt.counts.total_rejected
+    def is_stranger(path: str) -> bool:
+        return path.partition("/")[0] in splits and not basename(path).startswith(".") and not is_signed(path)
 
-    for path in gathered_paths(listing):
-        is_published = published is not None and published.receipts is not None and published.receipts.path == path
+    inventory = Inventory(folder, lambda path: dirname(path) in (PRIVATE, WORK, LOOSE) or is_stranger(path))
+    places = {hash((file.path, unit.start)) for unit in units for file in unit.files}
+    removed, rejected, with_rejects = 0, 0, None
+
+    def consider(receipt: Receipt | None, source: str) -> None:
+        nonlocal rejected, with_rejects
+        if receipt and sources.get(receipt.key, "") is None and all(map(inventory.has, receipt.files)):
+            sources[receipt.key] = source
+            rejected += receipt.counts.total_rejected
+            with_rejects = with_rejects or (receipt if receipt.rejects else None)
+
+    for path in gathered_paths(inventory.paths):
         for receipt in read_receipts(folder, path):
-            consider(receipt)
-            if is_published and receipt.unit:
-                removed += any((file.path, receipt.unit.start) not in places for file in receipt.unit.files)
-    loose = [key for key in wanted if key not in reused and loose_path(key) in listing]
+            consider(receipt, path)
+            if published and published.path == path and (unit := receipt.unit):
+                removed += any(hash((file.path, unit.start)) not in places for file in unit.files)
+    present = {path for path in inventory.paths if dirname(path) == LOOSE}
+    loose = [key for key, source in sources.items() if present and source is None and loose_path(key) in present]
     for found in storage.for_each(folder.root, lambda key: load_receipt(folder, key), loose):
-        consider(found)
-    pending = [unit for key, unit in wanted.items() if key not in reused]
-    # Receipts that were not reused go too: one that stays would pass for work of this run.
-    leftovers = [path for path in listing if path.rpartition("/")[0] == WORK and is_signed(path)]
-    leftovers += [loose_path(key) for key in loose if key not in reused]
-    return Survey(list(wanted), pending, list(reused.values()), removed, rejected, leftovers)
+        consider(found, "")
+    pending = [unit for unit, source in zip(units, sources.values(), strict=True) if source is None]
+    # Receipts that were not reused go too: one that stayed would pass for work of this run.
+    leftovers = [path for path in inventory.paths if dirname(path) == WORK and is_signed(path)]
+    leftovers += [loose_path(key) for key in loose if sources[key] is None]
+    return Survey(
+        sources, pending, removed, rejected, with_rejects, leftovers, sorted(filter(is_stranger, inventory.paths))
+    )
 
 
 def require_rejects_within(folder: Folder, found: Survey, limit: RejectLimit) -> None:
     """Fails now if the reused units alone have too many rejects."""
-    if found.pending and limit.certainly_exceeded(found.rejected):
-        receipts = (msgspec.json.decode(line, type=Receipt) for line in found.reused)
-        unit, log = next((each.unit, each.rejects) for each in receipts if each.rejects)
-        raise stopped_by(next(read_log(folder, log)), unit, found.rejected, limit)
+    example = found.with_rejects
+    if found.pending and example and example.rejects and limit.certainly_exceeded(found.rejected):
+        raise stopped_by(next(read_log(folder, example.rejects)), example.unit, found.rejected, limit)
 
 
 def write_plan(folder: Folder, run: str, recipe: Recipe, found: Survey, max_rejects: str | int) -> Plan:
@@ -112,10 +136,9 @@ def write_plan(folder: Folder, run: str, recipe: Recipe, found: Survey, max_reje
         recipe=recipe,
         max_rejects=max_rejects,
         rejected_already=found.rejected,
-        fingerprint=fingerprint(found.keys),
-        order=folder.write_lines(f"{WORK}/order", map(msgspec.json.encode, found.keys)).path,
+        fingerprint=fingerprint(found.sources),
+        order=folder.write_lines(f"{WORK}/order", map(msgspec.json.encode, found.sources.items())).path,
         pending=folder.write_lines(f"{WORK}/pending", map(msgspec.json.encode, pending)).path,
-        reused=folder.write_lines(f"{WORK}/reused", found.reused).path,
     )
 
 
@@ -130,17 +153,13 @@ def pending_units(plan: Plan) -> Iterator[Unit]:
     return map(msgspec.json.Decoder(Unit).decode, storage.read_lines(plan.folder.at(plan.pending)))
 
 
-class _Keyed(msgspec.Struct):
-    key: str
-
-
 def commit(plan: Plan, fresh: Iterable[bytes] = ()) -> None:
     """Publishes the planned dataset. `fresh` are this run's receipts as JSON; any that it lacks are read from storage.
 
     A runner may execute this twice.
     """
     folder = plan.folder
-    if not all(storage.stat(folder.at(path)) for path in (plan.order, plan.pending, plan.reused)):
+    if not storage.stat(folder.at(plan.order)):
         published = find_manifest(folder)
         if published and published.fingerprint == plan.fingerprint:
             return  # The first attempt got as far as sweeping the plan.
@@ -152,14 +171,23 @@ def commit(plan: Plan, fresh: Iterable[bytes] = ()) -> None:
 
 
 def _in_order(plan: Plan, fresh: Iterable[bytes]) -> Iterator[Receipt]:
-    folder, key_of, decoder = plan.folder, msgspec.json.Decoder(_Keyed), msgspec.json.Decoder(Receipt)
-    at_hand = {key_of.decode(line).key: line for line in storage.read_lines(folder.at(plan.reused))}
-    at_hand.update((key_of.decode(line).key, line) for line in fresh)
-    keys = [msgspec.json.decode(line) for line in storage.read_lines(folder.at(plan.order))]
-    missing = [key for key in keys if key not in at_hand]
-    fetched = storage.for_each(folder.root, lambda key: load_receipt(folder, key), missing)
-    for key in keys:
-        receipt = decoder.decode(at_hand.pop(key)) if key in at_hand else next(fetched)
-        if receipt is None:
-            raise DatasetError(f"A unit left no receipt in {folder.root}, so nothing was published. Run the job again.")
-        yield receipt
+    folder, decoder = plan.folder, msgspec.json.Decoder(tuple[str, str | None])
+    sources = {
+        key: path and sys.intern(path) for key, path in map(decoder.decode, storage.read_lines(folder.at(plan.order)))
+    }
+    with ReceiptSpool() as spool:
+        for line in fresh:
+            spool.add(line)
+        for path in filter(None, set(sources.values())):
+            for receipt in read_receipts(folder, path):
+                if sources.get(receipt.key) == path:
+                    spool.add(msgspec.json.encode(receipt))
+        missing = [key for key in sources if key not in spool]
+        fetched = storage.for_each(folder.root, lambda key: load_receipt(folder, key), missing)
+        for key in sources:
+            found = spool.pop(key) if key in spool else next(fetched)
+            if found is None:
+                raise DatasetError(
+                    f"A unit left no receipt in {folder.root}, so nothing was published. Run the job again."
+                )
+            yield found

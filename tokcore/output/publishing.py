@@ -3,28 +3,18 @@
 import contextlib
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from tokcore import storage
 from tokcore.encoders.spec import TokenizerFile
-from tokcore.errors import DatasetError, plural
+from tokcore.errors import DatasetError
 from tokcore.manifest import MANIFEST, Manifest, TokenizerRecord
 from tokcore.output import lease
+from tokcore.output.inventory import Inventory
 from tokcore.shards.entry import StoredFile
 from tokcore.shards.folder import PRIVATE, WORK, Folder, is_signed, signed, staged
-
-Listing = Mapping[str, storage.Stat]
-
-
-def is_present(file: StoredFile, listing: Listing) -> bool:
-    """Whether the file is whole, in its place or waiting for the commit."""
-    return _is_at(file.path, file, listing) or _is_at(staged(file.path), file, listing)
-
-
-def _is_at(path: str, file: StoredFile, listing: Listing) -> bool:
-    return path in listing and listing[path].size == file.bytes
 
 
 def store_tokenizer(folder: Folder, tokenizer: TokenizerRecord) -> tuple[TokenizerRecord, list[StoredFile]]:
@@ -47,51 +37,61 @@ def publish(folder: Folder, manifest: Manifest, run: str, replaced: Iterable[str
     `replaced` are paths that the old manifest lists and that carry no signature, so only it can vouch for them.
     """
     lease.require_held(folder, run)
-    listing = storage.list_files(folder.root)
-    listed = {MANIFEST}
-    waiting = []
+    listed = {hash(file.path) for file in manifest.files()}  # A collision would only spare a stale file.
+    inventory = Inventory(folder, lambda path: hash(path) not in listed and is_signed(path))
+    parents = set()
     for file in manifest.files():
-        listed.add(file.path)
-        if staged(file.path) != file.path and _is_at(staged(file.path), file, listing):
-            waiting.append(file.path)
-        elif not _is_at(file.path, file, listing):
+        parents.add(posixpath.dirname(file.path))
+        if not inventory.has(file):
             raise DatasetError(f"{folder.at(file.path)} vanished before the commit. Run the job again.")
-    for _ in storage.for_each(
-        folder.root, lambda path: storage.move(folder.at(staged(path)), folder.at(path)), waiting
-    ):
+
+    def move_in(file: StoredFile) -> None:
+        storage.move(folder.at(staged(file.path)), folder.at(file.path))
+
+    for _ in storage.for_each(folder.root, move_in, filter(inventory.is_waiting, manifest.files())):
         pass
-    _sync_folders(folder, listed)
-    lease.require_held(folder, run)
-    data = manifest.to_json()
-    unchanged = MANIFEST in listing and listing[MANIFEST].size == len(data)
-    if not (unchanged and storage.read_bytes(folder.at(MANIFEST)) == data):
-        folder.write(MANIFEST, data)
-        storage.sync_folder(folder.root)
-    sweep(folder, [path for path in {*filter(is_signed, listing), *replaced} if path not in listed])
-
-
-def _sync_folders(folder: Folder, paths: Iterable[str]) -> None:
-    parents = {posixpath.dirname(path) for path in paths}
-    for parent in sorted(parents | {posixpath.dirname(each) for each in parents}, reverse=True):
+    for parent in sorted(parents | set(map(posixpath.dirname, parents)), reverse=True):
         storage.sync_folder(folder.at(parent))
+    _write_manifest(folder, manifest, run)
+    # The plan goes first: a commit that is executed again knows by its absence that there is nothing left to do.
+    storage.remove_all(folder.root, [path for path in inventory.paths if posixpath.dirname(path) == WORK])
+    stale = (path for path in inventory.paths if posixpath.dirname(path) != WORK)
+    sweep(folder, [*stale, *(path for path in replaced if hash(path) not in listed)])
+
+
+def _write_manifest(folder: Folder, manifest: Manifest, run: str) -> None:
+    """An equal one is left alone, so that its modification time tells when the dataset last changed."""
+    path = folder.at(MANIFEST)
+    with folder.draft() as draft:
+        for piece in _in_pieces(manifest):
+            draft.write(piece)
+        lease.require_held(folder, run)
+        published = storage.stat(path)
+        if not published or published.size != draft.size or storage.sha256_of(path) != draft.sha256:
+            draft.keep(path)
+    storage.sync_folder(folder.root)
+
+
+def _in_pieces(manifest: Manifest) -> Iterator[bytes]:
+    """Indented JSON, but with a line for each file and shard, of which there may be millions."""
+    head = msgspec.to_builtins(msgspec.structs.replace(manifest, other_files=[], inputs=[], shards=[]))
+    long = {key: getattr(manifest, key) for key in ("other_files", "inputs", "shards")}
+    head = {key: value for key, value in head.items() if key not in long}
+    yield msgspec.json.format(msgspec.json.encode(head), indent=2).removesuffix(b"\n}")
+    for key, entries in long.items():
+        yield f',\n  "{key}": ['.encode()
+        for start in range(0, len(entries), 1000):
+            lines = (b"\n    " + msgspec.json.encode(entry) for entry in entries[start : start + 1000])
+            yield b"," * bool(start) + b",".join(lines)
+        yield b"\n  ]" if entries else b"]"
+    yield b"\n}\n"
 
 
 def sweep(folder: Folder, paths: list[str]) -> None:
     """Deletes files that are known to be tokcore's own, and the local folders that this leaves empty."""
-    for _ in storage.for_each(folder.root, lambda path: storage.remove(folder.at(path)), paths):
-        pass
+    storage.remove_all(folder.root, paths)
     if not storage.is_remote(folder.root):
         parents = {folder.at(posixpath.dirname(path)) for path in paths if "/" in path}
         for parent in sorted(parents | {each for each, _, _ in os.walk(folder.at(WORK))}, reverse=True):
             with contextlib.suppress(OSError):
                 os.rmdir(parent)
-
-
-def strangers_note(manifest: Manifest, listing: Iterable[str]) -> str | None:
-    """A warning about other people's files in a split's folder, which a glob would take for shards."""
-    splits, listed = set(manifest.splits), {file.path for file in manifest.files()}
-    found = [path for path in listing if path.partition("/")[0] in splits and path not in listed]
-    found = sorted(path for path in found if not posixpath.basename(path).startswith("."))
-    if not found:
-        return None
-    return f"{plural(len(found), 'file')} among the shards, such as {found[0]}, is not tokcore's and was left alone."

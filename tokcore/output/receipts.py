@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -58,3 +59,33 @@ def read_receipts(folder: Folder, path: str) -> Iterator[Receipt]:
 
 def gathered_paths(paths: Iterable[str]) -> list[str]:
     return [path for path in paths if re.fullmatch(rf"{GATHERED}-\w+\.jsonl", path)]
+
+
+class _Keyed(msgspec.Struct):
+    key: str
+
+
+class ReceiptSpool:
+    """Receipts by key, kept in a temporary file: millions of them would take gigabytes of memory."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(16 << 20)  # noqa: SIM115
+        self._offsets: dict[str, int] = {}
+
+    def add(self, receipt: bytes) -> None:
+        """All adding comes before the first `pop`."""
+        self._offsets[msgspec.json.decode(receipt, type=_Keyed).key] = self._file.tell()
+        self._file.write(receipt + b"\n")
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._offsets
+
+    def pop(self, key: str) -> Receipt:
+        self._file.seek(self._offsets.pop(key))
+        return _decoder.decode(self._file.readline())
+
+    def __enter__(self) -> "ReceiptSpool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()

@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from tokcore import storage
 from tokcore.shards.entry import StoredFile
@@ -66,6 +67,7 @@ class Folder:
     def write_lines(self, stem: str, lines: Iterable[bytes]) -> StoredFile:
         """A JSON Lines file that is named after its content."""
         with self.draft() as draft:
-            for line in lines:
-                draft.write(line + b"\n")
+            pending = iter(lines)
+            while batch := list(islice(pending, 256)):
+                draft.write(b"\n".join([*batch, b""]))
             return self.stage(draft, signed(stem, draft.sha256) + ".jsonl")

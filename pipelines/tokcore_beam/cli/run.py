@@ -19,13 +19,13 @@ _MOST_UNITS_SHOWN = 20
 def main(call: Call) -> None:
     started = time.monotonic()
     runner = runner_for(call, "Tokenizing")
-    from tokcore import storage
-    from tokcore.output.publishing import strangers_note
     from tokcore_beam.run_job import run_job
 
     outcome = run_job(call.options, runner)
     seconds = time.monotonic() - started
-    if outcome.manifest and (note := strangers_note(outcome.manifest, storage.list_files(outcome.folder.root))):
+    if strangers := outcome.survey.strangers:
+        count = plural(len(strangers), "file")
+        note = f"Left {count} among the shards that tokcore did not write, such as {strangers[0]}."
         print(f"tokcore: {printable(note)}", file=sys.stderr)
     if call.display.json:
         _print_json(outcome, seconds)
@@ -41,7 +41,7 @@ def _print_json(outcome: "Outcome", seconds: float) -> None:
             "status": "committed" if manifest else "submitted" if outcome.submitted else "planned",
             "output": outcome.folder.root,
             "counts": manifest and manifest.counts,
-            "units": {"processed": len(found.pending), "reused": len(found.reused), "removed": found.removed},
+            "units": {"processed": len(found.pending), "reused": found.reused, "removed": found.removed},
             "files": len(outcome.inputs.files),
             "skipped_files": len(outcome.inputs.skipped),
             "bytes_processed": sum(unit.size for unit in found.pending),
@@ -61,12 +61,12 @@ def _print_summary(outcome: "Outcome", seconds: float) -> None:
     todo = sum(unit.size for unit in found.pending)
     if manifest:
         title = f"Wrote {output}" if found.pending or found.removed else f"{output} is up to date"
-        units = ("units", f"{len(found.pending):,} processed, {len(found.reused):,} reused, {found.removed:,} removed")
+        units = ("units", f"{len(found.pending):,} processed, {found.reused:,} reused, {found.removed:,} removed")
         pace = ("time", duration(seconds) + (f", {size(todo / seconds)}/s" if todo >= 1e6 else ""))
         print_rows(f"{title}: {contents(manifest)}", [*ledger_rows(outcome.folder, manifest), source, units, pace])
         return
     doing = f"{len(found.pending):,} to process ({size(todo)})"
-    units = ("units", f"{doing}, {len(found.reused):,} to reuse, {found.removed:,} to remove")
+    units = ("units", f"{doing}, {found.reused:,} to reuse, {found.removed:,} to remove")
     if outcome.submitted:
         print_rows(f"Submitted {outcome.submitted}. It will publish {output} by itself.", [source, units])
     else:

@@ -1,0 +1,86 @@
+"""Kills incremental runs at random moments, and checks that nothing is lost or repeated.
+
+Each run is forked from this process after its imports, so that the signals fall into the work and not into start-up.
+"""
+
+import argparse
+import importlib
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.support import files_in, sentences, write_lines
+from tokcore_beam.cli.main import console
+
+SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]
+
+
+def start(*arguments):
+    if child := os.fork():
+        return child
+    os.dup2(os.open("errors.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
+    sys.argv = ["tokcore", *arguments, "--quiet"]
+    return console()
+
+
+def wait(child):
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def succeed(*arguments):
+    if wait(start(*arguments)):
+        sys.exit(f"tokcore {' '.join(arguments)} failed: {Path('errors.txt').read_text()}")
+
+
+def run(output):
+    return "run", "--input", "in", "--output", output, "--workers", "2"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scratch", type=Path, default=Path("build"))
+    options = parser.parse_args()
+    for module in ("tokcore_beam.run_pipeline", "tokcore_beam.run_job", "filelock"):
+        importlib.import_module(module)
+    home = options.scratch.resolve() / "kills"
+    shutil.rmtree(home, ignore_errors=True)
+    home.mkdir(parents=True)
+    os.chdir(home)
+    rng, outcomes = random.Random(options.seed), Counter()
+    write_lines("in/first.txt", sentences(10))
+    succeed(*run("out"))
+    while outcomes.total() < options.kills:
+        for number in rng.sample(range(8), 6):
+            write_lines(f"in/{number}.txt", sentences(9000, rng.randrange(10**6)))
+        Path(f"in/{rng.randrange(8)}.txt").unlink(missing_ok=True)
+        shutil.rmtree("clean", ignore_errors=True)
+        began = time.perf_counter()
+        succeed(*run("clean"))
+        span, before = time.perf_counter() - began, Path("out/manifest.json").read_bytes()
+        child, sent = start(*run("out")), rng.choice(SIGNALS)
+        time.sleep(rng.uniform(0, span))
+        os.kill(child, sent)
+        if wait(child):
+            committed = Path("out/manifest.json").read_bytes() != before
+            finished = any(Path("out").glob("_tokcore/work/receipts/*"))
+            outcomes["after the commit" if committed else "with units finished" if finished else "before any unit"] += 1
+        succeed("verify", "out")
+        succeed(*run("out"))
+        if files_in("out") != files_in("clean"):
+            sys.exit(f"After {sent.name}, {home}/out differs from a clean run.")
+    print(
+        f"{outcomes.total()} kills, nothing lost or repeated: "
+        + ", ".join(f"{n} {when}" for when, n in outcomes.items())
+    )
+
+
+if __name__ == "__main__":
+    main()
