@@ -13,3 +13,7 @@ class Batch(NamedTuple):
     rejects: Sequence[Reject] = ()
     lines: int = 0  # How many lines of the file it covers.
     repaired: int = 0
+
+
+class Unreadable(Exception):
+    """The whole file is at fault. The message goes on from the file's name, which the caller knows."""

@@ -1,80 +1,126 @@
-"""JSON Lines. Arrow parses a whole block at once; a block that it cannot vouch for is parsed line by line."""
+"""JSON Lines. Arrow parses a whole block at once; the lines that it cannot vouch for are parsed one by one."""
 
-import json
 from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
-from tokcore.blocks import LINE, TEXT, block_of_strings
-from tokcore.counts import Reject, reject
-from tokcore.job import ReadOptions
+from tokcore.counts import Reject
 from tokcore.sources.batch import Batch
+from tokcore.sources.fields import Field, Fields
+from tokcore.sources.json_records import parse_record
+from tokcore.sources.json_structure import MAX_DEPTH, is_too_deep
 from tokcore.sources.lines import Lines, split_lines
-from tokcore.sources.text import invalid_utf8
+from tokcore.sources.values import ARROW_TYPES, SUGGESTED
+
+_PARTS = 8  # A block that Arrow refuses is tried again in parts, and so are those.
+_FEWEST_LINES = 8
+_COUNTED_BYTES = 4 << 20
 
 
-def read_jsonl(chunks: Iterable[bytes], options: ReadOptions) -> Iterator[Batch]:
-    for lines in split_lines(chunks, options.max_record_bytes):
+def read_jsonl(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
+    schema = _schema_of(fields)
+    for lines in split_lines(chunks, max_bytes):
         if isinstance(lines, Reject):
             yield Batch(None, [lines], lines=1)
         else:
-            yield _parse_at_once(lines, options) or _parse_by_line(lines, options)
+            yield from _parse(lines, fields, schema, retries=2)
 
 
-def _parse_at_once(lines: Lines, options: ReadOptions) -> Batch | None:
-    data, filled = np.frombuffer(lines.data, np.uint8), lines.ends > lines.starts
+def _parse(lines: Lines, fields: Fields, schema: pa.Schema | None, retries: int) -> Iterator[Batch]:
+    count = len(lines.ends)
+    if schema and (batch := _parse_at_once(lines, fields, schema)):
+        yield batch._replace(lines=count)
+    elif schema and retries and count > _FEWEST_LINES:
+        step = -(-count // _PARTS)
+        for start in range(0, count, step):
+            yield from _parse(lines.part(start, start + step), fields, schema, retries - 1)
+    else:
+        numbered = enumerate(lines.data.split(b"\n"), lines.first)
+        rows = (parse_record(number, line, fields) for number, line in numbered if line.strip())
+        yield fields.of_rows(rows)._replace(lines=count)
+
+
+def _parse_at_once(lines: Lines, fields: Fields, schema: pa.Schema) -> Batch | None:
+    data, starts = np.frombuffer(lines.data, np.uint8), lines.starts
+    rows = np.flatnonzero(lines.ends > starts)
     # Arrow ignores line ends. But `}` then `{` cannot occur inside a value, so if each line has that shape and the
     # counts agree, each line is exactly one object.
-    if not ((data[lines.starts[filled]] == ord("{")).all() and (data[lines.ends[filled] - 1] == ord("}")).all()):
+    if not ((data[starts[rows]] == ord("{")).all() and (data[lines.ends[rows] - 1] == ord("}")).all()):
         return None
-    schema = pa.schema([(options.text_field, pa.string())])
+    if _has_deep_line(lines):
+        return None
     try:
-        pa.array([lines.data], pa.binary()).cast(pa.string())
-        texts = pyarrow.json.read_json(
-            pa.BufferReader(lines.data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-        )[0]
-        texts = texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks()
-        texts.validate(full=True)
+        pa.StringArray.from_buffers(1, _offsets(len(data)), pa.py_buffer(lines.data)).validate(full=True)
+        table = _read(lines.data, schema)
+        columns = [_column(table, field) for field in fields.all]
+        if not _refuses_lone_surrogates():
+            table.validate(full=True)
     except pa.ArrowException:
         return None
-    if len(texts) != np.count_nonzero(filled) or texts.null_count:
+    if len(table) != len(rows):
         return None
-    return Batch(pa.record_batch({LINE: lines.numbers[filled], TEXT: texts}), lines=len(lines.ends))
+    numbers = rows + lines.first
+    # Arrow gives null for a missing field too, so those lines are looked at again.
+    return fields.of_columns(numbers, columns, lambda i: parse_record(int(numbers[i]), lines.line(rows[i]), fields))
 
 
-def _parse_by_line(lines: Lines, options: ReadOptions) -> Batch:
-    numbers, texts, rejects = [], [], []
-    for number, line in enumerate(lines.data.split(b"\n")[:-1], lines.first):
-        if line.strip():
-            parsed = _parse_line(number, line, options.text_field)
-            if isinstance(parsed, Reject):
-                rejects.append(parsed)
-            else:
-                numbers.append(number)
-                texts.append(parsed)
-    mended = block_of_strings(texts)
-    records = mended.records.add_column(0, LINE, pa.array(numbers, pa.int64()))
-    return Batch(records, rejects, len(lines.ends), mended.counts.repaired)
+def _offsets(length: int) -> pa.Buffer:
+    return pa.py_buffer(np.array([0, length], np.int32))
 
 
-def _parse_line(number: int, line: bytes, field: str) -> str | Reject:
+def _read(data: bytes, schema: pa.Schema) -> pa.Table:
+    return pyarrow.json.read_json(
+        pa.BufferReader(data),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+    )
+
+
+@cache
+def _refuses_lone_surrogates() -> bool:
+    """If so, valid UTF-8 gives valid strings. It depends on the RapidJSON that Arrow was built with."""
     try:
-        record = json.loads(line.decode())
-    except UnicodeDecodeError as error:
-        return invalid_utf8(number, line, error)
-    except (ValueError, RecursionError) as error:
-        return reject(
-            number, "malformed_json", f"not valid JSON ({getattr(error, 'msg', error)}). Mend the line.", line
-        )
-    if not isinstance(record, dict):
-        return reject(number, "malformed_json", "not a JSON object. Mend the line.", line)
-    if field not in record:
-        detail = f"no field {field!r}; it has {', '.join(record) or 'none'}. Name the right one with --text-field."
-        return reject(number, "missing_field", detail, line)
-    if not isinstance(record[field], str | None):
-        return reject(number, "wrong_type", f"the field {field!r} is not a string. Mend the line.", line)
-    return record[field] or ""
+        _read(b'{"a": "\\udc00"}\n', pa.schema([("a", pa.string())]))
+    except pa.ArrowInvalid:
+        return True
+    return False
+
+
+def _has_deep_line(lines: Lines) -> bool:
+    suspects = lines.ends - lines.starts > 2 * MAX_DEPTH
+    if suspects.any() and len(lines.data) <= _COUNTED_BYTES:
+        folded = np.frombuffer(lines.data, np.uint8) | 0x20  # Makes [ a {.
+        openers = np.flatnonzero(np.equal(folded, ord("{"), out=folded.view(bool)))
+        suspects = np.diff(np.searchsorted(openers, lines.ends), prepend=0) > MAX_DEPTH
+    return any(is_too_deep(lines.line(row)) for row in np.flatnonzero(suspects).tolist())
+
+
+def _schema_of(fields: Fields) -> pa.Schema | None:
+    """None if Arrow cannot read the fields: one is wanted in two types, or both whole and in part."""
+    tree: dict[str, Any] = {}
+    for field in fields.all:
+        for *parents, leaf in ([field.name], field.name.split(".")):
+            node = tree
+            for key in parents:
+                if not isinstance(node := node.setdefault(key, {}), dict):
+                    return None
+            if node.setdefault(leaf, field.kind) != field.kind or field.kind == SUGGESTED:
+                return None
+
+    def members(node: dict[str, Any]) -> list[tuple[str, pa.DataType]]:
+        return [(k, pa.struct(members(v)) if isinstance(v, dict) else ARROW_TYPES[v]) for k, v in node.items()]
+
+    return pa.schema(members(tree))
+
+
+def _column(table: pa.Table, field: Field) -> pa.Array:
+    column = table[field.name]
+    if "." in field.name:
+        outer, *inner = field.name.split(".")
+        column = pc.coalesce(column, pc.struct_field(table[outer], inner))
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

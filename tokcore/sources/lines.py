@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from tokcore.blocks import BLOCK_BYTES
 from tokcore.counts import Reject, reject
 from tokcore.ragged import cut_bytes
+from tokcore.sources.chunks import Source
 
 _LINE_END = re.compile(rb"\r\n?|\n")
 _SCAN_BYTES = 1 << 16
+_OVERLAP_BYTES = 128  # To see the whole of a match that lies across a window's edge.
 
 
 class Lines(NamedTuple):
@@ -33,20 +36,27 @@ class Lines(NamedTuple):
         """Binary values, without their line ends."""
         return cut_bytes(self.data, self.starts, self.ends)
 
+    def part(self, start: int, stop: int) -> "Lines":
+        ends, offset = self.ends[start:stop], self.ends[start - 1] + 1 if start else 0
+        return Lines(self.data[offset : ends[-1] + 1], ends - offset, self.first + start)
 
-def line_start(file: BinaryIO, offset: int, limit: int) -> int:
+    def line(self, row: int) -> bytes:
+        return self.data[self.ends[row - 1] + 1 if row else 0 : self.ends[row]]
+
+
+def line_start(source: Source, offset: int, limit: int, after: re.Pattern[bytes] = _LINE_END) -> int:
     """The first position at or after `offset` where a line begins, or `limit` if that comes first."""
     if offset == 0:
         return 0
-    position = offset - 1
-    while position < limit:
-        file.seek(position)
-        window = file.read(_SCAN_BYTES + 1)  # One more, to see the LF of a CRLF that lies across the edge.
-        match = _LINE_END.search(window)
+    for position in range(offset - 1, limit, _SCAN_BYTES):
+        match = after.search(source.read_at(position, _SCAN_BYTES + _OVERLAP_BYTES))
         if match and match.start() < _SCAN_BYTES:
             return min(position + match.end(), limit)
-        position += _SCAN_BYTES
     return limit
+
+
+def count_lines(source: Source, start: int, end: int) -> int:
+    return sum(chunk.count(b"\n") for chunk in with_lf(source.between(start, end, BLOCK_BYTES)))
 
 
 def with_lf(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -64,9 +74,9 @@ def with_lf(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield b"\n"
 
 
-def split_lines(chunks: Iterable[bytes], max_bytes: int) -> Iterator[Lines | Reject]:
+def split_lines(chunks: Iterable[bytes], max_bytes: int, number: int = 1) -> Iterator[Lines | Reject]:
     """A line over `max_bytes` comes as a reject, and is never held whole."""
-    number, held_bytes = 1, 0
+    held_bytes = 0
     held: list[bytes] = []
     for chunk in with_lf(chunks):
         cut = chunk.rfind(b"\n") + 1
@@ -76,7 +86,7 @@ def split_lines(chunks: Iterable[bytes], max_bytes: int) -> Iterator[Lines | Rej
             continue
         start = 0
         if held_bytes + (first_end := chunk.index(b"\n")) > max_bytes:
-            yield _too_long(number, b"".join(part[:120] for part in [*held, chunk[:first_end]]), max_bytes)
+            yield too_large(number, b"".join(part[:120] for part in [*held, chunk[:first_end]]), max_bytes)
             number, held, start = number + 1, [], first_end + 1
         if start < cut:
             data = b"".join([*held, memoryview(chunk)[start:cut]])
@@ -93,12 +103,11 @@ def _within_limit(lines: Lines, max_bytes: int) -> Iterator[Lines | Reject]:
     starts, done = lines.starts, 0
     for row in [*np.flatnonzero(lines.ends - starts > max_bytes).tolist(), len(starts)]:
         if done < row:
-            data = lines.data[starts[done] : lines.ends[row - 1] + 1]
-            yield Lines(data, lines.ends[done:row] - starts[done], lines.first + done)
+            yield lines.part(done, row)
         if row < len(starts):
-            yield _too_long(lines.first + row, lines.data[starts[row] : lines.ends[row]], max_bytes)
+            yield too_large(lines.first + row, lines.line(row), max_bytes)
         done = row + 1
 
 
-def _too_long(number: int, head: bytes, max_bytes: int) -> Reject:
+def too_large(number: int, head: bytes, max_bytes: int) -> Reject:
     return reject(number, "too_large", f"the record is over {max_bytes:,} bytes. Raise --max-record-bytes.", head)

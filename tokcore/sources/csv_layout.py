@@ -1,0 +1,134 @@
+"""Works out a CSV or TSV file's delimiter and header from its first bytes."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from tokcore.sources.batch import Unreadable
+from tokcore.sources.fields import Field, Fields
+
+_DELIMITERS = ",\t;|"
+_HINT = re.compile(rb'"?sep=([\t!#-~])"?[,;\t]*[\r\n]', re.IGNORECASE)
+_MOST_ROWS = 50  # Looked at for the header.
+
+
+class Layout(NamedTuple):
+    delimiter: bytes
+    names: Sequence[str]
+    skipped_bytes: int = 0  # The header, and all above it.
+    skipped_lines: int = 0
+    header: bytes = b""
+    quoted: bool = True  # False for TSV in which a quote is a character like any other.
+    spaced: bool = False  # Whether a space follows each delimiter, as part of it.
+
+    def position(self, field: Field) -> int | None:
+        """An exact name wins over one in another case or with other spacing."""
+        found = [i for i, name in enumerate(self.names) if name == field.name]
+        found = found or [i for i, name in enumerate(self.names) if _folded(name) == _folded(field.name)]
+        if len(found) > 1:
+            raise Unreadable(f"has {len(found)} columns named {field.name!r}. Rename all but one.")
+        return found[0] if found else None
+
+
+def find_layout(head: bytes, fields: Fields, columns: Sequence[str], usual: str) -> Layout:
+    """`usual` is the delimiter that the file's name suggests, which settles a tie."""
+    lines = head.splitlines(keepends=True)
+    hint = _HINT.match(head)
+    delimiters = hint[1].decode() if hint else usual + _DELIMITERS.replace(usual, "")
+    tables = {each: list(islice(_rows(lines, each, bool(hint)), _MOST_ROWS)) for each in delimiters}
+    if columns:
+        delimiter = max(tables, key=lambda each: sum(len(row.cells) == len(columns) for row in tables[each]))
+        first = next((row for row in tables[delimiter] if row.filled), None)
+        is_header = first and list(map(_folded, first.cells)) == list(map(_folded, columns))
+        names, header = columns, first if is_header else None
+    else:
+        delimiter, header = _find_header(tables, fields)
+        names = header.cells
+    end = header.end if header else int(bool(hint))
+    raw_header = b"".join(lines[header.start : end]).rstrip(b"\r\n") if header else b""
+    layout = Layout(delimiter.encode(), names, sum(map(len, lines[:end])), end, raw_header)
+    for field in fields.all:
+        if field.required and layout.position(field) is None:
+            raise Unreadable(f"has {field.not_among(names, 'column')}")
+    body = [line for line in lines[end:] if line.strip() and (line.endswith((b"\n", b"\r")) or len(head) < 1 << 16)]
+    return layout._replace(quoted=_is_quoted(body, layout), spaced=_is_spaced(body, layout))
+
+
+def fits(head: bytes, layout: Layout) -> bool:
+    """Whether a file that is not named as a table is one."""
+    rows = _rows(head.splitlines(keepends=True), layout.delimiter.decode(), layout.skipped_lines)
+    widths = [len(row.cells) for row in islice(rows, _MOST_ROWS) if row.filled]
+    return len(layout.names) > 1 and 2 * widths.count(len(layout.names)) > len(widths)
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    start: int  # Lines, from 0.
+    end: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def _rows(lines: list[bytes], delimiter: str, skipped: int) -> Iterator[_Row]:
+    texts = (line.decode(errors="replace") for line in lines[skipped:])
+    reader, start = csv.reader(texts, delimiter=delimiter, skipinitialspace=True), int(skipped)
+    for cells in reader:
+        yield _Row(cells, start, start := skipped + reader.line_num)
+
+
+def _folded(name: str) -> str:
+    return "_".join(name.strip("\ufeff").replace("-", " ").casefold().split())
+
+
+def _find_header(tables: dict[str, list[_Row]], fields: Fields) -> tuple[str, _Row]:
+    """The row that names the most fields, and has only a title above it."""
+    text, wanted = _folded(fields.all[0].name), {_folded(field.name) for field in fields.all}
+    found = [
+        ((len(wanted & names), len(row.cells) > 1, -row.start, len(row.cells)), delimiter, row)
+        for delimiter, rows in tables.items()
+        for i, row in enumerate(rows)
+        if text in (names := {_folded(cell) for cell in row.cells if len(cell) < 4 * len(text) + 64})
+        and _is_title(rows[:i], row)
+    ]
+    if found:
+        return max(found, key=lambda each: each[0])[1:]
+    firsts = [next((row.cells for row in rows if row.filled > 1), []) for rows in tables.values()]
+    regular = [cells for cells, rows in zip(firsts, tables.values(), strict=True) if _mostly(rows, len(cells))]
+    cells = next(iter(regular), None) or next((r.cells for r in next(iter(tables.values())) if r.filled), [])
+    raise Unreadable(
+        f"has {fields.all[0].not_among(cells, 'column')} If it has no header, name its columns with --columns A,B,C."
+    )
+
+
+def _mostly(rows: list[_Row], width: int) -> bool:
+    return width > 1 and 5 * sum(len(row.cells) == width or not row.filled for row in rows) >= 4 * len(rows)
+
+
+def _is_title(above: list[_Row], header: _Row) -> bool:
+    """Rows that could be data are never passed over, unless an empty row sets them apart."""
+    return not above or not above[-1].filled or all(row.filled < header.filled for row in above)
+
+
+def _is_quoted(body: list[bytes], layout: Layout) -> bool:
+    """A writer that quotes leaves no quote bare. So a bare one, among whole rows, shows that none is special."""
+    if layout.delimiter != b"\t" or b'"' in layout.header:
+        return True
+    rows = [line.rstrip(b"\r\n").split(b"\t") for line in body]
+    if len(layout.names) == 1 or 20 * sum(len(row) != len(layout.names) for row in rows) > len(rows):
+        return True
+    cells = [cell for row in rows for cell in row if b'"' in cell]
+    bare = [cell for cell in cells if not re.fullmatch(rb'"(?:[^"]++|"")*+"', cell)]
+    odd_rows = any(len(row) != len(layout.names) and b'"' in b"".join(row) for row in rows)
+    return not bare or odd_rows or any(b'""' in cell[1:-1] for cell in set(cells) - set(bare))
+
+
+def _is_spaced(body: list[bytes], layout: Layout) -> bool:
+    spaced = layout.delimiter + b" "
+    rows = re.sub(rb'"[^"]*+(?:"|\Z)', b"x", b"".join([layout.header, b"\n", *body]))
+    return bool(layout.header) and 0 < rows.count(spaced) == len(
+        re.findall(re.escape(layout.delimiter) + rb"[^\r\n]", rows)
+    )

@@ -1,0 +1,140 @@
+"""Makes records of named fields, by the same rules for JSON, CSV and Parquet."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore.blocks import LABEL, LINE, PAIR, TEXT, mend_surrogates
+from tokcore.counts import Reject, reject
+from tokcore.errors import printable, suggestion
+from tokcore.job import ReadOptions
+from tokcore.sources import values
+from tokcore.sources.batch import Batch
+
+MISSING: Any = object()
+_MOST_NAMES_SHOWN = 20
+
+
+class Field(NamedTuple):
+    name: str  # In the file.
+    column: str  # In a block.
+    role: str  # text, pair, label or keep.
+    kind: str = "string"
+
+    @property
+    def required(self) -> bool:
+        return self.role != "keep"
+
+    def not_among(self, names: Iterable[str], noun: str = "field") -> str:
+        names = [printable(name[:40]) for name in names]
+        listed = ", ".join(names[:_MOST_NAMES_SHOWN]) + (", ..." if len(names) > _MOST_NAMES_SHOWN else "")
+        hint = suggestion(self.name, names[:1000])
+        return f"no {noun} {self.name!r}; it has {listed or 'none'}.{hint} Name the right one with --{self.role}-field."
+
+
+class Row(NamedTuple):
+    """One record as its file has it."""
+
+    line: int
+    found: Sequence[Any]  # A value for each field, or MISSING.
+    excerpt: bytes | str
+    cells: bool = False  # Whether the values are CSV cells, which have no types of their own.
+
+
+class _Misfit(Exception):
+    """Holds a reject's reason and detail."""
+
+
+class Fields:
+    def __init__(self, options: ReadOptions, types: Mapping[str, str]) -> None:
+        self.all = [Field(options.text_field, TEXT, "text")]
+        if options.pair_field:
+            self.all.append(Field(options.pair_field, PAIR, "pair"))
+        if options.label_field:
+            self.all.append(Field(options.label_field, LABEL, "label", types.get(LABEL, "string")))
+        self.all += [Field(name, name, "keep", types.get(name, "string")) for name in options.keep_field]
+        columns = [(field.column, values.ARROW_TYPES[field.kind]) for field in self.all]
+        self.schema = pa.schema([(LINE, pa.int64()), *columns])
+
+    def of_columns(
+        self,
+        numbers: np.ndarray,
+        columns: Sequence[pa.Array],
+        row_at: Callable[[int], Row | Reject],
+        doubtful: np.ndarray | None = None,
+    ) -> Batch:
+        """Converts whole columns. Only rows that this leaves in doubt are fetched, and judged one by one."""
+        doubtful = np.zeros(len(numbers), bool) if doubtful is None else doubtful
+        converted = []
+        for field, column in zip(self.all, columns, strict=True):
+            converted.append(result := values.convert_column(column, field.kind))
+            if field.role == "label" and field.kind == "string":
+                result = pc.if_else(pc.equal(pc.utf8_trim_whitespace(result), ""), None, result)
+            if result.null_count:
+                expected = not field.required and field.kind != values.SUGGESTED and values.nulls_in(column)
+                doubtful = doubtful | (values.nulls_in(result) & np.logical_not(expected))
+        records = pa.record_batch([numbers, *converted], schema=self.schema)
+        if not doubtful.any():
+            return Batch(records)
+        judged = self.of_rows(map(row_at, np.flatnonzero(doubtful).tolist()))
+        records = records.filter(~doubtful)
+        if judged.records:
+            records = pa.concat_batches([records, judged.records]).sort_by(LINE)
+        return judged._replace(records=records)
+
+    def of_rows(self, rows: Iterable[Row | Reject]) -> Batch:
+        records: list[list[Any]] = []
+        rejects = []
+        for row in rows:
+            if isinstance(row, Reject):
+                rejects.append(row)
+                continue
+            try:
+                found = [_value(field, value, row.cells) for field, value in zip(self.all, row.found, strict=True)]
+                records.append([row.line, *found])
+            except _Misfit as misfit:
+                rejects.append(reject(row.line, misfit.args[0], misfit.args[1], row.excerpt))
+        try:
+            return Batch(self._to_arrow(records), rejects)
+        except UnicodeEncodeError:
+            mended = [[mend_surrogates(v) if isinstance(v, str) else v for v in record] for record in records]
+            repaired = sum(before != after for before, after in zip(records, mended, strict=True))
+            return Batch(self._to_arrow(mended), rejects, repaired=repaired)
+
+    def _to_arrow(self, records: list[list[Any]]) -> pa.RecordBatch | None:
+        if not records:
+            return None
+        columns = zip(zip(*records, strict=True), self.schema.types, strict=True)
+        return pa.record_batch([pa.array(column, kind) for column, kind in columns], schema=self.schema)
+
+
+def _value(field: Field, value: Any, cell: bool) -> Any:
+    if field.role in ("text", "pair"):
+        if value is None or isinstance(value, str):
+            return value or ""
+        raise _Misfit(
+            "wrong_type",
+            f"the field {field.name!r} is {reprlib.repr(value)}, not a string. Mend it, or check --{field.role}-field.",
+        )
+    is_label, is_blank = field.role == "label", isinstance(value, str) and not value.strip()
+    if is_label and (is_blank or values.is_absent(value)):
+        raise _Misfit("missing_label", f"the label {field.name!r} is empty. Fill it in, or remove the record.")
+    if value is MISSING:
+        return None
+    if field.kind == values.SUGGESTED:
+        return values.suggested_label_type(value) if is_label and cell else values.suggested_type(value)
+    if values.is_absent(value) or (is_blank and field.kind != "string"):
+        return None
+    try:
+        return values.convert(value, field.kind)
+    except ValueError:
+        if is_label:
+            wider = "string" if field.kind == "float" else "float or string"
+            detail = f"the label {reprlib.repr(value)} is no {field.kind}. Mend it, or give --label-type {wider}."
+            raise _Misfit("wrong_label_type", detail) from None
+        detail = f"the field {field.name!r} is {reprlib.repr(value)}, but {field.kind} in the first records. Mend it."
+        raise _Misfit("wrong_type", detail) from None

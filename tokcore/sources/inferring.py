@@ -1,0 +1,53 @@
+"""Settles the types of the label and the kept fields, from a bounded sample."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+
+import pyarrow as pa
+
+from tokcore.blocks import LABEL
+from tokcore.errors import InputError
+from tokcore.job import ReadOptions
+from tokcore.sources.fields import Fields
+from tokcore.sources.opening import read_file
+from tokcore.sources.values import ARROW_TYPES, SUGGESTED, common_type
+from tokcore.units import InputFile
+
+SAMPLE_FILES = 16
+SAMPLE_RECORDS = 1000  # Of each file.
+_CHUNK_BYTES = 1 << 16
+_MOST_BATCHES = 64
+
+
+def settle_types(files: Sequence[InputFile], options: ReadOptions, recorded: Mapping[str, str]) -> dict[str, str]:
+    columns = [*([LABEL] if options.label_field else []), *options.keep_field]
+    types = {column: recorded[column] for column in columns if recorded.get(column) in ARROW_TYPES}
+    if options.label_type:
+        types[LABEL] = options.label_type
+    if unknown := [column for column in columns if column not in types]:
+        fields = Fields(options, dict.fromkeys(columns, SUGGESTED))
+        filled = [file for file in files if file.size]
+        spread = dict.fromkeys(
+            filled[(len(filled) - 1) * i // (SAMPLE_FILES - 1)] for i in range(SAMPLE_FILES) if filled
+        )
+        sample = [records.select(unknown) for file in spread for records in _sample(file, options, fields)]
+        for column in unknown:
+            suggestions = {each for records in sample for each in records[column].drop_null().unique().to_pylist()}
+            if sample and not suggestions:
+                raise InputError(
+                    f"None of the first records in {filled[0].path}{' or the other files' if filled[1:] else ''} "
+                    f"has a field {column!r}. Check --keep-field."
+                )
+            types[column] = common_type(suggestions)
+    return {column: types[column] for column in columns}
+
+
+def _sample(file: InputFile, options: ReadOptions, fields: Fields) -> Iterator[pa.RecordBatch]:
+    wanted = SAMPLE_RECORDS
+    with closing(read_file(file, range(file.size), options, fields, _CHUNK_BYTES)) as batches:
+        for count, (batch, _) in enumerate(batches, 1):
+            if batch.records:
+                yield batch.records.slice(0, wanted)
+            wanted -= len(batch.records or ()) + len(batch.rejects)
+            if wanted <= 0 or count == _MOST_BATCHES:
+                return
