@@ -12,9 +12,10 @@ from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.framing import Framed
 from tokcore.errors import cause_of
 from tokcore.manifest import TokenizerRecord
-from tokcore.ragged import leading_ones
+from tokcore.ragged import Ragged, leading_ones
 
-_PADDED_IDS = 2 << 20  # In one block. Padding can make a block of short lines a thousand times larger.
+_IDS_IN_A_BLOCK = 2 << 20  # Padding can make a block a thousand times larger, and ELMo's rows forty times.
+_BYTES_A_WORD = 6
 
 
 def describe(encoder: FramedEncoder) -> TokenizerRecord:
@@ -32,8 +33,12 @@ def describe(encoder: FramedEncoder) -> TokenizerRecord:
 def tokenize(block: Block, encoder: FramedEncoder) -> Iterator[Block]:
     options = encoder.options
     block = block.made_with(tokenizing=options, tokenizer=describe(encoder))
-    if options.pad and options.max_length:
-        for part in block.in_parts(max(1, _PADDED_IDS // (options.max_length * encoder.engine.width))):
+    width, texts = encoder.engine.width, block.records[TEXT]
+    tokens = options.max_length if options.pad and options.max_length else 0
+    if width > 1:
+        tokens = max(tokens, len(Ragged.from_bytes(texts).values) // (_BYTES_A_WORD * max(len(texts), 1)))
+    if tokens:
+        for part in block.in_parts(max(1, _IDS_IN_A_BLOCK // (tokens * width))):
             yield _with_ids(part, encoder)
     else:
         yield _with_ids(block, encoder)

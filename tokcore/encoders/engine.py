@@ -38,6 +38,13 @@ class EngineSource(msgspec.Struct, frozen=True):
     settings: Mapping[str, Any]  # From the model's config files.
     parse_special_tokens: bool = False
     add_prefix_space: bool = False
+    paths: Mapping[str, str] = {}  # By role, for messages.
+
+    def name_of(self, role: str) -> str:
+        return self.paths.get(role, self.name)
+
+    def with_settings(self, **settings: Any) -> "EngineSource":
+        return msgspec.structs.replace(self, settings={**self.settings, **settings})
 
 
 class Engine(Protocol):

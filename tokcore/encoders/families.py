@@ -1,5 +1,6 @@
 """The tokenizer families: the files that each is made from, and the library that decides its ids."""
 
+import unicodedata
 from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple
@@ -14,6 +15,8 @@ class Family(NamedTuple):
     files: tuple[str, ...] = ()  # A name, or *.suffix. None for a built-in tokenizer.
     optional_files: tuple[str, ...] = ()
     takes_prefix_space: bool = False
+    reads_config: bool = True  # Whether a config.json beside its files is its own.
+    config_keys: tuple[str, ...] = ()  # What it needs from there, beyond the special tokens.
 
     def load(self, source: EngineSource) -> Engine:
         module, function = self.loader.split(":")
@@ -28,8 +31,40 @@ def _first_version() -> str:
     return "1"
 
 
+def _sentencepiece_version() -> str:
+    return import_module("sentencepiece").__version__  # Even a patch release has broken ties another way.
+
+
+def _unicode_version() -> str:
+    return unicodedata.unidata_version  # Python's, which decides what a letter is and what its lower case is.
+
+
+_TOKENIZERS = ("tokenizers", _tokenizers_version)
+_ADDED = ("added_tokens.json",)
+_KIND = ("tokenizer_class", "model_type", "additional_special_tokens")
+
 # In order of preference, where a folder holds the files of several.
 FAMILIES = {
     "bytes": Family("utf8:load", "tokcore", _first_version),
-    "tokenizer.json": Family("hf:load", "tokenizers", _tokenizers_version, ("tokenizer.json",), (), True),
+    "elmo": Family("elmo:load", "tokcore", _first_version),
+    "tokenizer.json": Family("hf:load", *_TOKENIZERS, ("tokenizer.json",), takes_prefix_space=True),
+    "vocab.json": Family(
+        "vocab_files:load_bpe", *_TOKENIZERS, ("vocab.json", "merges.txt"), _ADDED, True, config_keys=_KIND
+    ),
+    "vocab.txt": Family(
+        "vocab_files:load_wordpiece", *_TOKENIZERS, ("vocab.txt",), _ADDED, config_keys=(*_KIND, "vocab_size")
+    ),
+    "sentencepiece": Family("spm_engine:SentencePieceEngine", "sentencepiece", _sentencepiece_version, ("*.model",)),
+    "tfds-bytes": Family("tfds.engines:ByteEngine", "tokcore", _first_version, ("*.bytes",), reads_config=False),
+    "tfds-tokens": Family(
+        "tfds.engines:TokenEngine",
+        "Python's Unicode",
+        _unicode_version,
+        ("*.tokens",),
+        ("*.tokens.tokenizer",),
+        reads_config=False,
+    ),
+    "tfds-subwords": Family(
+        "tfds.engines:SubwordEngine", "Python's Unicode", _unicode_version, ("*.subwords",), reads_config=False
+    ),
 }

@@ -10,12 +10,14 @@ import pyarrow as pa
 
 from tokcore.encoders.engine import EngineSource, Markers, PairLayout
 from tokcore.encoders.hf_accelerator import Accelerator, accelerate, byte_level_steps
+from tokcore.encoders.hf_joining import Joiner, joiner_for
 from tokcore.encoders.hf_reference import Reference
 from tokcore.errors import UsageError, cause_of
 from tokcore.ragged import Ragged
 
 _FIRST, _SECOND = "the first of two a b", "and 1 2 3 then a second"
 _WORTH_ACCELERATING = 1 << 15  # Bytes in a batch. Loading fastokens takes longer than encoding a few lines.
+_WORTH_JOINING = 400  # Bytes in a text, at most.
 
 
 def load(source: EngineSource) -> "HuggingFaceEngine":
@@ -63,12 +65,17 @@ class HuggingFaceEngine:
     def _fastest(self) -> Accelerator | Reference:
         return accelerate(self._definition, self._parse, self._reference) or self._reference
 
+    @cached_property
+    def _joiner(self) -> Joiner | None:
+        return None if self._hidden else joiner_for(self._definition, self._parse, self.vocab_size)
+
     def encode_bare(self, texts: pa.Array) -> Ragged:
         if texts.nbytes < _WORTH_ACCELERATING and "_fastest" not in vars(self):
             return self._reference.encode_bare(texts.to_pylist())
         with self._loading:
             engine = self._fastest
-        return engine.encode_bare(texts.to_pylist())
+            joiner = self._joiner if _WORTH_ACCELERATING <= texts.nbytes < _WORTH_JOINING * len(texts) else None
+        return (joiner and joiner.encode_bare(texts)) or engine.encode_bare(texts.to_pylist())
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._decoder.decode(ids)

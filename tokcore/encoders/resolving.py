@@ -18,6 +18,8 @@ _CONFIG_FILES = ("generation_config.json", "config.json", "special_tokens_map.js
 _TOKEN_SETTINGS = ("eos_token", "pad_token", "unk_token", "bos_token", "cls_token", "sep_token", "mask_token")
 _ID_SETTINGS = ("eos_token_id", "pad_token_id")
 _SWITCHES = ("do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space")
+_MODEL_FACTS = {"tokenizer_class": str, "model_type": str, "vocab_size": int, "additional_special_tokens": list}
+_SAVED_BY_PREFIX = (".tokens", ".subwords", ".bytes")
 _BUILT_IN = [name for name, family in FAMILIES.items() if not family.files]
 _PATTERNS = [pattern for family in FAMILIES.values() for pattern in family.files]
 
@@ -27,6 +29,9 @@ def resolve_tokenizer(name: str | os.PathLike[str]) -> TokenizerSpec:
     if name in _BUILT_IN:
         return _spec(name, name, {}, {})
     path = storage.absolute(name)
+    if not storage.stat(path) and not os.path.isdir(path) and name not in hub.SHORT_NAMES:
+        # save_to_file and `tokcore vocab` take a prefix, so users give that too.
+        path = next((path + suffix for suffix in _SAVED_BY_PREFIX if storage.stat(path + suffix)), path)
     if storage.stat(path):
         folder, chosen = posixpath.split(path.replace(os.sep, "/"))
         return _from_folder(name, folder, _names_in(folder), chosen)
@@ -99,8 +104,8 @@ def _from_folder(name: str, folder: str, names: Collection[str], chosen: str | N
     kind, files = _files_of(name, names, chosen)
     settings: dict[str, Any] = {}
     for config in _CONFIG_FILES:
-        if config in names:
-            settings |= _read_settings(f"{folder}/{config}")
+        if config in names and FAMILIES[kind].reads_config:
+            settings |= _read_settings(f"{folder}/{config}", FAMILIES[kind].config_keys)
     try:
         return _spec(name, kind, {role: f"{folder}/{file}" for role, file in files.items()}, settings)
     except FileNotFoundError as error:
@@ -113,7 +118,7 @@ def _spec(name: str, kind: str, paths: Mapping[str, str], settings: dict[str, An
     return TokenizerSpec(name, kind, family.engine, family.engine_version(), files, dict(sorted(settings.items())))
 
 
-def _read_settings(path: str) -> dict[str, Any]:
+def _read_settings(path: str, facts: Collection[str]) -> dict[str, Any]:
     """What a config file says that bears on ids."""
     try:
         config = json.loads(storage.read_bytes(path))  # Not msgspec: some configs hold Infinity.
@@ -122,13 +127,18 @@ def _read_settings(path: str) -> dict[str, Any]:
     if not isinstance(config, dict):
         return {}
     settings = {key: config[key] for key in _SWITCHES if isinstance(config.get(key), bool)}
-    for key in _TOKEN_SETTINGS:
-        token = config[key].get("content") if isinstance(config.get(key), dict) else config.get(key)
-        if isinstance(token, str):
-            settings[key] = token
+    settings |= {key: config[key] for key in facts if isinstance(config.get(key), _MODEL_FACTS[key])}
+    if others := settings.get("additional_special_tokens"):
+        settings["additional_special_tokens"] = [token for each in others if (token := _spelling(each))]
+    settings |= {key: token for key in _TOKEN_SETTINGS if (token := _spelling(config.get(key)))}
     for key in _ID_SETTINGS:
         # A list of several ids names no single token, and tokcore does not pick one.
         number = config[key][0] if isinstance(config.get(key), list) and len(config[key]) == 1 else config.get(key)
         if isinstance(number, int):
             settings[key] = number
     return settings
+
+
+def _spelling(token: Any) -> str | None:
+    token = token.get("content") if isinstance(token, dict) else token
+    return token if isinstance(token, str) else None

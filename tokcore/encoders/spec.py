@@ -43,7 +43,8 @@ class TokenizerSpec(msgspec.Struct, frozen=True):
         return data
 
     def source(self, parse_special_tokens: bool, add_prefix_space: bool) -> EngineSource:
-        return EngineSource(self.name, self.read_files(), self.settings, parse_special_tokens, add_prefix_space)
+        paths = {role: file.path for role, file in self.files.items()}
+        return EngineSource(self.name, self.read_files(), self.settings, parse_special_tokens, add_prefix_space, paths)
 
     @property
     def installed_engine_version(self) -> str:

@@ -11,3 +11,9 @@ def limit_engine_threads(count: int) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "true" if count > 1 else "false"
     if hasattr(tokenizers, "set_max_threads"):
         tokenizers.set_max_threads(count)
+
+
+def engine_threads() -> int:
+    """The limit, for an engine that is told at each call. -1 is a thread a core."""
+    limit = os.environ.get("RAYON_NUM_THREADS", "")
+    return int(limit) if limit.isdecimal() and int(limit) else -1

@@ -1,0 +1,40 @@
+"""Reads and writes a tokenizer's own files."""
+
+import os
+import uuid
+
+from tokcore import storage
+from tokcore.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_file(path: PathLike) -> bytes:
+    where = storage.absolute(path)
+    if not storage.stat(where):
+        raise UsageError(f"No such tokenizer file: {os.fspath(path)}. Check the path.")
+    return storage.read_bytes(where)
+
+
+def write_file(path: PathLike, data: bytes) -> str:
+    """The file appears whole or not at all."""
+    target = storage.absolute(path)
+    beside = os.path.join(os.path.dirname(target), f".tokcore-{uuid.uuid4().hex}.tmp")
+    with storage.Draft(None if storage.is_remote(target) else beside) as draft:
+        draft.write(data)
+        draft.keep(target)
+    return os.fspath(path)
+
+
+def text_of(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{name}, line {line}: cut short, or not UTF-8. Fetch or save it again.") from None
+
+
+def lines_of(data: bytes, name: str) -> list[str]:
+    """Only LF and CRLF end a line: a token may hold any other line separator."""
+    text = text_of(data, name).replace("\r\n", "\n")
+    return text.removesuffix("\n").split("\n") if text else []

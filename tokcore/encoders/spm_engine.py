@@ -1,0 +1,105 @@
+"""Any SentencePiece .model file, through the sentencepiece library."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from sentencepiece import SentencePieceProcessor
+
+from tokcore.encoders.engine import EngineSource, Markers
+from tokcore.encoders.pieces import pattern_of
+from tokcore.encoders.threads import engine_threads
+from tokcore.errors import UsageError
+from tokcore.ragged import Ragged, join_rows, offsets_of
+
+_NORMALIZER_FIELD, _LENGTH_DELIMITED = 3, 2
+_SHORT_TEXT = 100  # Bytes. Below this a list of ids is cheaper to get than an array.
+
+
+def open_model(data: bytes, name: str) -> SentencePieceProcessor:
+    try:
+        # The normalizer follows the pieces. A file that is cut between two pieces would load, and give other ids.
+        if _NORMALIZER_FIELD in set(_fields(data)):
+            return SentencePieceProcessor(model_proto=data)
+    except (IndexError, ValueError, RuntimeError, OSError):
+        pass
+    raise UsageError(f"{name} is cut short or is no SentencePiece model. Fetch it again.")
+
+
+def _fields(message: bytes) -> Iterator[int]:
+    """The numbers of a protocol buffer's fields, up to the first that is not a message or a string."""
+    position = 0
+    while position < len(message):
+        key, position = _varint(message, position)
+        if key & 7 != _LENGTH_DELIMITED:
+            return
+        size, position = _varint(message, position)
+        position += size
+        yield key >> 3
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        value |= (data[position] & 0x7F) << shift
+        position += 1
+        if data[position - 1] < 0x80:
+            return value, position
+    raise ValueError("endless number")
+
+
+class SentencePieceEngine:
+    width = 1
+
+    def __init__(self, source: EngineSource) -> None:
+        self._model = model = open_model(source.files["*.model"], source.name_of("*.model"))
+        self._parse = source.parse_special_tokens
+        self.vocab_size = model.get_piece_size()
+        self.markers = Markers(
+            eos=self._stated(source.settings.get("eos_token"), model.eos_id()),
+            pad=self._stated(source.settings.get("pad_token"), model.pad_id()),
+            unknown=range(model.unk_id(), model.unk_id() + 1),
+        )
+
+    def _stated(self, token: str | None, own: int) -> int | None:
+        """Ids in config files are not used: XLM-R's, for one, are not those of its .model."""
+        found = self.find_token(token) if token else None
+        return own if found is None and own >= 0 else found
+
+    @cached_property
+    def _special(self) -> dict[str, int]:
+        model = self._model
+        return {model.id_to_piece(i): i for i in range(self.vocab_size) if model.is_control(i) or model.is_unknown(i)}
+
+    def encode_bare(self, texts: pa.Array) -> Ragged:
+        if self._parse:
+            return self._encode_parsed(texts.to_pylist())
+        # The library takes UTF-8 as it is, which saves decoding it and encoding it again.
+        return self._encode(texts.cast(pa.large_binary()).to_numpy(zero_copy_only=False).tolist())
+
+    def _encode(self, texts: list[bytes] | list[str]) -> Ragged:
+        if sum(map(len, texts)) < _SHORT_TEXT * len(texts):
+            return Ragged.from_lists(self._model.encode(texts, num_threads=engine_threads()))
+        return Ragged.from_arrays(self._model.encode(texts, out_type="numpy", num_threads=engine_threads()))
+
+    def _encode_parsed(self, texts: list[str]) -> Ragged:
+        """Encodes the stretches between special tokens as one batch, and puts each token's id after its stretch."""
+        cuts = list(map(pattern_of(self._special).split, texts))
+        plain = self._encode([part for parts in cuts for part in parts[::2]])
+        if len(plain) == len(texts):
+            return plain
+        after = [ids for parts in cuts for ids in (*([self._special[token]] for token in parts[1::2]), [])]
+        joined = join_rows([plain, Ragged.from_lists(after)])
+        return Ragged(joined.values, joined.offsets[offsets_of(np.array([len(parts) // 2 + 1 for parts in cuts]))])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        model, parts, start = self._model, [], 0
+        for at in [at for at, number in enumerate(ids) if model.is_control(number)]:  # The library would drop these.
+            parts += [model.decode(list(ids[start:at])) or "", model.id_to_piece(ids[at])]
+            start = at + 1
+        return "".join([*parts, model.decode(list(ids[start:])) or ""])
+
+    def find_token(self, text: str) -> int | None:
+        number = self._model.piece_to_id(text)
+        return number if self._model.id_to_piece(number) == text else None
