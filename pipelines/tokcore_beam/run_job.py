@@ -4,6 +4,7 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 import msgspec
@@ -13,11 +14,20 @@ from tokcore import storage
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loading import encoder_for
 from tokcore.encoders.resolving import resolve_tokenizer
+from tokcore.encoders.spec import TokenizerSpec
 from tokcore.encoders.threads import limit_engine_threads
 from tokcore.job import Job, RejectLimit
 from tokcore.manifest import Manifest, find_manifest, read_manifest
 from tokcore.output import lease
-from tokcore.output.planning import Survey, commit, require_rejects_within, require_same_recipe, survey, write_plan
+from tokcore.output.planning import (
+    Plan,
+    Survey,
+    commit,
+    require_rejects_within,
+    require_same_recipe,
+    survey,
+    write_plan,
+)
 from tokcore.output.publishing import store_tokenizer
 from tokcore.output.recipe import Recipe
 from tokcore.shards.folder import Folder
@@ -26,6 +36,9 @@ from tokcore.sources.reading import Reading, plan_reading
 from tokcore.tokenizing import describe
 from tokcore.units import Unit, plan_units
 from tokcore_beam.runners.choosing import Runner, Work
+from tokcore_beam.runners.local import LocalRunner
+
+_Parts = tuple[Job, Plan, Reading, TokenizerSpec]
 
 
 @dataclass(frozen=True)
@@ -43,14 +56,16 @@ def run_job(job: Job, runner: Runner) -> Outcome:
     inputs = find_files(job.input, folder.root)
     lease.require_ours(folder)
     units = list(plan_units(inputs.files))
-    if runner.is_local and not job.dry_run and not storage.stat(folder.at(lease.LOCK)):
+    local = runner if isinstance(runner, LocalRunner) else None
+    is_new = not job.dry_run and not storage.stat(folder.at(lease.LOCK))
+    if local and is_new and local.processes_for(_work_of(units)) == 1:
         # A first run is sure to have work, so its tokenizer loads on one core while Beam is imported on another.
         with ThreadPoolExecutor(1) as pool:
-            loading = pool.submit(_load_encoder, job, units, runner.workers)
+            loading = pool.submit(_load_encoder, job, _work_of(units), local.workers)
             import_module("tokcore_beam.run_pipeline")
         encoder = loading.result()
     else:
-        encoder = _load_encoder(job, [], runner.workers)
+        encoder = encoder_for(resolve_tokenizer(job.tokenizing.tokenizer), job.tokenizing)
     if job.reading.pair_field:
         encoder.framing.pair_layout()
     with contextlib.ExitStack() as stack:
@@ -67,19 +82,34 @@ def run_job(job: Job, runner: Runner) -> Outcome:
             commit(plan)
             return Outcome(folder, inputs, found, read_manifest(folder))
         tokenizer = store_tokenizer(folder, recipe.tokenizer)[0].spec_in(folder)
-        work = Work(sum(unit.size for unit in found.pending), len(found.pending), folder, run)
-        if runner.is_local:
-            _warm_up(encoder, found.pending, runner.workers)
-
-        def build(pipeline: object) -> None:
-            from tokcore_beam import run_pipeline
-
-            # The graph does not grow with the list of inputs.
-            run_pipeline.build(pipeline, msgspec.structs.replace(job, input=()), plan, reading, tokenizer)
-
-        if submitted := runner.execute(build, work):
-            return Outcome(folder, inputs, found, submitted=submitted)
+        work = _work_of(found.pending)._replace(folder=folder, run=run)
+        parts = (msgspec.structs.replace(job, input=()), plan, reading, tokenizer)  # Nothing that grows with the input.
+        if local and local.processes_for(work) > 1:
+            local.execute_in_processes(partial(_build_share, parts, _engine_threads(work, local.workers)), work)
+            commit(plan)
+        else:
+            if local:
+                _warm_up(encoder, work, local.workers)
+            if submitted := runner.execute(partial(_build, parts), work):
+                return Outcome(folder, inputs, found, submitted=submitted)
         return Outcome(folder, inputs, found, read_manifest(folder))
+
+
+def _work_of(units: list[Unit]) -> Work:
+    return Work(sum(unit.size for unit in units), len(units))
+
+
+def _build(parts: _Parts, pipeline: object) -> None:
+    from tokcore_beam import run_pipeline
+
+    run_pipeline.build(pipeline, *parts)
+
+
+def _build_share(parts: _Parts, engine_threads: int, pipeline: object) -> None:
+    from tokcore_beam import run_pipeline
+
+    limit_engine_threads(engine_threads)
+    run_pipeline.write_units(pipeline, *parts)
 
 
 def _survey(
@@ -97,17 +127,21 @@ def _survey(
     return reading, recipe, survey(folder, units, recipe, receipts)
 
 
-def _load_encoder(job: Job, units: list[Unit], workers: int) -> FramedEncoder:
+def _load_encoder(job: Job, work: Work, workers: int) -> FramedEncoder:
     encoder = encoder_for(resolve_tokenizer(job.tokenizing.tokenizer), job.tokenizing)
-    _warm_up(encoder, units, workers)
+    _warm_up(encoder, work, workers)
     return encoder
 
 
-def _warm_up(encoder: FramedEncoder, units: list[Unit], workers: int) -> None:
-    """Has the engine load its accelerator in the background, and use the cores that get no unit."""
-    if units:
-        limit_engine_threads(max(1, workers // len(units)))
-    if sum(unit.size for unit in units) > 1 << 20:
+def _engine_threads(work: Work, workers: int) -> int:
+    """With fewer units than workers, the engine's own threads use the cores that are left."""
+    return max(1, workers // work.pieces)
+
+
+def _warm_up(encoder: FramedEncoder, work: Work, workers: int) -> None:
+    """Has the engine load its accelerator in the background."""
+    limit_engine_threads(_engine_threads(work, workers))
+    if work.size > 1 << 20:
 
         def encode_a_batch() -> None:
             with contextlib.suppress(Exception):  # The real batches will report it.

@@ -19,18 +19,25 @@ from tokcore_beam.transforms.writing import WriteUnits
 from tokcore_beam.watch import Watch, watch_of
 
 
-def build(pipeline: beam.Pipeline, job: Job, plan: Plan, reading: Reading, tokenizer: TokenizerSpec) -> None:
+def write_units(
+    pipeline: beam.Pipeline, job: Job, plan: Plan, reading: Reading, tokenizer: TokenizerSpec
+) -> beam.PCollection:
+    """From the plan to a receipt for each of its pending units."""
     watch, limit = watch_of(pipeline), RejectLimit(plan.max_rejects)
     write = WriteUnits(plan.folder, job.writing, plan.recipe.definition, limit, plan.rejected_already, watch)
-    _ = (
+    return (
         pipeline
         | "ReadUnits" >> Spread(partial(pending_units, plan))
         | "ReadBlocks" >> read_units(reading)
         | FilterByWords(**flatten(job.filtering))
         | "Tokenize" >> tokenize_blocks(tokenizer, job.tokenizing)
         | "WriteShards" >> beam.ParDo(write)
-        | "Commit" >> Gather(partial(_commit, plan, watch))
     )
+
+
+def build(pipeline: beam.Pipeline, job: Job, plan: Plan, reading: Reading, tokenizer: TokenizerSpec) -> None:
+    receipts = write_units(pipeline, job, plan, reading, tokenizer)
+    _ = receipts | "Commit" >> Gather(partial(_commit, plan, watch_of(pipeline)))
 
 
 def _commit(plan: Plan, watch: Watch, receipts: Iterable[bytes]) -> None:

@@ -1,22 +1,29 @@
 """What the benchmark compares. Each function yields rows: the work, tokcore's figure, the other's, and the ratio."""
 
+import shutil
+import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tests.benchmarks.timing import HERE, OUT, Contender, race, require_same_tokens
+from tests.benchmarks.inputs import Inputs
+from tests.benchmarks.timing import HERE, OUT, Contender, race, require_same_tokens, run_once
 
-GPT2 = "openai-community/gpt2"
+GPT2, BERT, T5 = "openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bench:
     peers: str
     corpus: Path
     scratch: Path
     repeats: int
+
+    @property
+    def inputs(self):
+        return Inputs(self.corpus, self.scratch)
 
     def race(self, *contenders):
         race(self.scratch, self.repeats, *contenders)
@@ -30,9 +37,11 @@ def model(name):
     return subprocess.check_output([sys.executable, "-c", code], text=True, stderr=subprocess.DEVNULL).strip()
 
 
-def tokcore(source, *flags, workers=2, name="tokcore", **how):
+@cache
+def tokcore(source, *flags, workers=2, **how):
+    """Cached, so that rows which share a job share its timings."""
     command = [sys.executable, "-m", "tokcore_beam", "run", "--input", source, "--output", OUT, "--workers", workers]
-    return Contender(name, [*command, *flags], **how)
+    return Contender(f"tokcore on {source.name}", [*command, *flags], **how)
 
 
 def gpt2_job(source, **how):
@@ -43,19 +52,203 @@ def megabytes_in(folder):
     return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
 
 
-def pace(contender, megabytes):
-    return f"{contender.seconds:.1f} s, {megabytes / contender.seconds:.1f} MB/s, {contender.megabytes:,.0f} MB"
+def peer(python, script, *arguments, ids="*.bin", **how):
+    return Contender(script, [python, HERE / f"peers/{script}.py", *arguments, OUT], ids, **how)
+
+
+def pace(contender, folder):
+    return f"{contender.seconds:.1f} s, {megabytes_in(folder) / contender.seconds:.1f} MB/s"
+
+
+def faster(bench, work, folder, ours, theirs, name):
+    bench.race(ours, theirs)
+    require_same_tokens(ours, theirs)
+    return work, pace(ours, folder), f"{name}: {pace(theirs, folder)}", f"{theirs.seconds / ours.seconds:.1f}x as fast"
+
+
+def gigatoken(bench):
+    for work, folder in (
+        ("GPT-2, JSON Lines, 1 GB, to bin", bench.inputs.docs_over(5)),
+        ("the corpus once, 214 MB", bench.inputs.docs),
+        ("its multilingual part alone", bench.inputs.docs_over(1, "multi*")),
+    ):
+        ours, theirs = gpt2_job(folder), peer(bench.peers, "gigatoken_script", model(GPT2), folder)
+        bench.race(ours, theirs)
+        require_same_tokens(ours, theirs)
+        figures = [f"{pace(each, folder)}, {each.megabytes:,.0f} MB" for each in (ours, theirs)]
+        yield work, figures[0], f"gigatoken script: {figures[1]}", f"{ours.seconds / theirs.seconds:.2f}x its time"
 
 
 def datatrove(bench):
-    docs = bench.corpus / "docs"
-    command = [bench.peers, HERE / "peers/datatrove_megatron.py", model(GPT2), docs, OUT]
-    ours, theirs = gpt2_job(docs), Contender("datatrove", command, "*.bin", "uint16", once=True)
-    bench.race(ours, theirs)
+    docs, large = bench.inputs.docs, bench.inputs.docs_over(5)
+    theirs = peer(bench.peers, "datatrove_megatron", model(GPT2), docs, dtype="uint16", once=True)
+    yield faster(bench, "the corpus once", docs, gpt2_job(docs), theirs, "datatrove")
+    bench.race(ours := gpt2_job(large))
+    yield (
+        "1 GB",
+        pace(ours, large),
+        "datatrove's rate on the corpus once",
+        f"{5 * theirs.seconds / ours.seconds:.1f}x as fast",
+    )
+
+
+def plain_beam(bench):
+    lines, flags = bench.inputs.lines, ("--tokenizer", model(GPT2), "--max-words", 8, "--format", "parquet")
+    ours = tokcore(lines, *flags, ids="train/*.parquet", dtype="unordered")
+    theirs = peer(sys.executable, "plain_beam", model(GPT2), lines, ids="*.parquet", dtype="unordered", once=True)
+    yield faster(bench, "GPT-2, short lines, filtered, to Parquet", lines, ours, theirs, "plain Beam")
+
+
+def bert(bench):
+    table = bench.inputs.labelled()
+    flags = ("--tokenizer", model(BERT), "--label-field", "label", "--max-length", 128, "--pad", "--format", "parquet")
+    ours = tokcore(table, *flags, ids="train/*.parquet")
+    theirs = peer(bench.peers, "datasets_map", model(BERT), table, ids="*.parquet", once=True)
+    yield faster(bench, "BERT, CSV, length 128, to Parquet", table, ours, theirs, "datasets.map")
+
+
+def sentencepiece(bench):
+    docs, file = bench.inputs.docs, f"{model(T5)}/spiece.model"
+    ours, start = tokcore(docs, "--tokenizer", file), tokcore(bench.inputs.one_line(), "--tokenizer", file)
+    theirs = peer(sys.executable, "sentencepiece_alone", file, docs)
+    bench.race(ours, start, theirs)
     require_same_tokens(ours, theirs)
-    size = megabytes_in(docs)
-    ratio = f"{theirs.seconds / ours.seconds:.0f}x its throughput"
-    yield "GPT-2, the corpus once", pace(ours, size), f"datatrove: {pace(theirs, size)}", ratio
+    own, bare = (
+        megabytes_in(docs) / s for s in (ours.seconds - start.seconds, statistics.median(map(float, theirs.printed)))
+    )
+    yield (
+        "SentencePiece (T5), documents",
+        f"{own:.1f} MB/s after start-up",
+        f"the library alone: {bare:.1f} MB/s",
+        f"{own / bare:.0%} of its rate",
+    )
 
 
-ROWS = {"datatrove": datatrove}
+def elmo(bench):
+    lines = bench.inputs.lines
+    ours = tokcore(lines, "--tokenizer", "elmo", "--max-words", 8, "--max-length", 8, "--pad")
+    loop = peer(sys.executable, "line_loops", "elmo", lines, once=True)
+    yield faster(bench, "ELMo, short lines, to bin", lines, ours, loop, "a Python loop")
+    size = 4 * int(ours.tokens.split()[0])
+    bench.race(disk := peer(sys.executable, "disk_alone", size, ids=None))
+    own, bare = (f"{size / 1e6 / each.seconds:,.0f} MB/s" for each in (ours, disk))
+    yield (
+        f"the same, writing {size / 1e9:.1f} GB",
+        own,
+        f"the disk alone: {bare}",
+        f"{disk.seconds / ours.seconds:.0%} of its rate",
+    )
+
+
+def tfds(bench):
+    lines, vocabulary = bench.inputs.lines, bench.scratch / "words.tokens"
+    count = ["vocab", "--input", lines, "--output", vocabulary.with_suffix(""), "--size", "50000", "--quiet"]
+    if not vocabulary.exists():
+        subprocess.run([sys.executable, "-m", "tokcore_beam", *count], check=True)
+    ours, loop = tokcore(lines, "--tokenizer", vocabulary), peer(sys.executable, "line_loops", vocabulary, lines)
+    yield faster(bench, "TFDS token encoder, short lines", lines, ours, loop, "a Python loop")
+
+
+def workers(bench):
+    large = bench.inputs.docs_over(5)
+    two, one, start = gpt2_job(large), gpt2_job(large, workers=1), gpt2_job(bench.inputs.one_line())
+    bench.race(two, one, start)
+    require_same_tokens(two, one)
+    speedup = (one.seconds - start.seconds) / (two.seconds - start.seconds)
+    yield "two workers, 1 GB", pace(two, large), f"one worker: {pace(one, large)}", f"{speedup:.2f}x after start-up"
+
+
+def memory(bench):
+    large, small = gpt2_job(bench.inputs.docs_over(10), ids=None, once=True), gpt2_job(bench.inputs.docs)
+    bench.race(large, small)
+    ratio = f"{large.megabytes / small.megabytes:.2f}x"
+    yield "peak memory at 2 GB", f"{large.megabytes:,.0f} MB", f"at 214 MB: {small.megabytes:,.0f} MB", ratio
+
+
+def compression(bench):
+    plain = gpt2_job(bench.inputs.docs)
+    for codec, suffix in (("gzip", ".gz"), ("zstd", ".zst")):
+        packed = gpt2_job(bench.inputs.compressed(codec, suffix))
+        bench.race(packed, plain)
+        require_same_tokens(packed, plain)
+        ratio = f"{packed.seconds / plain.seconds:.2f}x its time"
+        yield f"the corpus once, in {codec}", f"{packed.seconds:.1f} s", f"plain: {plain.seconds:.1f} s", ratio
+
+
+def reruns(bench):
+    files, folder, out = (
+        sorted(bench.inputs.hundred_and_one().iterdir()),
+        bench.scratch / "growing",
+        bench.scratch / "out",
+    )
+    steps = {name: Contender(name, gpt2_job(folder).command) for name in ("alone", "hundred", "one more", "nothing")}
+    for _ in range(bench.repeats):
+        for name, added in (
+            ("alone", files[100:]),
+            ("hundred", files[:100]),
+            ("one more", files[100:]),
+            ("nothing", []),
+        ):
+            if name in ("alone", "hundred"):
+                for stale in (folder, out):
+                    shutil.rmtree(stale, ignore_errors=True)
+                folder.mkdir()
+            for path in added:
+                (folder / path.name).hardlink_to(path)
+            run_once(steps[name], out)
+    bench.race(start := gpt2_job(bench.inputs.one_line()))
+    alone, hundred, more, nothing = (each.seconds for each in steps.values())
+    beside = f"that file alone: {alone:.1f} s; the hundred: {hundred:.1f} s"
+    yield "adding a 2 MB file to a hundred", f"{more:.1f} s", beside, f"{more / alone:.2f}x that file alone"
+    yield "start-up: one line, GPT-2", f"{start.seconds:.1f} s", f"a rerun with nothing to do: {nothing:.1f} s", ""
+
+
+def gil(bench):
+    """py-spy samples one worker, and keeps the samples in which the GIL is held."""
+    rate, samples = 100, bench.scratch / "gil.txt"
+    spy = [
+        Path(bench.peers).with_name("py-spy"),
+        "record",
+        "--gil",
+        "--nonblocking",
+        "-r",
+        rate,
+        "-f",
+        "raw",
+        "-o",
+        samples,
+        "--",
+    ]
+
+    def held_and_wall(job):
+        bench.race(spied := Contender(f"py-spy, {job.name}", [*spy, *job.command], None, once=True, may_fail=True))
+        return sum(int(line.split()[-1]) for line in samples.read_text().splitlines()) / rate, spied.seconds
+
+    start = held_and_wall(gpt2_job(bench.inputs.one_line(), workers=1))
+    for work, folder in (("documents", bench.inputs.docs_over(5)), ("short lines", bench.inputs.lines)):
+        held, wall = (a - b for a, b in zip(held_and_wall(gpt2_job(folder, workers=1)), start, strict=True))
+        yield (
+            f"GIL held, GPT-2, {work}",
+            f"{held:.1f} s",
+            f"of {wall:.1f} s after start-up, one worker",
+            f"{held / wall:.0%}",
+        )
+
+
+ROWS = {
+    row.__name__: row
+    for row in (
+        gigatoken,
+        datatrove,
+        plain_beam,
+        bert,
+        sentencepiece,
+        elmo,
+        tfds,
+        workers,
+        memory,
+        compression,
+        reruns,
+        gil,
+    )
+}

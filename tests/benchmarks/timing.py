@@ -20,10 +20,11 @@ class Contender:
     ids: str | None = "train/*.bin"  # The files in that folder that hold the ids.
     dtype: str = "int32"
     once: bool = False  # Too slow to repeat.
+    may_fail: bool = False  # py-spy can exit with an error when its program ends between two samples.
     walls: list = field(default_factory=list)
     memories: list = field(default_factory=list)
     tokens: str = ""
-    printed: str = ""
+    printed: list = field(default_factory=list)
 
     @property
     def seconds(self):
@@ -58,9 +59,9 @@ def run_once(contender, out):
         process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT)
         _, status, usage = os.wait4(process.pid, 0)
         contender.walls.append(time.perf_counter() - start)
-    contender.printed = log.read_text()
-    if status:
-        sys.exit(f"{contender.name} failed:\n{contender.printed[-3000:]}")
+    contender.printed.append(log.read_text())
+    if status and not (contender.may_fail and "Wrote " in contender.printed[-1]):
+        sys.exit(f"{contender.name} failed:\n{contender.printed[-1][-3000:]}")
     contender.memories.append(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
     print(f"  {contender.name}: {contender.walls[-1]:.2f} s, {contender.memories[-1]:,.0f} MB", file=sys.stderr)
 

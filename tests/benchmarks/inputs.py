@@ -1,0 +1,67 @@
+"""The benchmark's inputs, each a folder that is made once from the corpus."""
+
+import csv
+import os
+import shutil
+from itertools import islice
+
+
+class Inputs:
+    def __init__(self, corpus, scratch):
+        self.docs, self.lines, self._scratch = corpus / "docs", corpus / "lines", scratch / "inputs"
+
+    def _made(self, name, fill):
+        folder, draft = self._scratch / name, self._scratch / "draft"
+        if not folder.exists():
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            fill(draft)
+            draft.rename(folder)
+        return folder
+
+    def docs_over(self, times, pattern="*"):
+        def fill(folder):
+            for turn in range(times):
+                for path in self.docs.glob(pattern):
+                    os.link(path, folder / f"{turn}-{path.name}")
+
+        return self._made(f"docs-{times}-{pattern.strip('*')}", fill)
+
+    def compressed(self, codec, suffix):
+        def fill(folder):
+            import pyarrow as pa
+
+            for path in self.docs.iterdir():
+                with pa.CompressedOutputStream(str(folder / (path.name + suffix)), codec) as file:
+                    file.write(path.read_bytes())
+
+        return self._made(codec, fill)
+
+    def labelled(self):
+        """Five lines of the English text to a row, about 215 bytes, with a label that means nothing."""
+
+        def fill(folder):
+            for path in self.lines.iterdir():
+                with (
+                    path.open(encoding="utf-8") as lines,
+                    (folder / f"{path.stem}.csv").open("w", encoding="utf-8") as file,
+                ):
+                    table = csv.writer(file, lineterminator="\n")
+                    table.writerow(["text", "label"])
+                    while text := " ".join("".join(islice(lines, 5)).split()):
+                        table.writerow([text, len(text) % 2])
+
+        return self._made("labelled", fill)
+
+    def hundred_and_one(self):
+        """The documents in files of 2 MB."""
+
+        def fill(folder):
+            lines = (line for path in sorted(self.docs.iterdir()) for line in path.open("rb"))
+            for number in range(101):
+                (folder / f"{number:03d}.jsonl").write_bytes(b"".join(islice(lines, 500)))
+
+        return self._made("hundred", fill)
+
+    def one_line(self):
+        return self._made("one-line", lambda folder: (folder / "a.txt").write_text("Only start-up is left to time.\n"))
