@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from tokcore.dataset import Dataset, open_dataset
     from tokcore.encoders.encoder import Encoder
     from tokcore.encoders.loading import load_tokenizer
+    from tokcore.tokenizer_dataset import TokenizerDataset
 
 __version__ = "0.1.0"
-__all__ = ["Dataset", "Encoder", "TokcoreError", "load_tokenizer", "open_dataset"]
+__all__ = ["Dataset", "Encoder", "TokcoreError", "TokenizerDataset", "load_tokenizer", "open_dataset"]
 
 # Imported on first use, so that `tokcore --help` does not wait for Arrow.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "open_dataset": "tokcore.dataset",
     "Encoder": "tokcore.encoders.encoder",
     "load_tokenizer": "tokcore.encoders.loading",
+    "TokenizerDataset": "tokcore.tokenizer_dataset",
 }
 
 
