@@ -72,7 +72,9 @@ def _sound_rows(rows: Rows, layout: Layout, max_bytes: int) -> tuple[Rows, np.nd
             rejects.append(reject(number, "malformed_csv", detail, raw))
         else:
             cure = "Quote cells that hold the delimiter" if widths[row] > len(layout.names) else "Mend the row"
-            detail = f"the row has {plural(widths[row], 'cell')}, not {len(layout.names)}. {cure}."
+            last = number + len(raw.splitlines()) - 1
+            extent = f", which a quote carries on to line {last}," if last > number else ""
+            detail = f"the row{extent} has {plural(widths[row], 'cell')}, not {len(layout.names)}. {cure}."
             rejects.append(reject(number, "wrong_cell_count", detail, raw))
     return _only(rows, ~faulty), firsts[~faulty], rejects
 

@@ -127,8 +127,7 @@ def _is_quoted(body: list[bytes], layout: Layout) -> bool:
 
 
 def _is_spaced(body: list[bytes], layout: Layout) -> bool:
-    spaced = layout.delimiter + b" "
-    rows = re.sub(rb'"[^"]*+(?:"|\Z)', b"x", b"".join([layout.header, b"\n", *body]))
-    return bool(layout.header) and 0 < rows.count(spaced) == len(
-        re.findall(re.escape(layout.delimiter) + rb"[^\r\n]", rows)
-    )
+    """Whether the header has a space after a delimiter, and so has every unquoted cell of the rows."""
+    delimiter = re.escape(layout.delimiter)
+    rows = re.sub(rb'"[^"]*+(?:"|\Z)', b'"', b"".join(body))
+    return layout.delimiter + b" " in layout.header and not re.search(rb'%b[^ "\r\n%b]' % (delimiter, delimiter), rows)

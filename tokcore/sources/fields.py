@@ -133,8 +133,9 @@ def _value(field: Field, value: Any, cell: bool) -> Any:
         return values.convert(value, field.kind)
     except ValueError:
         if is_label:
+            cure = "Write decimals with a point" if values.DECIMAL_COMMA.fullmatch(str(value)) else "Mend it"
             wider = "string" if field.kind == "float" else "float or string"
-            detail = f"the label {reprlib.repr(value)} is no {field.kind}. Mend it, or give --label-type {wider}."
+            detail = f"the label {reprlib.repr(value)} is no {field.kind}. {cure}, or give --label-type {wider}."
             raise _Misfit("wrong_label_type", detail) from None
         detail = f"the field {field.name!r} is {reprlib.repr(value)}, but {field.kind} in the first records. Mend it."
         raise _Misfit("wrong_type", detail) from None

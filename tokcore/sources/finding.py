@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tokcore import storage
 from tokcore.errors import InputError, cause_of
 from tokcore.shards.folder import PRIVATE
+from tokcore.sources.paperwork import refuse_paperwork
 from tokcore.units import InputFile
 
 _MARKERS = re.compile(
@@ -35,12 +36,13 @@ def find_files(inputs: Iterable[str], output: str | None = None) -> Listing:
     listing = Listing([], [])
     seen: set[str] = set()
     names: set[str] = set()
-    for given in inputs:
-        pattern = storage.absolute(given)
+    patterns = {storage.absolute(given): given for given in inputs}
+    for pattern, given in patterns.items():
         search = _RemoteSearch if storage.is_remote(pattern) else _LocalSearch
         found = sorted(search(output, listing.skipped).matches(pattern), key=lambda each: each.path)
         if not found:
             raise InputError(f"No input files at {given}. Check the path; hidden files and --output do not count.")
+        refuse_paperwork(pattern, [each.path for each in found], patterns)
         for each in found:
             identity = each.path if storage.is_remote(each.path) else os.path.realpath(each.path)
             if identity not in seen:

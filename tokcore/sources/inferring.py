@@ -1,5 +1,6 @@
 """Settles the types of the label and the kept fields, from a bounded sample."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
@@ -32,13 +33,13 @@ def settle_types(files: Sequence[InputFile], options: ReadOptions, recorded: Map
         )
         sample = [records.select(unknown) for file in spread for records in _sample(file, options, fields)]
         for column in unknown:
-            suggestions = {each for records in sample for each in records[column].drop_null().unique().to_pylist()}
+            suggestions = Counter(each for records in sample for each in records[column].drop_null().to_pylist())
             if sample and not suggestions:
                 raise InputError(
                     f"None of the first records in {filled[0].path}{' or the other files' if filled[1:] else ''} "
                     f"has a field {column!r}. Check --keep-field."
                 )
-            types[column] = common_type(suggestions)
+            types[column] = common_type(suggestions, is_label=column == LABEL and bool(options.label_field))
     return {column: types[column] for column in columns}
 
 

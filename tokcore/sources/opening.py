@@ -56,11 +56,11 @@ def _batches(
             raise Unreadable(f"is a compressed or Parquet file inside a {compression} file. Decompress it first.")
     else:
         raw = source.between(0, source.size, size)
-    if not head:
-        return
     sniffing.refuse_foreign(head)
     encoding, mark = encoding_of(head, options.encoding)
     first_text = b"".join(to_utf8([head[mark:]], encoding))[:HEAD_BYTES]
+    if not first_text:
+        return
     kind = "parquet" if sniffing.is_parquet(head) else sniffing.format_of(name, first_text, options, fields)
     if kind == "parquet":
         from tokcore.sources.parquet import read_parquet

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection
+from collections import Counter
 from decimal import Decimal
 from typing import Any
 
@@ -23,7 +23,8 @@ _EXACT_FLOATS = 2**53
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][+-]?[0-9]++)?")
 _CODE = re.compile(r"[+-]?0[0-9]")  # Such as 007.
-_NO_NUMBER = re.compile(r"na|n/a|#n/a|nan|null|none|\\n|\?|-|[+-]?[0-9]+,[0-9]+", re.IGNORECASE)
+_NO_NUMBER = re.compile(r"na|n/a|nan|null|none|-?inf(inity)?|\\n|\?|-|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")  # Or thousands, or two classes: it is never guessed.
 _PLAIN_CELLS = {"int": r"^-?[0-9]{1,18}$", "float": r"^-?[0-9]{1,15}(\.[0-9]{1,30})?([eE]-[0-9]{1,2})?$"}
 
 
@@ -32,30 +33,37 @@ def is_absent(value: Any) -> bool:
 
 
 def suggested_type(value: Any) -> str:
+    """A type; or `any`, which has no say; or `code`, for digits that only a string keeps as they are."""
     if is_absent(value):
         return "any"
     if isinstance(value, bool):
         return "bool"
     if isinstance(value, int):
-        return "int" if -(2**63) <= value < 2**63 else "string"
+        return "int" if -(2**63) <= value < 2**63 else "code"
     return "float" if isinstance(value, float) else "string"
 
 
 def suggested_label_type(cell: str) -> str:
-    """A stray `NA` must not turn a column of numbers into strings: it has no say, and is rejected later."""
     cell = cell.strip()
     if _NO_NUMBER.fullmatch(cell):
         return "any"
-    if _CODE.match(cell) or not _NUMBER.fullmatch(cell):
-        return "string"
+    if not _NUMBER.fullmatch(cell):
+        return "float" if DECIMAL_COMMA.fullmatch(cell) else "string"
+    if _CODE.match(cell):
+        return "code"
     if not cell.lstrip("+-").isdigit():
         return "float"
-    return suggested_type(int(cell)) if len(cell) < 30 else "string"
+    return suggested_type(int(cell)) if len(cell) < 30 else "code"
 
 
-def common_type(suggestions: Collection[str]) -> str:
+def common_type(suggestions: Counter[str], is_label: bool) -> str:
+    """A few stray words must not turn numeric labels into strings. They are rejected later, with the cure."""
     kinds = set(suggestions) - {"any"}
-    return kinds.pop() if len(kinds) == 1 else "float" if kinds == {"int", "float"} else "string"
+    if is_label and 3 * suggestions["string"] <= suggestions["int"] + suggestions["float"]:
+        kinds.discard("string")
+    if kinds == {"int", "float"}:
+        return "float"
+    return kinds.pop() if len(kinds) == 1 and kinds != {"code"} else "string"
 
 
 def convert(value: Any, kind: str) -> Any:
@@ -94,7 +102,7 @@ def convert_column(column: pa.Array, kind: str) -> pa.Array:
     """`convert` for all the plain cases at once. The others come out as null."""
     have, want = column.type, ARROW_TYPES[kind]
     if have == pa.string() and kind in _PLAIN_CELLS:
-        column = pc.if_else(pc.match_substring_regex(column, _PLAIN_CELLS[kind]), column, None).cast(want)
+        column = (column if _are_digits(column) else _matching(column, _PLAIN_CELLS[kind])).cast(want)
     elif pa.types.is_integer(have) and kind in ("int", "float", "string") and have != want:
         column = column.cast(want) if kind == "string" else _below(column, _EXACT_FLOATS).cast(want)
     elif pa.types.is_floating(have) and kind == "float":
@@ -102,6 +110,15 @@ def convert_column(column: pa.Array, kind: str) -> pa.Array:
     elif have != want or kind == SUGGESTED:
         return pa.nulls(len(column), want)
     return pc.add(_below(column, _EXACT_FLOATS), 0.0) if kind == "float" else column
+
+
+def _are_digits(cells: pa.Array) -> bool:
+    """The usual class labels, which need no pattern."""
+    return bool(pc.all(pc.ascii_is_decimal(cells)).as_py()) and pc.max(pc.binary_length(cells)).as_py() <= 15
+
+
+def _matching(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.if_else(pc.match_substring_regex(cells, pattern), cells, None)
 
 
 def _below(column: pa.Array, limit: int) -> pa.Array:

@@ -1,0 +1,130 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import write
+from tests.tokcore.sources.helpers import read, refusal
+
+FIELDS = {"label_field": "label", "keep_field": ("id",)}
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(*[st.text('aé🙂 ,;"\n\r', max_size=6)] * 2), max_size=8),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(1, 80),
+    st.sampled_from([14, 1000]),
+)
+def test_what_python_writes_is_read_back(tmp_path, rows, delimiter, quoting, end, block_bytes, limit):
+    content, records, faults = "", [], []
+    for i, row in enumerate([("text", "id", "q"), *((a, "7", b) for a, b in rows)]):
+        csv.writer(out := io.StringIO(), delimiter=delimiter, quoting=quoting).writerow(row)
+        number, written = len(content.encode().splitlines()) + 1, out.getvalue()[:-2]
+        if i and len(written.encode()) > limit:
+            faults.append((number, "too_large"))
+        elif i:
+            records.append((number, row[0], row[2]))
+        content += written + end
+    found = read(write(tmp_path / "a.csv", content), [9], block_bytes, pair_field="q", max_record_bytes=limit)
+    assert (list(zip(found["_line"], found.texts, found["_pair"], strict=True)), found.faults) == (records, faults)
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ('id,text,label\n007,"a, b",1\n8,NA,0', [2, 3]),
+        ("sep=;\r\nid;text;label\r\n007;a, b;1\r\n8;NA;0\r\n", [3, 4]),
+        ('Reviews of 2024,,\n\nid,text,label\n,,\n007,"a, b",1\n\n"","",""\n8,NA,0\n , ,\n', [5, 8]),
+        ("A title, with text\nid\ttext\tlabel\n007\ta, b\t1\n8\tNA\t0\n", [3, 4]),
+        ('\ufeff ID ,"Text",LABEL \n007,"a, b",1\n8,NA,0\n', [2, 3]),
+        (',id,text,label\n0,007,"a, b",1\n1,8,NA,0\n', [2, 3]),
+        ('id, text, label\n007, "a, b", 1\n8, NA, 0\n', [2, 3]),
+        ('id, text, label\n007,"a, b", 1\n8, NA, 0\n', [2, 3]),
+        ('id,text,label\n007,"a, b",1\nid,text,label\n8,NA,0\n', [2, 4]),
+        ("id\ttext\tlabel\r\n007\ta, b\t1\r\n8\tNA\t0\r\n".encode("utf-16"), [2, 3]),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.TSV", "a.txt", "a"])
+def test_the_ways_that_a_table_is_saved(tmp_path, content, lines, name):
+    found = read(write(tmp_path / name, content), **FIELDS)
+    assert (found.texts, found["label"], found["id"], found["_line"]) == (["a, b", "NA"], [1, 0], ["007", "8"], lines)
+    assert not found.rejects
+
+
+def test_cells_are_kept_as_written(tmp_path):
+    texts = ["NA", "null", "None", "123", "N/A", "1e3", " a ", 'a 5" nail', "text", "\\n"]
+    assert read(write(tmp_path / "a.csv", "text,n\n" + "".join(f"{text},1\n" for text in texts))).texts == texts
+
+
+@pytest.mark.parametrize("clean_rows", [0, 9000], ids=["in the head", "past the head"])
+@pytest.mark.parametrize(
+    "texts",
+    [['a 5" nail', "b"], ['"Hi," he said', 'and "bye"'], ['"open', "b", 'shut"'], ['"never shut', "b"], ['"', "b"]],
+)
+def test_bare_quotes_in_tsv(tmp_path, texts, clean_rows):
+    texts = ["a clean row"] * clean_rows + texts
+    found = read(write(tmp_path / "a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)))
+    assert (found.numbered, found.faults) == (list(enumerate(texts, 2)), [])
+
+
+def test_tsv_with_both_quoted_cells_and_a_bare_quote(tmp_path):
+    found = read(write(tmp_path / "a.tsv", 'id\ttext\n1\t"a\tb\nc ""d"""\n2\t5" nail\n'))
+    assert found.numbered == [(2, 'a\tb\nc "d"'), (4, '5" nail')]
+
+
+def test_no_header(tmp_path):
+    path = write(tmp_path / "a.tsv", "one, two\t1\ntext\t0\nthree\t1\n")
+    assert "--columns" in refusal(path)
+    found = read(path, columns="text,label", label_field="label")
+    assert (found.numbered, found["label"]) == ([(1, "one, two"), (2, "text"), (3, "three")], [1, 0, 1])
+
+
+def test_columns_that_repeat_the_header(tmp_path):
+    assert read(write(tmp_path / "a.csv", "Text,label\na,1\n"), columns="text,label").numbered == [(2, "a")]
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "message"),
+    [
+        ("id;body", {}, "it has id, body"),
+        ("text;y", {"label_field": "label"}, "--label-field"),
+        ("text;text", {}, "2 columns"),
+    ],
+)
+def test_a_header_that_does_not_fit(tmp_path, header, options, message):
+    assert message in refusal(write(tmp_path / "a.csv", f"{header}\n1;a\n"), **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (b"2,b,c,1", "wrong_cell_count"),
+        (b"2,b", "wrong_cell_count"),
+        (b"2,b,", "missing_label"),
+        (b"2,\xff,1", "invalid_encoding"),
+        (b'2,"never closed,1', "malformed_csv"),
+        (b'2,"Hi" he said,1', "malformed_csv"),
+    ],
+)
+@pytest.mark.parametrize("later", [b"c", b'"c"'])
+@pytest.mark.parametrize("block_bytes", [3, 1000])
+def test_a_bad_row_alone_is_rejected(tmp_path, row, reason, later, block_bytes):
+    path = write(tmp_path / "a.csv", b'id,text,label\n1,"a\na",1\n%b\n3,%b,0\n4,d,1\n' % (row, later))
+    found = read(path, block_bytes=block_bytes, **FIELDS)
+    assert (found.numbered, found.faults) == ([(2, "a\na"), (5, "c"), (6, "d")], [(4, reason)])
+
+
+def test_a_bad_row_of_several_lines_says_how_far_it_goes(tmp_path):
+    found = read(write(tmp_path / "a.csv", 'id,text\n1,"open\n2,b\n3,", c"\n4,d\n'))
+    assert (found.texts, found.faults) == (["d"], [(2, "wrong_cell_count")])
+    assert "on to line 4" in found.rejects[0].detail
+
+
+def test_a_quote_that_stays_open_past_the_record_limit_fails(tmp_path):
+    path = write(tmp_path / "a.csv", 'text,n\na,1\n"b,1\n' + "c,1\n" * 100)
+    assert "quote at line 3" in refusal(path, block_bytes=16, max_record_bytes=50)
