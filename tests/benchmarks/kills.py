@@ -4,6 +4,7 @@ Each run is forked from this process after its imports, so that the signals fall
 """
 
 import argparse
+import glob
 import importlib
 import os
 import random
@@ -42,6 +43,10 @@ def run(output):
     return "run", "--input", "in", "--output", output, "--workers", "2"
 
 
+def has_receipts():
+    return bool(glob.glob("out/_tokcore/work/receipts/*"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
@@ -66,11 +71,15 @@ def main():
         succeed(*run("clean"))
         span, before = time.perf_counter() - began, Path("out/manifest.json").read_bytes()
         child, sent = start(*run("out")), rng.choice(SIGNALS)
+        if rng.random() < 0.6:  # Most signals come once there is finished work to lose.
+            while not has_receipts() and time.perf_counter() - began < 3 * span:
+                time.sleep(0.001)
+            span /= 2
         time.sleep(rng.uniform(0, span))
         os.kill(child, sent)
         if wait(child):
             committed = Path("out/manifest.json").read_bytes() != before
-            finished = any(Path("out").glob("_tokcore/work/receipts/*"))
+            finished = has_receipts()
             outcomes["after the commit" if committed else "with units finished" if finished else "before any unit"] += 1
         succeed("verify", "out")
         succeed(*run("out"))
