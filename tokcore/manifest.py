@@ -66,6 +66,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             splits.setdefault(shard.split, []).append(shard)
         return splits
 
+    @property
+    def packed_to(self) -> int | None:
+        """The length of a row, if the records are rows of packed documents."""
+        return self.export["options"]["pack"] if self.export else None
+
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 

@@ -1,8 +1,8 @@
 """Rows of unequal length in one flat array, and ways to cut and join them with no loop over the rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,18 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def places_in_rows(lengths: np.ndarray) -> np.ndarray:
+    """0, 1, 2 and so on, starting again with each row."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+
+
+def even_runs(weights: np.ndarray, size: int) -> Iterator[tuple[int, int]]:
+    """The start and stop of runs of rows that weigh about `size` together. None is empty."""
+    starts = offsets_of(weights)[:-1] // size
+    return pairwise([*np.flatnonzero(np.diff(starts, prepend=-1)).tolist(), len(weights)])
 
 
 def _binary(data: Any, offsets: np.ndarray) -> pa.Array:

@@ -11,7 +11,7 @@ from tokcore import storage
 from tokcore.blocks import IDS, INNER_COLUMNS, LENGTH, MASK, PAIR, SEQ_LENGTHS, TEXT, TYPE_IDS
 from tokcore.errors import DatasetError
 from tokcore.ragged import Ragged
-from tokcore.shards.entry import Shard
+from tokcore.shards.entry import ORIGINS, Shard
 from tokcore.shards.folder import PRIVATE, Folder, signed
 from tokcore.shards.megatron import DTYPES, write_index
 from tokcore.shards.parquet import TableWriter
@@ -19,6 +19,7 @@ from tokcore.shards.parquet import TableWriter
 SHARD_BYTES = 256 << 20
 SHARD_RECORDS = 2 << 20  # The index is built in memory.
 _FIRST_COLUMNS = (IDS, MASK, TYPE_IDS, SEQ_LENGTHS)
+_PRIVATE_COLUMNS = (*INNER_COLUMNS, ORIGINS)
 
 
 def shard_stem(source: str, offset: int) -> str:
@@ -57,9 +58,9 @@ class ShardWriter:
             self._write_table("sidecar", records.select([name for name in names if name not in implied]))
         else:
             public = [name for name in _FIRST_COLUMNS if name in names]
-            public += [name for name in names if name not in (*public, *INNER_COLUMNS)]
+            public += [name for name in names if name not in (*public, *_PRIVATE_COLUMNS)]
             self._write_table("ids", records.select(public).set_column(0, IDS, ids.to_arrow()))
-            self._write_table("sidecar", records.select([name for name in names if name in INNER_COLUMNS]))
+            self._write_table("sidecar", records.select([name for name in names if name in _PRIVATE_COLUMNS]))
         self.records += len(records)
         self.tokens += pc.sum(records[LENGTH], min_count=0).as_py()
         self.id_bytes += ids.values.nbytes
