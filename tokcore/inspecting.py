@@ -1,11 +1,13 @@
 """Facts about a finished dataset: its records' lengths, and any one record with its origin."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tokcore import storage
 from tokcore.blocks import IDS, INNER_COLUMNS, LENGTH, LINE, MASK, SOURCE
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loading import encoder_for
@@ -13,9 +15,13 @@ from tokcore.errors import UsageError, plural
 from tokcore.job import EncodeOptions
 from tokcore.manifest import Manifest
 from tokcore.options import Group, build, options_of
-from tokcore.shards.entry import Shard
+from tokcore.shards.entry import ORIGINS, Shard
 from tokcore.shards.folder import Folder
 from tokcore.shards.reader import ShardReader
+
+_RECORDS_AT_ONCE = 2 << 20
+
+Item = TypeVar("Item")
 
 
 def recorded_options(manifest: Manifest, group: type[Group]) -> Group:
@@ -32,14 +38,37 @@ def reader_of(folder: Folder, manifest: Manifest, shard: Shard) -> ShardReader:
     return ShardReader(folder, shard, manifest.dtype, manifest.width)
 
 
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """All the items, or `most` of them at even distances."""
+    taken = min(most, len(items))
+    return [items[len(items) * number // taken] for number in range(taken)]
+
+
+class Bin(NamedTuple):
+    shortest: int
+    longest: int
+    records: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.shortest:,}" + (f"-{self.longest:,}" if self.longest > self.shortest else "")
+
+
 class Lengths:
     """How many records have each length, in memory that does not grow with the dataset."""
 
     def __init__(self, folder: Folder, manifest: Manifest, shards: Iterable[Shard]) -> None:
+        def tally_of(shard: Shard) -> Counter[int]:
+            reader, found = reader_of(folder, manifest, shard), Counter[int]()
+            for start in range(0, shard.records, _RECORDS_AT_ONCE):
+                lengths = reader.read(start, min(start + _RECORDS_AT_ONCE, shard.records), [LENGTH])[LENGTH]
+                values, counts = np.unique(lengths.to_numpy(), return_counts=True)
+                found.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            return found
+
         tally: Counter[int] = Counter()
-        for shard in shards:
-            values, counts = np.unique(reader_of(folder, manifest, shard).lengths(), return_counts=True)
-            tally.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+        for each in storage.for_each(folder.root, tally_of, shards):
+            tally.update(each)
         self.values = np.array(sorted(tally), np.int64)
         self.counts = np.array([tally[value] for value in sorted(tally)], np.int64)
 
@@ -54,6 +83,20 @@ class Lengths:
         }
         return found | {"mean": round(float(self.values @ self.counts / running[-1]), 1)}
 
+    def histogram(self, most: int) -> list[Bin]:
+        """Bins of one round width up to the 99th percentile. The last takes the tail, which would flatten the rest."""
+        if not (summary := self.summary()):
+            return []
+        low, high, end = (int(summary[name]) for name in ("min", "p99", "max"))
+        widths = (int(digit * 10**power) for power in count() for digit in (1, 2, 2.5, 5))
+        width = next(each for each in widths if high // each - low // each < most)
+        first, last = low // width, high // width
+        tally = np.bincount(np.minimum(self.values // width, last) - first, self.counts)
+        return [
+            Bin(max(low, number * width), end if number == last else (number + 1) * width - 1, int(records))
+            for number, records in enumerate(tally, first)
+        ]
+
 
 def describe_record(folder: Folder, manifest: Manifest, split: str, number: int) -> dict[str, Any]:
     """A record's ids, its decoded text without padding, its other fields, and where it came from."""
@@ -66,6 +109,7 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
         raise UsageError(f"There is no record {number}: {split} has {plural(number - row, 'record')}, counted from 0.")
     record = reader_of(folder, manifest, shard).read(row, row + 1).to_pylist()[0]
     paths = {file.name: file.path for file in manifest.inputs}
+    packed = [each | {"source": paths.get(each["source"], each["source"])} for each in record.pop(ORIGINS, ())]
     return {
         "number": number,
         "shard": shard.path,
@@ -75,4 +119,4 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
         "length": record[LENGTH],
         IDS: record[IDS],
         "fields": {name: value for name, value in record.items() if name not in (IDS, MASK, *INNER_COLUMNS)},
-    }
+    } | ({"origins": packed} if packed else {})

@@ -8,10 +8,11 @@ from tokcore.errors import UsageError, plural
 from tokcore.job import Name
 from tokcore.options import Options, option
 from tokcore_beam.cli.flags import Call, Command
-from tokcore_beam.cli.printing import Row, contents, ledger_rows, print_json, print_rows, short
+from tokcore_beam.cli.printing import Row, contents, histogram_rows, ledger_rows, print_json, print_rows, short
 
 _SAMPLE_CHARS = 200
 _SAMPLE_IDS = 16
+_SAMPLE_ORIGINS = 3
 
 
 class InspectOptions(Options, frozen=True, kw_only=True):
@@ -20,6 +21,7 @@ class InspectOptions(Options, frozen=True, kw_only=True):
     dataset: Annotated[Name, option("the dataset's folder or URL", "DIR")]
     split: Annotated[Name, option("the split to take lengths and records from", "NAME")] = "train"
     record: Annotated[Annotated[int, Meta(ge=0)] | None, option("show only this record, whole; from 0", "N")] = None
+    html: Annotated[Name | None, option("also write a report as one self-contained page", "FILE")] = None
 
 
 def main(call: Call) -> None:
@@ -36,7 +38,13 @@ def main(call: Call) -> None:
         raise UsageError(f"{options.dataset} has no split {split!r}. It has {', '.join(splits)}.")
     whole = options.record is not None
     record = describe_record(folder, manifest, split, options.record or 0) if whole or splits[split] else None
-    lengths = {} if whole else Lengths(folder, manifest, splits[split]).summary()
+    tally = Lengths(folder, manifest, () if whole and not options.html else splits[split])
+    lengths = {} if whole else tally.summary()
+    page = options.html and storage.absolute(options.html)
+    if page:
+        from tokcore.report.page import write_report
+
+        write_report(page, folder, manifest, split, tally)
     tokenizer = manifest.tokenizer
     spec = tokenizer.spec
     if call.display.json:
@@ -55,7 +63,8 @@ def main(call: Call) -> None:
             "counts": manifest.counts,
             "splits": sizes,
         }
-        print_json(about | {"split": split, "lengths": lengths or None, "record": record})
+        extras = {name: value for name, value in (("export", manifest.export), ("html", page)) if value}
+        print_json(about | extras | {"split": split, "lengths": lengths or None, "record": record})
         return
     if not whole:
         engine_name = "built in" if spec.engine == "tokcore" else f"{spec.engine} {spec.engine_version}"
@@ -65,16 +74,22 @@ def main(call: Call) -> None:
         ]
         if lengths:
             rows.append(("lengths", ", ".join(f"{name} {value:,}" for name, value in lengths.items())))
+            rows += histogram_rows(tally)
         print_rows(f"{short(folder.root)}: {contents(manifest)}", rows)
     if record:
         print_rows(f"Record {record['number']} of {split}", _record_rows(record, whole))
+    if page:
+        print_rows(f"Wrote {short(page)}", [])
 
 
 def _record_rows(record: dict[str, Any], whole: bool) -> list[Row]:
     text, ids = record["text"], record["input_ids"]
     most_ids = len(ids) if whole else 1 if ids and isinstance(ids[0], list) else _SAMPLE_IDS
     shown = " ".join(map(str, ids[:most_ids])) + (" ..." if len(ids) > most_ids else "")
-    rows = [("source", f"{short(record['source'])}, line {record['line']}")] if record["source"] else []
+    origins = record.get("origins") or ([record] if record["source"] else [])
+    named = origins if whole else origins[:_SAMPLE_ORIGINS]
+    rows = [("source", f"{short(each['source'])}, line {each['line']}") for each in named]
+    rows += [("", f"and {len(origins) - len(named):,} more")] * (len(origins) > len(named))
     rows.append(("text", text if whole or len(text) <= _SAMPLE_CHARS else text[:_SAMPLE_CHARS] + " ..."))
     rows.append(("ids", f"{shown} ({plural(record['length'], 'token')})"))
     return rows + [

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,14 @@ import msgspec
 from tokcore.errors import plural, printable
 
 if TYPE_CHECKING:
+    from tokcore.inspecting import Lengths
     from tokcore.manifest import Manifest
     from tokcore.shards.folder import Folder
 
 Row = tuple[str, str]
 _MOST_CLASSES = 12
+_BINS, _BAR_CELLS = 6, 24
+_SUMMARY_SHARDS = 16
 
 
 def size(count: float) -> str:
@@ -73,11 +77,13 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
     ]
     if counts.repaired:
         rows.append(row("repaired", counts.repaired, "had a lone surrogate, now U+FFFD"))
-    if manifest.options.get("max_length"):
+    if manifest.export:
+        rows += _export_rows(manifest, manifest.export)
+    elif manifest.options.get("max_length"):
         rows.append(row("truncated", counts.truncated, f"were longer than {manifest.options['max_length']:,} tokens"))
     if counts.padding:
         rows.append(("padding", f"{counts.padding:,} tokens, {counts.padding / (counts.padding + counts.tokens):.1%}"))
-    if counts.unknown or manifest.options.get("label_field"):
+    if counts.unknown or (manifest.options.get("label_field") and not manifest.export):
         rows.append(("unknown", f"{plural(counts.unknown, 'token')}, {counts.unknown / max(counts.tokens, 1):.2%}"))
     if counts.classes:
         commonest = dict(sorted(counts.classes.items(), key=lambda each: -each[1])[:_MOST_CLASSES])
@@ -85,5 +91,40 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         shown = ", ".join(f"{name}: {count:,}" for name, count in counts.classes.items() if name in commonest)
         rows.append(("classes", shown + (f", and {more:,} more" if more else "")))
     if len(splits := manifest.splits) > 1:
-        rows.append(("splits", _tally({name: sum(each.records for each in shards) for name, shards in splits.items()})))
+        sizes = {name: sum(each.records for each in shards) for name, shards in splits.items()}
+        rows.append(("splits", _tally(sizes) + (" (rows)" if manifest.packed_to else "")))
     return rows
+
+
+def _export_rows(manifest: "Manifest", export: Mapping[str, Any]) -> list[Row]:
+    options, rows = export["options"], []
+    if options["shuffle"] is not None:
+        rows.append(("shuffled", f"with seed {options['shuffle']}"))
+    if manifest.packed_to:
+        rows.append(("rows", f"{export['rows']:,} of {plural(manifest.packed_to, 'token')} ({options['pack_mode']})"))
+    if export["left_out"]:
+        why = "a packed row has no place for fields" if manifest.packed_to else "not alike in all the sources"
+        rows.append(("left out", f"{', '.join(export['left_out'])}: {why}"))
+    return rows
+
+
+def histogram_rows(lengths: "Lengths") -> list[Row]:
+    bins = lengths.histogram(_BINS)
+    if len(bins) < 2:
+        return []
+    cell = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
+    tallest, width = max(each.records for each in bins), max(len(each.label) for each in bins)
+    return [
+        ("", f"{each.label:>{width}} {cell * -(-_BAR_CELLS * each.records // tallest)} {each.records:,}")
+        for each in bins
+    ]
+
+
+def summary_length_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
+    """A histogram for a closing summary. It reads only a few shards' lengths, however large the dataset is."""
+    from tokcore.inspecting import Lengths, spread
+
+    shards = spread(manifest.shards, _SUMMARY_SHARDS)
+    rows = histogram_rows(Lengths(folder, manifest, shards))
+    among = f", in {len(shards)} of the {len(manifest.shards):,} shards" if len(shards) < len(manifest.shards) else ""
+    return [("lengths", f"records by their tokens{among}"), *rows] if rows else []
