@@ -1,0 +1,55 @@
+"""Checks that the shards hold what was counted, and publishes them."""
+
+import msgspec
+
+from tokcore import storage
+from tokcore.counts import Counts
+from tokcore.errors import DatasetError, InputError, plural
+from tokcore.export.fixed_names import claim, our_files, require_room, staged_in
+from tokcore.export.layout import Layout
+from tokcore.export.measuring import measures
+from tokcore.export.plan import Plan
+from tokcore.manifest import Manifest, find_manifest
+from tokcore.output import lease
+from tokcore.output.publishing import publish
+from tokcore.shards.entry import Shard
+
+
+def commit(plan: Plan) -> None:
+    folder = plan.folder
+    published = find_manifest(folder)
+    try:
+        manifest = _assemble(plan)
+    except FileNotFoundError:
+        if published and published.fingerprint == plan.fingerprint:
+            return  # An earlier attempt got as far as sweeping.
+        raise DatasetError(f"Working files vanished from {folder.root} before the commit. Export again.") from None
+    lease.require_held(folder, plan.run)
+    with lease.renewed(folder, plan.run):
+        listing = storage.list_files(folder.root)
+        ours = our_files(folder, published, listing)
+        require_room(folder, manifest, listing, ours)
+        claim(folder, manifest.shards)
+        publish(folder, manifest, plan.run, [*ours, *staged_in(listing)])
+
+
+def _assemble(plan: Plan) -> Manifest:
+    outline, options = plan.load(Manifest, "outline"), plan.options
+    counts, shards = Counts(), []
+    for split in plan.pieces:
+        counts = sum((each.counts for each in measures(plan, split)), counts)
+        writers = plan.load(Layout, "layout", split).writers
+        shards += [shard for each in plan.load_each(list[Shard], "shards", split, writers) for shard in each]
+    if not counts.written:
+        raise InputError(f"No document is left of {plural(counts.read, 'document')}: {counts.losses()}.")
+    rows, tokens = sum(each.records for each in shards), sum(each.tokens for each in shards)
+    if tokens != counts.tokens or (rows != counts.written and not options.joins):
+        raise DatasetError(
+            f"The export counted {counts.tokens:,} tokens in {counts.written:,} documents but wrote {tokens:,} in "
+            f"{rows:,} rows, so nothing was published. Check the sources with tokcore verify."
+        )
+    if size := options.pack or plan.shape.padded_to:
+        counts += Counts(padding=rows * size - tokens)
+    return msgspec.structs.replace(
+        outline, counts=counts, export={"rows": rows, **(outline.export or {})}, shards=shards
+    )

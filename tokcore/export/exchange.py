@@ -1,0 +1,162 @@
+"""Deals rows from many writers into buckets, through one file a writer and in bounded memory.
+
+A file is a table of where each bucket's part ends and what it weighs, and then the parts. A part is a run of frames,
+and a frame is its length and one Arrow batch.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tokcore import storage
+from tokcore.export.plan import Plan
+from tokcore.ragged import offsets_of
+from tokcore.shards.folder import WORK
+
+KEY = "_key"  # A uint64, spread evenly over its range.
+MEMORY_BYTES = 16 << 20
+_PREFETCH_BYTES = 256 << 10  # Smaller parts are fetched side by side.
+
+Placer = Callable[[pa.RecordBatch], np.ndarray]
+
+
+def by_key(count: int, rows: pa.RecordBatch) -> np.ndarray:
+    """Which of `count` equal ranges holds each row's key."""
+    return ((rows[KEY].to_numpy() >> 32) * count >> 32).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    plan: Plan
+    name: str
+    split: str
+
+    @property
+    def count(self) -> int:
+        """Of writers, and of buckets."""
+        return self.plan.pieces[self.split]
+
+    def write(
+        self, writer: int, batches: Iterable[pa.RecordBatch], place: Placer, weights: np.ndarray | None = None
+    ) -> None:
+        """`weights` has a number a bucket, and is read once `batches` has ended."""
+        folder = self.plan.folder
+        with self._spool() as spool, folder.draft() as draft:
+            spill = _Spill(spool, batches, place, self.count)
+            table = np.zeros((self.count + 1, 2), "<i8")
+            table[:, 0] = offsets_of(spill.sizes) + table.nbytes
+            table[:-1, 1] = 0 if weights is None else weights
+            draft.write(table.tobytes())
+            for bucket in range(self.count):
+                for frame in spill.frames(bucket):
+                    draft.write(frame)
+            draft.keep(self._path(writer))
+
+    def weights(self) -> np.ndarray:
+        return np.sum([table[:-1, 1] for table in self._tables(0, self.count)], axis=0)
+
+    def read(self, bucket: int) -> Iterator[pa.RecordBatch]:
+        """In the order of the writers, and of each writer's rows."""
+        return self._read(self._parts(bucket))
+
+    def key_ranges(self, bucket: int) -> Iterator[Iterator[pa.RecordBatch]]:
+        """A bucket that was filled `by_key`, as ascending ranges of keys that each fit in memory."""
+        parts = self._parts(bucket)
+        count = sum(end - start for _, start, end in parts) // MEMORY_BYTES + 1
+        if count == 1:
+            yield self._read(parts)
+            return
+        with self._spool() as spool:
+            finer = partial(by_key, self.count * count)
+            spill = _Spill(spool, self._read(parts), lambda rows: finer(rows) - bucket * count, count)
+            for number in range(count):
+                yield (_decode(memoryview(frame)[8:]) for frame in spill.frames(number))
+
+    def _path(self, writer: int) -> str:
+        return self.plan.folder.at(self.plan.path(self.name, self.split, writer))
+
+    def _tables(self, first: int, last: int) -> Iterator[np.ndarray]:
+        def rows(writer: int) -> np.ndarray:
+            data = storage.read_bytes(self._path(writer), 16 * first, 16 * (last + 1))
+            return np.frombuffer(data, "<i8").reshape(-1, 2)
+
+        return storage.for_each(self.plan.root, rows, range(self.count))
+
+    def _parts(self, bucket: int) -> list[tuple[str, int, int]]:
+        edges = (table[:, 0].tolist() for table in self._tables(bucket, bucket + 1))
+        return [(self._path(writer), start, end) for writer, (start, end) in enumerate(edges) if start < end]
+
+    def _read(self, parts: list[tuple[str, int, int]]) -> Iterator[pa.RecordBatch]:
+        def prefetch(part: tuple[str, int, int]) -> bytes:
+            path, start, end = part
+            return storage.read_bytes(path, start, end if end - start <= _PREFETCH_BYTES else start + 8)
+
+        for (path, start, end), head in zip(parts, storage.for_each(self.plan.root, prefetch, parts), strict=True):
+            at_hand = memoryview(head)
+            while start < end:
+                size = int.from_bytes(at_hand[:8], "little")
+                start, at_hand = start + 8, at_hand[8:]
+                if not at_hand:  # One read gives this frame, and the length of the next.
+                    at_hand = memoryview(storage.read_bytes(path, start, min(start + size + 8, end)))
+                yield _decode(at_hand[:size])
+                start, at_hand = start + size, at_hand[size:]
+
+    def _spool(self) -> tempfile.SpooledTemporaryFile:
+        """Memory first, and then a file with no name, on the output's disk if that is local."""
+        home = self.plan.folder.at(WORK)
+        return tempfile.SpooledTemporaryFile(MEMORY_BYTES, dir=home if os.path.isdir(home) else None)
+
+
+class _Spill:
+    """One worker's rows, grouped by bucket in a file of its own."""
+
+    def __init__(
+        self, file: tempfile.SpooledTemporaryFile, batches: Iterable[pa.RecordBatch], place: Placer, count: int
+    ) -> None:
+        self._file = file
+        self._runs: list[np.ndarray] = []  # Where each bucket's frame starts.
+        self.sizes = np.zeros(count, np.int64)
+        for rows in coalesced(batches):
+            places, sizes, start = place(rows), np.zeros(count, np.int64), file.tell()
+            order, edges = np.argsort(places, kind="stable"), offsets_of(np.bincount(places, minlength=count))
+            for bucket in np.flatnonzero(np.diff(edges)):
+                frame = _encode(rows.take(order[edges[bucket] : edges[bucket + 1]]))
+                with storage.explained("write", "a temporary file"):
+                    sizes[bucket] = file.write(len(frame).to_bytes(8, "little")) + file.write(frame)
+            self._runs.append(start + offsets_of(sizes))
+            self.sizes += sizes
+
+    def frames(self, bucket: int) -> Iterator[bytes]:
+        for run in self._runs:
+            if size := int(run[bucket + 1] - run[bucket]):
+                self._file.seek(int(run[bucket]))
+                yield self._file.read(size)
+
+
+def coalesced(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    waiting: list[pa.RecordBatch] = []
+    size = 0
+    for batch in filter(len, batches):
+        waiting.append(batch)
+        size += batch.get_total_buffer_size()
+        if size >= MEMORY_BYTES // 2:
+            joined, waiting, size = pa.concat_batches(waiting), [], 0
+            yield joined
+    if waiting:
+        yield pa.concat_batches(waiting)
+
+
+def _encode(rows: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as stream:
+        stream.write_batch(rows)
+    return sink.getvalue()
+
+
+def _decode(frame: memoryview) -> pa.RecordBatch:
+    return pa.ipc.open_stream(pa.py_buffer(frame)).read_next_batch()

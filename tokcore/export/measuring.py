@@ -1,0 +1,56 @@
+"""Counts what each piece keeps, from lengths and labels alone, and plans best-fit rows from that."""
+
+from collections import Counter
+
+import msgspec
+import numpy as np
+
+from tokcore.blocks import LABEL, LENGTH
+from tokcore.counts import Counts
+from tokcore.export.best_fit import pack
+from tokcore.export.dedup import Tick, kept_documents, repeated
+from tokcore.export.documents import sizes_of
+from tokcore.export.plan import Piece, Plan
+from tokcore.output.writing import _classes
+
+
+class Measure(msgspec.Struct, frozen=True):
+    counts: Counts
+    size: int  # Tokens as they are stored.
+    longest: int
+
+
+def measure_piece(plan: Plan, split: str, number: int, tick: Tick) -> None:
+    piece, row = plan.load(Piece, "piece", split, number), plan.options.pack
+    counts, size, longest = Counts(read=len(piece)), 0, 0
+    items: Counter[int] = Counter()
+    for documents in kept_documents(plan, split, number, [LABEL] if LABEL in plan.shape.columns else []):
+        lengths = documents[LENGTH].to_numpy().astype(np.int64)
+        counts += Counts(written=len(documents), tokens=int(lengths.sum()), classes=_classes(documents))
+        size, longest = size + int(sizes_of(documents, plan.shape).sum()), max(longest, int(lengths.max()))
+        if row and plan.options.best_fit:
+            tails, tally = np.unique((lengths - 1) % row + 1, return_counts=True)
+            items.update(dict(zip(tails.tolist(), tally.tolist(), strict=True)))
+            items[row] += int(((lengths - 1) // row).sum())
+        tick(0)
+    repeats = int(repeated(plan, split, number, piece).sum())
+    counts += Counts(dropped={"duplicate": repeats, "no_tokens": len(piece) - counts.written - repeats})
+    plan.save(Measure(counts, size, longest), "measure", split, number)
+    if plan.options.best_fit:
+        plan.save(dict(+items), "items", split, number)
+
+
+def measures(plan: Plan, split: str) -> list[Measure]:
+    return list(plan.load_each(Measure, "measure", split, plan.pieces[split]))
+
+
+def plan_rows(plan: Plan) -> None:
+    """Tells each piece how many items of its lengths come before it, and packs them all."""
+    for split, count in plan.pieces.items():
+        before: Counter[int] = Counter()
+        for number in range(count):
+            items = plan.load(dict[int, int], "items", split, number)
+            plan.save({length: before[length] for length in items}, "ranks", split, number)
+            before.update(items)
+        lengths = sorted(before)
+        plan.save(pack(lengths, [before[each] for each in lengths], plan.options.pack or 0), "packing", split)

@@ -1,0 +1,69 @@
+"""The options of an export."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from msgspec.structs import force_setattr
+
+from tokcore.errors import UsageError
+from tokcore.job import Name, OutputFolder, Paths
+from tokcore.options import Options, option
+
+_MOST_LLMC_TOKENS = 1 << 30  # Its header counts them in an int32.
+
+
+class ExportOptions(Options, frozen=True, kw_only=True):
+    """Exporting"""
+
+    dedup: Annotated[bool, option("drop documents that repeat an earlier one of their split")] = False
+    shuffle: Annotated[Annotated[int, Meta(ge=0)] | None, option("shuffle each split, by this seed", "SEED")] = None
+    pack: Annotated[Annotated[int, Meta(ge=1, le=1 << 24)] | None, option("make rows of N tokens", "N")] = None
+    pack_mode: Annotated[
+        Literal["concat", "best-fit"] | None,
+        option("concat, the default, joins and cuts; best-fit cuts only documents longer than a row, and pads"),
+    ] = None
+    pad_token: Annotated[Name | None, option("pad rows with this, in place of the pad token or the EOS", "T")] = None
+    format: Annotated[Literal["bin", "parquet", "nanogpt", "llmc"], option("the format to write")] = "bin"
+    shard_tokens: Annotated[
+        Annotated[int, Meta(ge=1)] | None, option("make even shards of up to about N tokens", "N")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.pack:
+            force_setattr(self, "pack_mode", self.pack_mode or "concat")
+        elif self.pack_mode or self.pad_token:
+            raise UsageError(f"{'--pack-mode' if self.pack_mode else '--pad-token'} needs --pack, a row's length.")
+        if self.pack and self.flat:
+            raise UsageError(f"--format {self.format} is one stream, which its trainer cuts itself. Leave out --pack.")
+        if self.shard_tokens and self.format == "nanogpt":
+            raise UsageError("--format nanogpt is one file a split. Leave out --shard-tokens.")
+        if self.format == "llmc" and (self.shard_tokens or 0) > _MOST_LLMC_TOKENS:
+            raise UsageError(f"--format llmc takes a --shard-tokens of at most {_MOST_LLMC_TOKENS:,}.")
+
+    @property
+    def flat(self) -> bool:
+        """Whether the trainer sees a bare stream of ids."""
+        return self.format in ("nanogpt", "llmc")
+
+    @property
+    def joins(self) -> bool:
+        """Whether documents run into each other, so that nothing but their tokens is left to tell them apart."""
+        return self.flat or self.pack is not None
+
+    @property
+    def best_fit(self) -> bool:
+        return self.pack_mode == "best-fit"
+
+    @property
+    def reorders(self) -> bool:
+        return self.shuffle is not None or self.best_fit
+
+
+class ExportJob(Options, frozen=True, kw_only=True):
+    """Input and output"""
+
+    datasets: Annotated[Paths, option("the finished datasets to export; folders or URLs", "DIR", path="always")]
+    output: OutputFolder
+    overwrite: Annotated[bool, option("replace a dataset that is no export, or one with other options")] = False
+    dry_run: Annotated[bool, option("check the call, say what it would do, and write nothing")] = False
+    exporting: ExportOptions

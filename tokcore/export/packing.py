@@ -1,0 +1,53 @@
+"""Joins documents into rows of one length."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from tokcore.blocks import IDS, LENGTH, LINE, MASK, SEQ_LENGTHS, SOURCE
+from tokcore.export.documents import cut, ids_of, sizes_of
+from tokcore.export.sources import Shape
+from tokcore.ragged import Ragged, join_rows, leading_ones, offsets_of
+from tokcore.shards.entry import ORIGINS
+
+
+def rows_of(items: pa.RecordBatch, edges: np.ndarray, size: int, shape: Shape) -> pa.RecordBatch:
+    """Row i is the items from `edges[i]` to `edges[i + 1]`, and padding."""
+    ids = ids_of(items, shape)
+    filled = Ragged(ids.values, ids.offsets[edges])
+    lengths, list_edges = filled.lengths, pa.array(edges, pa.int32())
+    padding = Ragged.filled(np.array(shape.pad_id, ids.values.dtype), size - lengths)
+    columns = {
+        IDS: (join_rows([filled, padding]) if len(padding.values) else filled).to_arrow(),
+        MASK: leading_ones(lengths, np.full_like(lengths, size)).to_arrow(),
+        SEQ_LENGTHS: pa.ListArray.from_arrays(list_edges, items[LENGTH]),
+        LENGTH: pa.array(lengths, pa.int32()),
+    }
+    if SOURCE in shape.columns:
+        origins = pa.StructArray.from_arrays([items[SOURCE], items[LINE]], ["source", "line"])
+        columns[ORIGINS] = pa.ListArray.from_arrays(list_edges, origins)
+    return pa.record_batch(columns)
+
+
+def concatenated(
+    batches: Iterable[pa.RecordBatch], offset: int, start: int, size: int, shape: Shape
+) -> Iterator[pa.RecordBatch]:
+    """The rows from token `start` of a split on, out of documents that begin at its token `offset`.
+
+    The last row is padded, so read to the end only if the split ends there.
+    """
+    rest = None
+    for documents in batches:
+        end = offset + int(sizes_of(documents, shape).sum())
+        if end > start:
+            items = cut(documents, np.arange(-offset % size, end - offset, size), shape)
+            items = items.slice(np.searchsorted(offset + offsets_of(sizes_of(items, shape)), start))
+            items = pa.concat_batches([rest, items]) if rest else items
+            edges = np.flatnonzero(offsets_of(sizes_of(items, shape)) % size == 0)
+            if edges[-1]:
+                yield rows_of(items.slice(0, edges[-1]), edges, size, shape)
+            rest = items.slice(edges[-1])
+        offset = end
+    if rest:
+        yield rows_of(rest, np.array([0, len(rest)]), size, shape)

@@ -1,0 +1,107 @@
+"""Cuts the sources into pieces, and names the files that the steps leave for each other."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from tokcore import storage
+from tokcore.export.options import ExportOptions
+from tokcore.export.sources import Shape, Source
+from tokcore.shards.entry import Shard
+from tokcore.shards.folder import WORK, Folder, signed
+from tokcore.shards.megatron import DTYPES
+
+PIECE_BYTES = 16 << 20
+MOST_PIECES = 256  # Of a split. Past that they grow instead, which bounds both the files and the reads of a sort.
+_RECORD_BYTES = 64  # What a record weighs beside its ids.
+
+Note = TypeVar("Note")
+Task = tuple[str, int]  # A split, and the number of one of its pieces, buckets or runs of shards.
+
+
+class Span(msgspec.Struct, frozen=True):
+    root: str
+    dtype: str
+    prefix: str  # Keeps the names of different datasets' input files apart.
+    shard: Shard
+    start: int
+    stop: int
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """Consecutive documents of one split."""
+
+    first: int  # The first one's number in the split.
+    spans: list[Span]
+
+    def __len__(self) -> int:
+        return sum(span.stop - span.start for span in self.spans)
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """All that the graph holds of an export."""
+
+    run: str
+    root: str
+    fingerprint: str
+    options: ExportOptions
+    shape: Shape
+    dtype: str  # Of the output.
+    pieces: dict[str, int]  # By split. A split has as many buckets as pieces.
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(self.root)
+
+    @property
+    def token_bytes(self) -> int:
+        return DTYPES[self.dtype].itemsize * self.shape.width
+
+    def tasks(self) -> list[Task]:
+        return [(split, number) for split, count in self.pieces.items() for number in range(count)]
+
+    def path(self, kind: str, split: str = "all", number: int = 0) -> str:
+        return signed(f"{WORK}/export/{kind}-{split}-{number}", self.run) + ".tmp"
+
+    def save(self, note: Any, kind: str, split: str = "all", number: int = 0) -> None:
+        self.folder.write(self.path(kind, split, number), msgspec.msgpack.encode(note))
+
+    def load(self, of: type[Note], kind: str, split: str = "all", number: int = 0) -> Note:
+        return msgspec.msgpack.decode(storage.read_bytes(self.folder.at(self.path(kind, split, number))), type=of)
+
+    def load_each(self, of: type[Note], kind: str, split: str, count: int) -> Iterator[Note]:
+        return storage.for_each(self.root, lambda number: self.load(of, kind, split, number), range(count))
+
+
+def name_prefix(number: int, sources: Sequence[Source]) -> str:
+    return f"{number}/" if len(sources) > 1 else ""
+
+
+def cut_pieces(sources: Sequence[Source], shape: Shape) -> dict[str, list[Piece]]:
+    splits: dict[str, list[Span]] = {}
+    for number, (folder, manifest, _) in enumerate(sources):
+        for shard in manifest.shards:
+            span = Span(folder.root, manifest.dtype, name_prefix(number, sources), shard, 0, shard.records)
+            splits.setdefault(shard.split, []).append(span)
+    return {split: _pieces(spans, shape) for split, spans in splits.items()}
+
+
+def _pieces(shards: list[Span], shape: Shape) -> list[Piece]:
+    def weight(shard: Shard) -> int:
+        tokens = shard.records * shape.padded_to if shape.padded_to else shard.tokens
+        return tokens * shape.width * 4 + shard.records * _RECORD_BYTES
+
+    size = max(PIECE_BYTES, -(-sum(weight(each.shard) for each in shards) // MOST_PIECES))
+    pieces: dict[int, Piece] = {}
+    before = documents = 0
+    for whole in shards:
+        records, total, start = whole.stop, weight(whole.shard), 0
+        while start < records:  # Takes a shard's records to weigh the same, so that planning opens no shard.
+            number = (before + total * start // records) // size
+            stop = min(records, -(-((number + 1) * size - before) * records // total))
+            piece = pieces.setdefault(number, Piece(documents + start, []))
+            piece.spans.append(msgspec.structs.replace(whole, start=start, stop=stop))
+            start = stop
+        before, documents = before + total, documents + records
+    return list(pieces.values())

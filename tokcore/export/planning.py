@@ -1,0 +1,121 @@
+"""What the launcher does before any step runs."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokcore import storage
+from tokcore.counts import Counts
+from tokcore.errors import DatasetError, UsageError
+from tokcore.export.fixed_names import claims_in, staged_in
+from tokcore.export.options import ExportOptions
+from tokcore.export.plan import Plan, cut_pieces, name_prefix
+from tokcore.export.sources import Shape, Source
+from tokcore.manifest import Manifest
+from tokcore.options import flag, flatten
+from tokcore.output.publishing import Listing, store_tokenizer, sweep
+from tokcore.output.recipe import tokenizer_differences
+from tokcore.shards.folder import WORK, Folder, is_signed
+
+_MOST_SHARDS = 100_000
+
+
+def outline(sources: Sequence[Source], options: ExportOptions, shape: Shape) -> Manifest:
+    """The export's manifest, but for its counts and files."""
+    manifests = [each.manifest for each in sources]
+    first, tokens = manifests[0], sum(each.counts.tokens + each.counts.padding for each in manifests)
+    if options.shard_tokens and tokens > _MOST_SHARDS * max(options.shard_tokens, options.pack or 1):
+        raise UsageError(
+            f"--shard-tokens {options.shard_tokens} would make over {_MOST_SHARDS:,} shards of {tokens:,} tokens. "
+            f"Give at least {-(-tokens // _MOST_SHARDS)}."
+        )
+    dtype = "uint16" if options.flat or all(each.dtype == "uint16" for each in manifests) else "int32"
+    about = {
+        "options": flatten(options),
+        "sources": [{"path": each.folder.root, "fingerprint": each.manifest.fingerprint} for each in sources],
+        "pad_id": shape.pad_id,
+        "left_out": shape.left_out,
+    }
+    content = msgspec.json.encode((about, [each.shards for each in manifests]), order="sorted")
+    return Manifest(
+        made_by="export",
+        fingerprint=hashlib.sha256(content).hexdigest(),
+        format=options.format,
+        dtype=dtype,
+        width=first.width,
+        tokenizer=first.tokenizer,
+        options=_shared_options(manifests, shape) | {"format": options.format, "dtype": dtype},
+        counts=Counts(),
+        export=about,
+        inputs=[
+            msgspec.structs.replace(file, name=name_prefix(number, sources) + file.name)
+            for number, each in enumerate(manifests)
+            for file in each.inputs
+        ],
+        shards=[],
+    )
+
+
+def _shared_options(manifests: Sequence[Manifest], shape: Shape) -> dict[str, Any]:
+    first = manifests[0].options
+    shared = {name: value for name, value in first.items() if all(m.options.get(name) == value for m in manifests)}
+    splits = {name: share for each in reversed(manifests) for name, share in (each.options.get("split") or {}).items()}
+    return shared | {
+        "tokenizer": first.get("tokenizer"),
+        "label_field": first.get("label_field"),
+        "keep_field": [name for name in first.get("keep_field") or () if name in shape.columns],
+        "field_types": {name: kind for name, kind in (first.get("field_types") or {}).items() if name in shape.columns},
+        "split": dict(sorted(splits.items())) or None,
+    }
+
+
+def require_same_export(folder: Folder, published: Manifest | None, wanted: Manifest) -> None:
+    if published is None:
+        return
+    if published.export and wanted.export:
+        old, new = published.export["options"], wanted.export["options"]
+        differences = tokenizer_differences(published.tokenizer, wanted.tokenizer)
+        differences += [
+            f"{flag(name)} was {_show(old.get(name))}, now {_show(value)}"
+            for name, value in new.items()
+            if _show(old.get(name)) != _show(value)
+        ]
+    else:
+        differences = ["it is no export"]
+    if differences:
+        raise DatasetError(
+            f"{folder.root} holds another dataset: {'; '.join(differences)}. "
+            "Give --overwrite to replace it, or another --output."
+        )
+
+
+def _show(value: Any) -> str:
+    return "not given" if value is None or value is False else "on" if value is True else str(value)
+
+
+def is_current(published: Manifest | None, wanted: Manifest, listing: Listing) -> bool:
+    if published is None or published.fingerprint != wanted.fingerprint or claims_in(listing):
+        return False
+    return all(file.path in listing and listing[file.path].size == file.bytes for file in published.files())
+
+
+def sweep_leftovers(folder: Folder, listing: Listing) -> None:
+    """Of dead runs. Their claims stay until a commit has dealt with the files that they vouch for."""
+    work = {path for path in listing if path.startswith(f"{WORK}/") and is_signed(path)}
+    sweep(folder, sorted(work.union(staged_in(listing)).difference(claims_in(listing))))
+
+
+def write_plan(
+    folder: Folder, run: str, sources: Sequence[Source], options: ExportOptions, shape: Shape, wanted: Manifest
+) -> Plan:
+    pieces = cut_pieces(sources, shape)
+    counts = {split: len(pieces[split]) for split in wanted.splits | pieces if split in pieces}
+    plan = Plan(run, folder.root, wanted.fingerprint, options, shape, wanted.dtype, counts)
+    theirs = sources[0].manifest.tokenizer
+    tokenizer, files = store_tokenizer(folder, msgspec.structs.replace(theirs, spec=theirs.spec_in(sources[0].folder)))
+    plan.save(msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files), "outline")
+    for _ in storage.for_each(folder.root, lambda t: plan.save(pieces[t[0]][t[1]], "piece", *t), plan.tasks()):
+        pass
+    return plan

@@ -1,0 +1,150 @@
+"""Checks that datasets can be exported together as asked, and says what their documents look like."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from tokcore import storage
+from tokcore.blocks import IDS, LABEL, LENGTH, LINE, MASK, SOURCE, TYPE_IDS
+from tokcore.errors import UsageError
+from tokcore.export.options import ExportOptions
+from tokcore.inspecting import own_encoder, reader_of
+from tokcore.manifest import Manifest, read_manifest
+from tokcore.options import flag
+from tokcore.output.recipe import tokenizer_differences
+from tokcore.ragged import Ragged
+from tokcore.shards.folder import PRIVATE, Folder
+
+_MARKER_OPTIONS = ("eos", "no_special_tokens", "add_prefix_space")
+
+
+class Source(NamedTuple):
+    folder: Folder
+    manifest: Manifest
+    sample: pa.RecordBatch  # Its first record.
+
+    def has(self, column: str) -> bool:
+        return column in self.sample.schema.names
+
+    @property
+    def padded_to(self) -> int | None:
+        return len(self.sample[IDS][0]) if self.has(MASK) else None
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """What all the documents of an export have in common."""
+
+    width: int
+    dtype: str  # In temporary files: the narrowest that the vocabulary allows.
+    padded_to: int | None
+    columns: list[str]  # Those that are carried beside the ids.
+    left_out: list[str]
+    eos_id: int | None
+    pad_id: int | None  # For packed rows.
+
+
+def open_sources(paths: Sequence[str], output: Folder) -> list[Source]:
+    sources = []
+    for path in paths:
+        folder = Folder(storage.absolute(path))
+        manifest = read_manifest(folder)
+        here, there = (
+            root if storage.is_remote(root) else os.path.realpath(root) for root in (folder.root, output.root)
+        )
+        if here == there or f"{there}/".startswith(tuple(f"{here}/{name}/" for name in (PRIVATE, *manifest.splits))):
+            raise UsageError(f"--output would write into {folder.root}, which is being exported. Give another folder.")
+        if manifest.packed_to or manifest.format not in ("bin", "parquet"):
+            raise UsageError(f"{folder.root} is an export that joined its documents. Export its sources again instead.")
+        sources.append(Source(folder, manifest, reader_of(folder, manifest, manifest.shards[0]).read(0, 1)))
+    return sources
+
+
+def shape_of(sources: Sequence[Source], options: ExportOptions) -> Shape:
+    first, tokenizer = sources[0], sources[0].manifest.tokenizer
+    for other in sources[1:]:
+        _require_alike(first, other)
+    if options.joins:
+        _require_joinable(first, options)
+    if options.flat and tokenizer.vocab_size > 1 << 16:
+        raise UsageError(
+            f"--format {options.format} holds uint16 ids, and the vocabulary of {tokenizer.spec.name} has "
+            f"{tokenizer.vocab_size:,}. Use --format bin, or a tokenizer with at most 65,536."
+        )
+    eos_id = tokenizer.eos_id if isinstance(tokenizer.eos_id, int) else None
+    if options.format == "llmc" and Ragged.from_arrow(first.sample[IDS]).values[-1:].tolist() != [eos_id]:
+        raise no_eos_error(first.folder.root)
+    names = dict.fromkeys(name for each in sources for name in each.sample.schema.names)
+    extras = [name for name in names if name not in (IDS, MASK, LENGTH)]
+    shared = [name for name in extras if len({_type_of(each, name) for each in sources}) == 1]
+    columns = [name for name in shared if not options.pack or name in (SOURCE, LINE)]
+    return Shape(
+        width=tokenizer.width,
+        dtype="uint16" if tokenizer.vocab_size <= 1 << 16 else "int32",
+        padded_to=first.padded_to,
+        columns=columns,
+        left_out=[name for name in extras if name not in (*columns, SOURCE, LINE)],
+        eos_id=eos_id,
+        pad_id=_pad_id(first, options) if options.pack else None,
+    )
+
+
+def no_eos_error(root: str) -> UsageError:
+    return UsageError(
+        f"--format llmc starts each document with its end-of-text token, which those of {root} lack. "
+        "Tokenize them with --eos."
+    )
+
+
+def _type_of(source: Source, column: str) -> pa.DataType | None:
+    if not source.has(column):
+        return None
+    return pa.string() if column == SOURCE else source.sample[column].type
+
+
+def _traits(source: Source) -> dict[str, Any]:
+    manifest = source.manifest
+    return {flag(name): bool(manifest.options.get(name)) for name in _MARKER_OPTIONS} | {
+        "the EOS token": manifest.options.get("eos") and manifest.tokenizer.eos_id,
+        "padding": source.padded_to and (source.padded_to, manifest.tokenizer.pad_id),
+        "--pair-field": source.has(TYPE_IDS),
+        "their labels' type": manifest.options.get("label_field") and _type_of(source, LABEL),
+    }
+
+
+def _require_alike(first: Source, other: Source) -> None:
+    both = f"{first.folder.root} and {other.folder.root}"
+    if found := tokenizer_differences(first.manifest.tokenizer, other.manifest.tokenizer):
+        raise UsageError(f"{both} have different tokenizers: {found[0]}. Tokenize both with the same one.")
+    mine, theirs = _traits(first), _traits(other)
+    for name in mine:
+        if mine[name] != theirs[name]:
+            raise UsageError(f"{both} differ in {name}. Tokenize both alike, or export them apart.")
+
+
+def _require_joinable(source: Source, options: ExportOptions) -> None:
+    asked = "--pack" if options.pack else f"--format {options.format}"
+    obstacles = {
+        "has ELMo's rows of characters": source.manifest.width > 1 and "Use another tokenizer",
+        "is padded": source.padded_to and "Tokenize it without --pad",
+        "has pairs": source.has(TYPE_IDS) and "Tokenize it without --pair-field",
+        "has a label for each": source.manifest.options.get("label_field") and "Tokenize it without --label-field",
+    }
+    for fault, cure in obstacles.items():
+        if cure:
+            raise UsageError(f"{asked} joins documents, and {source.folder.root} {fault}. {cure}, or leave that out.")
+
+
+def _pad_id(source: Source, options: ExportOptions) -> int:
+    tokenizer = source.manifest.tokenizer
+    if options.pad_token:
+        token = own_encoder(source.folder, source.manifest).engine.find_token(options.pad_token)
+        fault = f"--pad-token {options.pad_token!r} is not a token of {tokenizer.spec.name}. Spell it as it does."
+    else:
+        token = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
+        fault = f"The tokenizer {tokenizer.spec.name} has no pad token and no EOS to fill rows. Give --pad-token."
+    if not isinstance(token, int):
+        raise UsageError(fault)
+    return token

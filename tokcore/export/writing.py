@@ -1,0 +1,103 @@
+"""Writes a run of consecutive shards of one split."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from tokcore.blocks import IDS, LENGTH, MASK
+from tokcore.export.dedup import Tick, kept_documents, tokens_in
+from tokcore.export.documents import NUMBER, cut, ids_of, with_column
+from tokcore.export.exchange import KEY
+from tokcore.export.layout import Layout
+from tokcore.export.ordering import edges_of_equals, sorted_bucket
+from tokcore.export.packing import concatenated, rows_of
+from tokcore.export.plan import Plan
+from tokcore.export.sources import Shape, no_eos_error
+from tokcore.ragged import Ragged, leading_ones
+from tokcore.shards.entry import Shard
+from tokcore.shards.flat import FlatWriter
+from tokcore.shards.writer import ShardWriter
+
+
+def write_shards(plan: Plan, split: str, number: int, tick: Tick) -> None:
+    layout, options = plan.load(Layout, "layout", split), plan.options
+    shards: list[Shard] = []
+    writer: ShardWriter | FlatWriter | None = None
+    current = -1
+    try:
+        for shard, records in _by_shard(plan, split, layout, layout.shards_of(number)):
+            if writer and shard != current:
+                shards.append(writer.finish(split, f"part-{current:06d}"))
+                writer = None
+            writer = writer or (FlatWriter if options.flat else ShardWriter)(plan.folder, options.format, plan.dtype)
+            writer.write(records)
+            current = shard
+            tick(tokens_in(records))
+        if writer:
+            shards.append(writer.finish(split, f"part-{current:06d}"))
+    finally:
+        if writer:
+            writer.abandon()
+    plan.save(shards, "shards", split, number)
+
+
+def _by_shard(plan: Plan, split: str, layout: Layout, mine: range) -> Iterator[tuple[int, pa.RecordBatch]]:
+    edges = np.array(layout.shards[mine.start : mine.stop + 1])
+    offset, batches = _records(plan, split, layout, edges)
+    for records in batches:
+        offsets = offset + Ragged.from_arrow(records[IDS]).offsets
+        places = np.searchsorted(edges, offsets[:-1], side="right") - 1
+        for start, stop in pairwise(edges_of_equals(places).tolist()):
+            if 0 <= places[start] < len(mine):
+                yield mine[places[start]], records.slice(start, stop - start)
+        offset = int(offsets[-1])
+        if offset >= edges[-1]:
+            return
+
+
+def _records(plan: Plan, split: str, layout: Layout, edges: np.ndarray) -> tuple[int, Iterator[pa.RecordBatch]]:
+    """Finished records, from the first edge or before it to the split's end, and the position of the first."""
+    options, shape, start = plan.options, plan.shape, int(edges[0])
+    first = max(0, bisect_left(layout.segments, start) - 1)
+    offset = layout.segments[first]
+    batches = (batch for number in range(first, plan.pieces[split]) for batch in _segment(plan, split, number))
+    if not (size := options.pack):
+        return offset, _unpacked(plan, batches, offset, edges if layout.cuts_documents else None)
+    if options.best_fit:
+        return offset, (rows_of(items, edges_of_equals(items[KEY].to_numpy()), size, shape) for items in batches)
+    return start, concatenated(batches, offset, start, size, shape)
+
+
+def _segment(plan: Plan, split: str, number: int) -> Iterator[pa.RecordBatch]:
+    if plan.options.reorders:
+        return sorted_bucket(plan, split, number)
+    return kept_documents(plan, split, number, [IDS, *plan.shape.columns])
+
+
+def _unpacked(
+    plan: Plan, batches: Iterator[pa.RecordBatch], offset: int, cuts: np.ndarray | None
+) -> Iterator[pa.RecordBatch]:
+    shape = plan.shape
+    for documents in batches:
+        if plan.options.format == "llmc":
+            documents = _eos_first(documents, shape)
+        if cuts is not None:
+            documents = cut(documents, cuts - offset, shape)
+        ids = ids_of(documents, shape)
+        records = documents.select([name for name in documents.schema.names if name not in (KEY, NUMBER)])
+        records = with_column(records, IDS, ids.to_arrow())
+        if shape.padded_to:
+            records = records.append_column(MASK, leading_ones(records[LENGTH].to_numpy(), ids.lengths).to_arrow())
+        yield records
+        offset += int(ids.offsets[-1])
+
+
+def _eos_first(documents: pa.RecordBatch, shape: Shape) -> pa.RecordBatch:
+    ids = ids_of(documents, shape)
+    if (ids.values[ids.offsets[1:] - 1] != shape.eos_id).any():
+        raise no_eos_error("a dataset")
+    # Since all end alike, turning the whole batch by one gives each document the last token of its neighbour.
+    return with_column(documents, IDS, Ragged(np.roll(ids.values, 1), ids.offsets).to_bytes())
