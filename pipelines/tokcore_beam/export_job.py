@@ -1,12 +1,12 @@
 """`tokcore export` from start to end. Beam is imported only if there is work."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokcore import storage
 from tokcore.export.fixed_names import our_files, require_room
 from tokcore.export.options import ExportJob
-from tokcore.export.planning import is_current, outline, require_same_export, sweep_leftovers, write_plan
+from tokcore.export.planning import is_current, outline, require_same_export, strangers_in, sweep_leftovers, write_plan
 from tokcore.export.sources import Source, open_sources, shape_of
 from tokcore.export.stages import stages_of
 from tokcore.manifest import Manifest, find_manifest, read_manifest
@@ -20,6 +20,7 @@ from tokcore_beam.runners.choosing import Runner, Work
 class Outcome:
     folder: Folder
     sources: list[Source]
+    strangers: list[str]  # Other people's files in the splits' folders.
     up_to_date: bool
     manifest: Manifest | None = None  # None after a dry run, and while a cluster still has the job.
     submitted: str | None = None  # What the cluster calls the job.
@@ -40,12 +41,13 @@ def export_job(job: ExportJob, runner: Runner) -> Outcome:
         current = is_current(published, wanted, listing)
         if not current and options.format == "nanogpt":
             require_room(folder, wanted, listing, our_files(folder, published, listing))
+        outcome = Outcome(folder, sources, strangers_in(listing, wanted), current)
         if job.dry_run:
-            return Outcome(folder, sources, current)
+            return outcome
         sweep_leftovers(folder, listing)
         if current and published:
             publish(folder, published, run)
-            return Outcome(folder, sources, True, published)
+            return replace(outcome, manifest=published)
         plan = write_plan(folder, run, sources, options, shape, wanted)
         passes = sum(stage.reads_tokens for stage in stages_of(options))
         size = passes * plan.token_bytes * sum(each.manifest.counts.tokens for each in sources)
@@ -56,5 +58,5 @@ def export_job(job: ExportJob, runner: Runner) -> Outcome:
             export_pipeline.build(pipeline, plan)
 
         if submitted := runner.execute(build, Work(size, len(plan.tasks()), folder, run)):
-            return Outcome(folder, sources, False, submitted=submitted)
-        return Outcome(folder, sources, False, read_manifest(folder))
+            return replace(outcome, submitted=submitted)
+        return replace(outcome, manifest=read_manifest(folder))

@@ -1,17 +1,18 @@
 """nanoGPT wants train.bin and val.bin. Such a name carries no signature, so only the content shows whose file it is."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tokcore import storage
 from tokcore.errors import DatasetError
 from tokcore.manifest import Manifest
-from tokcore.output.publishing import Listing
 from tokcore.shards.entry import Shard
 from tokcore.shards.flat import fixed_name
 from tokcore.shards.folder import STAGED, WORK, Folder, is_signed, signed
 
 _CLAIMS = f"{WORK}/claims"
+
+Listing = Mapping[str, storage.Stat]
 
 
 def _claim_path(name: str, sha256: str) -> str:

@@ -9,13 +9,13 @@ import msgspec
 from tokcore import storage
 from tokcore.counts import Counts
 from tokcore.errors import DatasetError, UsageError
-from tokcore.export.fixed_names import claims_in, staged_in
+from tokcore.export.fixed_names import Listing, claims_in, staged_in
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import Plan, cut_pieces, name_prefix
 from tokcore.export.sources import Shape, Source
 from tokcore.manifest import Manifest
 from tokcore.options import flag, flatten
-from tokcore.output.publishing import Listing, store_tokenizer, sweep
+from tokcore.output.publishing import store_tokenizer, sweep
 from tokcore.output.recipe import tokenizer_differences
 from tokcore.shards.folder import WORK, Folder, is_signed
 
@@ -99,6 +99,11 @@ def is_current(published: Manifest | None, wanted: Manifest, listing: Listing) -
     if published is None or published.fingerprint != wanted.fingerprint or claims_in(listing):
         return False
     return all(file.path in listing and listing[file.path].size == file.bytes for file in published.files())
+
+
+def strangers_in(listing: Listing, wanted: Manifest) -> list[str]:
+    homes = tuple(f"{split}/" for split in wanted.splits)
+    return sorted(path for path in listing if path.startswith(homes) and "/." not in path and not is_signed(path))
 
 
 def sweep_leftovers(folder: Folder, listing: Listing) -> None:

@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 def main(call: Call) -> None:
     started = time.monotonic()
     runner = runner_for(call, "Exporting")
-    from tokcore import storage
-    from tokcore.output.publishing import strangers_note
     from tokcore_beam.export_job import export_job
 
     outcome = export_job(call.options, runner)
     seconds, manifest = time.monotonic() - started, outcome.manifest
-    if manifest and (note := strangers_note(manifest, storage.list_files(outcome.folder.root))):
+    if strangers := outcome.strangers:
+        count = plural(len(strangers), "file")
+        note = f"Left {count} among the shards that tokcore did not write, such as {strangers[0]}."
         print(f"tokcore: {printable(note)}", file=sys.stderr)
     if call.display.json:
         export = (manifest and manifest.export) or {}

@@ -1,0 +1,45 @@
+"""Helpers for the tests of export."""
+
+import random
+from bisect import bisect_left, insort
+from itertools import accumulate, pairwise
+
+import tokcore
+from tests.support import write_lines
+
+
+def shrink(monkeypatch):
+    """So that a few kilobytes take every path that terabytes do: many pieces, spills, and buckets cut again."""
+    monkeypatch.setattr("tokcore.export.plan.PIECE_BYTES", 2000)
+    monkeypatch.setattr("tokcore.export.plan.MOST_PIECES", 5)
+    monkeypatch.setattr("tokcore.export.documents.BATCH_IDS", 700)
+    monkeypatch.setattr("tokcore.export.exchange.MEMORY_BYTES", 6000)
+    monkeypatch.setattr("tokcore.export.exchange._PREFETCH_BYTES", 2500)
+
+
+def make(cli, output, texts, *options):
+    cli("run", "--input", write_lines(f"{output}.txt", texts), "--output", output, *options)
+    return output
+
+
+def texts_of_lengths(lengths, seed=0):
+    rng = random.Random(seed)
+    return ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=length)) for length in lengths]
+
+
+def packed_texts(dataset, split="train"):
+    """Each row's documents, for the byte tokenizer."""
+    rows = []
+    for row in tokcore.open_dataset(dataset, split):
+        edges = pairwise([0, *accumulate(row["seq_lengths"].tolist())])
+        rows.append([bytes((row["input_ids"][a:b] - 1).tolist()).decode() for a, b in edges])
+    return rows
+
+
+def best_fit_decreasing(lengths, size):
+    """The textbook algorithm. Gives the room that each row has left."""
+    rooms = []
+    for length in sorted(lengths, reverse=True):
+        place = bisect_left(rooms, length)
+        insort(rooms, (rooms.pop(place) if place < len(rooms) else size) - length)
+    return rooms
