@@ -21,7 +21,7 @@ def megabyte_of_lines(length):
 
 
 def large_gzip(folder):
-    """1 GB on disk, and 1.75 GB of text."""
+    """1 GB on disk, and 1.7 GB of text."""
     member = gzip.compress("".join(line + "\n" for line in megabyte_of_lines(1000)).encode(), 1)
     with open(folder / "large.txt.gz", "wb") as file:
         while file.tell() < GIGABYTE:

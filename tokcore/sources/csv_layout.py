@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tokcore.sources.batch import Unreadable
+from tokcore.sources.chunks import HEAD_BYTES
 from tokcore.sources.fields import Field, Fields
 
 _DELIMITERS = ",\t;|"
@@ -52,7 +53,7 @@ def find_layout(head: bytes, fields: Fields, columns: Sequence[str], usual: str)
     for field in fields.all:
         if field.required and layout.position(field) is None:
             raise Unreadable(f"has {field.not_among(names, 'column')}")
-    body = [line for line in lines[end:] if line.strip() and (line.endswith((b"\n", b"\r")) or len(head) < 1 << 16)]
+    body = [line for line in lines[end:] if line.strip() and (line.endswith((b"\n", b"\r")) or len(head) < HEAD_BYTES)]
     return layout._replace(quoted=_is_quoted(body, layout), spaced=_is_spaced(body, layout))
 
 

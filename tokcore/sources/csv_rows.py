@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokcore.counts import Reject
+from tokcore.counts import Reject, reject
 from tokcore.sources.batch import Unreadable
+from tokcore.sources.chunks import HEAD_BYTES
 from tokcore.sources.csv_layout import Layout
 from tokcore.sources.lines import too_large
 
@@ -39,6 +40,8 @@ def split_rows(chunks: Iterable[bytes], layout: Layout, max_bytes: int) -> Itera
     while True:
         data, is_last = _extend(rest, pieces, layout, max_bytes)
         rows, used, lines, stub = _scan(data, number, layout, is_last)
+        if not oversized and _is_oversized(data[used:], layout, max_bytes) and _are_tsv_rows(data[used:], layout):
+            rows, used, lines, stub = _scan(data, number, layout, is_last=True)  # The open quote was a bare one.
         if oversized and len(rows.ends):
             if (rows.unclosed < rows.ends[0]).any() and rows.numbers[0] > oversized.line:
                 raise Unreadable(f"has a quote at line {oversized.line} that is never closed. Close it, or remove it.")
@@ -49,8 +52,8 @@ def split_rows(chunks: Iterable[bytes], layout: Layout, max_bytes: int) -> Itera
         if is_last:
             return
         number, rest = number + lines, data[used:]
-        if oversized or len(rest) > max_bytes or _marks(rest, layout) > _MOST_MARKS:
-            oversized = oversized or too_large(number, rest, max_bytes)
+        if oversized or _is_oversized(rest, layout, max_bytes):
+            oversized = oversized or _too_large(number, rest, max_bytes)
             number, rest = number + rest.count(b"\n") + rest.count(b"\r") - rest.count(b"\r\n"), stub
 
 
@@ -68,6 +71,23 @@ def _whole_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def _marks(data: bytes, layout: Layout) -> int:
     return sum(map(data.count, (b'"', b"\n", b"\r", layout.delimiter)))
+
+
+def _is_oversized(row: bytes, layout: Layout, max_bytes: int) -> bool:
+    return len(row) > max_bytes or _marks(row, layout) > _MOST_MARKS
+
+
+def _too_large(number: int, row: bytes, max_bytes: int) -> Reject:
+    if len(row) > max_bytes:
+        return too_large(number, row, max_bytes)
+    return reject(number, "too_large", f"the row has over {_MOST_MARKS:,} quotes, cells and lines. Split it.", row)
+
+
+def _are_tsv_rows(data: bytes, layout: Layout) -> bool:
+    """Whether the first lines are whole rows if no quote is special."""
+    lines = [line for line in data[:HEAD_BYTES].splitlines()[:-1] if line]
+    is_tsv = layout.delimiter == b"\t" and len(layout.names) > 1
+    return is_tsv and len(lines) > 1 and all(line.count(b"\t") == len(layout.names) - 1 for line in lines)
 
 
 def _extend(rest: bytes, pieces: Iterator[bytes], layout: Layout, max_bytes: int) -> tuple[bytes, bool]:

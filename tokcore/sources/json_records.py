@@ -8,7 +8,7 @@ from typing import Any
 from tokcore.counts import Reject, reject
 from tokcore.sources.decoding import invalid_encoding
 from tokcore.sources.fields import MISSING, Fields, Row
-from tokcore.sources.json_structure import MAX_DEPTH, is_too_deep
+from tokcore.sources.json_structure import passed_limit
 
 _ODD_NUMBERS = {"-NaN": "NaN", "Inf": "Infinity"}  # Arrow takes these, so they must pass here too.
 _STRING_OR_ODD_NUMBER = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-NaN|Inf(?!inity)')
@@ -16,8 +16,8 @@ _lenient = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) 
 
 
 def parse_record(number: int, line: bytes, fields: Fields) -> Row | Reject:
-    if is_too_deep(line):
-        return reject(number, "too_deep", f"nested more than {MAX_DEPTH} deep. Flatten the record.", line)
+    if fault := passed_limit(line):
+        return reject(number, *fault, line)
     try:
         record = _loads(line.decode().removeprefix("\ufeff"))  # Files joined by `cat` have marks inside.
     except UnicodeDecodeError:

@@ -3,6 +3,8 @@
 import numpy as np
 
 MAX_DEPTH = 500
+_MOST_MARKS = 4 << 20  # Each begins a value, which takes some 80 bytes once parsed.
+_IS_MARK = np.isin(np.arange(256), list(b"[{,"))
 _PIECE_BYTES = 1 << 20
 
 
@@ -22,9 +24,17 @@ class Structure:
         return in_string, depths
 
 
-def is_too_deep(line: bytes) -> bool:
-    if len(line) <= MAX_DEPTH or line.count(b"[") + line.count(b"{") <= MAX_DEPTH:
-        return False
-    structure = Structure()
-    pieces = (line[start : start + _PIECE_BYTES] for start in range(0, len(line), _PIECE_BYTES))
-    return any(structure.scan(piece)[1].max() > MAX_DEPTH for piece in pieces)
+def passed_limit(line: bytes) -> tuple[str, str] | None:
+    """The reason and detail of a reject, if the line is too much to parse."""
+    if len(line) <= MAX_DEPTH or (len(line) <= _MOST_MARKS and line.count(b"[") + line.count(b"{") <= MAX_DEPTH):
+        return None
+    structure, marks = Structure(), 0
+    for start in range(0, len(line), _PIECE_BYTES):
+        piece = line[start : start + _PIECE_BYTES]
+        in_string, depths = structure.scan(piece)
+        if depths.max() > MAX_DEPTH:
+            return "too_deep", f"nested more than {MAX_DEPTH} deep. Flatten the record."
+        marks += int(np.count_nonzero(_IS_MARK[np.frombuffer(piece, np.uint8)] & ~in_string))
+        if marks > _MOST_MARKS:
+            return "too_large", f"the record has over {_MOST_MARKS:,} values. Remove the fields that hold them."
+    return None

@@ -13,13 +13,13 @@ from tokcore.counts import Reject
 from tokcore.sources.batch import Batch
 from tokcore.sources.fields import Field, Fields
 from tokcore.sources.json_records import parse_record
-from tokcore.sources.json_structure import MAX_DEPTH, is_too_deep
+from tokcore.sources.json_structure import MAX_DEPTH, passed_limit
 from tokcore.sources.lines import Lines, split_lines
 from tokcore.sources.values import ARROW_TYPES, SUGGESTED
 
 _PARTS = 8  # A block that Arrow refuses is tried again in parts, and so are those.
 _FEWEST_LINES = 8
-_COUNTED_BYTES = 4 << 20
+_COUNTED_BYTES = 4 << 20  # Up to here, a line can pass no limit without many brackets.
 
 
 def read_jsonl(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
@@ -52,7 +52,7 @@ def _parse_at_once(lines: Lines, fields: Fields, schema: pa.Schema) -> Batch | N
     # counts agree, each line is exactly one object.
     if not ((data[starts[rows]] == ord("{")).all() and (data[lines.ends[rows] - 1] == ord("}")).all()):
         return None
-    if _has_deep_line(lines):
+    if _passes_a_limit(lines):
         return None
     try:
         pa.StringArray.from_buffers(1, _offsets(len(data)), pa.py_buffer(lines.data)).validate(full=True)
@@ -91,13 +91,13 @@ def _refuses_lone_surrogates() -> bool:
     return False
 
 
-def _has_deep_line(lines: Lines) -> bool:
+def _passes_a_limit(lines: Lines) -> bool:
     suspects = lines.ends - lines.starts > 2 * MAX_DEPTH
     if suspects.any() and len(lines.data) <= _COUNTED_BYTES:
         folded = np.frombuffer(lines.data, np.uint8) | 0x20  # Makes [ a {.
         openers = np.flatnonzero(np.equal(folded, ord("{"), out=folded.view(bool)))
         suspects = np.diff(np.searchsorted(openers, lines.ends), prepend=0) > MAX_DEPTH
-    return any(is_too_deep(lines.line(row)) for row in np.flatnonzero(suspects).tolist())
+    return any(passed_limit(lines.line(row)) for row in np.flatnonzero(suspects).tolist())
 
 
 def _schema_of(fields: Fields) -> pa.Schema | None:

@@ -1,6 +1,7 @@
 """Parquet. Only the wanted columns are read, a few pages at a time. A record's line is its row number in the file."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,11 @@ def read_parquet(source: Source, span: range, fields: Fields, max_bytes: int, si
         file = pq.ParquetFile(source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
         paths = [_path(file.schema_arrow, field) for field in fields.all]
         wanted, number = list(dict.fromkeys(".".join(path) for path in paths if path)), 1
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            if group.num_rows and min(max(_offset(group), 0), source.size - 1) in span:
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        if sum(group.num_rows for group in groups) != file.metadata.num_rows:
+            raise OSError("its row groups do not add up")
+        for index, (group, offset) in enumerate(zip(groups, _offsets(groups, source.size), strict=True)):
+            if group.num_rows and offset in span:
                 done = 0
                 for rows in _read_group(file, index, wanted, size):
                     yield _records(rows, number + done, paths, fields, max_bytes)
@@ -44,8 +47,13 @@ def read_parquet(source: Source, span: range, fields: Fields, max_bytes: int, si
         ) from error
 
 
-def _offset(group: Any) -> int:
-    return group.column(0).dictionary_page_offset or group.column(0).data_page_offset
+def _offsets(groups: list[Any], file_size: int) -> list[int]:
+    """Where each group begins, going by its share of the bytes.
+
+    The true offsets are with the columns' metadata, and pyarrow aborts the process if asked for any that is damaged.
+    """
+    starts = list(accumulate((max(group.total_byte_size, 1) for group in groups), initial=0))
+    return [start * file_size // starts[-1] for start in starts[:-1]]
 
 
 def _read_group(file: pq.ParquetFile, index: int, columns: list[str], size: int) -> Iterator[pa.RecordBatch]:

@@ -77,6 +77,17 @@ def test_tsv_with_both_quoted_cells_and_a_bare_quote(tmp_path):
     assert found.numbered == [(2, 'a\tb\nc "d"'), (4, '5" nail')]
 
 
+def test_a_bare_quote_in_tsv_with_no_other_within_the_record_limit(tmp_path):
+    texts = ["a clean row"] * 9000 + ['"open'] + ["b"] * 2000
+    path = write(tmp_path / "a.tsv", "text\tn\n" + "".join(f"{text}\t1\n" for text in texts))
+    assert read(path, block_bytes=500, max_record_bytes=2000).texts == texts
+
+
+def test_a_row_of_millions_of_cells(tmp_path):
+    found = read(write(tmp_path / "a.csv", "text,n\n" + "," * 7_000_000 + "x\nb,1"))
+    assert (found.numbered, found.faults) == ([(3, "b")], [(2, "too_large")])
+
+
 def test_no_header(tmp_path):
     path = write(tmp_path / "a.tsv", "one, two\t1\ntext\t0\nthree\t1\n")
     assert "--columns" in refusal(path)

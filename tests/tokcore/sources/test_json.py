@@ -60,6 +60,12 @@ def test_text_is_kept_as_written(tmp_path, text):
     assert read(write_jsonl(tmp_path / "a.jsonl", [text] * 3)).texts == [text] * 3
 
 
+def test_a_record_of_millions_of_values(tmp_path):
+    many = "0," * 4_200_000
+    found = read(write_lines(tmp_path / "a.jsonl", [f'{{"text": "t", "x": [{many}0]}}', f'{{"text": "{many}"}}']))
+    assert (found.texts == [many], found.faults) == (True, [(1, "too_large")])
+
+
 def test_lone_surrogates_are_repaired(tmp_path):
     found = read(write_jsonl(tmp_path / "a.jsonl", ["a\ud800", "🙂", "\udc00b"]))
     assert (found.texts, found.repaired) == (["a\ufffd", "🙂", "\ufffdb"], 2)
@@ -81,11 +87,12 @@ def test_an_odd_line_sends_few_others_the_slow_way(tmp_path, monkeypatch, odd, m
     assert len(slow) <= most
 
 
-VALUES = [
-    *['"a"', '""', '"1"', '"\\ud800"', '"\\udc00"', '"\\ud83d\\ude42"', '"\\u0000"', 'null', 'true', '0', '-0', '1', '1.0', '0.1', '1e2', '1e999', '-0.0', '01'],
-    *["NaN", "-NaN", "Inf", "-Inf", "Infinity", "9007199254740993", "9223372036854775808", "[]", "[1,null]", "{}", "1e-400"],
-    *['{"b":"x"}', '{"b":null}', '{"b":1}', '{"b":"x","b":"y"}', '{"c":{"b":"z"}}', '" "', "9" * 4400],
-]
+VALUES = r"""
+    "a" "" "\t" "1" "\ud800" "\udc00" "\ud83d\ude42" "\u0000" null true 0 -0 1 1.0 0.1 1e2 1e999 1e-400 -0.0 01
+    NaN -NaN Inf -Inf Infinity 9007199254740993 9223372036854775808 [] [1,null] {}
+    {"b":"x"} {"b":null} {"b":1} {"b":"x","b":"y"} {"c":{"b":"z"}}
+""".split()  # noqa: SIM905
+VALUES.append("9" * 4400)
 MEMBERS = st.lists(
     st.tuples(st.sampled_from(["a", "a.b", "label", "k", "x", "x"]), st.sampled_from(VALUES)), max_size=2
 )

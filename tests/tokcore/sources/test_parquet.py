@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import sentences, write
 from tests.tokcore.sources.helpers import read, refusal
+from tokcore.errors import InputError
 from tokcore.sources import parquet
 from tokcore.sources.chunks import Source
 
@@ -71,6 +72,21 @@ def test_types_that_json_lacks(tmp_path):
         ['["x"]', "[]"],
     ]
     assert found.types["unset"] == "int"
+
+
+def test_no_damaged_byte_of_a_footer_ends_the_process(tmp_path):
+    content = save(tmp_path / "a.parquet", {"text": ["a", "b"]}, store_schema=False).read_bytes()
+    refused = 0
+    for at in range(len(content) - pq.read_metadata(tmp_path / "a.parquet").serialized_size - 8, len(content)):
+        for byte in (0, 2):
+            try:
+                assert (
+                    len(read(write(tmp_path / "b.parquet", content[:at] + bytes([byte]) + content[at + 1 :])).texts)
+                    == 2
+                )
+            except InputError:
+                refused += 1
+    assert refused > 50
 
 
 def test_refusals(tmp_path):
