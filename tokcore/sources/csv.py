@@ -19,6 +19,8 @@ from tokcore.sources.fields import MISSING, Fields, Row
 from tokcore.sources.lines import too_large
 from tokcore.sources.values import nulls_in
 
+_MOST_ROWS = 1 << 16  # In a batch. All the rows behind an unclosed quote come at once.
+
 
 def read_csv(chunks: Iterable[bytes], fields: Fields, max_bytes: int, layout: Layout) -> Iterator[Batch]:
     positions = [layout.position(field) for field in fields.all]
@@ -26,12 +28,15 @@ def read_csv(chunks: Iterable[bytes], fields: Fields, max_bytes: int, layout: La
         if isinstance(rows, Reject):
             yield Batch(None, [rows])
             continue
-        rows, firsts, rejects = _sound_rows(_data_rows(rows, layout), layout, max_bytes)
-        batch = _records(rows, [None if at is None else _cells(rows, firsts, at, layout) for at in positions], fields)
-        yield batch._replace(rejects=[*rejects, *batch.rejects])
+        for start in range(0, len(rows.ends), _MOST_ROWS):
+            part = _data_rows(_only(rows, slice(start, start + _MOST_ROWS)), layout)
+            part, firsts, rejects = _sound_rows(part, layout, max_bytes)
+            cells = [None if position is None else _cells(part, firsts, position, layout) for position in positions]
+            batch = _records(part, cells, fields)
+            yield batch._replace(rejects=[*rejects, *batch.rejects])
 
 
-def _only(rows: Rows, wanted: np.ndarray) -> Rows:
+def _only(rows: Rows, wanted: np.ndarray | slice) -> Rows:
     return rows._replace(numbers=rows.numbers[wanted], starts=rows.starts[wanted], ends=rows.ends[wanted])
 
 

@@ -84,7 +84,7 @@ def test_a_bare_quote_in_tsv_with_no_other_within_the_record_limit(tmp_path):
 
 
 def test_a_row_of_millions_of_cells(tmp_path):
-    found = read(write(tmp_path / "a.csv", "text,n\n" + "," * 7_000_000 + "x\nb,1"))
+    found = read(write(tmp_path / "a.csv", "text,n\n" + "," * 12_000_000 + "x\nb,1"))
     assert (found.numbered, found.faults) == ([(3, "b")], [(2, "too_large")])
 
 
