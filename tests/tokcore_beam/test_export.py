@@ -132,6 +132,7 @@ def test_the_token_that_pads(cli, export, name, options, pad):
     export(make(cli, "a", ["one two"], "--tokenizer", model(name)), "--pack", 6, *options)
     ids = list(reference(name)("one two").ids)
     assert ids_in("out") == [ids + [pad] * (6 - len(ids))]
+    assert ("with --eos" in cli("export", "a", "--output", "out", "--pack", 6, *options).out) == (name == GPT2)
 
 
 @pytest.mark.parametrize("order", [(), ("--shuffle", 2)])

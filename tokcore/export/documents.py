@@ -16,7 +16,7 @@ from tokcore.shards.megatron import DTYPES
 from tokcore.shards.reader import ShardReader
 from tokcore.shards.writer import narrowed
 
-NUMBER = "_number"  # A document's place in its split, as the sources have it.
+NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
 BATCH_IDS = 1 << 19
 _RECORD_IDS = 32  # What a record counts for beside its ids, so that a batch of short ones stays small too.
 
@@ -45,7 +45,7 @@ def batch_edges(sizes: np.ndarray, shape: Shape) -> Iterator[tuple[int, int]]:
 
 
 def read_piece(piece: Piece, shape: Shape, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """Batches with `columns`, `_length` and `_number`."""
+    """Batches with `columns`, their lengths and their numbers."""
     number = piece.first
     for span in piece.spans:
         try:

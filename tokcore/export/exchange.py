@@ -18,7 +18,7 @@ from tokcore.export.plan import Plan
 from tokcore.ragged import offsets_of
 from tokcore.shards.folder import WORK
 
-KEY = "_key"  # A uint64, spread evenly over its range.
+KEY = "_tokcore_key"  # A uint64, spread evenly over its range. Users do keep fields called _key.
 MEMORY_BYTES = 16 << 20
 _PREFETCH_BYTES = 256 << 10  # Smaller parts are fetched side by side.
 

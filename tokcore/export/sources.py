@@ -33,6 +33,11 @@ class Source(NamedTuple):
     def padded_to(self) -> int | None:
         return len(self.sample[IDS][0]) if self.has(MASK) else None
 
+    @property
+    def ends_in_eos(self) -> bool:
+        """All of a dataset's documents get the same markers, so the first speaks for them."""
+        return Ragged.from_arrow(self.sample[IDS]).values[-1:].tolist() == [self.manifest.tokenizer.eos_id]
+
 
 class Shape(msgspec.Struct, frozen=True):
     """What all the documents of an export have in common."""
@@ -74,7 +79,7 @@ def shape_of(sources: Sequence[Source], options: ExportOptions) -> Shape:
             f"{tokenizer.vocab_size:,}. Use --format bin, or a tokenizer with at most 65,536."
         )
     eos_id = tokenizer.eos_id if isinstance(tokenizer.eos_id, int) else None
-    if options.format == "llmc" and Ragged.from_arrow(first.sample[IDS]).values[-1:].tolist() != [eos_id]:
+    if options.format == "llmc" and not first.ends_in_eos:
         raise no_eos_error(first.folder.root)
     names = dict.fromkeys(name for each in sources for name in each.sample.schema.names)
     extras = [name for name in names if name not in (IDS, MASK, LENGTH)]

@@ -21,7 +21,7 @@ table { width: 100%; border-collapse: collapse; table-layout: fixed }
 th { width: 38%; text-align: left; font-weight: normal }
 td { padding: 2px 0 2px 8px }
 td.count { width: 22%; text-align: right; font-variant-numeric: tabular-nums }
-td.share { width: 54px; text-align: right; color: var(--faint); white-space: nowrap }
+td.share { width: 62px; text-align: right; color: var(--faint); white-space: nowrap }
 .bar { height: 12px; border-radius: 2px; background: var(--bar) }
 .bar.dropped { background: var(--lost) }
 .bar.rejected { background: var(--bad) }
@@ -31,6 +31,7 @@ td.share { width: 54px; text-align: right; color: var(--faint); white-space: now
 .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 420px), 1fr)); gap: 0 46px;
   align-items: start }
 .pair small { color: var(--faint) }
+.pair small:not(:empty)::before { content: " id " }
 code, .text { font: 13px/1.7 ui-monospace, monospace; white-space: pre-wrap }
 .text { margin-bottom: 10px }
 .text span, code { padding: 2px 0; border-radius: 2px }

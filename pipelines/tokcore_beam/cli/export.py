@@ -60,7 +60,11 @@ def _print_summary(outcome: "Outcome", seconds: float) -> None:
         lengths = [] if manifest.packed_to else summary_length_rows(folder, manifest)
         rows = [*ledger_rows(folder, manifest), *lengths, ("time", duration(seconds))]
         print_rows(f"{title}: {contents(manifest)}", rows)
-        print_rows("To train on it:", trainer_rows(folder, manifest))
+        advice = trainer_rows(folder, manifest)
+        joined = manifest.packed_to or manifest.format == "nanogpt"
+        if joined and manifest.tokenizer.eos_id is not None and not outcome.sources[0].ends_in_eos:
+            advice.append(("note", "no EOS token separates the documents: tokenize with --eos to get one"))
+        print_rows("To train on it:", advice)
         return
     rows = [("source", f"{short(each.folder.root)}: {contents(each.manifest)}") for each in outcome.sources]
     if outcome.submitted:
