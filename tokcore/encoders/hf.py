@@ -9,7 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from tokcore.encoders.engine import EngineSource, Markers, PairLayout
-from tokcore.encoders.hf_accelerator import Accelerator, accelerate, byte_level_steps
+from tokcore.encoders.hf_accelerator import Accelerator, accelerate, byte_level_steps, has_several_steps
 from tokcore.encoders.hf_joining import Joiner, joiner_for
 from tokcore.encoders.hf_reference import Reference
 from tokcore.errors import UsageError, cause_of
@@ -29,6 +29,8 @@ def load(source: EngineSource) -> "HuggingFaceEngine":
 
 
 def _unusable(source: EngineSource, error: BaseException) -> UsageError:
+    if "v1 cannot load" in str(error):
+        return UsageError(f"{source.name}: {cause_of(error)}. Install the older library: pip install 'tokenizers<1'.")
     return UsageError(f"{source.name} is cut short or is no tokenizer ({cause_of(error)}). Fetch or save it again.")
 
 
@@ -139,6 +141,8 @@ def _add_prefix_space(definition: dict[str, Any], name: str) -> None:
     steps = byte_level_steps(definition)
     if not steps:
         raise UsageError(f"--add-prefix-space is for byte-level BPE, which {name} is not. Leave it out.")
+    if has_several_steps(definition):  # ByteLevel would put a space before each piece that the others cut.
+        raise UsageError(f"--add-prefix-space would add spaces inside the text with {name}. Leave it out.")
     for step in steps:
         step["add_prefix_space"] = True
 

@@ -7,14 +7,14 @@ import tokenizers
 
 from tokcore.ragged import Ragged
 
-_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 _SHORT_TEXT = 400  # Characters. Below this a list of ids is cheaper to get than an array.
 
 
 class Reference:
     def __init__(self, definition: str, parse_special_tokens: bool) -> None:
         tokenizer = tokenizers.Tokenizer.from_str(definition)
-        if _COMPILES:
+        if COMPILES:
             self.tokenizer = tokenizer.compile()
             self._how = {"encode_special_tokens": not parse_special_tokens}
         else:
@@ -22,7 +22,7 @@ class Reference:
             self.tokenizer, self._how = tokenizer, {}
 
     def encode_bare(self, texts: list[str]) -> Ragged:
-        if not _COMPILES:
+        if not COMPILES:
             return Ragged.from_lists([e.ids for e in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)])
         encodings = self.tokenizer.encode_batch(texts, add_special_tokens=False, **self._how)
         if sum(map(len, texts)) < _SHORT_TEXT * len(texts):
@@ -31,7 +31,7 @@ class Reference:
 
     def encode_one(self, *texts: str, markers: bool) -> tuple[list[int], list[int]]:
         """The ids and token types of one text or a pair."""
-        inputs = (texts,) if _COMPILES and len(texts) == 2 else texts
+        inputs = (texts,) if COMPILES and len(texts) == 2 else texts
         encoding = self.tokenizer.encode(*inputs, add_special_tokens=markers, **self._how)
         return encoding.ids, encoding.type_ids
 

@@ -3,6 +3,7 @@ import pickle
 
 import pyarrow as pa
 import pytest
+import tokenizers
 
 from tests.support import BERT, GPT2, model, reference, vectors, write
 from tokcore import TokcoreError, load_tokenizer
@@ -32,6 +33,17 @@ def test_vectors(file, name, options):
 @pytest.mark.parametrize("name", [GPT2, ROBERTA])
 def test_byte_level_bpe_is_accelerated(name):
     assert isinstance(load_tokenizer(model(name)).engine._fastest, Accelerator)
+
+
+@pytest.mark.parametrize(("name", "space"), [(GPT2, True), ("HuggingFaceTB/SmolLM2-135M-Instruct", False)])
+def test_the_slow_path_of_fastokens_is_used_only_in_place_of_old_tokenizers(name, space):
+    engine = load_tokenizer(model(name), add_prefix_space=space).engine
+    assert isinstance(engine._fastest, Accelerator) == tokenizers.__version__.startswith("0.")
+
+
+def test_new_digits_get_the_same_ids_in_a_large_batch():
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", "a\U0001246f's  \U0001247b"
+    assert load_tokenizer(model(name)).encode_batch([text] * 4000)[0].as_py() == reference(name)(text).ids
 
 
 def test_an_accelerator_that_differs_on_the_probe_is_not_used(tmp_path, monkeypatch):
@@ -97,6 +109,7 @@ def test_dropout_is_off(tmp_path):
         (GPT2, {"eos_token": "<nothing>"}, "not a token"),
         (BERT, {"max_length": 2}, "at least 3"),
         (BERT, {"add_prefix_space": True}, "byte-level"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"add_prefix_space": True}, "inside the text"),
         (BERT, {"max_lenght": 3}, "max_length"),
     ],
 )
