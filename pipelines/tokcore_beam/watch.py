@@ -15,6 +15,7 @@ from tokcore.errors import StorageError, TokcoreError
 from tokcore.output import lease
 from tokcore.shards.folder import Folder
 
+PROGRESS_COUNTER = "input_bytes"
 _LEASE_CHECK_SECONDS = 60
 
 
@@ -25,7 +26,8 @@ class Stopped(Exception):
 class Board:
     """What the threads of one process share about one run."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_cluster: bool = False) -> None:
+        self.on_cluster = on_cluster
         self.failure: BaseException | None = None
         self.done = 0
         self.lease_checked = float("-inf")
@@ -39,6 +41,10 @@ class Board:
     def advance(self, amount: int) -> None:
         with self._lock:
             self.done += amount
+        if self.on_cluster:  # Its launcher cannot see this board.
+            from apache_beam.metrics import Metrics
+
+            Metrics.counter("tokcore", PROGRESS_COUNTER).inc(amount)
 
     def tally_rejects(self, unit_key: str, count: int) -> int:
         """The rejects of all units here. By unit, since a runner may execute one twice."""
@@ -69,10 +75,11 @@ class Watch:
     lanes: int = 0  # The threads of a local run. 0 on a cluster, and in a user's own pipeline.
     leased: Folder | None = None  # The output, where workers must renew its lease and leave their errors.
     stops: bool = False  # Only local runs stop at an error. A cluster retries, and may then succeed.
+    on_cluster: bool = False
 
     @property
     def board(self) -> Board:
-        return _boards.setdefault(self.run, Board())
+        return _boards.setdefault(self.run, Board(self.on_cluster))
 
     def forget(self) -> None:
         _boards.pop(self.run, None)

@@ -1,44 +1,117 @@
-"""Hands a pipeline to any of Beam's other runners."""
+"""Runs a pipeline on a cluster. Beam is imported only once there is work."""
 
+import contextlib
+import re
+import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from tokcore.errors import TokcoreError, UsageError, cause_of
+from tokcore.errors import TokcoreError, UsageError, cause_of, printable, suggestion
 from tokcore.output import lease
 from tokcore_beam.runners.choosing import Progress, RunnerOptions, Work
+from tokcore_beam.runners.dataflow import Dataflow
+from tokcore_beam.runners.flink import Flink
+from tokcore_beam.runners.following import Meter, OutOfReach, follow, root_cause
+from tokcore_beam.runners.service import Service, Submitted
+from tokcore_beam.runners.shipping import extras_for, ship
 from tokcore_beam.watch import Watch, attach
+
+_SERVICES = {
+    "DataflowRunner": Dataflow,
+    "FlinkRunner": Flink,
+    **dict.fromkeys(("PortableRunner", "SparkRunner", "PrismRunner", "DaskRunner"), Service),
+}
 
 
 class ClusterRunner:
     is_local = False
 
     def __init__(self, options: RunnerOptions, beam_arguments: Sequence[str], progress: Progress) -> None:
-        self._options, self._beam_arguments, self._progress = options, beam_arguments, progress
+        name = _full_name(options.runner)
+        self._service = _SERVICES.get(name.rpartition(".")[2], Service)(name, beam_arguments, options.workers)
+        self._no_wait, self._progress = options.no_wait, progress
+        self._extras: set[str] = set()
         self.workers = options.workers or 1
 
     def check(self, paths: Sequence[str]) -> None:
-        pass
+        self._service.check(paths)
+        if self._no_wait and (reason := self._service.needs_launcher()):
+            raise UsageError(f"--no-wait would end the job: {reason}, or leave --no-wait out.")
+        self._extras |= extras_for(paths)
 
     def execute(self, build: Callable[[Any], None], work: Work) -> str | None:
+        job, meter = None, Meter(work)
+        try:
+            # Beam reads the shipped files while it submits. A runner that starts its own workers may do so later.
+            with tempfile.TemporaryDirectory(prefix="tokcore-") as shipment:
+                job = self._submit(build, work, Path(shipment))
+                if self._no_wait or job.starts_later:
+                    return job.name
+                with self._progress(work.size) as report:
+                    follow(job, work, meter, report)
+        except OutOfReach:
+            raise  # The job may be alive, so it keeps the folder.
+        except BaseException as error:
+            _call_off(job, work, tell=isinstance(error, KeyboardInterrupt))
+            raise
+        return None
+
+    def _submit(self, build: Callable[[Any], None], work: Work, shipment: Path) -> Submitted:
         import apache_beam as beam
         from apache_beam.options.pipeline_options import PipelineOptions
 
+        service, run = self._service, work.run or uuid.uuid4().hex
+        options = PipelineOptions(service.arguments(work, _job_name(work, run)))
+        if service.installs_packages:
+            ship(options, shipment, self._extras, pinned=not service.has_own_image)
         try:
-            pipeline = beam.Pipeline(self._options.runner, PipelineOptions(list(self._beam_arguments)))
-        except ValueError as error:
-            raise UsageError(f"Cannot use --runner {self._options.runner}: {cause_of(error)}.") from error
-        attach(pipeline, Watch(work.run or uuid.uuid4().hex, leased=work.folder))
+            pipeline = beam.Pipeline(options=options)
+        except (ValueError, ImportError, AttributeError) as error:
+            reason = " ".join(str(error).split()).rstrip(".")
+            raise UsageError(f"Cannot use --runner {service.name}: {reason}.") from error
+        attach(pipeline, Watch(run, leased=work.folder, on_cluster=True))
         build(pipeline)
         if work.folder:
             lease.hand_to_cluster(work.folder, work.run)
         try:
-            result = pipeline.run()
-            if self._options.no_wait:
-                return self._options.runner
-            result.wait_until_finish()
+            return service.submit(pipeline)
+        except TokcoreError:
+            raise
         except Exception as error:
-            if work.folder:
+            cause = root_cause(str(error) or type(error).__name__)
+            raise TokcoreError(f"{service.name} did not take the job: {cause}. {service.cure}") from error
+
+
+def _full_name(given: str) -> str:
+    if "." in given:
+        return given  # A class of the user's choice.
+    for name in _SERVICES:
+        if name.lower() in (given.lower(), given.lower() + "runner"):
+            return name
+    known = ["DirectRunner", *_SERVICES]
+    raise UsageError(f"Unknown --runner {given}.{suggestion(given, known) or ' Use one of ' + ', '.join(known) + '.'}")
+
+
+def _job_name(work: Work, run: str) -> str:
+    """Within Dataflow's rule: at most 63 lower-case letters, digits and dashes."""
+    output = work.folder.root.rpartition("/")[2] if work.folder else ""
+    return "-".join(["tokcore", *re.findall("[a-z0-9]+", output.lower()[:40]), run[:8]])
+
+
+def _call_off(job: Submitted | None, work: Work, tell: bool) -> None:
+    """Frees the folder for the next run. A job that has lost the folder cannot commit, and stops by itself."""
+    note = ""
+    try:
+        if job and job.cancel():
+            note = f"Cancelled {job.name}."
+    except Exception as error:
+        note, tell = f"Could not cancel {job and job.name}: {cause_of(error)}. {job and job.how_to_cancel}", True
+    finally:
+        if work.folder:
+            with contextlib.suppress(TokcoreError):
                 lease.release(work.folder, work.run)
-            raise TokcoreError(f"The job failed: {cause_of(error)}.") from error
-        return None
+    if tell and note:
+        print(f"tokcore: {printable(note)}", file=sys.stderr)

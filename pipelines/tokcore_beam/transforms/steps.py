@@ -10,13 +10,14 @@ from tokcore_beam.watch import Watch, watch_of
 
 
 class _StepFn(beam.DoFn):
-    def __init__(self, function: Callable[[Any], Iterable[Any] | None], watch: Watch) -> None:
-        self.function, self.watch = function, watch
+    def __init__(self, function: Callable[[Any], Iterable[Any] | None], watch: Watch, checks: bool = True) -> None:
+        self.function, self.watch, self.checks = function, watch, checks
 
     def process(self, element: Any) -> Iterator[Any]:
         with self.watch.reporting():
             for result in self.function(element) or ():
-                self.watch.check()
+                if self.checks:
+                    self.watch.check()
                 yield result
 
 
@@ -64,4 +65,6 @@ class Gather(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         function = self.function
         keyed = elements | "Key" >> beam.Map(lambda element: (0, element))
-        return keyed | beam.GroupByKey() | "Call" >> Step(lambda group: [function(group[1])])
+        # No check: a commit gives up the lease, and its worker would take that for the loss of it.
+        call = _StepFn(lambda group: [function(group[1])], watch_of(elements.pipeline), checks=False)
+        return keyed | beam.GroupByKey() | "Call" >> beam.ParDo(call).with_output_types(Any)

@@ -1,0 +1,115 @@
+"""Flink. The job goes to the cluster as one jar, so that it needs nothing more from the launcher."""
+
+import base64
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tokcore.errors import TokcoreError, UsageError
+from tokcore_beam.runners.choosing import Work
+from tokcore_beam.runners.service import Ending, Service, Submitted, job_name_of
+from tokcore_beam.watch import PROGRESS_COUNTER
+
+_ENDINGS = {"FINISHED": "DONE", "FAILED": "FAILED", "CANCELED": "CANCELLED"}
+_TIMEOUT_SECONDS = 30
+
+
+class Flink(Service):
+    cure = "Check that --flink_job_server_jar is Beam's job server for the cluster's version of Flink."
+
+    @property
+    def _master(self) -> str | None:
+        """None where a job server stands between, or Beam starts a small Flink of its own."""
+        master = self.given.get("flink_master", "[auto]").strip().rstrip("/")
+        if master in ("[auto]", "[local]") or "job_endpoint" in self.given:
+            return None
+        return master if "://" in master else f"http://{master}"
+
+    def check(self, paths: Sequence[str]) -> None:
+        super().check(paths)
+        jar = self.given.get("flink_job_server_jar")
+        if jar and "://" not in jar and not os.path.isfile(jar):
+            raise UsageError(f"There is no file {jar}. Mend --flink_job_server_jar, or leave it to Beam to download.")
+
+    def needs_launcher(self) -> str | None:
+        if self._master:
+            return None if self.installs_packages else super().needs_launcher()
+        if "job_endpoint" in self.given:
+            return super().needs_launcher()
+        return "Flink would run within this process. Give the --flink_master of a cluster"
+
+    def defaults(self, work: Work) -> dict[str, object]:
+        slots = self._slots(self._master) if self._master else 0
+        return {
+            "parallelism": self.workers or min(slots, work.pieces) or None,
+            "flink_submit_uber_jar": True if self._master else None,
+            # A failure then repeats one task and not all, and a job goes on with fewer slots than it began with.
+            "execution_mode_for_batch": "BATCH_FORCED",
+        }
+
+    @staticmethod
+    def _slots(master: str) -> int:
+        try:
+            return int(_call(f"{master}/v1/overview")["slots-total"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise TokcoreError(
+                f"No Flink answers at {master}. Give the JobManager's REST address, often port 8081, as --flink_master."
+            ) from error
+
+    def submit(self, pipeline: Any) -> Submitted:
+        if not self._master:
+            return super().submit(pipeline)
+        result = pipeline.run()
+        # Beam's own handle cannot cancel, notices the end up to a minute late, and would leave the jar on the master.
+        handle = result._job_service._jobs[result._job_id]
+        handle.delete_jar()
+        return _FlinkJob(job_name_of(pipeline), self._master, handle._flink_job_id)
+
+
+class _FlinkJob(Submitted):
+    def __init__(self, name: str, master: str, job_id: str) -> None:
+        self.name = f"Flink job {name} ({job_id})"
+        self.how_to_cancel = f"To stop it: flink cancel {job_id}"
+        self._url = f"{master}/v1/jobs/{job_id}"
+
+    def ending(self) -> Ending | None:
+        state = _ENDINGS.get(_call(f"{self._url}/status")["status"])
+        if state != "FAILED":
+            return Ending(state) if state else None
+        failures = _call(f"{self._url}/exceptions")["exceptionHistory"]["entries"]
+        log = failures[0]["stacktrace"] if failures else ""
+        # A job cannot set this for itself: Beam's options for retries apply only to streams.
+        advice = "Flink tried only once: set restart-strategy.type in its config.yaml." * ("NoRestartBackoff" in log)
+        return Ending(state, log, advice)
+
+    def cancel(self) -> bool:
+        if self.ending():
+            return False
+        _call(f"{self._url}?mode=cancel", "PATCH")
+        return True
+
+    def bytes_done(self) -> int:
+        return counters_in(_call(f"{self._url}/accumulators"))[PROGRESS_COUNTER]
+
+
+def counters_in(accumulators: Any) -> Counter[str]:
+    """tokcore's counters, from the accumulator in which Beam keeps the metrics of a job's finished tasks."""
+    from apache_beam.coders import VarIntCoder
+
+    counters: Counter[str] = Counter()
+    for accumulator in accumulators["user-task-accumulators"]:
+        if accumulator["name"] == "__metricscontainers":
+            for metric in json.loads(accumulator["value"])["metrics"].get("attempted", ()):
+                if metric["labels"].get("NAMESPACE") == "tokcore":
+                    counters[metric["labels"]["NAME"]] += VarIntCoder().decode(base64.b64decode(metric["payload"]))
+    return counters
+
+
+def _call(url: str, method: str = "GET") -> Any:
+    import requests
+
+    response = requests.request(method, url, timeout=_TIMEOUT_SECONDS)
+    response.raise_for_status()
+    return response.json()

@@ -1,0 +1,88 @@
+"""What needs no cluster: refusals, messages, and the graph that a cluster gets. tests/clusters has the rest."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import GPT2, ROOT, ids_in, imports_beam, model, reference, texts_in, write
+from tokcore.errors import InputError
+from tokcore.job import Job
+from tokcore.options import options_of
+from tokcore_beam.runners.following import explain
+from tokcore_beam.runners.service import Ending
+
+# Beam's in-memory runner, by a name that sends it down the path of a cluster.
+AS_CLUSTER = ["--runner", "apache_beam.runners.portability.fn_api_runner.FnApiRunner", "--environment_type=LOOPBACK"]
+CLOUD = ["--runner=DataflowRunner", "--input=gs://b/in", "--output=gs://b/out"]
+COMPLETE = [*CLOUD, "--project=p", "--region=r", "--temp_location=gs://b/temp"]
+FLINK = ["--runner=FlinkRunner"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--runner=FlinkRuner"], "Did you mean FlinkRunner?"),
+        ([*COMPLETE, "--input=a.txt"], "cannot reach a.txt"),
+        ([*COMPLETE, "--output=out"], "cannot reach out"),
+        ([*CLOUD, "--project", "p"], "needs --region REGION --temp_location gs://BUCKET/temp,"),
+        ([*CLOUD, "--project=p", "--region=r", "--temp_location=/tmp"], "--temp_location /tmp is no folder in a"),
+        ([*COMPLETE, "--workers=2", "--num_workers", "3"], "--workers sets --num_workers"),
+        (COMPLETE, "pip install '.[dataflow]'"),
+        (["--runner=portable"], "needs --job_endpoint"),
+        ([*FLINK, "--workers=2", "--parallelism=3"], "--workers sets --parallelism"),
+        ([*FLINK, "--flink_job_server_jar=no.jar"], "There is no file no.jar"),
+        ([*FLINK, "--no-wait"], "Give the --flink_master"),
+        ([*FLINK, "--no-wait", "--flink_master=localhost:9", "--environment_type=LOOPBACK"], "LOOPBACK workers"),
+        (["--runner=PrismRunner", "--no-wait"], "runs it from this process"),
+    ],
+)
+def test_a_job_that_cannot_succeed_is_refused_before_any_work(cli, monkeypatch, tmp_path, arguments, said):
+    monkeypatch.delenv("CLOUDSDK_COMPUTE_REGION", raising=False)
+    monkeypatch.setattr("tokcore_beam.runners.dataflow.find_spec", lambda name: None)
+    paths = [] if "--runner=DataflowRunner" in arguments else ["--input", write("a.txt", "x"), "--output", "out"]
+    assert said in cli("run", *paths, *arguments, code=2).err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_flink_that_is_down_is_named_and_the_folder_stays_free(cli):
+    job = ["run", "--input", write("a.txt", "x"), "--output", "out"]
+    assert "No Flink answers at http://127.0.0.1:9." in cli(*job, *FLINK, "--flink_master=127.0.0.1:9", code=1).err
+    cli(*job)
+    assert not imports_beam(*job, *FLINK, "--flink_master=127.0.0.1:9")
+
+
+def test_a_commit_on_a_new_worker_does_not_miss_the_lease_that_it_gave_up(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("tokcore_beam.watch._LEASE_CHECK_SECONDS", -1)
+    cli("run", "--input", write("a.txt", "x\ny"), "--output", "out", *AS_CLUSTER)
+    assert texts_in("out") == ["x", "y"]
+    assert not (tmp_path / "out/_tokcore/lease.json").exists()
+
+
+@pytest.mark.xfail(reason="The plan's recipe still points at the launcher's tokenizer files.")
+def test_workers_need_no_tokenizer_on_the_launchers_disk(cli, monkeypatch, tmp_path):
+    tokenizer = shutil.copytree(model(GPT2), tmp_path / "tokenizer")
+    monkeypatch.setattr("tokcore_beam.runners.cluster.attach", lambda *_: shutil.rmtree(tokenizer))
+    cli("run", "--input", write("a.txt", "Hello world"), "--output", "out", "--tokenizer", tokenizer, *AS_CLUSTER)
+    assert ids_in("out") == [list(reference(GPT2)("Hello world").ids)]
+
+
+def test_the_cause_is_picked_out_of_a_clusters_log():
+    java = "org.apache.flink.runtime.JobException: Recovery is suppressed\n\tat a.B.c(B.java:1)\nCaused by: "
+    python = f'{java}java.lang.RuntimeException: Error received: Traceback:\n  File "x.py", line 1\n'
+    ours = explain("j", Ending("FAILED", f"{python}tokcore.errors.InputError: a.txt: bad. [while running 'Read']\n"))
+    assert (type(ours), str(ours)) == (InputError, "a.txt: bad.")
+    assert "j: KeyError: 'k'. See" in str(explain("j", Ending("FAILED", f"{python}KeyError: 'k'\n\n\tat a.B.c")))
+    assert "lack tokcore" in str(explain("j", Ending("FAILED", f"{python}ImportError: No module named 'tokcore'")))
+
+
+def test_the_flex_template_offers_every_option_of_a_job():
+    parameters = json.loads((ROOT / "configs/dataflow/metadata.json").read_text())["parameters"]
+    offered = {each["name"]: not each.get("isOptional") for each in parameters}
+    wanted = {each.name: each.required for each in options_of(Job) if each.name != "dry_run"}
+    assert offered == wanted | {"sdk_container_image": False}
+
+
+def test_the_image_has_the_pinned_beam():
+    pins = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().split())
+    assert f"ARG BEAM_VERSION={pins['apache-beam']}\n" in (ROOT / "configs/dataflow/Dockerfile").read_text()
