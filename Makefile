@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CLUSTERS := .venv-clusters
+FLINK_JAR := build/flink/beam-flink.jar
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo test lint bench pin clean
+.PHONY: install demo test test-clusters test-flink test-dataflow test-portable flink-jar lint bench pin clean
 
 install: $(VENV)/installed
 
@@ -15,6 +17,21 @@ demo: $(VENV)/installed
 test: $(VENV)/tested $(VENV)/tokenizers-0.2x/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 	PYTHONPATH=$(CURDIR)/$(VENV)/tokenizers-0.2x $(BIN)/python -m pytest -q tests/tokcore/encoders $(ARGS)
+
+test-dataflow $(CLUSTERS)/installed: export UV_CACHE_DIR := $(CURDIR)/$(CLUSTERS)/cache
+
+# A real Flink, and Dataflow against mocks, in a network namespace that has only loopback.
+ISOLATED := $(CLUSTERS)/bin/python -m tests.clusters.isolated -q --timeout 600
+
+test-clusters: test-flink test-dataflow test-portable
+
+test-flink: $(CLUSTERS)/installed $(FLINK_JAR)
+	$(ISOLATED) tests/clusters/test_flink.py $(ARGS)
+
+test-dataflow test-portable: test-%: $(CLUSTERS)/installed
+	$(ISOLATED) tests/clusters/test_$*.py $(ARGS)
+
+flink-jar: $(FLINK_JAR)
 
 lint: $(VENV)/tested
 	$(BIN)/ruff check .
@@ -29,7 +46,7 @@ pin:
 	$(BIN)/python -m pip list --format=freeze --exclude tokcore --exclude pip --exclude setuptools > constraints.txt
 
 clean:
-	rm -rf $(VENV) .venv-peers build dist out/demo
+	rm -rf $(VENV) $(CLUSTERS) .venv-peers build dist out/demo
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tokcore needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -46,6 +63,19 @@ $(VENV)/tested: $(VENV)/installed tests/requirements.txt
 $(VENV)/tokenizers-0.2x/installed: | $(BIN)/python
 	$(BIN)/python $(PIP) --no-deps --upgrade --target $(@D) tokenizers==0.23.3
 	touch $@
+
+# With uv, which is quicker than pip by minutes here, and whose cache lets a test build a worker's environment offline.
+$(CLUSTERS)/installed: pyproject.toml constraints.txt tests/clusters/requirements.txt tests/clusters/constraints.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP) -c tests/clusters/constraints.txt uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) -c constraints.txt -c tests/clusters/constraints.txt \
+		-e '.[dataflow]' -r tests/clusters/requirements.txt
+	touch $@
+
+$(FLINK_JAR): configs/flink/pom.xml
+	rm -rf $(@D)
+	mvn --batch-mode --quiet --file $< -Dinto=$(CURDIR)/$(@D)/work
+	mv $(@D)/work/$(@F) $@
 
 .venv-peers/installed: tests/benchmarks/requirements.txt
 	$(PYTHON) -m venv $(@D)

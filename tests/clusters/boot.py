@@ -1,0 +1,65 @@
+"""Stands in for the entry point of Beam's container: fetches the job's wheel from the runner, then works.
+
+While the file $GATE exists, a worker that is about to store a receipt waits, if two are stored already, and says so in
+$GATE.PID. That lets a test act in mid-job without racing it.
+"""
+
+# ruff: noqa: E402
+
+import argparse
+import io
+import os
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+sys.modules["apache_beam.io.gcp.bigquery"] = None  # Beam does without it, and starts in half the time.
+
+import grpc
+from apache_beam.portability.api import beam_artifact_api_pb2 as artifacts
+from apache_beam.portability.api import beam_artifact_api_pb2_grpc as artifact_service
+from apache_beam.portability.api import beam_provision_api_pb2 as provision
+from apache_beam.portability.api import beam_provision_api_pb2_grpc as provision_service
+from apache_beam.runners.worker.sdk_worker import SdkHarness
+
+GATE = Path(os.environ["GATE"])
+
+
+def fetch_wheel(info, who):
+    (wheel,) = (each for each in info.dependencies if each.role_payload.endswith(b".whl"))
+    assert b"classpath://" in wheel.type_payload, "The wheel must come from the job's jar, not from a shared disk."
+    store = artifact_service.ArtifactRetrievalServiceStub(grpc.insecure_channel(info.artifact_endpoint.url))
+    return b"".join(part.data for part in store.GetArtifact(artifacts.GetArtifactRequest(artifact=wheel), metadata=who))
+
+
+def wait_at_gate(event, arguments):
+    if event == "os.rename" and GATE.exists() and "/work/receipts/" in (target := str(arguments[1])):
+        receipts = Path(target.partition("/work/receipts/")[0], "work/receipts")
+        if len(list(receipts.rglob("*.json"))) >= 2:
+            GATE.with_suffix(f".{os.getpid()}").touch()
+            while GATE.exists():
+                time.sleep(0.05)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--id")
+    parser.add_argument("--provision_endpoint")
+    worker = parser.parse_known_args()[0]
+    who = [("worker_id", worker.id)]
+    provisioning = provision_service.ProvisionServiceStub(grpc.insecure_channel(worker.provision_endpoint))
+    info = provisioning.GetProvisionInfo(provision.GetProvisionInfoRequest(), metadata=who).info
+    site = tempfile.mkdtemp(dir=GATE.parent)
+    zipfile.ZipFile(io.BytesIO(fetch_wheel(info, who))).extractall(site)
+    sys.path.insert(0, site)
+    import tokcore_beam
+
+    assert tokcore_beam.__file__.startswith(site)
+    sys.addaudithook(wait_at_gate)
+    SdkHarness(info.control_endpoint.url, worker_id=worker.id).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+import contextlib
+import json
+import os
+import re
+import signal
+
+import pytest
+
+from tests.clusters.conftest import UNITS
+from tests.clusters.flink_cluster import JAR, Cluster
+from tests.clusters.processes import finish, started, until
+from tests.support import ROOT, TOKCORE, files_in, manifest_of, spawn, write
+from tokcore_beam.runners.flink import counters_in
+
+RUN = ["run", ROOT / "configs/flink/job.toml", "--flink_job_server_jar", JAR]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield Cluster(tmp_path_factory.mktemp("flink"), stack)
+
+
+@pytest.fixture
+def flink(cluster):
+    yield cluster
+    cluster.open_gate()
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def job(cluster, corpus, tokenizer, out):
+    paths = ["--input", corpus.folder, "--output", out, "--tokenizer", tokenizer]
+    return [*RUN, *cluster.own_workers, *paths, *corpus.options]
+
+
+def assert_same(dataset, local):
+    assert files_in(dataset, "[tv]*/*") == files_in(local, "[tv]*/*") != {}
+    assert all(manifest_of(dataset)[key] == manifest_of(local)[key] for key in ("shards", "counts"))
+    assert not (dataset / "_tokcore/lease.json").exists()
+
+
+def test_a_job_outlives_its_launcher_and_equals_a_local_run(flink, job, corpus, out):
+    flink.resize(2)
+    flink.gate.touch()
+    with started([*TOKCORE, *job, "--no-wait", "--json"]) as launcher:
+        result = json.loads(finish(launcher)[0])
+    job_id = flink.newest_job()["jid"]
+    assert result["status"] == "submitted" and job_id in result["job"]
+    assert "a cluster job" in spawn(*job).stderr
+    assert flink.get("jars")["files"] == []
+    until(lambda: len(flink.waiting_workers()) == 2, "a worker on each TaskManager")
+    flink.open_gate()
+    until(lambda: flink.newest_job()["state"] == "FINISHED", "the job's end")
+    assert_same(out, corpus.local)
+    counters, counts = counters_in(flink.get(f"jobs/{job_id}/accumulators")), manifest_of(out)["counts"]
+    assert all(counters[name] == counts[name] for name in ("read", "written", "tokens"))
+    assert counters["input_bytes"] == result["bytes_processed"]
+
+
+def test_a_job_shows_progress_and_survives_a_killed_worker_and_a_killed_task_manager(flink, job, corpus, out):
+    flink.resize(2)
+    flink.gate.touch()
+    with started([*TOKCORE, *job]) as launcher:
+        until(lambda: len(flink.waiting_workers()) == 2, "a worker on each TaskManager")
+        shown = next(line for line in launcher.stderr if "left" in line)
+        os.kill(flink.waiting_workers()[0], signal.SIGKILL)
+        until(lambda: len(flink.waiting_workers()) == 3, "a worker in place of the dead one")
+        assert len(flink.failures()) == 1
+        flink.resize(1)
+        flink.open_gate()
+        assert f"{UNITS} processed" in finish(launcher)[0]
+    done, total = re.match(r"Tokenizing: ([\d.]+ \w+) of ([\d.]+ \w+)", shown).groups()
+    assert done != total
+    assert len(flink.failures()) >= 2
+    assert_same(out, corpus.local)
+
+
+def test_bad_input_in_a_worker_pool_is_one_line_and_frees_the_folder(flink, tmp_path, out):
+    flink.resize(1)
+    bad = write(tmp_path / "bad.jsonl", '{"text": "a"}\n{"text": \n')
+    job = [*RUN, "--input", bad, "--output", out, "--quiet"]
+    failed, local = spawn(*job), spawn(*job, "--runner", "DirectRunner")
+    assert (failed.returncode, failed.stderr) == (1, local.stderr)
+    assert "bad.jsonl, line 2" in failed.stderr
+    until(lambda: flink.newest_job()["state"] == "CANCELED", "the job to be cancelled")
+
+
+def test_ctrl_c_cancels_the_job_and_a_local_run_finishes_its_work(flink, job, corpus, out):
+    flink.resize(1)
+    flink.gate.touch()
+    with started([*TOKCORE, *job]) as launcher:
+        until(flink.waiting_workers, "the middle of the job")
+        launcher.send_signal(signal.SIGINT)
+        assert "Cancelled Flink job tokcore-out-" in finish(launcher, code=130)[1]
+    assert flink.newest_job()["state"] in ("CANCELLING", "CANCELED")
+    units = json.loads(spawn(*job, "--runner", "DirectRunner", "--json").stdout)["units"]
+    assert (units["reused"], units["processed"]) == (2, UNITS - 2)
+    assert_same(out, corpus.local)
