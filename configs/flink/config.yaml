@@ -2,10 +2,8 @@
 
 # Any cluster needs these. Without a restart strategy, Flink fails a job at the first lost worker.
 web.submit.enable: true
-restart-strategy.type: failure-rate
-restart-strategy.failure-rate.max-failures-per-interval: 10
-restart-strategy.failure-rate.failure-rate-interval: 1 h
-restart-strategy.failure-rate.delay: 3 s
+restart-strategy.type: exponential-delay
+restart-strategy.exponential-delay.attempts-before-reset-backoff: 10
 
 taskmanager.numberOfTaskSlots: 1
 # A lost TaskManager is noticed after two missed beats.
