@@ -28,7 +28,7 @@ LabelType = Literal["int", "float", "string"]
 Dtype = Literal["int32", "uint16"]
 
 _OUTPUT_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "seq_lengths")
-_INNER_COLUMNS = ("_text", "_pair", "_source", "_line", "_length")
+_INNER_COLUMNS = ("_text", "_pair", "_source", "_line", "_length", "_packed_origins", "_shard_offset")
 
 
 class ReadOptions(Options, frozen=True, kw_only=True):

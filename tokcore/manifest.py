@@ -71,9 +71,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """The length of a row, if the records are rows of packed documents."""
         return self.export["options"]["pack"] if self.export else None
 
-    def to_json(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
-
 
 class _Version(msgspec.Struct):
     format_version: int

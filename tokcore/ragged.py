@@ -113,7 +113,10 @@ class Ragged:
 
     def sums(self, marks: np.ndarray) -> np.ndarray:
         """How many of each row's values are marked."""
-        return np.diff(np.searchsorted(np.flatnonzero(marks), self.offsets))
+        bits = np.zeros(len(marks) // 64 + 1, "<u8")
+        bits.view(np.uint8)[: -(-len(marks) // 8)] = np.packbits(marks, bitorder="little")
+        word, below = self.offsets >> 6, (np.uint64(1) << (self.offsets & 63).view(np.uint64)) - np.uint64(1)
+        return np.diff(offsets_of(np.bitwise_count(bits))[word] + np.bitwise_count(bits[word] & below))
 
     @property
     def _raw(self) -> np.ndarray:

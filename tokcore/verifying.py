@@ -68,8 +68,6 @@ def _file_faults(folder: Folder, file: StoredFile) -> Iterator[str]:
 
 
 def _content_faults(folder: Folder, manifest: Manifest, shard: Shard) -> Iterator[str]:
-    if manifest.format not in ("bin", "parquet"):
-        return
     reader = reader_of(folder, manifest, shard)
     if reader.indexed and not _is_sound(reader.indexed, shard, manifest.dtype):
         yield "its index does not describe it"

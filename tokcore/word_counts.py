@@ -14,7 +14,7 @@ _SCHEMA = pa.schema([("word", pa.large_string()), ("count", pa.int64())])
 
 
 def count_words_in(texts: pa.Array, lowercase: bool) -> pa.Table:
-    counted = Splitter(Tokenizer()).split(lowercased(texts) if lowercase else texts).tokens.value_counts()
+    counted = Splitter(Tokenizer()).split(lowercased(texts) if lowercase else texts).strings().value_counts()
     return pa.table(counted.flatten(), schema=_SCHEMA)
 
 

@@ -4,13 +4,13 @@ import contextlib
 from dataclasses import dataclass, replace
 
 from tokcore import storage
-from tokcore.export.fixed_names import our_files, require_room
 from tokcore.export.options import ExportJob
 from tokcore.export.planning import is_current, outline, require_same_export, strangers_in, sweep_leftovers, write_plan
 from tokcore.export.sources import Source, open_sources, shape_of
 from tokcore.export.stages import stages_of
 from tokcore.manifest import Manifest, find_manifest, read_manifest
 from tokcore.output import lease
+from tokcore.output.fixed_names import our_files, require_room
 from tokcore.output.publishing import publish
 from tokcore.shards.folder import Folder
 from tokcore_beam.runners.choosing import Runner, Work

@@ -21,3 +21,9 @@ def test_joining_a_slice_equals_adding_lists(lists):
     ragged = Ragged.from_arrow(Ragged.from_lists(lists).to_arrow()[1:])
     joined = join_rows([np.array([7]), ragged, np.array([]), ragged])
     assert joined.to_arrow().to_pylist() == [[7, *row, *row] for row in lists[1:]]
+
+
+@given(st.lists(st.lists(st.integers(0, 1), max_size=150), max_size=8))
+def test_sums(lists):
+    ragged = Ragged.from_lists(lists)
+    assert ragged.sums(ragged.values == 1).tolist() == list(map(sum, lists))

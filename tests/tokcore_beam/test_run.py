@@ -203,3 +203,8 @@ def test_a_local_run_has_no_socket_of_the_network(cli, monkeypatch):
     monkeypatch.setattr("tokcore.output.writing.save_receipt", lambda *_: during.append(network_sockets()))
     cli("run", "--input", write("a.txt", "x"), "--output", "out", "--runner", "DirectRunner")
     assert during == [before]
+
+
+def test_an_empty_text_in_a_table_of_one_column_is_counted(cli):
+    counts = cli("run", "--input", write("a.csv", 'text\none\n""\n\ntwo\n'), "--output", "out", "--json").json["counts"]
+    assert (counts["read"], counts["dropped"]) == (3, {"empty": 1})

@@ -305,3 +305,11 @@ def test_kills_at_random_moments(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("6 kills")
+
+
+def test_overwriting_a_nanogpt_export_removes_its_files(cli, night):
+    cli("export", "out", "--output", "nano", "--format", "nanogpt")
+    cli("verify", "nano")
+    assert "tokcore export" in cli(*RUN, "--output", "nano", code=1).err
+    cli(*RUN, "--output", "nano", "--overwrite")
+    assert files_in("nano") == files_in("out")

@@ -11,7 +11,7 @@ from tokcore.export.best_fit import pack
 from tokcore.export.dedup import Tick, kept_documents, repeated
 from tokcore.export.documents import sizes_of
 from tokcore.export.plan import Piece, Plan
-from tokcore.output.writing import _classes
+from tokcore.output.writing import classes_of
 
 
 class Measure(msgspec.Struct, frozen=True):
@@ -26,7 +26,7 @@ def measure_piece(plan: Plan, split: str, number: int, tick: Tick) -> None:
     items: Counter[int] = Counter()
     for documents in kept_documents(plan, split, number, [LABEL] if LABEL in plan.shape.columns else []):
         lengths = documents[LENGTH].to_numpy().astype(np.int64)
-        counts += Counts(written=len(documents), tokens=int(lengths.sum()), classes=_classes(documents))
+        counts += Counts(written=len(documents), tokens=int(lengths.sum()), classes=classes_of(documents))
         size, longest = size + int(sizes_of(documents, plan.shape).sum()), max(longest, int(lengths.max()))
         if row and plan.options.best_fit:
             tails, tally = np.unique((lengths - 1) % row + 1, return_counts=True)

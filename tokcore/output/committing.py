@@ -10,6 +10,7 @@ from tokcore.errors import InputError, TokcoreError, plural
 from tokcore.job import RejectLimit
 from tokcore.manifest import Manifest
 from tokcore.output import lease
+from tokcore.output.fixed_names import left_by_export
 from tokcore.output.publishing import publish, store_tokenizer
 from tokcore.output.receipts import GATHERED, Receipt
 from tokcore.output.recipe import Recipe
@@ -92,4 +93,5 @@ def commit_unplanned(folder: Folder, recipe: Recipe | None, receipts: list[Recei
     ordered = sorted(receipts, key=lambda each: (each.unit.files[0].path, each.unit.start) if each.unit else ("", 0))
     content = hashlib.sha256("".join(shard.path for each in ordered for shard in each.shards).encode())
     with lease.hold(folder) as run:
-        publish(folder, assemble(folder, recipe, ordered, limit, content.hexdigest(), "pipeline"), run)
+        manifest = assemble(folder, recipe, ordered, limit, content.hexdigest(), "pipeline")
+        publish(folder, manifest, run, left_by_export(folder))

@@ -14,6 +14,7 @@ from tokcore.job import RejectLimit
 from tokcore.manifest import Manifest, find_manifest
 from tokcore.output import lease
 from tokcore.output.committing import assemble
+from tokcore.output.fixed_names import left_by_export
 from tokcore.output.inventory import Inventory
 from tokcore.output.publishing import publish, sweep
 from tokcore.output.receipts import (
@@ -167,7 +168,7 @@ def commit(plan: Plan, fresh: Iterable[bytes] = ()) -> None:
     with lease.renewed(folder, plan.run):
         receipts = _in_order(plan, fresh)
         manifest = assemble(folder, plan.recipe, receipts, RejectLimit(plan.max_rejects), plan.fingerprint, "run")
-        publish(folder, manifest, plan.run)
+        publish(folder, manifest, plan.run, left_by_export(folder))
 
 
 def _in_order(plan: Plan, fresh: Iterable[bytes]) -> Iterator[Receipt]:

@@ -36,5 +36,5 @@ def stopped_by(example: Reject, unit: Unit | None, rejected: int, limit: RejectL
     """The error for a run that stops early. The example's line number still counts from its unit's start."""
     example = msgspec.structs.replace(example, line=example.line + (lines_before(unit) if unit else 0))
     if limit.certainly_exceeded(1):
-        return InputError(f"{example.describe()} To skip and log such records, give --max-rejects N or P%.")
+        return InputError(f"{example.describe()} To skip such records, give --max-rejects N or P%.")
     return InputError(f"{example.describe()} That makes {rejected:,} rejected, over --max-rejects {limit.text}.")

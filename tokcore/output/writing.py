@@ -51,7 +51,7 @@ class UnitWriter:
             self._rejects.write(msgspec.json.Encoder().encode_lines(ordered))
         records = block.records
         padded = pc.sum(pc.list_value_length(records[IDS]), min_count=0).as_py()
-        self.counts += block.counts + Counts(written=len(records), padding=padded, classes=_classes(records))
+        self.counts += block.counts + Counts(written=len(records), padding=padded, classes=classes_of(records))
         self._lines += block.lines
         return self._unit is not None and block.last and part == parts
 
@@ -80,7 +80,7 @@ class UnitWriter:
             self._rejects.discard()
 
 
-def _classes(records: pa.RecordBatch) -> dict[str, int] | None:
+def classes_of(records: pa.RecordBatch) -> dict[str, int] | None:
     if LABEL not in records.schema.names or pa.types.is_nested(records[LABEL].type):
         return {}
     counted = pc.value_counts(records[LABEL])

@@ -21,6 +21,7 @@ class TableWriter:
             schema,
             compression="zstd",
             compression_level=1,
+            write_batch_size=1 << 16,
             use_dictionary=[name for name in names if name not in (IDS, LINE)],
             write_statistics=[f.name for f in schema if not pa.types.is_nested(f.type) and f.name != SOURCE],
             column_encoding={LINE: "DELTA_BINARY_PACKED"} if LINE in names else None,

@@ -52,6 +52,8 @@ def _data_rows(rows: Rows, layout: Layout) -> Rows:
     if len(layout.names) > 1 and layout.header:
         alike = (view[rows.starts] == layout.header[0]) & (view[rows.ends - 1] == layout.header[-1])
         suspects |= alike & (rows.ends - rows.starts == len(layout.header))
+    if len(layout.names) == 1:  # With one column, `""` is how a writer tells an empty text from an empty row.
+        suspects &= view[rows.starts] != QUOTE
     cell = rb'(?:""|[ \t]*+)' if layout.delimiter != b"\t" else rb'(?:""| *+)' if layout.quoted else rb" *+"
     empty = re.compile(rb"%b(?:%b%b)*+" % (cell, re.escape(layout.delimiter), cell))
     for row in np.flatnonzero(suspects).tolist():

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING
 from tokcore.errors import plural, printable
 from tokcore.job import Job
 from tokcore_beam.cli.flags import Call, Command
-from tokcore_beam.cli.printing import Row, contents, duration, ledger_rows, print_json, print_rows, short, size
+from tokcore_beam.cli.printing import (
+    Row,
+    contents,
+    duration,
+    ledger_rows,
+    print_json,
+    print_rows,
+    short,
+    size,
+    summary_length_rows,
+)
 from tokcore_beam.cli.progress import runner_for
 
 if TYPE_CHECKING:
@@ -63,7 +73,10 @@ def _print_summary(outcome: "Outcome", seconds: float) -> None:
         title = f"Wrote {output}" if found.pending or found.removed else f"{output} is up to date"
         units = ("units", f"{len(found.pending):,} processed, {found.reused:,} reused, {found.removed:,} removed")
         pace = ("time", duration(seconds) + (f", {size(todo / seconds)}/s" if todo >= 1e6 else ""))
-        print_rows(f"{title}: {contents(manifest)}", [*ledger_rows(outcome.folder, manifest), source, units, pace])
+        rows = ledger_rows(outcome.folder, manifest)
+        if found.pending:
+            rows += summary_length_rows(outcome.folder, manifest)
+        print_rows(f"{title}: {contents(manifest)}", [*rows, source, units, pace])
         return
     doing = f"{len(found.pending):,} to process ({size(todo)})"
     units = ("units", f"{doing}, {found.reused:,} to reuse, {found.removed:,} to remove")

@@ -12,6 +12,7 @@ from tokcore.encoders.tfds.saving import Saved
 from tokcore.encoders.tfds.splitting import Bracketing, Splitter, lowercased, places_in
 from tokcore.encoders.tfds.subword import UNDERSCORE, SubwordTextEncoder
 from tokcore.encoders.tfds.token import TokenTextEncoder
+from tokcore.encoders.tfds.word_table import LONGEST, WordTable
 from tokcore.errors import UsageError
 from tokcore.ragged import Ragged, cut_bytes
 
@@ -65,19 +66,18 @@ class TokenEngine(_Engine):
         super().__init__(encoder)
         self._encoder, self._splitter = encoder, Splitter(encoder.tokenizer)
         self.markers = Markers(pad=0, unknown=range(len(encoder.tokens) + 1, encoder.vocab_size))
-        self._known = pa.array(list(encoder._ids), pa.large_string())
-        # The last entry is for tokens that are not known: their one bucket, or 0 if each needs a closer look.
-        other = self.markers.unknown.start if len(self.markers.unknown) == 1 else 0
-        self._ids = np.array([*encoder._ids.values(), other], np.int32)
+        self._table = WordTable(encoder._ids)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
-        tokens, offsets = self._splitter.split(lowercased(texts) if self._encoder.lowercase else texts)
-        if len(tokens) < len(self._known):  # Arrow would hash the whole vocabulary again.
-            return Ragged(self._look_up(tokens), offsets)
-        ids = self._ids[pc.index_in(tokens, self._known).fill_null(len(self._known)).to_numpy()]
+        tokens = self._splitter.split(lowercased(texts) if self._encoder.lowercase else texts)
+        sizes = tokens.ends - tokens.starts
+        ids = self._table.find(tokens.data, tokens.starts, sizes)
         unsettled = np.flatnonzero(ids == 0)
-        ids[unsettled] = self._look_up(tokens.take(unsettled))
-        return Ragged(ids, offsets)
+        if len(self.markers.unknown) == 1:  # With one bucket, an unknown word needs no hash.
+            ids[unsettled] = self.markers.unknown.start
+            unsettled = unsettled[sizes[unsettled] > LONGEST]
+        ids[unsettled] = self._look_up(tokens.strings(unsettled))
+        return Ragged(ids, tokens.offsets)
 
     def _look_up(self, tokens: pa.Array) -> np.ndarray:
         distinct = tokens.dictionary_encode()
@@ -94,8 +94,8 @@ class SubwordEngine(_Engine):
         self._splitter = Splitter(self._encoder._tokenizer)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
-        tokens, offsets = self._splitter.split(texts)
-        distinct = tokens.dictionary_encode()
+        tokens = self._splitter.split(texts)
+        distinct, offsets = tokens.strings().dictionary_encode(), tokens.offsets
         words, numbers = distinct.dictionary.to_pylist(), distinct.indices.to_numpy()
         space, escape = (distinct.dictionary.index(token).as_py() for token in (" ", UNDERSCORE))
         is_later_space = np.append(numbers == space, False)

@@ -16,8 +16,13 @@ _DROPPED, _WORD, _OTHER, _RESERVED = range(4)
 
 
 class Tokens(NamedTuple):
-    tokens: pa.Array  # Large strings.
+    data: np.ndarray  # Token i is data[starts[i] : ends[i]].
+    starts: np.ndarray
+    ends: np.ndarray
     offsets: np.ndarray  # Divide the tokens among the texts.
+
+    def strings(self, which: np.ndarray | slice = slice(None)) -> pa.Array:
+        return cut_bytes(self.data, self.starts[which], self.ends[which]).view(pa.large_string())
 
 
 def lowercased(texts: pa.Array) -> pa.Array:
@@ -63,7 +68,8 @@ class Splitter:
     def split(self, texts: pa.Array) -> Tokens:
         if not self._bracketing.is_possible:
             lists = pa.array(map(self._tokenizer.tokenize, texts.to_pylist()), pa.large_list(pa.large_string()))
-            return Tokens(lists.flatten(), lists.offsets.to_numpy())
+            flat = Ragged.from_bytes(lists.flatten())
+            return Tokens(flat.values, flat.offsets[:-1], flat.offsets[1:], lists.offsets.to_numpy())
         text, opens, closes = self._bracketing.apply(texts)
         kinds = _is_word(text.values).view(np.uint8)
         if not self._tokenizer.alphanum_only:
@@ -75,8 +81,7 @@ class Splitter:
         is_edge[text.offsets] = True
         is_kept = kinds != _DROPPED
         starts, ends = np.flatnonzero(is_edge[:-1] & is_kept), np.flatnonzero(is_edge[1:] & is_kept) + 1
-        tokens = cut_bytes(text.values, starts, ends).view(pa.large_string())
-        return Tokens(tokens, np.searchsorted(starts, text.offsets))
+        return Tokens(text.values, starts, ends, np.searchsorted(starts, text.offsets))
 
 
 def _is_word(data: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from tokcore import storage
 from tokcore.errors import DatasetError
-from tokcore.manifest import Manifest
+from tokcore.manifest import Manifest, find_manifest
 from tokcore.shards.entry import Shard
 from tokcore.shards.flat import fixed_name
 from tokcore.shards.folder import STAGED, WORK, Folder, is_signed, signed
@@ -40,6 +40,13 @@ def our_files(folder: Folder, published: Manifest | None, listing: Listing) -> l
     vouched = {*claims_in(listing), *(_claim_path(s.path, s.sha256) for s in shards if not is_signed(s.path))}
     names = {path.removeprefix(f"{_CLAIMS}/").rpartition("-")[0] for path in vouched} & listing.keys()
     return [name for name in sorted(names) if _claim_path(name, storage.sha256_of(folder.at(name))) in vouched]
+
+
+def left_by_export(folder: Folder) -> list[str]:
+    """Those of a nanoGPT export that another kind of dataset is about to replace."""
+    if not storage.stat(folder.at(fixed_name("train"))) and not storage.stat(folder.at(fixed_name("val"))):
+        return []
+    return our_files(folder, find_manifest(folder), storage.list_files(folder.root))
 
 
 def require_room(folder: Folder, wanted: Manifest, listing: Listing, ours: list[str]) -> None:
