@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CLUSTERS := .venv-clusters
 FLINK_JAR := build/flink/beam-flink.jar
+ON_TOKENIZERS := $(patsubst %,tests/tokcore/encoders/test_%.py,gpt2 hf labelled models vocab_files)
 PIP := -m pip install --quiet --disable-pip-version-check
 
 .PHONY: install demo test test-clusters test-flink test-dataflow test-portable flink-jar lint bench pin clean
@@ -13,10 +14,10 @@ demo: $(VENV)/installed
 	$(BIN)/tokcore run configs/demo.toml
 	$(BIN)/tokcore inspect out/demo
 
-# The tests of the tokenizers run twice: on tokenizers 1.x, and on the 0.2x that transformers pins.
+# The tests that use the tokenizers library run twice: on 1.x, and on the 0.2x that transformers pins.
 test: $(VENV)/tested $(VENV)/tokenizers-0.2x/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
-	PYTHONPATH=$(CURDIR)/$(VENV)/tokenizers-0.2x $(BIN)/python -m pytest -q tests/tokcore/encoders $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(VENV)/tokenizers-0.2x $(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ON_TOKENIZERS) $(ARGS)
 
 test-dataflow $(CLUSTERS)/installed: export UV_CACHE_DIR := $(CURDIR)/$(CLUSTERS)/cache
 

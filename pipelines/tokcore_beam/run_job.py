@@ -14,7 +14,6 @@ from tokcore import storage
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loading import encoder_for
 from tokcore.encoders.resolving import resolve_tokenizer
-from tokcore.encoders.spec import TokenizerSpec
 from tokcore.encoders.threads import limit_engine_threads
 from tokcore.job import Job, RejectLimit
 from tokcore.manifest import Manifest, find_manifest, read_manifest
@@ -26,9 +25,9 @@ from tokcore.output.planning import (
     require_rejects_within,
     require_same_recipe,
     survey,
+    with_stored_tokenizer,
     write_plan,
 )
-from tokcore.output.publishing import store_tokenizer
 from tokcore.output.recipe import Recipe
 from tokcore.shards.folder import Folder
 from tokcore.sources.finding import Listing, find_files
@@ -38,7 +37,7 @@ from tokcore.units import Unit, plan_units
 from tokcore_beam.runners.choosing import Runner, Work
 from tokcore_beam.runners.local import LocalRunner
 
-_Parts = tuple[Job, Plan, Reading, TokenizerSpec]
+_Parts = tuple[Job, Plan, Reading]
 
 
 @dataclass(frozen=True)
@@ -81,9 +80,9 @@ def run_job(job: Job, runner: Runner) -> Outcome:
         if not found.pending:
             commit(plan)
             return Outcome(folder, inputs, found, read_manifest(folder))
-        tokenizer = store_tokenizer(folder, recipe.tokenizer)[0].spec_in(folder)
+        plan = with_stored_tokenizer(plan)
         work = _work_of(found.pending)._replace(folder=folder, run=run)
-        parts = (msgspec.structs.replace(job, input=()), plan, reading, tokenizer)  # Nothing that grows with the input.
+        parts = (msgspec.structs.replace(job, input=()), plan, reading)  # Nothing that grows with the input.
         if local and local.processes_for(work) > 1:
             local.execute_in_processes(partial(_build_share, parts, _engine_threads(work, local.workers)), work)
             commit(plan)

@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -90,7 +91,9 @@ def test_what_is_staged_is_enough_to_commit_the_dataset(cli, api, gcs, cloud, co
 
     graph = download_staged(gcs, job, tmp_path / "staged")
     assert f"tokenizers=={metadata.version('tokenizers')}\n" in (graph.parent / "requirements.txt").read_text()
+    moved = shutil.move(tokenizer, tmp_path / "away")
     ran = execute(clean_python(tmp_path / "worker", graph.parent), graph)
+    shutil.move(moved, tokenizer)
 
     assert ran["tokcore"].startswith(str(tmp_path / "worker"))
     shards = {name: data for name, data in gcs.files("out").items() if name.startswith(("train/", "val/"))}

@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 
 import pytest
@@ -44,7 +45,7 @@ def assert_same(dataset, local):
     assert not (dataset / "_tokcore/lease.json").exists()
 
 
-def test_a_job_outlives_its_launcher_and_equals_a_local_run(flink, job, corpus, out):
+def test_a_job_outlives_its_launcher_and_equals_a_local_run(flink, job, corpus, tokenizer, out):
     flink.resize(2)
     flink.gate.touch()
     with started([*TOKCORE, *job, "--no-wait", "--json"]) as launcher:
@@ -53,6 +54,7 @@ def test_a_job_outlives_its_launcher_and_equals_a_local_run(flink, job, corpus, 
     assert result["status"] == "submitted" and job_id in result["job"]
     assert "a cluster job" in spawn(*job).stderr
     assert flink.get("jars")["files"] == []
+    shutil.rmtree(tokenizer)
     until(lambda: len(flink.waiting_workers()) == 2, "a worker on each TaskManager")
     flink.open_gate()
     until(lambda: flink.newest_job()["state"] == "FINISHED", "the job's end")

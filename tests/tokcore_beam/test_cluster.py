@@ -59,7 +59,6 @@ def test_a_commit_on_a_new_worker_does_not_miss_the_lease_that_it_gave_up(cli, m
     assert not (tmp_path / "out/_tokcore/lease.json").exists()
 
 
-@pytest.mark.xfail(reason="The plan's recipe still points at the launcher's tokenizer files.")
 def test_workers_need_no_tokenizer_on_the_launchers_disk(cli, monkeypatch, tmp_path):
     tokenizer = shutil.copytree(model(GPT2), tmp_path / "tokenizer")
     monkeypatch.setattr("tokcore_beam.runners.cluster.attach", lambda *_: shutil.rmtree(tokenizer))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from posixpath import basename, dirname
 
 import msgspec
+from msgspec.structs import replace
 
 from tokcore import storage
 from tokcore.errors import DatasetError
@@ -16,7 +17,7 @@ from tokcore.output import lease
 from tokcore.output.committing import assemble
 from tokcore.output.fixed_names import left_by_export
 from tokcore.output.inventory import Inventory
-from tokcore.output.publishing import publish, sweep
+from tokcore.output.publishing import publish, store_tokenizer, sweep
 from tokcore.output.receipts import (
     LOOSE,
     Receipt,
@@ -143,6 +144,13 @@ def write_plan(folder: Folder, run: str, recipe: Recipe, found: Survey, max_reje
     )
 
 
+def with_stored_tokenizer(plan: Plan) -> Plan:
+    """The plan with the dataset's own copy of the tokenizer, so that no worker needs the launcher's disk."""
+    tokenizer = plan.recipe.tokenizer
+    spec = store_tokenizer(plan.folder, tokenizer)[0].spec_in(plan.folder)
+    return replace(plan, recipe=replace(plan.recipe, tokenizer=replace(tokenizer, spec=spec)))
+
+
 def fingerprint(keys: Iterable[str]) -> str:
     digest = hashlib.sha256()
     for key in keys:
@@ -152,6 +160,11 @@ def fingerprint(keys: Iterable[str]) -> str:
 
 def pending_units(plan: Plan) -> Iterator[Unit]:
     return map(msgspec.json.Decoder(Unit).decode, storage.read_lines(plan.folder.at(plan.pending)))
+
+
+def is_finished(plan: Plan, unit: Unit) -> bool:
+    """Whether a pending unit has been done since the plan was made."""
+    return storage.stat(plan.folder.at(loose_path(unit.key(plan.recipe.definition)))) is not None
 
 
 def commit(plan: Plan, fresh: Iterable[bytes] = ()) -> None:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import apache_beam as beam
@@ -56,15 +57,22 @@ class Spread(beam.PTransform):
 
 
 class Gather(beam.PTransform):
-    """Calls `function` once, on one worker, with all the elements, of which there must be at least one."""
+    """Calls `function` once, on one worker, with all the elements. Unless `may_be_empty`, there must be some."""
 
-    def __init__(self, function: Callable[[Iterable[Any]], Any]) -> None:
+    def __init__(self, function: Callable[[Iterable[Any]], Any], may_be_empty: bool = False) -> None:
         super().__init__()
-        self.function = function
+        self.function, self.may_be_empty = function, may_be_empty
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         function = self.function
-        keyed = elements | "Key" >> beam.Map(lambda element: (0, element))
+        keyed = elements | "Key" >> beam.Map(lambda element: (0, [element])).with_output_types(tuple[int, Any])
+        if self.may_be_empty:
+            nothing = (
+                elements.pipeline | beam.Impulse() | beam.Map(lambda _: (0, [])).with_output_types(tuple[int, Any])
+            )
+            keyed = (keyed, nothing) | beam.Flatten()
         # No check: a commit gives up the lease, and its worker would take that for the loss of it.
-        call = _StepFn(lambda group: [function(group[1])], watch_of(elements.pipeline), checks=False)
+        call = _StepFn(
+            lambda group: [function(chain.from_iterable(group[1]))], watch_of(elements.pipeline), checks=False
+        )
         return keyed | beam.GroupByKey() | "Call" >> beam.ParDo(call).with_output_types(Any)

@@ -50,9 +50,7 @@ class WriteShards(beam.PTransform):
             raise UsageError("WriteShards got strings, which have no ids. Put Tokenize before it.")
         write = _WriteWithRecipe(self.folder, self.options, uuid.uuid4().hex, self.limit, 0, watch_of(blocks.pipeline))
         written = blocks | "Write" >> beam.ParDo(write)
-        # So that an empty input reaches the commit too, and is reported.
-        nothing = blocks.pipeline | "Nothing" >> beam.Create([b""], reshuffle=False)
-        return (written, nothing) | beam.Flatten() | "Commit" >> Gather(partial(_commit, self.folder, self.limit))
+        return written | "Commit" >> Gather(partial(_commit, self.folder, self.limit), may_be_empty=True)
 
 
 class WriteUnits(beam.DoFn):
@@ -135,7 +133,7 @@ def _mixed_error() -> UsageError:
 
 
 def _commit(folder: Folder, limit: RejectLimit, elements: Iterable[bytes]) -> str:
-    written = [msgspec.json.decode(each, type=tuple[Recipe, Receipt]) for each in elements if each]
+    written = [msgspec.json.decode(each, type=tuple[Recipe, Receipt]) for each in elements]
     shaping = EncodeOptions.__struct_fields__
     if len({(each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written}) > 1:
         raise _mixed_error()
