@@ -28,6 +28,24 @@ def even_runs(weights: np.ndarray, size: int) -> Iterator[tuple[int, int]]:
     return pairwise([*np.flatnonzero(np.diff(starts, prepend=-1)).tolist(), len(weights)])
 
 
+def marks_before(marks: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """How many of the booleans `marks` are true before each position. Counts 64 at a time."""
+    bits = np.zeros(len(marks) // 64 + 1, "<u8")
+    bits.view(np.uint8)[: -(-len(marks) // 8)] = np.packbits(marks, bitorder="little")
+    word, below = positions >> 6, (np.uint64(1) << (positions & 63).view(np.uint64)) - np.uint64(1)
+    return offsets_of(np.bitwise_count(bits))[word] + np.bitwise_count(bits[word] & below)
+
+
+def find_byte(data: bytes, byte: int) -> np.ndarray:
+    """Every position of `byte`. Where it is rare, as line ends among documents are, memchr beats a scan by NumPy."""
+    positions, at = [], -1
+    while (at := data.find(byte, at + 1)) >= 0:
+        positions.append(at)
+        if len(positions) > 16 + (at >> 9):
+            return np.flatnonzero(np.frombuffer(data, np.uint8) == byte)
+    return np.array(positions, np.int64)
+
+
 def _binary(data: Any, offsets: np.ndarray) -> pa.Array:
     buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
@@ -58,6 +76,14 @@ class Ragged:
     def from_arrays(cls, rows: Sequence[np.ndarray]) -> "Ragged":
         values = np.concatenate(rows, dtype=np.int32, casting="unsafe") if rows else np.zeros(0, np.int32)
         return cls(values, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        """The rows of one part after those of another."""
+        if len(parts) == 1:
+            return parts[0]
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(np.concatenate([part.values for part in parts]), offsets_of(lengths))
 
     @classmethod
     def from_arrow(cls, lists: pa.Array) -> "Ragged":
@@ -113,10 +139,7 @@ class Ragged:
 
     def sums(self, marks: np.ndarray) -> np.ndarray:
         """How many of each row's values are marked."""
-        bits = np.zeros(len(marks) // 64 + 1, "<u8")
-        bits.view(np.uint8)[: -(-len(marks) // 8)] = np.packbits(marks, bitorder="little")
-        word, below = self.offsets >> 6, (np.uint64(1) << (self.offsets & 63).view(np.uint64)) - np.uint64(1)
-        return np.diff(offsets_of(np.bitwise_count(bits))[word] + np.bitwise_count(bits[word] & below))
+        return np.diff(marks_before(marks, self.offsets))
 
     @property
     def _raw(self) -> np.ndarray:
@@ -150,3 +173,11 @@ def join_rows(parts: Iterable[Ragged | np.ndarray]) -> Ragged:
 def leading_ones(ones: np.ndarray, lengths: np.ndarray) -> Ragged:
     """int8 rows of `lengths`, which start with `ones` ones and go on with zeros: an attention mask."""
     return join_rows([Ragged.filled(np.int8(1), ones), Ragged.filled(np.int8(0), lengths - ones)])
+
+
+def slices_of(texts: pa.Array, size: int) -> list[pa.Array]:
+    """Consecutive slices of about `size` bytes. There is always at least one."""
+    offsets = Ragged.from_bytes(texts).offsets
+    cuts = np.searchsorted(offsets, np.linspace(0, offsets[-1], round(offsets[-1] / size) + 1)[1:-1]).tolist()
+    edges = sorted({0, *cuts, len(texts)})
+    return [texts[start:stop] for start, stop in pairwise(edges)] or [texts]

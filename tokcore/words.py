@@ -8,7 +8,7 @@ from tokcore.ragged import Ragged
 
 _WIDE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _SPACE_CODES = {
-    size: np.array([int.from_bytes(c.encode()) for c in _WIDE_SPACES if len(c.encode()) == size]) for size in (2, 3)
+    size: np.sort([int.from_bytes(c.encode()) for c in _WIDE_SPACES if len(c.encode()) == size]) for size in (2, 3)
 }
 _BYTES_A_WORD = 16  # A generous guess, which decides only how much of a record is looked at first.
 
@@ -21,7 +21,9 @@ def _in_word(data: np.ndarray) -> np.ndarray:
     for size, leads in ((2, data == 0xC2), (3, data - np.uint8(0xE1) < 3)):
         at = np.flatnonzero(leads[: max(len(data) - size + 1, 0)])
         codes = sum(data[at + i].astype(np.int32) << 8 * (size - 1 - i) for i in range(size))
-        inside[at[np.isin(codes, _SPACE_CODES[size])][:, None] + np.arange(size)] = False
+        spaces = _SPACE_CODES[size]
+        is_space = spaces.take(np.searchsorted(spaces, codes), mode="clip") == codes
+        inside[at[is_space][:, None] + np.arange(size)] = False
     return inside
 
 
@@ -36,13 +38,22 @@ def _first_bytes(text: Ragged, inside: np.ndarray) -> np.ndarray:
 def count_words(texts: pa.Array, enough: int | None = None) -> np.ndarray:
     """`len(text.split())` of each text. A count of `enough` or more may fall short of the truth, but not below that."""
     text = Ragged.from_bytes(texts)
-    glance = _BYTES_A_WORD * ((enough or 0) + 1)
-    if enough is None or len(text.values) < 4 * glance * len(text):
-        return text.sums(_first_bytes(text, _in_word(text.values)))
-    # The start of a long record mostly settles it. The cut may split a space and so invent one word.
-    counts = count_words(text.head(np.minimum(text.lengths, glance)).to_bytes())
+    return _count_all(text) if enough is None else _count_enough(text, enough, _BYTES_A_WORD * (enough + 1))
+
+
+def _count_all(text: Ragged) -> np.ndarray:
+    return text.sums(_first_bytes(text, _in_word(text.values)))
+
+
+def _count_enough(text: Ragged, enough: int, glance: int) -> np.ndarray:
+    """The first `glance` bytes of a long record mostly settle it."""
+    if len(text.values) <= 3 * glance * len(text):
+        return _count_all(text)
+    counts = _count_all(text.head(np.minimum(text.lengths, glance)))
+    # The cut may split a space, and so invent one word.
     unsure = np.flatnonzero((counts <= enough) & (text.lengths > glance))
-    counts[unsure] = count_words(texts.take(unsure))
+    if len(unsure):
+        counts[unsure] = _count_enough(text.spans(text.offsets[unsure], text.offsets[unsure + 1]), enough, 6 * glance)
     return counts
 
 

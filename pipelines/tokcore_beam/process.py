@@ -26,6 +26,7 @@ def take_over() -> None:
     global _is_ours  # noqa: PLW0603
     _is_ours = True
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and nothing here multiplies matrices.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # One allocator reuses what the other would hoard.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

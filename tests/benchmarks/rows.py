@@ -159,10 +159,11 @@ def workers(bench):
 
 
 def memory(bench):
-    large, small = gpt2_job(bench.inputs.docs_over(10), ids=None, once=True), gpt2_job(bench.inputs.docs)
-    bench.race(large, small)
-    ratio = f"{large.megabytes / small.megabytes:.2f}x"
-    yield "peak memory at 2 GB", f"{large.megabytes:,.0f} MB", f"at 214 MB: {small.megabytes:,.0f} MB", ratio
+    for name, job in (("GPT-2", gpt2_job), ("the byte tokenizer", tokcore)):
+        large, small = job(bench.inputs.docs_over(10), ids=None, once=True), job(bench.inputs.docs)
+        bench.race(large, small)
+        figures = f"{large.megabytes:,.0f} MB", f"at 214 MB: {small.megabytes:,.0f} MB"
+        yield f"peak memory at 2 GB, {name}", *figures, f"{large.megabytes / small.megabytes:.2f}x"
 
 
 def compression(bench):

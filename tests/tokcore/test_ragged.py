@@ -1,8 +1,9 @@
 import numpy as np
+import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokcore.ragged import Ragged, join_rows
+from tokcore.ragged import Ragged, find_byte, join_rows, slices_of
 
 rows = st.lists(st.lists(st.integers(0, 2**31 - 1), max_size=6), max_size=8)
 
@@ -27,3 +28,14 @@ def test_joining_a_slice_equals_adding_lists(lists):
 def test_sums(lists):
     ragged = Ragged.from_lists(lists)
     assert ragged.sums(ragged.values == 1).tolist() == list(map(sum, lists))
+
+
+@given(st.lists(st.sampled_from([b"\n", b"\n" * 30, b"x" * 2000])).map(b"".join))
+def test_finding_a_byte_whether_it_is_rare_or_common(data):
+    assert find_byte(data, 10).tolist() == [at for at, byte in enumerate(data) if byte == 10]
+
+
+@given(st.lists(st.text(max_size=30)), st.integers(1, 60))
+def test_slices_stack_up_to_the_whole(texts, size):
+    parts = [Ragged.from_bytes(part) for part in slices_of(pa.array(texts, pa.string()), size)]
+    assert Ragged.stacked(parts).to_bytes().to_pylist() == [text.encode() for text in texts]

@@ -85,3 +85,21 @@ def test_the_flex_template_offers_every_option_of_a_job():
 def test_the_image_has_the_pinned_beam():
     pins = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().split())
     assert f"ARG BEAM_VERSION={pins['apache-beam']}\n" in (ROOT / "configs/dataflow/Dockerfile").read_text()
+
+
+def test_a_retry_skips_finished_units_and_still_commits(cli, monkeypatch):
+    """The job's first attempt finishes its only unit, and is lost before the commit."""
+    from tokcore_beam import run_pipeline
+    from tokcore_beam.runners.local import _run_pipeline
+    from tokcore_beam.watch import Watch
+
+    build = run_pipeline.build
+
+    def after_a_first_attempt(pipeline, *parts):
+        _run_pipeline(lambda first: run_pipeline.write_units(first, *parts), [], Watch("first", lanes=1))
+        write("a.txt", "reading this would fail")
+        build(pipeline, *parts)
+
+    monkeypatch.setattr(run_pipeline, "build", after_a_first_attempt)
+    cli("run", "--input", write("a.txt", "x\ny"), "--output", "out", *AS_CLUSTER)
+    assert texts_in("out") == ["x", "y"]

@@ -10,8 +10,12 @@ from tokcore.blocks import TEXT, block_of_strings
 from tokcore.encoders.engine import Engine
 from tokcore.encoders.framing import Framed, Framing
 from tokcore.encoders.spec import TokenizerSpec
+from tokcore.encoders.threads import engine_threads
 from tokcore.errors import UsageError
 from tokcore.job import EncodeOptions
+from tokcore.ragged import Ragged, slices_of
+
+_BYTES_A_THREAD = 1 << 18  # In one call to an engine, which takes many times a text's size while it works.
 
 
 class Encoder(Protocol):
@@ -49,8 +53,12 @@ class FramedEncoder:
         return self.engine.vocab_size
 
     def frame(self, texts: pa.Array, pairs: pa.Array | None = None) -> Framed:
-        bare = self.engine.encode_bare(texts)
-        return self.framing.single(bare) if pairs is None else self.framing.pair(bare, self.engine.encode_bare(pairs))
+        bare = self._bare(texts)
+        return self.framing.single(bare) if pairs is None else self.framing.pair(bare, self._bare(pairs))
+
+    def _bare(self, texts: pa.Array) -> Ragged:
+        parts = slices_of(texts, _BYTES_A_THREAD * engine_threads())
+        return Ragged.stacked([self.engine.encode_bare(part) for part in parts])
 
     def encode(self, text: str) -> list[Any]:
         return self.frame(as_strings([text])).ids.values.tolist()

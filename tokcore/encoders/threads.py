@@ -14,6 +14,6 @@ def limit_engine_threads(count: int) -> None:
 
 
 def engine_threads() -> int:
-    """The limit, for an engine that is told at each call. -1 is a thread a core."""
+    """The limit, or else a thread a core."""
     limit = os.environ.get("RAYON_NUM_THREADS", "")
-    return int(limit) if limit.isdecimal() and int(limit) else -1
+    return int(limit) if limit.isdecimal() and int(limit) else os.cpu_count() or 1

@@ -73,7 +73,8 @@ class UnitWriter:
         save_receipt(self._folder, receipt)
         return receipt
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        """Deletes whatever was not finished."""
         for series in self._series.values():
             series.abandon()
         if self._rejects:

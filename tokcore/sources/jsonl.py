@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from tokcore.counts import Reject
+from tokcore.ragged import marks_before
 from tokcore.sources.batch import Batch
 from tokcore.sources.fields import Field, Fields
 from tokcore.sources.json_records import parse_record
@@ -92,11 +93,12 @@ def _refuses_lone_surrogates() -> bool:
 
 
 def _passes_a_limit(lines: Lines) -> bool:
-    suspects = lines.ends - lines.starts > 2 * MAX_DEPTH
-    if suspects.any() and len(lines.data) <= _COUNTED_BYTES:
+    sizes = lines.ends - lines.starts
+    suspects = sizes > 2 * MAX_DEPTH
+    if suspects.any() and sizes.max() <= _COUNTED_BYTES:
         folded = np.frombuffer(lines.data, np.uint8) | 0x20  # Makes [ a {.
-        openers = np.flatnonzero(np.equal(folded, ord("{"), out=folded.view(bool)))
-        suspects = np.diff(np.searchsorted(openers, lines.ends), prepend=0) > MAX_DEPTH
+        is_opener = np.equal(folded, ord("{"), out=folded.view(bool))
+        suspects = np.diff(marks_before(is_opener, lines.ends), prepend=0) > MAX_DEPTH
     return any(passed_limit(lines.line(row)) for row in np.flatnonzero(suspects).tolist())
 
 

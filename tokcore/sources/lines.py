@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tokcore.blocks import BLOCK_BYTES
 from tokcore.counts import Reject, reject
-from tokcore.ragged import cut_bytes
+from tokcore.ragged import cut_bytes, find_byte
 from tokcore.sources.chunks import Source
 
 _LINE_END = re.compile(rb"\r\n?|\n")
@@ -90,7 +90,7 @@ def split_lines(chunks: Iterable[bytes], max_bytes: int, number: int = 1) -> Ite
             number, held, start = number + 1, [], first_end + 1
         if start < cut:
             data = b"".join([*held, memoryview(chunk)[start:cut]])
-            lines = Lines(data, np.flatnonzero(np.frombuffer(data, np.uint8) == 10), number)
+            lines = Lines(data, find_byte(data, ord("\n")), number)
             held, number = [], number + len(lines.ends)
             yield from _within_limit(lines, max_bytes)
         held, held_bytes = [chunk[cut:]], len(chunk) - cut

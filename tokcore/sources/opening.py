@@ -18,6 +18,8 @@ from tokcore.sources.jsonl import read_jsonl
 from tokcore.sources.lines import count_lines, line_start
 from tokcore.units import InputFile
 
+_JSON_SCALE = 3  # JSON's records are mostly long, and then the fixed cost of a block is what holds the GIL.
+
 
 def read_file(
     file: InputFile, span: range, options: ReadOptions, fields: Fields, size: int
@@ -74,6 +76,7 @@ def _batches(
         )
     kind = options.records if kind == "text" else kind
     if not compression and kind in ("line", "paragraph", "jsonl") and can_start_at_any_line(encoding):
+        size *= _JSON_SCALE if kind == "jsonl" else 1
         yield from _read_span(source, span, kind, encoding, mark, fields, max_bytes, size)
     elif not span.start:
         chunks = to_utf8(skip(raw, mark), encoding)

@@ -1,6 +1,8 @@
+import contextlib
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
@@ -62,6 +64,7 @@ class WriteUnits(beam.DoFn):
         self.folder, self.options, self.definition = folder, options, definition
         self.limit, self.rejected_already, self.watch = limit, rejected, watch
         self.writers: dict[Unit | None, UnitWriter] = {}
+        self.finishing: Future[Receipt] | None = None
 
     def start_bundle(self) -> None:
         self.teardown()
@@ -79,7 +82,7 @@ class WriteUnits(beam.DoFn):
                 self._stop_if_over_limit(writer, block)
             self.watch.board.advance(block.input_bytes)
             if last:
-                yield self._finish(block.unit)
+                yield from self._finish(block.unit)
 
     def _stop_if_over_limit(self, writer: UnitWriter, block: Block) -> None:
         rejected = self.rejected_already + self.watch.board.tally_rejects(writer.key, writer.counts.total_rejected)
@@ -87,11 +90,25 @@ class WriteUnits(beam.DoFn):
             first = min(block.rejects, key=lambda each: (each.file, each.line))
             raise stopped_by(first, block.unit, rejected, self.limit)
 
-    def _finish(self, unit: Unit | None) -> bytes:
-        receipt = self.writers[unit].finish()
-        del self.writers[unit]
-        count(Counts(written=receipt.counts.written, tokens=receipt.counts.tokens, padding=receipt.counts.padding))
-        return self.encode(receipt)
+    def _finish(self, unit: Unit | None) -> Iterator[bytes]:
+        """A unit's files are synced or uploaded on another thread, while this one goes on with the next unit."""
+        yield from self._collect()
+        writer = self.writers.pop(unit)
+
+        def finish() -> Receipt:
+            with self.watch.reporting(), contextlib.closing(writer):
+                return writer.finish()
+
+        pool = ThreadPoolExecutor(1)
+        self.finishing = pool.submit(finish)
+        pool.shutdown(wait=False)
+
+    def _collect(self) -> Iterator[bytes]:
+        if finishing := self.finishing:
+            self.finishing = None
+            receipt = finishing.result()
+            count(Counts(written=receipt.counts.written, tokens=receipt.counts.tokens, padding=receipt.counts.padding))
+            yield self.encode(receipt)
 
     def note(self, block: Block) -> None:
         pass
@@ -104,11 +121,15 @@ class WriteUnits(beam.DoFn):
             for unit, writer in list(self.writers.items()):
                 if unit:
                     raise writer.gap_error()
-                yield GlobalWindows.windowed_value(self._finish(unit))
+                yield from map(GlobalWindows.windowed_value, self._finish(unit))
+            yield from map(GlobalWindows.windowed_value, self._collect())
 
     def teardown(self) -> None:
+        if self.finishing:
+            wait([self.finishing])
+            self.finishing = None
         while self.writers:
-            self.writers.popitem()[1].abandon()
+            self.writers.popitem()[1].close()
 
 
 class _WriteWithRecipe(WriteUnits):
