@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -29,6 +30,12 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
 )
+
+
+def pytest_collection_finish():
+    """Beam leaves so many objects behind that collecting them over and over would take much of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 <?xml version="1.0" encoding="UTF-8"?>
 <!-- Packs Beam's Flink runner into one jar, for a Maven mirror that lacks Beam's ready-made job server. -->
-<project xmlns="http://maven.apache.org/POM/4.0.0">
+<project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>tokcore</groupId>
   <artifactId>beam-flink</artifactId>

@@ -37,11 +37,9 @@ def model(name):
     return subprocess.check_output([sys.executable, "-c", code], text=True, stderr=subprocess.DEVNULL).strip()
 
 
-@cache
 def tokcore(source, *flags, workers=2, **how):
-    """Cached, so that rows which share a job share its timings."""
     command = [sys.executable, "-m", "tokcore_beam", "run", "--input", source, "--output", OUT, "--workers", workers]
-    return Contender(f"tokcore on {source.name}", [*command, *flags], **how)
+    return Contender(f"tokcore on {source.name}, {workers} workers", [*command, *flags], **how)
 
 
 def gpt2_job(source, **how):
@@ -168,9 +166,11 @@ def memory(bench):
 
 def compression(bench):
     plain = gpt2_job(bench.inputs.docs)
-    for codec, suffix in (("gzip", ".gz"), ("zstd", ".zst")):
-        packed = gpt2_job(bench.inputs.compressed(codec, suffix))
-        bench.race(packed, plain)
+    jobs = {
+        codec: gpt2_job(bench.inputs.compressed(codec, f".{end}")) for codec, end in (("gzip", "gz"), ("zstd", "zst"))
+    }
+    bench.race(plain, *jobs.values())
+    for codec, packed in jobs.items():
         require_same_tokens(packed, plain)
         ratio = f"{packed.seconds / plain.seconds:.2f}x its time"
         yield f"the corpus once, in {codec}", f"{packed.seconds:.1f} s", f"plain: {plain.seconds:.1f} s", ratio

@@ -1,12 +1,12 @@
 import gzip
-import itertools
 import sys
 import time
+from urllib.parse import unquote
 
 import fsspec
 import pytest
 
-from tests.support import GPT2, files_in, ids_in, model, sentences, texts_in, write, write_lines
+from tests.support import GPT2, files_in, ids_in, model, sentences, spawn, texts_in, write, write_lines
 from tokcore.output import lease
 from tokcore.shards.folder import Folder
 
@@ -51,10 +51,16 @@ def test_globs_and_a_remote_tokenizer(cli, store):
 
 
 def test_transient_errors_are_ridden_out(cli, store, small_units):
-    texts, numbers = fill(store, 3), itertools.count(1)
-    store.fault = lambda *_: 503 if next(numbers) % 19 == 0 else None
+    texts = fill(store, 3)
+    failed = set()
+
+    def fail_each_kind_once(method, target, body):
+        kind = (method, "/in/" in unquote(target), "prefix=" in target, b".bin" in target.encode() + body)
+        return None if kind in failed else failed.add(kind) or 503
+
+    store.fault = fail_each_kind_once
     cli("run", "--input", f"{store.url}/in", "--output", f"{store.url}/out")
-    assert next(numbers) > 40
+    assert len(failed) >= 6
     assert texts_in(f"{store.url}/out") == texts
 
 
@@ -115,3 +121,10 @@ def test_the_hub_as_input(cli):
     assert cli(*run).json["counts"]["written"] == 30522
     assert texts_in("out")[101:103] == ["[CLS]", "[SEP]"]
     assert cli(*run).json["units"]["processed"] == 0
+
+
+def test_the_real_program_which_leaves_out_beams_connectors(store, tmp_path):
+    source = store.put("in/a.txt", "one\ntwo")
+    done = spawn("run", "--input", source, "--output", f"{store.url}/out", "--quiet", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert texts_in(f"{store.url}/out") == ["one", "two"]

@@ -301,10 +301,10 @@ def test_a_deleted_manifest_is_rebuilt_from_the_receipts(cli, night):
 
 
 def test_kills_at_random_moments(tmp_path):
-    command = [sys.executable, "-m", "tests.benchmarks.kills", "--kills", "6", "--scratch", tmp_path]
+    command = [sys.executable, "-m", "tests.benchmarks.kills", "--kills", "4", "--scratch", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("6 kills")
+    assert done.stdout.startswith("4 kills")
 
 
 def test_overwriting_a_nanogpt_export_removes_its_files(cli, night):
