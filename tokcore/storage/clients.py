@@ -26,7 +26,9 @@ def filesystem(url: str, **settings: dict[str, Any]) -> Any:
     scheme, service = url.partition("://")[0], service_of(url)
     if service == "s3":
         # botocore would keep only 10 connections, and a process can have several threads that each want many.
-        settings = {"config_kwargs": {"max_pool_connections": 4 * CONCURRENT_REQUESTS}, **settings}
+        # It would also spell out its long user agent anew for each request.
+        config = {"max_pool_connections": 4 * CONCURRENT_REQUESTS, "user_agent": "tokcore"}
+        settings = {"config_kwargs": config, **settings}
     try:
         kind = fsspec.get_filesystem_class(scheme)
         theirs = fsspec.config.apply_config(kind, {})

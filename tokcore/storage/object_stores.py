@@ -64,19 +64,18 @@ def fetch_from_s3(url: str, start: int, stop: int) -> tuple[bytes, str | None]:
     bucket, key, version = store.split_path(url)
     wanted = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **store.req_kw}
 
-    async def read(body: Any) -> bytes:
-        with contextlib.closing(body):
-            return await body.read()
+    async def fetch(attempts: int) -> tuple[bytes, str | None]:
+        # fsspec gives a method's asynchronous form a leading underscore. One trip to its thread is cheaper than two.
+        answer = await store._call_s3("get_object", **wanted, **({"VersionId": version} if version else {}))
+        try:
+            with contextlib.closing(answer["Body"]):
+                return await answer["Body"].read(), answer.get("ETag")
+        except Exception:  # The client repeats a request, but not an answer that breaks off.
+            if attempts == 1:
+                raise
+        return await fetch(attempts - 1)
 
-    def get() -> Any:
-        return store.call_s3("get_object", **wanted, **({"VersionId": version} if version else {}))
-
-    for _ in range(_BODY_ATTEMPTS - 1):
-        answer = get()
-        with contextlib.suppress(Exception):  # The client repeats a request, but not an answer that breaks off.
-            return sync(store.loop, read, answer["Body"]), answer.get("ETag")
-    answer = get()
-    return sync(store.loop, read, answer["Body"]), answer.get("ETag")
+    return sync(store.loop, fetch, _BODY_ATTEMPTS)
 
 
 def fetch_from_gcs(url: str, start: int, stop: int) -> tuple[bytes, str | None]:
