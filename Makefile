@@ -9,6 +9,9 @@ ON_TOKENIZERS := $(patsubst %,tests/tokcore/encoders/%.py,test_gpt2 test_hf test
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 PIP := -m pip install --quiet --disable-pip-version-check
 
+# Many container images set this. Each process that a test starts would then compile Beam anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-slow test-judged test-clusters test-flink test-dataflow test-portable test-trainers flink-jar lint bench pin clean
 
 install: $(VENV)/installed
@@ -69,18 +72,21 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(PIP) -c constraints.txt -e .
 	touch $@
 
-$(VENV)/tested: $(VENV)/installed tests/requirements.txt
-	$(BIN)/python $(PIP) -c constraints.txt -e '.[fasttext,gcs,language,s3]' -r tests/requirements.txt
-	touch $@
+# The tests' environments are filled by uv, which is quicker than pip by minutes.
+$(VENV)/tested: pyproject.toml constraints.txt tests/requirements.txt | $(BIN)/python
+	$(BIN)/python $(PIP) -c constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(VENV) -c constraints.txt \
+		-e '.[fasttext,gcs,language,s3]' -r tests/requirements.txt
+	touch $(VENV)/installed $@
 
 $(VENV)/tokenizers-0.2x/installed: tests/judges.txt | $(BIN)/python
 	$(BIN)/python $(PIP) --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 
-# With uv, which is quicker than pip by minutes here, and whose cache lets a test build a worker's environment offline.
+# uv's cache lets a test build a worker's environment offline.
 $(CLUSTERS)/installed: pyproject.toml constraints.txt tests/clusters/requirements.txt tests/clusters/constraints.txt
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python $(PIP) -c tests/clusters/constraints.txt uv
+	$(@D)/bin/python $(PIP) -c constraints.txt uv
 	$(@D)/bin/uv pip install --quiet --python $(@D) -c constraints.txt -c tests/clusters/constraints.txt \
 		-e '.[dataflow]' -r tests/clusters/requirements.txt
 	touch $@
@@ -88,7 +94,7 @@ $(CLUSTERS)/installed: pyproject.toml constraints.txt tests/clusters/requirement
 # Without constraints.txt, since transformers needs the older tokenizers. megatron-core's dependencies need a GPU.
 $(TRAINERS)/installed: pyproject.toml tests/trainers/requirements.txt tests/judges.txt
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python $(PIP) -c tests/clusters/constraints.txt uv
+	$(@D)/bin/python $(PIP) -c constraints.txt uv
 	$(@D)/bin/uv pip install --quiet --python $(@D) -e . -r tests/trainers/requirements.txt
 	$(@D)/bin/uv pip install --quiet --python $(@D) --no-deps megatron-core==0.16.1
 	touch $@
