@@ -23,7 +23,7 @@ def split_lines(texts: Texts) -> Spans:
 def split_at_newlines(whole: Spans, at_least: int) -> Spans:
     """As `re.split` does at runs of so many newlines. `whole` has one span a text."""
     texts = whole.texts
-    starts, ends = _runs(texts, np.flatnonzero(texts.data == ord("\n")), True)
+    starts, ends = _runs(texts, texts.newlines, True)
     rows = np.repeat(np.arange(len(texts)), np.diff(np.searchsorted(starts, texts.offsets)))
     wanted = (ends - starts >= at_least) & (starts >= whole.starts[rows]) & (ends <= whole.ends[rows])
     return _between(whole, starts[wanted], ends[wanted])

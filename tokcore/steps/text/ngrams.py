@@ -17,6 +17,7 @@ _BITS = 31
 _PRIME = 2**_BITS - 1
 _SLOTS_A_WORD = 8  # A sparse table seldom makes a search go on, which the processor could not foresee.
 _MOST_SPARE_SLOTS = 1 << 20
+_HEAPS = 256
 _STRETCH = 32  # So many bytes are added up before the sum is reduced.
 
 
@@ -35,17 +36,15 @@ class NGrams:
         wanted = np.minimum(_SLOTS_A_WORD * counts, 3 * counts // 2 + _MOST_SPARE_SLOTS)
         self._masks = (1 << np.frexp(wanted)[1].astype(np.int64)) - 1  # Each text uses a power of two of the slots.
         self._n, self._spaced, self._grams = 0, True, self._hashes
-        self._most = counts.copy()  # No n-gram comes more often than the commonest shorter one.
 
     def commonest(self, n: int, harmless: Array) -> Array:
         """For each text, its commonest n-gram's characters, with spaces, times its count. The first seen wins ties.
 
         It may be 0 where it is sure to be less than `harmless`.
         """
-        if n < self._n or not self._spaced:
-            self._most = np.diff(self._offsets)
         found, counts = np.zeros(len(self._masks), np.int64), np.zeros(len(self._hashes), np.int32)
-        _commonest(self._search(n, spaced=True), self._offsets, self._masks, n, harmless, self._most, counts, found)
+        heaps = np.empty(_HEAPS, np.int64)
+        _commonest(self._search(n, spaced=True), self._offsets, self._masks, n, harmless, heaps, counts, found)
         return found
 
     def repeated(self, n: int) -> Array:
@@ -132,11 +131,16 @@ def _characters(search: tuple[Array, ...], word: int, n: int) -> int:
 
 
 @inlined
-def _longest(edges: Array, first: int, end: int, n: int) -> int:
-    size = 0
+def _largest_heap(search: tuple[Array, ...], first: int, end: int, n: int, heaps: Array) -> int:
+    """Heaps up the n-grams' sizes by their hashes. Equal ones meet, so none takes up more than the largest heap."""
+    edges, grams, largest = search[1], search[2], 0
+    for heap in range(_HEAPS):
+        heaps[heap] = 0
     for word in range(first, end - n + 1):
-        size = max(size, edges[u(word + n)] - edges[u(word)])
-    return size
+        heaps[grams[u(word)] & _HEAPS - 1] += edges[u(word + n)] - edges[u(word)] + n - 1
+    for heap in range(_HEAPS):
+        largest = max(largest, heaps[heap])
+    return largest
 
 
 @kernel
@@ -146,13 +150,13 @@ def _commonest(
     masks: Array,
     n: int,
     harmless: Array,
-    mosts: Array,
+    heaps: Array,
     counts: Array,
     found: Array,
 ) -> None:
     for row in range(len(found)):
         first, end, mask = offsets[row], offsets[row + 1], masks[row]
-        if mosts[row] * (_longest(search[1], first, end, n) + n - 1) < harmless[row]:
+        if _largest_heap(search, first, end, n, heaps) < harmless[row]:
             continue
         best, most = first, 0
         for word in range(first, end - n + 1):
@@ -160,7 +164,6 @@ def _commonest(
             counts[u(seen)] = count = counts[u(seen)] + 1
             if count > most or (count == most and seen < best):
                 best, most = seen, count
-        mosts[row] = most
         if most:
             found[row] = most * (_characters(search, best, n) + n - 1)
 

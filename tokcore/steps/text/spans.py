@@ -32,6 +32,10 @@ class Texts:
         first = self.data[self._wide_starts]
         return offsets_of(1 + (first >= 0xE0) + (first >= 0xF0))
 
+    @cached_property
+    def newlines(self) -> np.ndarray:
+        return np.flatnonzero(self.data == ord("\n"))
+
     def count(self, part: str) -> np.ndarray:
         """As `str.count` does. Where the first byte is rare, this is several times quicker than Arrow's."""
         sought, counts = np.frombuffer(part.encode(), np.uint8), np.zeros(len(self), np.int64)

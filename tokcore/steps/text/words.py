@@ -44,10 +44,8 @@ def words_of(strings: pa.Array) -> Spans:
     cuts = np.zeros(len(texts.data) + 1, bool)
     find_cuts(texts.data, texts.kinds, texts.offsets, tables(), cuts)
     cuts[texts.offsets] = True
-    starts, ends = (
-        np.empty(len(cuts), np.int64),
-        np.empty(len(cuts), np.int64),
-    )  # Memory that is not used costs nothing.
+    # Memory that is not used costs nothing.
+    starts, ends = np.empty(len(cuts), np.int64), np.empty(len(cuts), np.int64)
     count = _edges(texts.kinds, cuts, starts, ends)
     return Spans(texts, starts[:count], ends[:count], np.searchsorted(starts[:count], texts.offsets))
 
