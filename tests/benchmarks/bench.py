@@ -1,6 +1,7 @@
 """The benchmark: `make bench`, or `make bench ARGS="--rows datatrove --repeats 5"`."""
 
 import argparse
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ def main():
     if not (options.corpus / "docs/code-00001-of-00002.jsonl").exists():
         subprocess.run([sys.executable, HERE / "make_corpus.py", options.corpus], check=True)
     options.scratch.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(options.scratch / "out", ignore_errors=True)  # An interrupted benchmark leaves it behind.
     bench = Bench(options.peers, options.corpus.resolve(), options.scratch.resolve(), options.repeats)
     print("| work | tokcore | beside | result |\n| --- | --- | --- | --- |", flush=True)
     for name in options.rows:
