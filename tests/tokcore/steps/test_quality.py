@@ -1,5 +1,6 @@
 """What holds for the quality filters whatever their rules are. tests/judged compares the rules with datatrove's."""
 
+import gc
 import re
 import sys
 import unicodedata
@@ -45,6 +46,20 @@ def test_sentences_are_counted_as_spacy_counts_them():
 @given(st.text() | st.text("a1.'’s-@:/ (é🙂"))
 def test_the_words_hold_all_but_the_spaces(text):
     assert "".join(split_words(text)) == "".join(text.split())
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_a_block_is_freed_without_the_garbage_collector(name):
+    """Arrays never set the collector off, so blocks in a reference cycle would pile up for the whole job."""
+    texts = pages(20)
+    verdicts(texts, name)  # Compiling leaves cycles of its own.
+    gc.collect()
+    gc.disable()
+    try:
+        verdicts(texts, name)
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
 
 
 def test_the_table_of_characters_is_unicodes():

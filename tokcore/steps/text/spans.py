@@ -42,8 +42,9 @@ class Texts:
         _count(self.data, self.offsets, sought, np.flatnonzero(self.data == sought[0]), counts)
         return counts
 
-    @cached_property
+    @property
     def whole(self) -> "Spans":
+        """Not cached: that would be a reference cycle, which keeps the block in memory."""
         return Spans(self, self.offsets[:-1], self.offsets[1:], np.arange(len(self) + 1))
 
 
