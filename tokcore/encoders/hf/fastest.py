@@ -20,9 +20,8 @@ _WORTH_ACCELERATING = 1 << 15  # Loading fastokens takes longer than encoding a 
 _WORTH_A_CALL = 1 << 12  # So does a pass through all of a kernel's stages.
 _BYTES_A_THREAD = 1 << 18  # For a library, which takes many times a text's size while it works.
 _WORTH_JOINING = 400  # In a text, at most.
-# Bytes in a job. With GPT-2's pattern the kernel is slower to start than fastokens, and a tenth slower on English.
-# But it is twice as fast on a mix of other languages, and makes no Python strings.
-BEYOND_FASTOKENS = 512 << 20
+# Bytes in a job. With GPT-2's pattern the kernel is slower to start than fastokens, and has caught up by here.
+BEYOND_FASTOKENS = 256 << 20
 _TOO_LITTLE = "there was too little text to repay a faster engine"
 
 
