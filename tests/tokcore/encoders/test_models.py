@@ -9,6 +9,8 @@ from tests.support import BERT, ids_in, model, reference, sentences, vectors, wr
 from tokcore import load_tokenizer
 from tokcore.encoders.hf.joining import SEPARATOR
 
+pytestmark = pytest.mark.slow
+
 MODELS = [
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
