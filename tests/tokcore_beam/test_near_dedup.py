@@ -77,6 +77,7 @@ def test_a_crowd_of_copies_leaves_the_first_and_a_warning(cli, monkeypatch):
     assert "crowd lost over half of its 600 documents: 599 dropped as near_duplicate" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", ["bytes", GPT2, BERT, "FacebookAI/xlm-roberta-base", "spiece.model"])
 def test_case_punctuation_and_wrapping_hide_no_copy(cli, tokenizer):
     text, rng = "Café für die Straße " + pages(1, 20)[0], random.Random(0)

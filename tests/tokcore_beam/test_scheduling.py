@@ -69,6 +69,7 @@ def test_another_file_of_the_same_name_size_and_time_is_not_mistaken_for_the_old
         assert texts_in("out") == [folder]
 
 
+@pytest.mark.slow
 def test_with_nothing_to_do_beam_is_not_imported_and_the_manifest_is_untouched(cli):
     write("in/a.txt", "some text")
     assert imports_beam(*RUN)

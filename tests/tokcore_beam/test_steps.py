@@ -320,6 +320,7 @@ def test_a_step_imports_pandas_and_is_heard_without_spoiling_the_result():
     assert texts_in("out") == ["X" * 2**20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0.05, 1000])
 def test_sigterm_ends_a_slow_step_and_frees_the_folder(seconds):
     write("slow.py", f"import time\ndef wait(text):\n    print('begun', flush=True)\n    time.sleep({seconds})")

@@ -33,6 +33,7 @@ parts = st.sampled_from(["'s", "'LL", " ", "  ", "\n", "\t", "\x1c", "\x85", "th
 texts = st.lists(parts | st.text(st.characters(exclude_categories=["Cn", "Cs"]), max_size=4), max_size=12).map("".join)
 
 
+@pytest.mark.slow
 @given(texts)
 def test_the_readable_class_equals_both_engines_and_is_lossless(text):
     ids, engine = gpt2(GPT2Tokenizer).encode(text), load_tokenizer(model(GPT2)).engine

@@ -77,6 +77,7 @@ def test_a_cached_model_loads_offline(monkeypatch):
         load_tokenizer("nobody/nothing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "token", "number"),
     [(GPT2, "<|endoftext|>", 50256), (BERT, "[SEP]", 102), (T5, "</s>", 1), (XLMR, "</s>", 2)],

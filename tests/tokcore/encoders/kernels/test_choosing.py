@@ -43,6 +43,7 @@ def spoil(monkeypatch, number):
     monkeypatch.setattr(WordPiece, "encode", wrong)
 
 
+@pytest.mark.slow
 def test_the_kernel_takes_over_after_enough_text_and_no_id_changes():
     encoder, texts, expected = load_tokenizer(model(BERT)), TEXTS[:700], reference(BERT)
     before = encoder.encode_batch(texts).to_pylist()
