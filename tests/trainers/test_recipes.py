@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -90,9 +91,10 @@ def test_a_data_loader_and_the_default_collator_take_any_dataset_with_labels(cli
 
 @pytest.fixture
 def indexed_dataset(monkeypatch):
-    """megatron.core's own __init__ needs a GPU's libraries, so it is not run."""
+    """Only the reader is loaded. The rest of megatron.core needs a GPU's libraries and an older torch."""
     for name in ("megatron.core", "megatron.core.datasets"):
         monkeypatch.setitem(sys.modules, name, module_from_spec(find_spec(name)))
+    monkeypatch.setitem(sys.modules, "megatron.core.utils", SimpleNamespace(log_single_rank=lambda *_: None))
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     return IndexedDataset
@@ -109,5 +111,6 @@ def test_megatron_reads_every_document_by_the_manuals_flags(cli, monkeypatch, in
         assert [int(weight) for weight in words[::2]] == [
             Path(f"{prefix}.bin").stat().st_size for prefix in words[1::2]
         ]
-        documents = [each.tolist() for prefix in words[1::2] for each in indexed_dataset(prefix)[:]]
+        readers = list(map(indexed_dataset, words[1::2]))  # One that is freed unmaps the arrays that it gave.
+        documents = [each.tolist() for reader in readers for each in reader[:]]
         assert len(words) > 2 and documents == ids_in(source)
