@@ -47,6 +47,15 @@ def has_receipts():
     return bool(glob.glob("out/_tokcore/work/receipts/*"))
 
 
+def require_whole(may_be_unswept):
+    """A run that is stopped in its sweep gives up the folder with stale shards in it, and `verify` names those."""
+    if wait(start("verify", "out")):
+        report = Path("errors.txt").read_text()
+        faults = report.splitlines()[:-1]
+        if not (may_be_unswept and faults and all(": it is stale" in fault for fault in faults)):
+            sys.exit(f"tokcore verify out failed: {report}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
@@ -77,11 +86,12 @@ def main():
             span /= 2
         time.sleep(rng.uniform(0, span))
         os.kill(child, sent)
-        if wait(child):
-            committed = Path("out/manifest.json").read_bytes() != before
+        was_stopped = wait(child) != 0
+        committed = Path("out/manifest.json").read_bytes() != before
+        if was_stopped:
             finished = has_receipts()
             outcomes["after the commit" if committed else "with units finished" if finished else "before any unit"] += 1
-        succeed("verify", "out")
+        require_whole(may_be_unswept=was_stopped and committed and sent != signal.SIGKILL)
         succeed(*run("out"))
         if files_in("out") != files_in("clean"):
             sys.exit(f"After {sent.name}, {home}/out differs from a clean run.")

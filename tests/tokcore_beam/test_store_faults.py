@@ -120,6 +120,25 @@ def test_a_shard_that_s3_does_not_delete_fails_the_run_and_verify(cli, s3):
     cli("verify", f"{s3.url}/out")
 
 
+def test_a_run_stopped_in_its_sweep_has_published_and_the_next_one_sweeps(cli, monkeypatch):
+    run = ("run", "--input", write("a.txt", "old"), "--output", "out")
+    cli(*run)
+    old = files_in("out", "train/*")
+    write("a.txt", "newer")
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tokcore.dataset.publishing.sweep", interrupt)
+        cli(*run, code=130)
+    assert texts_in("out") == ["newer"]
+    faults = cli("verify", "out", "--json", code=1).json["faults"]
+    assert [fault.partition(": it is stale")[0] for fault in faults] == sorted(old)
+    cli(*run)
+    cli("verify", "out")
+
+
 def test_verify_tells_a_stale_shard_from_a_users_file_and_from_an_unfinished_runs(cli):
     run = ("run", "--input", write("a.txt", "old"), "--output", "out")
     cli(*run)
