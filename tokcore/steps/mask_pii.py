@@ -1,9 +1,7 @@
 """Replaces e-mail addresses and public IP addresses."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
-from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import Annotated
 
 import pyarrow as pa
@@ -14,22 +12,8 @@ from tokcore.core.columns import PAIR, TARGET_TEXT
 from tokcore.core.counts import Counts
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Options, option
+from tokcore.steps.addresses import mask_emails, mask_ips
 from tokcore.steps.step import Apply, BuiltInStep
-
-# Latin, Greek and Cyrillic. Scripts that put no space between words would lose the sentence around an address.
-_LETTERS = "A-Za-zÀ-ÖØ-öø-ɏ\u0300-\u036fΆΈ-ӿḀ-ỿ"
-# Arrow runs this in linear time, which Python's re would not.
-_EMAIL = rf"[{_LETTERS}0-9_][{_LETTERS}0-9_.%+'-]*@([{_LETTERS}0-9-]+\.)+(xn--[a-z0-9-]+|[{_LETTERS}]{{2,}})"
-_MAY_HAVE_IP = r"[0-9]\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]|[23][0-9a-fA-F]{3}:[0-9a-fA-F]{0,4}:"
-_IP = re.compile(
-    r"(?<![0-9vV])(?<![0-9]\.)(?P<four>[0-9]{1,3}(?:\.[0-9]{1,3}){3})(?!\.?[0-9])"
-    r"|\b(?P<six>[23][0-9a-fA-F]{3}(?:::?[0-9a-fA-F]{1,4}\b){1,7}(?:::)?)",
-    re.ASCII,
-)
-# Listed here, since Python's is_global changes with its version.
-_NOT_PUBLIC = """0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 192.0.2.0/24
-    192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 2001:db8::/32 3fff::/20"""
-_NETWORKS = [ip_network(each) for each in _NOT_PUBLIC.split()]
 
 
 class Masks(Options, frozen=True, kw_only=True):
@@ -46,7 +30,7 @@ class Masks(Options, frozen=True, kw_only=True):
 class MaskPii(BuiltInStep[Masks]):
     name = "mask_pii"
     options_type = Masks
-    version = "1"
+    version = "2"
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
         return self._mask
@@ -60,22 +44,10 @@ class MaskPii(BuiltInStep[Masks]):
 
     def _masked(self, texts: pa.Array) -> pa.Array:
         if self.options.emails:
-            suspects, mask = pc.match_substring_regex(texts, "@"), self.options.email_mask.replace("\\", "\\\\")
-            masked = pc.replace_substring_regex(texts.filter(suspects), _EMAIL, mask)
-            texts = pc.replace_with_mask(texts, suspects, masked)
+            texts = mask_emails(texts, self.options.email_mask)
         if self.options.ips:
-            suspects = pc.match_substring_regex(texts, _MAY_HAVE_IP)
-            masked = [_IP.sub(self._instead_of, text) for text in texts.filter(suspects).to_pylist()]
-            texts = pc.replace_with_mask(texts, suspects, pa.array(masked, texts.type))
+            texts = mask_ips(texts, self.options.ip_mask)
         return texts
-
-    def _instead_of(self, found: re.Match[str]) -> str:
-        try:
-            four = found["four"] and IPv4Address(bytes(map(int, found["four"].split("."))))
-            address = four or IPv6Address(found["six"])
-        except ValueError:
-            return found[0]
-        return found[0] if any(address in network for network in _NETWORKS) else self.options.ip_mask
 
 
 def _with_column(block: Block, column: str, texts: pa.Array) -> Block:
