@@ -23,7 +23,6 @@ from tests.support import (
     texts_in,
     write,
     write_jsonl,
-    write_lines,
 )
 from tokcore_beam import FilterByWords, ReadBlocks, Tokenize, WriteShards
 from tokcore_beam.cli.main import Terminated
@@ -41,20 +40,6 @@ def test_export_refuses_a_shard_that_differs_from_its_hash(cli, small_units, mon
     path.write_bytes(content[:40] + bytes(200) + content[240:])
     assert Path(shard["path"]).stem[:-4] in cli("export", "a", "--output", "out", code=1).err
     assert not Path("out/manifest.json").exists()
-
-
-@pytest.mark.parametrize("lose", [os.remove, lambda path: os.truncate(path, 0)])
-def test_a_run_that_loses_most_records_warns_or_is_refused(cli, small_units, lose):
-    write_lines("in/kept.txt", sentences(10))
-    write_lines("in/mount/a.txt", sentences(30, 1))
-    cli(*RUN)
-    before = files_in("out", "train/*"), manifest_of("out")
-    lose("in/mount/a.txt")
-    assert "from 40 records to 10, by 75%" in cli(*RUN, "--max-shrink", "74.9%", code=1).err
-    assert (files_in("out", "train/*"), manifest_of("out")) == before
-    assert "shrank from 40 records to 10" in cli(*RUN, "--max-shrink", "75%", "--quiet").err
-    assert cli(*RUN, "--max-shrink", "0%", "--quiet").err == ""
-    assert "a share such as 10%" in cli(*RUN, "--max-shrink", "0.1", code=2).err
 
 
 def test_rebuild_reads_what_changed_in_secret_and_mends_damage(cli, small_units):

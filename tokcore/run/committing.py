@@ -86,7 +86,7 @@ def _cuts_among_loose_receipts(plan: RunPlan) -> list[str]:
 
 def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
     manifest = assemble(plan.folder, plan.recipe, parts, RejectLimit(plan.max_rejects), plan.fingerprint, "run")
-    plan.shrink.require_within(manifest.counts.written)
+    plan.shrink.require_within(manifest.counts.read, manifest.counts.written)
     by_input = joined_totals([path for path, _ in plan.given], chain.from_iterable(part.by_input for part in parts))
     return msgspec.structs.replace(manifest, by_input=by_input)
 

@@ -18,6 +18,10 @@ from tokcore.steps.options import StepOptions, WordLimits
 MaxRejects = Annotated[
     str | int, option("how many unreadable records to tolerate, as a count or a share of those read", "N|P%")
 ]
+DEFAULT_SHRINK = "10%"
+MaxShrink = Annotated[
+    str | None, option("refuse to publish a dataset that has lost more of its records than this; 10% by default", "P%")
+]
 
 
 class WriteOptions(Options, frozen=True, kw_only=True):
@@ -76,7 +80,7 @@ class RejectLimit:
 
 def shrink_share(limit: str | None) -> Fraction:
     """A parsed --max-shrink. A bare number is refused, since it could be a count, a share or a percentage."""
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*%", "100%" if limit is None else limit.strip())
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*%", DEFAULT_SHRINK if limit is None else limit.strip())
     if not match or float(match[1]) > 100:
         raise UsageError(f"--max-shrink cannot be {limit!r}: give a share such as 10%.")
     return Fraction(match[1]) / 100
@@ -90,9 +94,7 @@ class RunRequest(Options, frozen=True, kw_only=True):
     max_rejects: MaxRejects = 0
     overwrite: Annotated[bool, option("replace a dataset that was made with another tokenizer or options")] = False
     rebuild: Annotated[bool, option("process every unit again, even those that seem unchanged")] = False
-    max_shrink: Annotated[
-        str | None, option("refuse to publish a dataset that has lost more than this share of its records", "P%")
-    ] = None
+    max_shrink: MaxShrink = None
     dry_run: Annotated[bool, option("print the plan and write nothing")] = False
     reading: ReadOptions
     stepping: StepOptions

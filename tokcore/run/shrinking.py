@@ -1,27 +1,83 @@
-"""Notices a run that loses much of the published dataset, as when a mounted folder comes up empty."""
+"""Refuses a job that would lose much of the published dataset, as when a mounted folder comes up empty."""
 
+from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
+from tokcore import storage
 from tokcore.core.errors import InputError
-from tokcore.run.options import shrink_share
+from tokcore.core.units import InputFile, Unit
+from tokcore.dataset.manifest import Manifest
+from tokcore.run.options import DEFAULT_SHRINK, RunRequest, shrink_share
+from tokcore.run.receipts import receipts_of
+from tokcore.shards.folder import Folder
+from tokcore.sources.options import ReadOptions
+from tokcore.sources.reading import Reading, read_unit
+
+_LOOK_UPS = 16
+_CUTS_RECORDS = ("input_format", "records", "separator")
 
 
 class ShrinkGuard(NamedTuple):
-    before: int = 0  # Records in the published dataset.
+    """What the published dataset has. A count of 0 is not guarded."""
+
+    read: int = 0
+    written: int = 0
     limit: str | None = None  # --max-shrink
+    hint: str = ""  # A sentence on what is missing, if that is known.
 
-    def require_within(self, written: int) -> None:
-        if self.before - written > shrink_share(self.limit) * self.before:
-            raise InputError(
-                f"The dataset would shrink {self._loss(written)}, which is over --max-shrink {self.limit}. Nothing was "
-                "published. Check that all the input is there, or give a higher --max-shrink for this run."
-            )
+    def allows_reading(self, read: int) -> bool:
+        return self._allows(self.read, read)
 
-    def warnings(self, written: int) -> list[str]:
-        if 2 * written >= self.before:
-            return []
-        cure = "If that is not meant, restore the input and run again; --max-shrink refuses such a run."
-        return [f"Warning: the dataset shrank {self._loss(written)}. {cure}"]
+    def require_within(self, read: int, written: int | None = None) -> None:
+        """`written` is None in a dry run, which does not know it."""
+        for verb, before, now in (("read", self.read, read), ("written", self.written, written)):
+            if now is not None and not self._allows(before, now):
+                raise InputError(
+                    f"The dataset would shrink from {before:,} records to {now:,}, by {100 - 100 * now / before:.4g}% "
+                    f"of those {verb}, which is over --max-shrink {self.limit or DEFAULT_SHRINK}. {self.hint}Nothing "
+                    "was published. Check that all the input is there, or give a higher --max-shrink for this run."
+                )
 
-    def _loss(self, written: int) -> str:
-        return f"from {self.before:,} records to {written:,}, by {100 * (self.before - written) / self.before:.4g}%"
+    def _allows(self, before: int, now: int) -> bool:
+        return before - now <= shrink_share(self.limit) * before
+
+
+def guard_for(
+    request: RunRequest, files: Sequence[InputFile], published: Manifest | None, same_recipe: bool
+) -> ShrinkGuard:
+    """Other options may write fewer records on purpose, and other input may have fewer."""
+    if published is None:
+        return ShrinkGuard()
+    sizes = {file.path: file.size for file in files}
+    lost = list(islice((file.path for file in published.inputs if sizes.get(file.path, -1) < file.size), _LOOK_UPS))
+    if request.overwrite and not request.max_shrink and not _reads_the_same(request, sizes, published, lost):
+        return ShrinkGuard()
+    hint = (
+        f"{lost[0]} is {'smaller than it was' if lost[0] in sizes else 'no longer among the input'}. " if lost else ""
+    )
+    written = published.counts.written if same_recipe or request.max_shrink else 0
+    return ShrinkGuard(published.counts.read, written, request.max_shrink, hint)
+
+
+def _reads_the_same(request: RunRequest, sizes: dict[str, int], published: Manifest, lost: list[str]) -> bool:
+    """A shell expands a glob to the files that are left, so only a file that is there and left out shows a choice."""
+    if published.made_by != "run" or any(path not in sizes and storage.stat(path) for path in lost):
+        return False
+    before = published.recorded(ReadOptions)
+    if any(getattr(before, name) != getattr(request.reading, name) for name in _CUTS_RECORDS):
+        return False
+    given = set(map(storage.absolute, request.input))
+    return any(each.path in given for each in published.by_input) or any(f.path in sizes for f in published.inputs)
+
+
+def foresee(guard: ShrinkGuard, folder: Folder, published: Manifest, units: Sequence[Unit], reading: Reading) -> None:
+    """For a dry run. Where a file is gone or smaller, it counts the changed units' records until there are enough."""
+    if not guard.hint:
+        return
+    known = {each.unit.key(): each.counts.read for each in receipts_of(folder, published) if each.unit}
+    read = sum(known.get(unit.key(), 0) for unit in units)
+    blocks = (block for unit in units if unit.key() not in known for block in read_unit(unit, reading))
+    while not guard.allows_reading(read) and (block := next(blocks, None)):
+        read += block.counts.read
+    guard.require_within(read)

@@ -19,7 +19,7 @@ from tokcore.run.earlier import units_by_etag
 from tokcore.run.options import RejectLimit, RunRequest, WriteOptions
 from tokcore.run.planning import RunPlan, require_rejects_within, require_same_recipe, survey, write_plan
 from tokcore.run.receipts import engines_in
-from tokcore.run.shrinking import ShrinkGuard
+from tokcore.run.shrinking import foresee, guard_for
 from tokcore.run.tokenizing import BlockTokenizer
 from tokcore.run.tuning.settings import settle_tuning
 from tokcore.sources.finding import find_files
@@ -69,7 +69,10 @@ class RunJob(DatasetJob[RunResult]):
         if not request.overwrite:
             require_same_recipe(self.folder, published, recipe, self.inputs.files)
         receipts = published.receipt_files if published else []
-        self._shrink = ShrinkGuard(published.counts.written if published else 0, request.max_shrink)
+        same_recipe = bool(published and published.made_by == "run" and not recipe.differences(published))
+        shrink = guard_for(request, self.inputs.files, published, same_recipe)
+        if self.dry_run and published:
+            foresee(shrink, self.folder, published, self._units, chain.reading)
         by_etag = units_by_etag(self._units, published)
         folder = self.folder if published else self.folder.for_first_run()
         del published  # It can take gigabytes.
@@ -81,7 +84,7 @@ class RunJob(DatasetJob[RunResult]):
             return None
         require_rejects_within(self.folder, self.survey, RejectLimit(request.max_rejects))
         given = files_by_path(request.input, self.inputs.files)
-        plan = write_plan(folder, self.run, recipe, self.survey, request.max_rejects, self._shrink, given)
+        plan = write_plan(folder, self.run, recipe, self.survey, request.max_rejects, shrink, given)
         size = self._size_of(self.survey.pending)
         if size.pieces:
             chain = chain.stored_in(self.folder)
@@ -133,8 +136,7 @@ class RunJob(DatasetJob[RunResult]):
             job=ending.job,
             seconds=ending.seconds,
             engines=self._engines,
-            warnings=warnings_about(found.foreign_files)
-            + (self._shrink.warnings(manifest.counts.written) if manifest else []),
+            warnings=warnings_about(found.foreign_files),
         )
 
 
