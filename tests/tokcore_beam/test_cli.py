@@ -1,8 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 
-from tests.support import imports_beam, sentences, write, write_lines
-from tokcore_beam.cli import export, run
+import tokcore_beam
+from tests.support import imports_beam, sentences, texts_in, write, write_lines
+from tokcore.core.errors import UsageError
+from tokcore_beam.cli import export, preview, run
 from tokcore_beam.cli.flags import parse
 from tokcore_beam.runners.beam_flags import COMMON
 from tokcore_beam.runners.beam_private import beam_flags, beam_switches
@@ -27,17 +31,64 @@ def test_a_flag_of_beams_takes_a_value_only_if_it_has_one(flags):
     assert (call.options.datasets, call.beam_arguments[1:]) == (("A", "B"), flags.split()[1:])
 
 
-def test_a_repeated_flag_is_named_and_a_value_may_be_dashes(capsys):
-    given = "--input a --input b --output o --text-field t --text_field=u --workers 1 --workers 2 --separator ---"
-    reading = parse("run", "x", run.COMMAND, given.split()).options.reading
-    assert (reading.text_field, reading.separator) == ("u", "---")
-    text, workers = capsys.readouterr().err.splitlines()
-    assert "--text-field" in text and "--text-template" in text and "--workers" in workers
+GIVEN = ["--input", "a", "--output", "o", "--tokenizer", "bytes"]
 
 
-def test_a_template_with_a_backslash_for_a_line_end_gets_a_warning(capsys):
-    parse("run", "x", run.COMMAND, ["--input", "a", "--output", "o", "--text-template", r"{a}\n{b}"])
-    assert "backslash" in capsys.readouterr().err
+def options(*given, command=run):
+    return parse("run", "x", command.COMMAND, given).options
+
+
+def test_a_list_or_an_equal_value_may_be_repeated_and_a_value_may_be_dashes():
+    request = options(*GIVEN, "--input", "b", "--output=o", "--separator", "---")
+    assert (request.input, request.output, request.reading.separator) == (("a", "b"), "o", "---")
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--text-field t --text_field=u", "--text-template '{t} {u}'"),
+        ("--split val=0.1 --split test=0.1", "--split takes one value, but was given 'val=0.1' and 'test=0.1'"),
+    ],
+)
+def test_two_values_for_one_flag_are_refused(flags, said):
+    with pytest.raises(UsageError, match=re.escape(said)):
+        options(*GIVEN, *flags.split())
+
+
+def test_a_job_file_cannot_have_a_key_in_both_spellings(cli):
+    assert "both text-field and text_field" in cli("run", write("j.toml", 'text-field="a"\ntext_field="b"'), code=2).err
+
+
+def test_a_template_gets_the_line_ends_that_the_shell_left_as_backslashes():
+    template = options(*GIVEN, "--text-template", r"{a}\n\nA:\t{b} \\nabla \frac").reading.text_template
+    assert template == "{a}\n\nA:\t{b} \\nabla \\frac"
+    with pytest.raises(UsageError, match="begin with a line end"):
+        options(*GIVEN, "--text-template", r"\nabla {a}")
+
+
+def test_flags_add_to_a_job_files_lists_but_replace_its_input(cli):
+    write("j.toml", 'input = "z"\nkeep_field = "id"\n[[steps]]\nuse = "mask_pii"')
+    for command in (run, preview):
+        added = options("j.toml", *GIVEN, "--step", "c4", "--keep-field", "url", command=command)
+        assert [each.use for each in added.stepping.steps] == ["mask_pii", "c4"]
+        assert (added.input, added.reading.keep_field) == (("a",), ("id", "url"))
+    cleared = options("j.toml", *GIVEN, "--step", "c4", "--no-steps", "--no-keep-field")
+    assert ([each.use for each in cleared.stepping.steps], cleared.reading.keep_field) == (["c4"], ())
+    write("e.toml", 'datasets = "d"\noutput = "o"\ndecontaminate = ["/one"]')
+    assert options("e.toml", "--decontaminate", "/two", command=export).exporting.decontaminate == ("/one", "/two")
+
+
+def test_keywords_add_to_a_job_files_steps(cli):
+    write("a.txt", "jo@corp.com")
+    write("j.toml", 'input = "a.txt"\ntokenizer = "bytes"\n[[steps]]\nuse = "mask_pii"')
+    tokcore_beam.run("j.toml", output="added", steps=[lambda text: text + "!"])
+    tokcore_beam.run("j.toml", output="cleared", no_steps=True)
+    assert (texts_in("added"), texts_in("cleared")) == (["email@example.com!"], ["jo@corp.com"])
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_an_unknown_flag_is_blamed_and_not_its_value(cli, command):
+    assert "Unknown option --grep." in cli(command, "out", "--grep", "foo", "bar", code=2).err
 
 
 def test_a_mistyped_command(cli):

@@ -243,7 +243,16 @@ def test_an_installed_packages_function(cli):
 def test_a_steps_file_reaches_workers_through_a_store(cli, s3):
     write("in/a.txt", "good\nbad\n")
     write("banned.txt", "bad")
-    cli(*RUN, "--output", f"{s3.url}/out", *steps("clean.py:banned words=banned.txt"))
+    cli(
+        "run",
+        "--input",
+        "in",
+        "--tokenizer",
+        "bytes",
+        "--output",
+        f"{s3.url}/out",
+        *steps("clean.py:banned words=banned.txt"),
+    )
     assert texts_in(f"{s3.url}/out") == ["good"]
     assert not [name for name in s3.files("out") if "work" in name]
 

@@ -77,6 +77,12 @@ class Option(NamedTuple):
         return typing.get_origin(self.kind) is tuple
 
     @property
+    def adds(self) -> bool:
+        """Whether its flag adds to a job file's items. A list that cannot be empty, as of inputs, is replaced."""
+        limits = typing.get_args(self.annotation)[1:]
+        return self.is_list and not any(getattr(each, "min_length", None) for each in limits)
+
+    @property
     def choices(self) -> tuple[str, ...]:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else tuple(self.among)
 
@@ -194,16 +200,33 @@ def read_job_file(path: str, group: type[Options]) -> dict[str, Any]:
     """The keys of a TOML job file, with `_` for `-` and with paths made relative to the file."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            values = {key.replace("-", "_"): value for key, value in tomllib.loads(file.read()).items()}
+            keys = tomllib.loads(file.read())
     except OSError as error:
         raise UsageError(f"Cannot read the job file {path}: {cause_of(error)}. Data files go after --input.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not a TOML job file: {cause_of(error)}. Data files go after --input.") from None
+    values = {key.replace("-", "_"): value for key, value in keys.items()}
+    for key in keys:
+        if "-" in key and (twin := key.replace("-", "_")) in keys:
+            raise UsageError(f"{path} has both {key} and {twin}, which are one option. Leave one of them out.")
     for each in options_of(group):
         if each.each and each.name in values:
             values[each.name] = [each.each[1](item, os.path.dirname(path)) for item in _listed(values[each.name])]
         elif each.path and each.name in values:
             values[each.name] = _beside(os.path.dirname(path), values[each.name], each.path == "always")
+    return values
+
+
+def overlaid(group: type[Options], from_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A job file's values under those of flags or keywords. `no_NAME` leaves out the file's items of a list."""
+    values = {**from_file, **given}
+    declared = {each.name for each in options_of(group)}
+    for each in options_of(group):
+        if each.adds:
+            switch = f"no_{each.name}"
+            clears = values.get(switch) if switch in declared else values.pop(switch, False)
+            lists = [None if clears else from_file.get(each.name), given.get(each.name)]
+            values[each.name] = [item for items in lists if items is not None for item in _listed(items)]
     return values
 
 

@@ -2,17 +2,17 @@
 
 import argparse
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from tokcore.core.errors import UsageError, printable, suggestion
+from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Option, Options, flag, options_of
 from tokcore_beam.jobs.call import Call, Display, make_call
 from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_flags import is_switch
 
 _FLAG = re.compile(r"--[a-z]|-h$")
+_ESCAPE = re.compile(r"(\\\\?)([nt])(?=([a-z]*))")
 
 
 class Command(NamedTuple):
@@ -35,18 +35,20 @@ def parse(name: str, summary: str, command: Command, arguments: Sequence[str]) -
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     known = {each.name: each for group in command.groups for each in options_of(group)}
     own, others = _separate(arguments[:cut], known, command.runs_a_pipeline)
-    for warning in (*_repeats(own, known), *_escapes(own)):
-        print(f"tokcore: {printable(warning)}", file=sys.stderr)
+    if not command.runs_a_pipeline:
+        for unknown in map(flag, others):
+            hint = suggestion(unknown, [each.flag for each in known.values()]) or " See --help."
+            raise UsageError(f"Unknown option {unknown}.{hint}")
+    _refuse_repeats(own, known)
     parsed = vars(_parser(name, summary, command).parse_intermixed_args(own))
     values = {key: value for key, value in parsed.items() if value not in (None, [])}
+    if "text_template" in values:
+        values["text_template"] = _ESCAPE.sub(_unescaped, values["text_template"])
     job_file, listed = values.pop("job_file", None), values.get(command.positional or "")
     if isinstance(listed, list) and listed[0].endswith(".toml"):
         job_file = listed.pop(0)
         values = {key: value for key, value in values.items() if value != []}
     if not command.runs_a_pipeline:
-        for unknown in map(flag, others):
-            hint = suggestion(unknown, [each.flag for each in known.values()]) or " See --help."
-            raise UsageError(f"Unknown option {unknown}.{hint}")
         values, job_file = values | ({"job": job_file} if job_file else {}), None
     if command.positional and command.positional not in values and not job_file and "job" not in values:
         raise UsageError(f"Give {known[command.positional].help}. See tokcore {name} --help.")
@@ -62,7 +64,7 @@ def _separate(
     arguments: Sequence[str], known: Mapping[str, Option], for_beam: bool
 ) -> tuple[list[str], dict[str, list[str]]]:
     """tokcore's own arguments, spelt with dashes, and the other flags with their values, by name."""
-    negations = [flag(_negation(each)) for each in known.values() if each.kind is bool]
+    negations = [flag(_negation(each)) for each in known.values() if each.kind is bool or each.adds]
     ours = {"--help", *(each.flag for each in known.values()), *negations}
     single = _single_valued(known)
     own: list[str] = []
@@ -95,18 +97,27 @@ def _single_valued(known: Mapping[str, Option]) -> set[str]:
     return {each.flag for each in known.values() if each.kind is not bool and not each.is_list and not each.each}
 
 
-def _repeats(own: Sequence[str], known: Mapping[str, Option]) -> Iterator[str]:
-    """A warning for each flag that takes one value and was given several times."""
+def _refuse_repeats(own: Sequence[str], known: Mapping[str, Option]) -> None:
     for name in sorted(_single_valued(known)):
-        values = [each.partition("=")[2] for each in own if each.startswith(f"{name}=")]
+        values = list(dict.fromkeys(each.partition("=")[2] for each in own if each.startswith(f"{name}=")))
         if len(values) > 1:
-            hint = " To join several fields, give --text-template '{a} {b}'." if name == "--text-field" else ""
-            yield f"{name} takes one value and was given {len(values)} times. Only the last counts: {values[-1]}.{hint}"
+            join = "--text-template '" + " ".join(f"{{{each}}}" for each in values) + "'"
+            cure = f"To join the fields, give {join}" if name == "--text-field" else "Give it once"
+            raise UsageError(f"{name} takes one value, but was given {' and '.join(map(repr, values))}. {cure}.")
 
 
-def _escapes(own: Sequence[str]) -> Iterator[str]:
-    if any(each.startswith("--text-template=") and "\\n" in each for each in own):
-        yield "--text-template has a backslash and an n, which stay so. For a line end, write $'{a}\\n{b}' in bash."
+def _unescaped(found: re.Match[str]) -> str:
+    """A shell leaves the \\n in '{a}\\n{b}' as two characters, which would then be in every record."""
+    backslashes, letter, rest = found.groups()
+    if len(backslashes) == 2:
+        return f"\\{letter}"
+    character, meaning = ("\n", "line end") if letter == "n" else ("\t", "tab")
+    if rest:  # As in LaTeX's \nabla and \text.
+        raise UsageError(
+            f"Does \\{letter}{rest} in --text-template begin with a {meaning}? If so, write the template as $'...' in "
+            "bash, or put it in a job file. If the backslash is text, double it."
+        )
+    return character
 
 
 def _parser(name: str, summary: str, command: Command) -> argparse.ArgumentParser:
@@ -128,7 +139,7 @@ def _parser(name: str, summary: str, command: Command) -> argparse.ArgumentParse
     if "job" in {each.name for each in known}:
         parser.add_argument("job_file", nargs="?", default=None, metavar="JOB.toml", help="the same as --job")
     elif not positional:
-        about = "a file with any of these options as keys; flags override it"
+        about = "a file with any of these options as keys; flags override it, and add to its steps"
         parser.add_argument("job_file", nargs="?", default=None, metavar="JOB.toml", help=about)
     sections: dict[type, Any] = {}
     for each in known:
@@ -136,6 +147,9 @@ def _parser(name: str, summary: str, command: Command) -> argparse.ArgumentParse
             if each.group not in sections:
                 sections[each.group] = parser.add_argument_group(each.group.__doc__)
             _add(sections[each.group], each)
+            if each.adds and command.runs_a_pipeline:
+                about = f"leave out the job file's {each.name}; without this, {each.flag} adds to them"
+                sections[each.group].add_argument(flag(_negation(each)), action="store_true", help=about)
     return parser
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from tokcore.core.errors import UsageError, suggestion
-from tokcore.core.options import Options, flag, option, options_of, pick, read_job_file
+from tokcore.core.options import Options, flag, option, options_of, overlaid, pick, read_job_file
 from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_flags import COMMON
 from tokcore_beam.runners.beam_private import beam_flags
@@ -31,7 +31,7 @@ def make_call(
     """`given` is by option name, and may hold Beam's too. `beam_given` has flags for Beam as they were typed."""
     own = {each.name: each.flag for group in (request, RunnerOptions, Display) for each in options_of(group)}
     from_file = _flat(read_job_file(job_file, request), f"{job_file}: ") if job_file else {}
-    values = from_file | _flat(given, "")
+    values = overlaid(request, from_file, _flat(given, ""))
     for_beam = {name: values.pop(name) for name in list(values) if name not in own}
     if unknown := _unknown_to_beam([*for_beam, *beam_given]):
         name = unknown[0]
