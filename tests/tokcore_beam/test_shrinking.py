@@ -21,7 +21,9 @@ def published(cli):
 
 
 @pytest.mark.parametrize("lose", [os.remove, lambda path: os.truncate(path, 0)])
-@pytest.mark.parametrize("more", [(), ("--dry-run",), ("--overwrite",), ("--overwrite", "--dtype", "uint16"), ("--rebuild",)])
+@pytest.mark.parametrize(
+    "more", [(), ("--dry-run",), ("--overwrite",), ("--overwrite", "--dtype", "uint16"), ("--rebuild",)]
+)
 def test_losing_over_a_tenth_is_refused(cli, published, lose, more):
     lose("in/1.txt")
     said = cli(*RUN, *more, code=1).err

@@ -16,7 +16,7 @@ from tokcore.core.errors import printable, suggestion
 from tokcore.sources import values
 from tokcore.sources.batch import Batch
 from tokcore.sources.classes import Classes
-from tokcore.sources.nesting import not_text
+from tokcore.sources.nesting import not_text, with_strings
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.template import Template
 
@@ -38,8 +38,13 @@ class Field(NamedTuple):
         return self.role in ("text", "template", "pair", "target")
 
     @property
+    def is_conversation(self) -> bool:
+        """Whether it is a conversation, or a part of one."""
+        return self.role in ("chat", "prompt", "completion", "tools", "beside")
+
+    @property
     def arrow_type(self) -> pa.DataType:
-        return pa.int64() if self.classes else values.ARROW_TYPES[self.kind]
+        return pa.int64() if self.classes else values.arrow_type(self.kind)
 
     @property
     def required(self) -> bool:
@@ -157,7 +162,7 @@ class Fields:
         try:
             return Batch(self._to_arrow(records), rejects)
         except UnicodeEncodeError:
-            mended = [[mend_surrogates(v) if isinstance(v, str) else v for v in record] for record in records]
+            mended = [with_strings(record, mend_surrogates) for record in records]
             repaired = sum(before != after for before, after in zip(records, mended, strict=True))
             return Batch(self._to_arrow(mended), rejects, repaired=repaired)
 
@@ -211,6 +216,8 @@ def _value(field: Field, value: Any, cell: bool) -> Any:
     if values.is_absent(value) or (is_blank and field.kind != "string"):
         return None
     try:
+        if not is_label and field.kind == "string" and isinstance(value, list | dict):
+            raise ValueError(field.kind)  # As JSON text it would pass for a string.
         return values.convert(value, field.kind)
     except ValueError:
         if is_label:
@@ -218,7 +225,10 @@ def _value(field: Field, value: Any, cell: bool) -> Any:
             wider = "string" if field.kind == "float" else "float or string"
             detail = f"the label {reprlib.repr(value)} is no {field.kind}. {cure}, or give --label-type {wider}."
             raise _Misfit("wrong_label_type", detail) from None
-        detail = f"the field {field.name!r} is {reprlib.repr(value)}, but {field.kind} in the first records. Mend it."
+        cure = (
+            "Mend it, or keep only its parts, as in --keep-field a.b" if isinstance(value, list | dict) else "Mend it"
+        )
+        detail = f"the field {field.name!r} is {reprlib.repr(value)}, but {field.kind} in the first records. {cure}."
         raise _Misfit("wrong_type", detail) from None
 
 

@@ -12,7 +12,7 @@ from tokcore.core.units import InputFile
 from tokcore.sources.fields import Fields
 from tokcore.sources.opening import read_file
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.values import ARROW_TYPES, SUGGESTED, common_type
+from tokcore.sources.values import SUGGESTED, common_type, is_type
 
 SAMPLE_FILES = 16
 SAMPLE_RECORDS = 1000  # Of each file.
@@ -22,7 +22,7 @@ _MOST_BATCHES = 64
 
 def settle_types(files: Sequence[InputFile], options: ReadOptions, recorded: Mapping[str, str]) -> dict[str, str]:
     columns = [*([LABEL] if options.label_field else []), *options.keep_field]
-    types = {column: recorded[column] for column in columns if recorded.get(column) in ARROW_TYPES}
+    types = {column: recorded[column] for column in columns if is_type(recorded.get(column, ""))}
     if options.label_type or options.label_names:
         types[LABEL] = options.label_type or "int"
     if unknown := [column for column in columns if column not in types]:

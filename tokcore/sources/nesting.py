@@ -1,7 +1,7 @@
 """Dotted names: `a.b` is b inside a, `a.0` is the first item of the list a, and `a.-1` is its last."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,15 @@ def without_views(kind: pa.DataType) -> pa.DataType:
     if is_list(kind) and without_views(kind.value_type) != kind.value_type:
         return pa.large_list(without_views(kind.value_type))
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
+def with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with each of its strings changed, the keys of its objects included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {change(key): with_strings(each, change) for key, each in value.items()}
+    return [with_strings(each, change) for each in value] if isinstance(value, list) else value
 
 
 def names_inside(name: str, value: Any, depth: int = 2) -> Iterator[str]:

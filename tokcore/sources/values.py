@@ -13,17 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.ragged import cut_bytes, find_byte
+from tokcore.sources import shapes
 
 SUGGESTED = "suggested"  # While planning, a field is read as the name of the type that each value suggests.
 ANY = "any"  # A field for steps, which holds JSON text so that every value keeps its own type.
-ARROW_TYPES = {
-    "int": pa.int64(),
-    "float": pa.float64(),
-    "bool": pa.bool_(),
-    "string": pa.string(),
-    SUGGESTED: pa.string(),
-    ANY: pa.string(),
-}
+_ARROW_TYPES = {**shapes.SCALARS, shapes.JSON: pa.json_(), SUGGESTED: pa.string(), ANY: pa.string()}
 _EXACT_FLOATS = 2**53
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][+-]?[0-9]++)?")
@@ -31,6 +25,18 @@ _CODE = re.compile(r"[+-]?0[0-9]")  # Such as 007.
 _NO_NUMBER = re.compile(r"na|n/a|nan|null|none|-?inf(inity)?|\\n|\?|-|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")  # Or thousands, or two classes: it is never guessed.
 _PLAIN_CELLS = {"int": r"^-?[0-9]{1,18}$", "float": r"^-?[0-9]{1,15}(\.[0-9]{1,30})?([eE]-[0-9]{1,2})?$"}
+
+
+def is_type(kind: str) -> bool:
+    return kind in _ARROW_TYPES or shapes.is_shape(kind)
+
+
+def is_nested(kind: str) -> bool:
+    return kind == shapes.JSON or shapes.is_shape(kind)
+
+
+def arrow_type(kind: str) -> pa.DataType:
+    return _ARROW_TYPES[kind] if kind in _ARROW_TYPES else shapes.arrow_type_of(shapes.parsed_shape(kind))
 
 
 def is_absent(value: Any) -> bool:
@@ -41,6 +47,8 @@ def suggested_type(value: Any) -> str:
     """A type; or `any`, which has no say; or `code`, for digits that only a string keeps as they are."""
     if is_absent(value):
         return "any"
+    if isinstance(value, list | dict):
+        return json.dumps(shapes.shape_of(value, suggested_type))
     if isinstance(value, bool):
         return "bool"
     if isinstance(value, int):
@@ -64,6 +72,8 @@ def suggested_label_type(cell: str) -> str:
 def common_type(suggestions: Counter[str], is_label: bool) -> str:
     """A few stray words must not turn numeric labels into strings. They are rejected later, with the cure."""
     kinds = set(suggestions) - {"any"}
+    if any(map(shapes.is_shape, kinds)):
+        return "string" if is_label else shapes.common_shape(suggestions)
     if is_label and 3 * suggestions["string"] <= suggestions["int"] + suggestions["float"]:
         kinds.discard("string")
     if kinds == {"int", "float"}:
@@ -73,6 +83,8 @@ def common_type(suggestions: Counter[str], is_label: bool) -> str:
 
 def convert(value: Any, kind: str) -> Any:
     """Raises ValueError unless the type can hold the value without loss. A string holds anything, as JSON text."""
+    if is_nested(kind):
+        return as_json(value) if kind == shapes.JSON else shapes.fitted(value, shapes.parsed_shape(kind), convert)
     if kind == "string":
         value = _plain(value) if not isinstance(value, str | int | float | list | dict) else value
         return value if isinstance(value, str) else as_json(value)
@@ -128,14 +140,14 @@ def convert_column(column: pa.Array | list[Any], kind: str) -> pa.Array:
         return _json_column(column)
     if kind == ANY:
         return _json_column(column.to_pylist())
-    have, want = column.type, ARROW_TYPES[kind]
+    have, want = column.type, arrow_type(kind)
     if have == pa.string() and kind in _PLAIN_CELLS:
         column = (column if _are_digits(column) else _matching(column, _PLAIN_CELLS[kind])).cast(want)
     elif pa.types.is_integer(have) and kind in ("int", "float", "string") and have != want:
         column = column.cast(want) if kind == "string" else _below(column, _EXACT_FLOATS).cast(want)
     elif pa.types.is_floating(have) and kind == "float":
         column = column.cast(want)
-    elif have != want or kind == SUGGESTED:
+    elif have != want or kind == SUGGESTED or is_nested(kind):
         return pa.nulls(len(column), want)
     return pc.add(_below(column, _EXACT_FLOATS), 0.0) if kind == "float" else column
 

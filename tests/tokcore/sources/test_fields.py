@@ -78,7 +78,7 @@ def test_kept_json_values(tmp_path):
         "n": [2**62 + 1, None],
         "ok": [True, None],
         "mixed": ["1", "x"],
-        "meta": ['{"url":"é","tags":[1,null]}', None],
+        "meta": [first["meta"], None],
         "meta.url": ["é", None],
     }
     assert read(path, keep_field=("mixed",), recorded={"mixed": "int"}).faults == [(2, "wrong_type")]

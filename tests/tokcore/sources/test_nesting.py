@@ -107,7 +107,7 @@ def test_values_of_the_json_type_are_parsed(tmp_path, form):
     assert (found.texts, found["one.n"]) == (["b", "x" * 200, "\ufffd"], [1, None, 200])
     assert found.faults == [(2, "missing_field"), (5, "wrong_type")]
     found = read(path, text_field="t", keep_field=("one",), max_record_bytes=200)
-    assert (json.loads(found["one"][0]), found.faults) == (chats[0][0], [(4, "too_large")])
+    assert (found["one"][0], found.faults) == (chats[0][0] | {"tools": None}, [(4, "too_large")])
 
 
 @pytest.mark.parametrize("form", [*NESTING, "csv"])

@@ -69,7 +69,7 @@ def test_types_that_json_lacks(tmp_path):
         ["18446744073709551615", "1"],
         [0.5, None],
         [None, None],
-        ['["x"]', "[]"],
+        [["x"], []],
     ]
     assert found.types["unset"] == "int"
 

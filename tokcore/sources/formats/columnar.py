@@ -12,10 +12,10 @@ from tokcore.sources.batch import Batch, MissingColumn, Unreadable
 from tokcore.sources.decoding import as_strings, invalid_encoding
 from tokcore.sources.fields import MISSING, Field, Fields, Row
 from tokcore.sources.formats.json.records import look_up
-from tokcore.sources.formats.json_columns import holds_json, is_json, with_json_parsed
+from tokcore.sources.formats.json_columns import as_written, has_filler, holds, is_json
 from tokcore.sources.lines import too_large
 from tokcore.sources.nesting import is_list, names_inside, not_text, reach, type_inside
-from tokcore.sources.values import ANY, SUGGESTED, nulls_in
+from tokcore.sources.values import ANY, SUGGESTED, is_nested, nulls_in
 
 MOST_ROWS = 4096  # In a batch. A dictionary's size says little about that of its rows.
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
@@ -76,12 +76,14 @@ class Columns:
             too_short.append(short & field.required)
         if (large := sizes > max_bytes).any():  # So that they never become Python objects, which are larger still.
             columns = [_blanked(each, large) if _is_nested(each.type) else each for each in columns]
+        columns = [_without_filler(each, field) for each, field in zip(columns, fields.all, strict=True)]
 
-        def value_at(row: int, field: Field, place: _Place | None, column: pa.Array) -> Any:
+        def value_at(row: int, field: Field, place: _Place | None, column: pa.Array | list[Any]) -> Any:
             if place and place.in_json:
                 outer = rows[place.keys[0]]
-                return look_up({place.keys[0]: with_json_parsed(outer[row].as_py(), outer.type)}, field.name)
-            return column[row].as_py() if place else MISSING
+                value = as_written(outer[row].as_py(), outer.type, keep_filler=not field.is_conversation)
+                return look_up({place.keys[0]: value}, field.name)
+            return MISSING if place is None else column[row] if isinstance(column, list) else column[row].as_py()
 
         def row_at(row: int) -> Row | Reject:
             number, text = first + row, raw_texts[row].as_py() or b"" if raw_texts else b""
@@ -105,6 +107,13 @@ class Columns:
         return fields.of_columns(np.arange(first, first + len(rows)), columns, row_at, doubtful)
 
 
+def _without_filler(column: pa.Array, field: Field) -> pa.Array | list[Any]:
+    """A chat template would write the nulls with which Arrow gives each object the keys of its neighbours."""
+    if not field.is_conversation or not has_filler(column):
+        return column
+    return [as_written(each, column.type, keep_filler=False) for each in column.to_pylist()]
+
+
 def _decoded(column: pa.Array) -> pa.Array:
     if not pa.types.is_dictionary(column.type):
         return column
@@ -125,7 +134,8 @@ def _place(schema: pa.Schema, field: Field) -> _Place | None:
         elif not is_json(kind):
             continue
         depth = next((depth for depth, each in enumerate(kinds) if is_list(each)), len(reached))
-        in_json = reached != keys or (field.kind == ANY and holds_json(kind))
+        keeps_type = field.kind in (ANY, SUGGESTED) or is_nested(field.kind)
+        in_json = reached != keys or (keeps_type and (holds(kind, is_json) or holds(kind, pa.types.is_map)))
         return _Place(reached, ".".join(keys[:depth]), _is_nested(kind), in_json)
     if field.required:
         inner_names = [name for outer in schema for name in names_inside(outer.name, outer.type)]

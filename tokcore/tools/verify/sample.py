@@ -24,10 +24,11 @@ from tokcore.run.tokenizing import BlockTokenizer
 from tokcore.run.tuning.settings import Tuning
 from tokcore.shards.folder import Folder
 from tokcore.shards.reader import ShardReader
+from tokcore.sources.inferring import settle_types
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reading import Reading, read_unit
+from tokcore.sources.shapes import SCALARS
 from tokcore.sources.stored import as_it_is_now
-from tokcore.sources.values import ARROW_TYPES
 from tokcore.steps import BUILT_IN
 from tokcore.steps.loading import built_in_step, load_steps
 from tokcore.steps.options import StepCall, WordLimits
@@ -82,9 +83,10 @@ def sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], cou
 
 def _stored_types(folder: Folder, manifest: Manifest) -> dict[str, str]:
     """The manifest of a user's pipeline does not have the fields' types, but its shards do."""
-    kinds = {kind: name for name, kind in reversed(ARROW_TYPES.items())}
+    kinds = {kind: name for name, kind in SCALARS.items()}
     schema = reader_of(folder, manifest, manifest.shards[0]).read(0, 1).schema
-    return {field.name: kinds[field.type] for field in schema if field.type in kinds}
+    stored = {field.name: kinds[field.type] for field in schema if field.type in kinds}
+    return settle_types(manifest.inputs, manifest.recorded(ReadOptions), stored)
 
 
 def _remake(

@@ -19,7 +19,7 @@ from tokcore.sources.formats.json.records import look_up, parse_record
 from tokcore.sources.formats.json.structure import MAX_DEPTH, passed_limit
 from tokcore.sources.lines import Lines, split_lines
 from tokcore.sources.nesting import index_in, reach
-from tokcore.sources.values import ANY, ARROW_TYPES, SUGGESTED
+from tokcore.sources.values import ANY, SUGGESTED, arrow_type, is_nested
 
 _ITEM = object()  # Stands for any index in a tree of keys.
 _PARTS = 8  # A block that Arrow refuses is tried again in parts, and so are those.
@@ -95,7 +95,13 @@ def _untyped(data: bytes, names: list[str]) -> dict[str, list[Any]]:
     if not names:
         return {}
     records = _decoder_of(*names, *(name.partition(".")[0] for name in names)).decode_lines(data)
-    return {name: [None if (value := look_up(each, name)) is MISSING else value for each in records] for name in names}
+    return {name: _values_at(records, name) for name in names}
+
+
+def _values_at(records: list[dict[str, Any]], name: str) -> list[Any]:
+    if "." not in name and name != WHOLE_RECORD:
+        return [each.get(name) for each in records]
+    return [None if (value := look_up(each, name)) is MISSING else value for each in records]
 
 
 @cache
@@ -158,7 +164,7 @@ def _schema_of(fields: Fields, integers: set[str]) -> pa.Schema | None:
             for key in parents:
                 if not isinstance(node := node.setdefault(key, {}), dict):
                     return None
-            if node.setdefault(leaf, kind) != kind or kind == SUGGESTED:
+            if node.setdefault(leaf, kind) != kind or kind == SUGGESTED or is_nested(kind):
                 return None
     try:
         return pa.schema(_type_of(tree))
@@ -168,7 +174,7 @@ def _schema_of(fields: Fields, integers: set[str]) -> pa.Schema | None:
 
 def _type_of(node: dict[Any, Any] | str) -> pa.DataType:
     if isinstance(node, str):
-        return ARROW_TYPES[node]
+        return arrow_type(node)
     if _ITEM not in node:
         return pa.struct([(key, _type_of(inner)) for key, inner in node.items()])
     if len(node) > 1:
