@@ -71,3 +71,13 @@ def test_processes_that_start_together_share_a_cache_in_the_home_folder(start, t
 
 def test_with_no_folder_to_write_to_each_process_compiles(start, tmp_path):
     assert start(write(tmp_path / "home", "a file")).communicate()[0] == "7 9 compiled\n"
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_compiled_again_and_mended(start, tmp_path, suffix):
+    start(home := tmp_path / "home").communicate()
+    (path,) = home.rglob(f"*.{suffix}")
+    for damaged in (b"", path.read_bytes()[:-40]):
+        path.write_bytes(damaged)
+        assert start(home).communicate()[0] == "7 9 compiled\n"
+    assert start(home).communicate()[0] == "7 9 loaded\n"
