@@ -23,6 +23,7 @@ class Hub:
     gated: bool = False
     signature: int = 0  # Raising it makes the addresses that were handed out run out.
     before: object = lambda target: None  # Called with each request. May give a status to answer with.
+    reset: int = 0  # Seconds until the rate limit ends.
     requests: list = field(default_factory=list)  # Each one's target, and its Authorization header.
 
     def push(self, files, branch="main"):
@@ -41,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.requests.append((unquote(path), self.headers.get("Authorization")))
         if status := hub.before(path):
-            return self._answer(status, b"", {"RateLimit": '"resolvers";r=0;t=0'})
+            return self._answer(status, b"", {"RateLimit": f'"resolvers";r=0;t={hub.reset}'} if status == 429 else {})
         if match := re.fullmatch(r"/cdn/(\d+)/(\w+)/(.*)", path):
             if int(match[1]) != hub.signature:
                 return self._answer(403)
@@ -56,14 +57,19 @@ class _Handler(BaseHTTPRequestHandler):
         if match[1] == "tree" and (entries := _tree(files, name, "recursive=true" in self.path.lower())):
             return self._answer(200, json.dumps(entries).encode())
         if match[1] in (None, "revision"):
-            return self._answer(200, json.dumps({"id": NAME, "sha": commit, "gated": hub.gated}).encode())
+            about = {"id": NAME, "sha": commit, "gated": hub.gated, "siblings": [{"rfilename": n} for n in files]}
+            return self._answer(200, json.dumps(about).encode())
         if match[1] != "resolve" or name not in files:
-            return self._answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+            return self._answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         about = {"X-Repo-Commit": commit, "ETag": _blob_id(files[name])}
         if len(files[name]) < LARGE_BYTES:
             return self._send(files[name], about)
-        place = f"{self.server.cdn}/cdn/{hub.signature}/{commit}/{match[3]}"
-        return self._answer(302, b"", about | {"Location": place, "X-Linked-Size": str(len(files[name]))})
+        digest = hashlib.sha256(files[name]).hexdigest()
+        about |= {"X-Linked-Size": str(len(files[name])), "X-Linked-Etag": f'"{digest}"', "X-Xet-Hash": digest}
+        if self.headers.get("Accept") == "application/vnd.xet-fileinfo+json":  # Large files are in Xet.
+            return self._answer(200, json.dumps({"hash": digest, "size": len(files[name])}).encode(), about)
+        place = f"{self.server.cdn}/cdn/{hub.signature}/{commit}/{match[3]}?Signature=signed"
+        return self._answer(302, b"", about | {"Location": place})
 
     do_GET = do_HEAD = respond
 
@@ -106,6 +112,8 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_ENDPOINT", endpoint)
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(hf_api.api, "endpoint", endpoint)

@@ -20,6 +20,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
 import pytest
+import requests
 
 PAGE = 5
 
@@ -82,6 +83,8 @@ class _Proxy(BaseHTTPRequestHandler):
             return self._answer(*answer)
         if self.command == "DELETE" and store.undeletable(unquote(target).split("/", 2)[-1]):
             return self._answer(403, {}, _error(store, 403))
+        if store.url.endswith("--x-s3") and (answer := _as_directory_bucket(store, query, target)):
+            return self._answer(*answer)
         body, refused = _without_undeletable(store, body) if target.endswith("?delete") else (body, b"")
         if "list-type" in query and "max-keys" not in query:
             target += f"&max-keys={PAGE}"
@@ -99,6 +102,9 @@ class _Proxy(BaseHTTPRequestHandler):
             data = response.read()
         if self.command == "GET" and urlsplit(target).path.endswith("/o") and response.status == 200:
             data = _page(json.loads(data), int(query.get("pageToken", [0])[0]))
+        if store.url.endswith("--x-s3") and "list-type" in query:
+            entries = re.findall(rb"<Contents>.*?</Contents>", data, re.DOTALL)
+            data = re.sub(rb"<Contents>.*?</Contents>", lambda _: entries.pop(), data, flags=re.DOTALL)  # Not sorted.
         answered = dict(response.getheaders())
         if stored:
             answered["X-Goog-Generation"] = stored["generation"]
@@ -139,6 +145,17 @@ def _error(store, status):
         return json.dumps({"error": {"code": status, "message": "refused on purpose"}}).encode()
     code = "AccessDenied" if status == 403 else "SlowDown"
     return f"<Error><Code>{code}</Code><Message>refused on purpose</Message></Error>".encode()
+
+
+def _as_directory_bucket(store, query, target):
+    """Its clients ask for a session first. It lists only whole folders, from their beginning."""
+    if target.endswith("?session"):
+        keys = "".join(f"<{name}>dummy</{name}>" for name in ("SessionToken", "SecretAccessKey", "AccessKeyId"))
+        keys += "<Expiration>2100-01-01T00:00:00Z</Expiration>"
+        return 200, {}, f"<CreateSessionResult><Credentials>{keys}</Credentials></CreateSessionResult>".encode()
+    if "start-after" in query or not query.get("prefix", ["/"])[0].endswith("/"):
+        return 400, {}, b"<Error><Code>InvalidRequest</Code><Message>not in a directory bucket</Message></Error>"
+    return None
 
 
 def _is_inflated(stored, headers):
@@ -222,6 +239,14 @@ def serving_gcs(monkeypatch):
 def s3(monkeypatch):
     with serving_s3(monkeypatch) as store:
         yield store
+
+
+@pytest.fixture
+def directory_bucket(s3):
+    """moto has none, so the proxy makes an ordinary bucket act as one."""
+    s3.url += "--use1-az4--x-s3"
+    assert requests.put(f"{s3.endpoint}/{s3.url.removeprefix('s3://')}", timeout=60).ok
+    return s3
 
 
 @pytest.fixture

@@ -1,16 +1,19 @@
 """Input from a mock of the Hugging Face Hub."""
 
+import json
+
 import pytest
 
 from tests.support import manifest_of, sentences, texts_in
+from tokcore import load_tokenizer
 from tokcore.core.columns import TEXT
-from tokcore.core.errors import InputError, StorageError
+from tokcore.core.errors import InputError, StorageError, UsageError
 from tokcore.sources import reading
 from tokcore.sources.finding import find_files
 from tokcore.sources.options import ReadOptions
 
 DATASET = "hf://datasets/owner/name"
-RUN = ("run", "--input", f"{DATASET}/en/train-*", "--output", "out", "--json")
+RUN = ("run", "--input", f"{DATASET}/en/train-*", "--output", "out", "--tokenizer", "bytes", "--json")
 
 
 def read(url):
@@ -98,3 +101,68 @@ def test_refusals_name_their_cure(hub, monkeypatch):
     hub.token = "hf_dummy"
     with pytest.raises(InputError, match="HF_TOKEN if it is private"):
         read(f"{DATASET}/a.txt")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    monkeypatch.setattr("time.sleep", (seconds := []).append)
+    return seconds
+
+
+def failing_once(hub, number, status):
+    hub.requests.clear()
+    hub.before = lambda target: len(hub.requests) == number and status
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("path", ["en/a.txt", "en/*.txt"])
+def test_an_error_on_any_one_request_is_waited_out(hub, waits, status, path):
+    from huggingface_hub import HfFileSystem
+
+    hub.reset, texts = 70, sentences(30_000)
+    hub.push({"en/a.txt": "\n".join(texts)})
+    read(f"{DATASET}/{path}")
+    for number in range(1, len(hub.requests) + 1):
+        HfFileSystem.clear_instance_cache()
+        waits.clear()
+        failing_once(hub, number, status)
+        assert read(f"{DATASET}/{path}") == texts
+        assert waits == [71 if status == 429 else 1]
+        assert sum("/resolve/" in target for target, _ in hub.requests) <= 2
+
+
+def test_a_signed_address_is_in_no_message(hub, waits, caplog):
+    hub.push({"a.txt": "\n".join(sentences(30_000))})
+    hub.before = lambda target: target.startswith("/cdn/") and 503
+    with pytest.raises(StorageError, match="503") as error:
+        read(f"{DATASET}/a.txt")
+    assert "Signature" not in str(error.value) + caplog.text
+
+
+VOCABULARY = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n"
+CASED = {"vocab.txt": VOCABULARY, "tokenizer_config.json": json.dumps({"do_lower_case": False})}
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("number", range(1, 6))
+def test_so_is_one_while_a_tokenizer_is_fetched(hub, waits, status, number):
+    hub.push(CASED)
+    failing_once(hub, number, status)
+    assert load_tokenizer("owner/name").encode("a A") == [2, 5, 1, 3]
+
+
+def test_a_tokenizer_that_came_without_its_configuration_is_not_taken_from_the_cache(hub, waits):
+    from huggingface_hub import hf_hub_download
+
+    hub.push(CASED)
+    hf_hub_download("owner/name", "vocab.txt")
+    hub.before = lambda target: 503
+    with pytest.raises(UsageError, match="Cannot get the tokenizer"):
+        load_tokenizer("owner/name")
+
+
+def test_one_that_has_no_configuration_is(hub, waits):
+    hub.push({"vocab.txt": VOCABULARY})
+    load_tokenizer("owner/name")
+    hub.before = lambda target: 503
+    assert load_tokenizer("owner/name").encode("a A") == [2, 5, 5, 3]

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 import fsspec
 import pytest
 
-from tests.support import GPT2, files_in, ids_in, model, sentences, spawn, texts_in, write, write_lines
+from tests.support import AS_CLUSTER, GPT2, files_in, ids_in, model, sentences, spawn, texts_in, write, write_lines
 from tokcore.dataset import lease
 from tokcore.shards.folder import Folder
 
@@ -39,6 +39,19 @@ def test_a_remote_run_equals_a_local_one_and_is_incremental(cli, store, small_un
     assert store.files("out/_tokcore/work") == {}
     assert store.later_pages > 0
     cli("verify", f"{store.url}/out", "--sample", 3)
+
+
+def test_a_directory_bucket_takes_globs_and_a_shared_commit(cli, directory_bucket, small_units, monkeypatch):
+    store, texts = directory_bucket, fill(directory_bucket)
+    monkeypatch.setattr("tokcore.dataset.shared_commit.WORTH_SHARING", 0)
+    monkeypatch.setattr("tokcore.dataset.pages.PAGE_ENTRIES", 1)
+    run = ("run", "--tokenizer", "bytes", "--max-shrink", "100%", "--input")
+    cli(*run, f"{store.url}/in/[0-6].txt", "--output", f"{store.url}/out", *AS_CLUSTER)
+    assert texts_in(f"{store.url}/out") == texts
+    store.put("in/1.txt", write("in/1.txt", "new").read_bytes())
+    cli(*run, f"{store.url}/in/1*", "--output", f"{store.url}/out", *AS_CLUSTER)
+    cli(*run, "in/1*", "--output", "out")
+    assert store.files("out/train") == files_in("out/train") != {}
 
 
 def test_globs_and_a_remote_tokenizer(cli, store):

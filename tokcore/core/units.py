@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 EDITION = 1  # Goes up when a correction changes the records of some files. `run/earlier.py` finds those.
+BY_CONTENT = "sha256:"  # Begins the version of a file on the web that can only be fetched whole.
 
 
 class UnitSizes(NamedTuple):
@@ -21,7 +22,7 @@ class InputFile(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     name: str  # Unique among the inputs, and the same wherever the input folder lies.
     path: str
     size: int
-    version: str  # Modification time, S3's ETag, GCS's generation, or the Hub's blob id.
+    version: str  # Modification time, an ETag, GCS's generation, the Hub's blob id, or a hash.
     target: str | None = None  # Where the path really leads, if there is a link in it.
     # These are no part of a unit's key.
     commit: str | None = None  # Of its repository on the Hub. It is read there, wherever the branch has moved since.
@@ -62,7 +63,7 @@ def cut_units(files: Iterable[InputFile], may_split: Callable[[str], bool], size
             yield Unit(tuple(group), edition=EDITION)
             group = []
         if not small:
-            splits = may_split(file.name) and not file.encoding
+            splits = may_split(file.name) and not file.encoding and not file.version.startswith(BY_CONTENT)
             yield from _ranges(file, sizes) if splits else [Unit((file,), edition=EDITION)]
     if group:
         yield Unit(tuple(group), edition=EDITION)

@@ -1,11 +1,14 @@
 """Fetches a tokenizer's files from the Hugging Face Hub, through its cache."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tokcore.core.errors import UsageError, cause_of
+from tokcore.storage.clients import patiently, without_secrets
 
 SHORT_NAMES = {
     **{name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")},
@@ -16,6 +19,7 @@ SHORT_NAMES = {
     **{name: f"google-t5/{name}" for name in ("t5-small", "t5-base", "t5-large")},
 }
 _TIMEOUT_SECONDS = 30
+_CONFIGS = ("tokenizer_config.json", "config.json")
 
 
 def is_model_name(name: str) -> bool:
@@ -23,24 +27,36 @@ def is_model_name(name: str) -> bool:
 
 
 def fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str) -> str:
-    """A local folder with the files that `wanted` picks from the model's. Offline, the cache answers alone."""
+    """A local folder with the files that `wanted` picks from the model's, the vocabulary first.
+
+    Offline, the cache answers alone.
+    """
     import huggingface_hub as hub
-    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
     repository, _, revision = name.partition("@")
     repository = SHORT_NAMES.get(repository, repository)
 
     def download(file: str) -> str:
-        return hub.hf_hub_download(repository, file, revision=revision or None)
+        """Gives the folder of the commit."""
+        path = patiently(partial(hub.hf_hub_download, repository, file, revision=revision or None), reconnects=False)
+        return os.path.normpath(path[: -len(file)])
 
     try:
-        model = hub.model_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+        ask = partial(hub.model_info, repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+        model = patiently(ask, reconnects=False)
         files = wanted([each.rfilename for each in model.siblings or ()])
         if not files:
             raise UsageError(f"The model {name} has no tokenizer files. Name the model that it was trained from.")
+        if set(_CONFIGS).isdisjoint(files):
+            with contextlib.suppress(EntryNotFoundError):  # The cache then notes that there is none.
+                download(_CONFIGS[0])
         with ThreadPoolExecutor() as pool:
-            paths = list(pool.map(download, files))
-        return os.path.dirname(paths[0])
+            folders = set(pool.map(download, files[1:]))
+        # The vocabulary comes last. Offline, one without the rest would load, and give other ids.
+        if folders - {folder := download(files[0])}:
+            raise UsageError(f"The model {name} changed while it was fetched. Run again.")
+        return folder
     except UsageError:
         raise
     except Exception as error:  # Which HTTP library's errors these are depends on the version of huggingface_hub.
@@ -52,7 +68,7 @@ def fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str) 
         if cached := _cached_folder(repository, revision, wanted):
             return cached
         raise UsageError(
-            f"Cannot get the tokenizer {name} from Hugging Face ({cause_of(error)}).{hint} "
+            f"Cannot get the tokenizer {name} from Hugging Face ({without_secrets(cause_of(error))}).{hint} "
             "Check the name and the network, or give the path of its folder."
         ) from error
 
@@ -60,6 +76,8 @@ def fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str) 
 def _cached_folder(repository: str, revision: str, wanted: Callable[[Collection[str]], list[str]]) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
+    if not any(try_to_load_from_cache(repository, file, revision=revision or None) for file in _CONFIGS):
+        return None  # Another program fetched the vocabulary alone.
     for file in ("tokenizer.json", "tokenizer_config.json", "config.json", "vocab.json", "vocab.txt"):
         found = try_to_load_from_cache(repository, file, revision=revision or None)
         if isinstance(found, str) and wanted(os.listdir(os.path.dirname(found))):

@@ -13,7 +13,7 @@ from tokcore.core.units import InputFile
 from tokcore.shards.folder import PRIVATE
 from tokcore.sources.non_data import refuse_non_data
 from tokcore.sources.saved_datasets import not_of_the_dataset
-from tokcore.storage import hub
+from tokcore.storage import hub, web
 
 _MARKERS = re.compile(
     r"\..*|.*\.crc|.*_\$folder\$|Thumbs\.db|desktop\.ini|__MACOSX|_SUCCESS|_temporary|_(common_)?metadata"
@@ -42,13 +42,18 @@ def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
     commits = _commits_for(patterns)
     named = {hub.at_commit(pattern, commits.get(pattern)) for pattern in patterns}
     for pattern, given in patterns.items():
-        search = _RemoteSearch if storage.is_remote(pattern) else _LocalSearch
+        search = _WebSearch if web.is_web(pattern) else _RemoteSearch if storage.is_remote(pattern) else _LocalSearch
         commit = commits.get(pattern)
         matches = search(output, listing.skipped).matches(hub.at_commit(pattern, commit))
         found = sorted(matches, key=lambda each: each.path)
         if not found:
             raise InputError(f"No input files at {given}. Check the path; hidden files and --output do not count.")
-        left_out = not_of_the_dataset([each.path for each in found], named)
+        if unknown := next((each.path for each in found if not each.stat.version), None):
+            raise InputError(
+                f"The store of {unknown} does not say when a file changes, so a rerun could miss that. "
+                "Copy the input to a disk, S3 or GCS."
+            )
+        left_out = set() if web.is_web(pattern) else not_of_the_dataset([each.path for each in found], named)
         listing.skipped.extend(each.path for each in found if each.path in left_out)
         found = [_as_given(each, pattern, commit) for each in found if each.path not in left_out]
         refuse_non_data(pattern, [each.path for each in found], patterns)
@@ -82,8 +87,11 @@ def _as_given(found: _Found, pattern: str, commit: str | None) -> _Found:
 
 def _unique_name(found: _Found, taken: set[str]) -> str:
     """The path below its root. If that is taken, folders above the root are put before it until it is free."""
-    parts = found.path.replace(os.sep, "/").split("/")
-    depth = found.path[len(found.root) :].replace(os.sep, "/").strip("/").count("/") + 1
+    path, _, query = found.path.partition("?") if web.is_web(found.path) else (found.path, "", "")
+    parts = path.replace(os.sep, "/").split("/")
+    depth = path[len(found.root) :].replace(os.sep, "/").strip("/").count("/") + 1
+    if query:
+        parts.insert(-1, query)  # The name must end in the file's suffix, which tells its format.
     while (name := "/".join(parts[-depth:])) in taken and depth < len(parts):
         depth += 1
     taken.add(name)
@@ -144,6 +152,15 @@ class _LocalSearch(_Search):
             for name in names:
                 if not self.is_skipped(child := os.path.join(path, name), [name]):
                     yield from self._visit(child, root, (*above, real))
+
+
+class _WebSearch(_Search):
+    def matches(self, pattern: str) -> Iterator[_Found]:
+        path = pattern.partition("?")[0]
+        if "*" in path:
+            raise InputError(f"{pattern} is a glob, but a web server cannot be listed. Give --input each file's URL.")
+        if found := storage.stat(pattern):
+            yield _Found(pattern, path.rpartition("/")[0], found)
 
 
 class _RemoteSearch(_Search):

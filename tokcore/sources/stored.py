@@ -15,7 +15,7 @@ class StoredInput:
 
     def __init__(self, file: InputFile, span: range) -> None:
         self.file, self.span = file, span
-        self._ranged = storage.open_ranges(hub.at_commit(file.path, file.commit), file.size, span)
+        self._ranged = storage.open_ranges(hub.at_commit(file.path, file.commit), file.size, span, file.version)
 
     def fetched_early(self) -> "StoredInput":
         if self._ranged:

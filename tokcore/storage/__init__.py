@@ -1,7 +1,7 @@
 """Files on a local disk or in an object store, by path or URL."""
 
 from tokcore.storage.between import iter_between, lists_ranges
-from tokcore.storage.clients import EXTRAS, explained, filesystem, is_remote, service_of
+from tokcore.storage.clients import EXTRAS, explained, filesystem, is_remote, service_of, without_secrets
 from tokcore.storage.drafts import Draft, write_file
 from tokcore.storage.files import (
     Stat,
@@ -56,5 +56,6 @@ __all__ = [
     "sha256_of",
     "stat",
     "sync_folder",
+    "without_secrets",
     "write_file",
 ]

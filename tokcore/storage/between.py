@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from tokcore.storage.clients import explained, filesystem, service_of
+from tokcore.storage.clients import explained, filesystem, is_directory_bucket, service_of
 from tokcore.storage.files import Stat, iter_files
 from tokcore.storage.object_stores import _gcs_pages, _s3_pages
 
 
 def iter_between(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
-    """As `iter_files`, from the relative path `start` to just before `end`. Only S3 and GCS can skip the others."""
+    """As `iter_files`, from the relative path `start` to just before `end`. Not every store can skip the others."""
     found = _objects(folder, start, end) if lists_ranges(folder) else iter_files(folder)
     return ((name, stat) for name, stat in found if start <= name and (end is None or name < end))
 
 
 def lists_ranges(folder: str) -> bool:
-    return bool(service_of(folder))
+    return bool(service_of(folder)) and not is_directory_bucket(folder)
 
 
 def _objects(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:

@@ -7,15 +7,37 @@ import os
 import stat as stat_modes
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from tokcore.storage.clients import CONCURRENT_REQUESTS, explained, filesystem, is_remote, service_of
+from tokcore.core.errors import UsageError
+from tokcore.storage import web
+from tokcore.storage.clients import (
+    CONCURRENT_REQUESTS,
+    explained,
+    filesystem,
+    is_remote,
+    patiently,
+    refuse_secrets,
+    service_of,
+)
 from tokcore.storage.object_stores import copy_object, list_objects, remove_objects
 from tokcore.storage.ranges import read_ahead
 
 # GCS's generation comes before its ETag, which an edit of the metadata changes too.
-_VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "mtime", "LastModified", "updated", "created")
+_VERSION_KEYS = (
+    "ETag",
+    "generation",
+    "etag",
+    "blob_id",
+    "mtime",
+    "LastModified",
+    "updated",
+    "modify",
+    "modificationTime",
+    "created",
+)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,7 +62,10 @@ class _GcsStat(Stat):
 
 def absolute(path: str | os.PathLike[str]) -> str:
     path = os.fspath(path)
-    return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+    if not is_remote(path):
+        return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+    refuse_secrets(path)
+    return path.rstrip("/")
 
 
 def _remote_stat(info: Mapping[str, Any]) -> Stat:
@@ -60,8 +85,11 @@ def stat(path: str) -> Stat | None:
     """None unless `path` is a file."""
     try:
         with explained("read", path):
+            if web.is_web(path):
+                return Stat(*web.size_and_version(path))
             if is_remote(path):
-                info = filesystem(path).info(path)
+                ask = partial(filesystem(path).info, path)
+                info = ask() if service_of(path) else patiently(ask)
                 return _remote_stat(info) if info["type"] == "file" else None
             with contextlib.suppress(NotADirectoryError):
                 found = os.stat(path)
@@ -95,6 +123,8 @@ def iter_files(folder: str) -> Iterator[tuple[str, Stat]]:
 
 def iter_objects(folder: str, prefix: str = "") -> Iterator[tuple[str, Stat]]:
     """As `iter_files` for a remote folder, but only those whose relative path begins with `prefix`."""
+    if web.is_web(folder):
+        raise UsageError(f"Cannot list {folder}, since a web server does not say what a folder holds. Download it.")
     with contextlib.suppress(FileNotFoundError), explained("list", folder):
         for name, info in list_objects(folder, prefix):
             # Consoles make empty objects that end in a slash, to stand for folders.
@@ -106,6 +136,8 @@ def open_read(path: str) -> BinaryIO:
     with explained("read", path):
         if not is_remote(path):
             return open(path, "rb")
+        if web.is_web(path):
+            return web.download(path)[0]
         file = filesystem(path).open(path, "rb", block_size=read_ahead.get())
         if not _encoding_of(getattr(file, "details", {}) if service_of(path) == "gcs" else {}):
             return file
@@ -117,7 +149,13 @@ def open_read(path: str) -> BinaryIO:
 def read_bytes(path: str, start: int | None = None, end: int | None = None) -> bytes:
     with explained("read", path):
         if is_remote(path):
-            return b"" if end is not None and start == end else filesystem(path).cat_file(path, start=start, end=end)
+            if end is not None and start == end:
+                return b""
+            return (
+                web.read(path, start, end)
+                if web.is_web(path)
+                else filesystem(path).cat_file(path, start=start, end=end)
+            )
         with open(path, "rb") as file:
             file.seek(start or 0)
             return file.read(-1 if end is None else end - (start or 0))

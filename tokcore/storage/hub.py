@@ -1,12 +1,12 @@
 """Files in a repository on the Hugging Face Hub. A branch moves, so they are listed and read at one commit."""
 
-import contextlib
 import re
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from tokcore.core.errors import InputError
-from tokcore.storage.clients import explained, http_status
+from tokcore.storage.clients import explained, http_status, patiently
 
 _URL = re.compile(
     r"hf://(?!buckets/)(?:(dataset|model|space)s/)?+([^/@]+/[^/@]+)"
@@ -14,6 +14,7 @@ _URL = re.compile(
 )
 _TIMEOUT_SECONDS = 30
 _REFUSED = (401, 403, 404)
+_EXPIRED = (400, *_REFUSED, 410)  # What a signed address may give once it has run out.
 
 
 class Repository(NamedTuple):
@@ -43,7 +44,9 @@ def latest_commit(repository: Repository, url: str) -> str:
     kind, name, revision = repository
     with explained("read", url):
         try:
-            return str(repo_info(name, revision=revision, repo_type=kind, timeout=_TIMEOUT_SECONDS).sha)
+            return str(
+                patiently(partial(repo_info, name, revision=revision, repo_type=kind, timeout=_TIMEOUT_SECONDS)).sha
+            )
         except Exception as error:
             if http_status(error) not in _REFUSED:
                 raise
@@ -62,7 +65,9 @@ def needs_own_token(url: str) -> bool:
         return False
     with explained("read", url):
         try:
-            found = repo_info(parts[0].name, repo_type=parts[0].kind, token=False, timeout=_TIMEOUT_SECONDS)
+            found = patiently(
+                partial(repo_info, parts[0].name, repo_type=parts[0].kind, token=False, timeout=_TIMEOUT_SECONDS)
+            )
         except Exception as error:
             if http_status(error) in _REFUSED:
                 return True
@@ -83,27 +88,36 @@ class HubFile:
         self._size, self._location = size, ""
 
     def fetch(self, start: int, stop: int) -> bytes:
+        try:
+            return patiently(partial(self._fetch, start, stop))
+        except Exception as error:
+            if http_status(error) == 404:
+                raise FileNotFoundError(self._url) from error
+            raise
+
+    def _fetch(self, start: int, stop: int) -> bytes:
         from huggingface_hub import get_hf_file_metadata
-        from huggingface_hub.errors import HfHubHTTPError
 
         if self._location:
-            with contextlib.suppress(HfHubHTTPError, FileNotFoundError):  # A signed address runs out.
+            try:
                 return self._get(self._location, start, stop)
-        self._location = self._url
-        if stop - start < self._size:
-            with contextlib.suppress(Exception):  # The request for the bytes waits, tries again and reports.
-                self._location = get_hf_file_metadata(self._url, timeout=_TIMEOUT_SECONDS).location
+            except Exception as error:
+                if http_status(error) not in _EXPIRED:
+                    raise
+        if stop - start == self._size:
+            return self._get(self._url, start, stop)
+        # The library would ask for Xet's own answer, which has no address to fetch ranges from.
+        self._location = get_hf_file_metadata(self._url, timeout=_TIMEOUT_SECONDS, headers={"Accept": "*/*"}).location
         return self._get(self._location, start, stop)
 
     def _get(self, url: str, start: int, stop: int) -> bytes:
         from huggingface_hub import constants
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
         is_the_hub = urlsplit(url).netloc == urlsplit(self._url).netloc  # No other host may see the token.
         headers = build_hf_headers(token=None if is_the_hub else False)
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        answer = http_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
-        if answer.status_code == 404:
-            raise FileNotFoundError(self._url)
+        # The library's own retries would print the signed address, with which anyone can read a private file.
+        answer = get_session().get(url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
         hf_raise_for_status(answer)
         return answer.content

@@ -3,10 +3,11 @@
 import contextlib
 import errno
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from tokcore.core.errors import StorageError
-from tokcore.storage.clients import explained, filesystem, service_of
+from tokcore.storage.clients import explained, filesystem, is_directory_bucket, patiently, service_of
 
 Entry = tuple[str, Mapping[str, Any]]
 _KEYS_A_DELETE = 1000  # S3's limit.
@@ -24,18 +25,23 @@ def list_objects(folder: str, prefix: str = "") -> Iterator[Entry]:
     if service := service_of(folder):
         bucket, _, above = root.partition("/")
         pages = _s3_pages if service == "s3" else _gcs_pages
-        yield from ((name[len(above) :], info) for name, info in pages(store, bucket, above + prefix))
+        found = pages(store, bucket, above if is_directory_bucket(folder) else above + prefix)
+        yield from ((name[len(above) :], info) for name, info in found if name.startswith(above + prefix))
         return
-    for name, info in _found(store, folder, root + prefix) if prefix else store.find(folder, detail=True).items():
+    for name, info in _found(store, folder, root + prefix) if prefix else _all_below(store, folder):
         if name.startswith(root) and info["type"] == "file":
             yield name[len(root) :], info
 
 
 def _found(store: Any, folder: str, beginning: str) -> Iterator[Entry]:
-    for info in store.ls(folder, detail=True):
+    for info in patiently(partial(store.ls, folder, detail=True)):
         if info["name"].startswith(beginning):
             is_folder = info["type"] == "directory"
-            yield from store.find(info["name"], detail=True).items() if is_folder else [(info["name"], info)]
+            yield from _all_below(store, info["name"]) if is_folder else [(info["name"], info)]
+
+
+def _all_below(store: Any, folder: str) -> Iterator[Entry]:
+    return iter(patiently(partial(store.find, folder, detail=True)).items())
 
 
 def _s3_pages(store: Any, bucket: str, prefix: str, **after: str) -> Iterator[Entry]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 
-from tokcore.storage import hub
+from tokcore.storage import hub, web
 from tokcore.storage.clients import service_of
 from tokcore.storage.object_stores import fetch_from_gcs, fetch_from_s3
 
@@ -30,10 +30,12 @@ def reading_ahead(size: int) -> Iterator[None]:
         read_ahead.reset(outside)
 
 
-def open_ranges(url: str, size: int, span: range) -> "RangedFile | None":
+def open_ranges(url: str, size: int, span: range, version: str = "") -> "RangedFile | None":
     """`span` is the part that will probably be read. None for a file that is local, or in some other store."""
     if service := service_of(url):
         return RangedFile(partial(fetch_from_s3 if service == "s3" else fetch_from_gcs, url), size, span)
+    if web.is_web(url):
+        return RangedFile(web.WebFile(url, version).fetch, size, span)
     if parts := hub.split_url(url):
         file = hub.HubFile(parts[0], parts[1].lstrip("/"), size)
         return RangedFile(lambda start, stop: (file.fetch(start, stop), None), size, span)
