@@ -1,7 +1,7 @@
 """Any SentencePiece .model file, through the sentencepiece library."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +10,12 @@ from sentencepiece import SentencePieceProcessor
 
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, join_rows, offsets_of
+from tokcore.encoders import seams
 from tokcore.encoders.beginnings import reach_across_gaps
 from tokcore.encoders.engine import EngineSource, Markers
 from tokcore.encoders.pieces import pattern_of
 from tokcore.encoders.spm_proto import parse_model
+from tokcore.encoders.spm_windows import WindowedModel
 from tokcore.encoders.threads import engine_threads
 
 _USUAL_RULES = ("identity", "nfkc", "nfkc_cf", "nmt_nfkc", "nmt_nfkc_cf")
@@ -59,6 +61,10 @@ class SentencePieceEngine:
         is_usual = stated.normalizer.name in _USUAL_RULES and not stated.trainer.ends_words_with_space
         return is_usual and not reach_across_gaps(piece.spelling for piece in stated.pieces)
 
+    @cached_property
+    def _windowed(self) -> WindowedModel:
+        return WindowedModel(self._model)
+
     def encode_bare(self, texts: pa.Array) -> Ragged:
         if self._parse:
             return self._encode_parsed(texts.to_pylist())
@@ -66,7 +72,13 @@ class SentencePieceEngine:
         return self._encode(texts.cast(pa.large_binary()).to_numpy(zero_copy_only=False).tolist())
 
     def _encode(self, texts: list[bytes] | list[str]) -> Ragged:
-        if sum(map(len, texts)) < _SHORT_TEXT * len(texts):
+        size = sum(map(len, texts))
+        if size > seams.HUGE_TEXT and max(map(len, texts)) > seams.HUGE_TEXT:
+            whole = partial(self._model.encode, out_type="numpy")
+            return Ragged.from_arrays(
+                [(self._windowed.encode if len(t) > seams.HUGE_TEXT else whole)(t) for t in texts]
+            )
+        if size < _SHORT_TEXT * len(texts):
             return Ragged.from_lists(self._model.encode(texts, num_threads=engine_threads()))
         return Ragged.from_arrays(self._model.encode(texts, out_type="numpy", num_threads=engine_threads()))
 

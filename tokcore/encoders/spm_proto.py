@@ -5,8 +5,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-NORMAL, CONTROL, USER_DEFINED = 1, 3, 4  # Kinds of piece.
-UNIGRAM = 1
+NORMAL, CONTROL, USER_DEFINED, BYTE = 1, 3, 4, 6  # Kinds of piece.
+UNIGRAM, BPE = 1, 2
 
 # The fields that tokcore reads, each with its number in sentencepiece_model.proto, its type and its default.
 _MESSAGES: dict[str, dict[str, tuple[int, str, str | None]]] = {
@@ -23,7 +23,12 @@ _MESSAGES: dict[str, dict[str, tuple[int, str, str | None]]] = {
         "trims_spaces": (4, "bool", "true"),
         "escapes_spaces": (5, "bool", "true"),
     },
-    "Model": {"pieces": (1, "Piece", None), "trainer": (2, "Trainer", None), "normalizer": (3, "Normalizer", None)},
+    "Model": {
+        "pieces": (1, "Piece", None),
+        "trainer": (2, "Trainer", None),
+        "normalizer": (3, "Normalizer", None),
+        "self_test": (4, "bytes", None),
+    },
 }
 
 

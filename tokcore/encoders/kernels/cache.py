@@ -10,6 +10,7 @@ The ring is written round and round. Places only grow, so a place tells whether 
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 from numpy import ndarray
@@ -17,7 +18,8 @@ from numpy import ndarray
 from tokcore.core.compiling import inlined, kernel, u
 from tokcore.core.instructions import load8, prefetch, store8
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.kernels.rows import Words, splice
+from tokcore.encoders import seams
+from tokcore.encoders.kernels.rows import Words, in_windows, splice
 
 _SHORT, _LONGEST = 15, 255  # Bytes in a word.
 _INLINE = 3  # Ids in a slot.
@@ -42,6 +44,18 @@ class WordCache:
 
     def encode(self, words: Words, compute: Callable[[Ragged], Ragged]) -> Ragged:
         """The ids of each row. `compute` gives those of the words that are not remembered, as a row for each."""
+        text, edges, firsts = words
+        if len(text) <= seams.HUGE_TEXT:
+            return self._encode(words, compute)
+
+        def window(start: int, stop: int, own_firsts: ndarray) -> Ragged:
+            own = Words(text[edges[start] : edges[stop]], edges[start : stop + 1] - edges[start], own_firsts)
+            return self._encode(own, compute)
+
+        cuts = np.searchsorted(edges, np.arange(0, len(text), seams.WINDOW_BYTES, dtype=edges.dtype)).tolist()
+        return in_windows(firsts, pairwise(sorted({*cuts, len(edges) - 1})), window)
+
+    def _encode(self, words: Words, compute: Callable[[Ragged], Ragged]) -> Ragged:
         text, edges, firsts = words
         ids = np.empty(len(text) * self._growth + _SLOT, np.int32)
         places, missed = np.empty(len(edges), np.int64), np.empty(len(edges), np.int64)

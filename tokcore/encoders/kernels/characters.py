@@ -25,9 +25,9 @@ class CharacterTable:
     def run(self, text: ndarray, attempt: Callable[[], int]) -> int:
         """Gives the count of `attempt`, a kernel's call that reads the table for the characters of `text`."""
         if (count := attempt()) == MET_UNSEEN:
-            unseen = np.empty(len(text) // 2 + 1, np.int32)
-            groups = np.unique(unseen[: _list_unseen(text, self.kinds, unseen)] // _GROUP)
-            self._fill((groups[:, None] * _GROUP + np.arange(_GROUP)).reshape(-1))
+            groups = np.zeros(len(self.kinds) // _GROUP, bool)
+            _mark_unseen(text, self.kinds, groups)
+            self._fill((np.flatnonzero(groups)[:, None] * _GROUP + np.arange(_GROUP)).reshape(-1))
             count = attempt()
         return count
 
@@ -37,12 +37,10 @@ class CharacterTable:
 
 
 @kernel
-def _list_unseen(text: ndarray, kinds: ndarray, unseen: ndarray) -> int:
-    at = count = 0
+def _mark_unseen(text: ndarray, kinds: ndarray, groups: ndarray) -> None:
+    at = 0
     while at < len(text):
         code, size = character_at(text, at)
         if size > 1 and kinds[code] == UNSEEN:
-            unseen[count] = code
-            count += 1
+            groups[code // _GROUP] = True
         at += size
-    return count

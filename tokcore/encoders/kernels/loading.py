@@ -1,6 +1,5 @@
 """Decides whether a kernel is worth loading, and loads it. Until then numba is not imported."""
 
-import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from tokcore.encoders.kernels.plan import (
     WORDPIECE,
     Plan,
     UnsupportedError,
+    are_switched_off,
     plan_for,
 )
 
@@ -38,7 +38,7 @@ class KernelLoader:
 
     @cached_property
     def plan(self) -> Plan | None:
-        if os.environ.get(SWITCH, "0") not in ("", "0"):
+        if are_switched_off():
             self.obstacle = f"{SWITCH} is set"
             return None
         try:

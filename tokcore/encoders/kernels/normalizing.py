@@ -13,10 +13,11 @@ from numpy import ndarray
 
 from tokcore.core.compiling import inlined, kernel, u
 from tokcore.core.ragged import Ragged
+from tokcore.encoders import seams
 from tokcore.encoders.kernels.cache import WordCache
 from tokcore.encoders.kernels.characters import MET_UNSEEN, UNSEEN, CharacterTable
 from tokcore.encoders.kernels.probes import NormalizerProbe, Step
-from tokcore.encoders.kernels.rows import Words, character_at, splice, to_arrow
+from tokcore.encoders.kernels.rows import Words, character_at, in_windows, splice, to_arrow
 
 _PLAIN, _CHANGES, _JOINS_PREVIOUS, _JOINS_NEXT = 1, 2, 4, 8
 
@@ -57,6 +58,18 @@ class Normalizer:
         return np.array(kinds)
 
     def normalize(self, texts: Ragged, cache: WordCache) -> Ragged:
+        if len(texts.values) <= seams.HUGE_TEXT:
+            return self._normalize(texts, cache)
+
+        def window(start: int, stop: int, offsets: ndarray) -> Ragged:
+            return self._normalize(Ragged(texts.values[start:stop], offsets), cache)
+
+        return in_windows(texts.offsets, seams.windows_of(texts.values, self._is_seam), window)
+
+    def _is_seam(self, pair: str) -> bool:
+        return not any(self._joins_previous(each) or self._joins_next(each) for each in pair)
+
+    def _normalize(self, texts: Ragged, cache: WordCache) -> Ragged:
         text, kinds = texts.values, self._table.kinds
         starts, stops, firsts = np.empty(len(text), np.int64), np.empty(len(text), np.int64), texts.offsets.copy()
         find = partial(_find_spans, text, texts.offsets, kinds, self._needs_a_look, starts, stops, firsts)

@@ -1,5 +1,6 @@
 """Reads from a tokenizer.json what the kernels must do, or says why they cannot. It does not import numba."""
 
+import os
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -50,6 +51,10 @@ class Plan:
     pattern: Step = field(default_factory=dict)  # The byte-level pre-tokenizer, with no prefix and no Digits step.
     most_digits: int = 0  # In a word, by cl100k's pattern. It is 0 with GPT-2's.
     digits_alone: bool = False
+
+
+def are_switched_off() -> bool:
+    return os.environ.get(SWITCH, "0") not in ("", "0")
 
 
 def require(condition: object, what: str) -> None:

@@ -1,6 +1,6 @@
 """The stages pass each other `Ragged` rows of UTF-8 bytes or of ids. These are their common tools."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy import ndarray
 
 from tokcore.core.compiling import inlined, kernel, u
-from tokcore.core.ragged import Ragged
+from tokcore.core.ragged import Ragged, offsets_of
 
 
 class Words(NamedTuple):
@@ -24,6 +24,27 @@ class Words(NamedTuple):
         recent = np.full(2 << len(numbers).bit_length(), -1, np.int32)
         count = _gather(self.text, self.edges, numbers, recent, out, offsets, rows)
         return Ragged(out[: offsets[count]], offsets[: count + 1]), rows
+
+
+def in_windows(
+    offsets: ndarray, windows: Iterable[tuple[int, int]], work: Callable[[int, int, ndarray], Ragged]
+) -> Ragged:
+    """Does `work` on each window in turn, and joins what it gives for the parts of each row.
+
+    It gets a window's start and stop, and the `offsets` of the rows' parts from that start.
+    """
+    parts, lengths = [], np.zeros(len(offsets) - 1, np.int64)
+    for start, stop in windows:
+        first, last = np.searchsorted(offsets, start, "right") - 1, np.searchsorted(offsets, stop)
+        done = work(start, stop, offsets[first : last + 1].clip(start, stop) - start)
+        lengths[first:last] += done.lengths
+        parts.append(done.values)
+    values = np.empty(lengths.sum(), parts[0].dtype)
+    end = len(values)
+    while parts:  # Each is freed as it is copied, so that the whole is never held twice.
+        part = parts.pop()
+        values[end - len(part) : end], end = part, end - len(part)
+    return Ragged(values, offsets_of(lengths))
 
 
 def from_arrow(strings: pa.Array) -> Ragged:
