@@ -4,6 +4,8 @@
 web.submit.enable: true
 restart-strategy.type: exponential-delay
 restart-strategy.exponential-delay.attempts-before-reset-backoff: 10
+# Flink 2 also needs this, or a job cannot go on without a lost TaskManager. Leave it out on Flink 1.
+# jobmanager.scheduler: adaptive
 
 taskmanager.numberOfTaskSlots: 1
 # A lost TaskManager is noticed after two missed beats.

@@ -17,6 +17,7 @@ from tests.support import ROOT, write
 
 JAR = Path(os.environ.get("BEAM_FLINK_JAR", ROOT / "build/flink/beam-flink.jar"))
 BOOT = ROOT / "tests/clusters/boot.py"
+IS_FLINK_2 = metadata.version("apache-flink-libraries").startswith("2.")
 _OPENED = [
     "lang",
     "lang.reflect",
@@ -70,6 +71,7 @@ class Cluster:
         ]
         java += ["-cp", os.pathsep.join(map(str, jars)), f"org.apache.flink.runtime.{main}"]
         settings = ["--configDir", ROOT / "configs/flink", "-D", "metrics.fetcher.update-interval=500"]
+        settings += ["-D", "jobmanager.scheduler=adaptive"] if IS_FLINK_2 else []
         return self._start(main.rpartition(".")[2], [*java, *settings])
 
     def get(self, path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.clusters.conftest import UNITS
-from tests.clusters.flink_cluster import JAR, Cluster
+from tests.clusters.flink_cluster import IS_FLINK_2, JAR, Cluster
 from tests.clusters.processes import finish, started, until
 from tests.exporting import EVERY_SELECTOR, make_mixable, shrink
 from tests.support import ROOT, TOKCORE, files_in, manifest_of, spawn, texts_in, write
@@ -75,7 +75,8 @@ def test_a_job_shows_progress_and_survives_a_killed_worker_and_a_killed_task_man
         until(lambda: len(flink.waiting_workers()) == 2, "a worker on each TaskManager")
         shown = next(line for line in launcher.stderr if "left" in line)
         os.kill(flink.waiting_workers()[0], signal.SIGKILL)
-        until(lambda: len(flink.waiting_workers()) == 3, "a worker in place of the dead one")
+        started_in_all = 4 if IS_FLINK_2 else 3  # Flink 2 starts the other worker's task again too.
+        until(lambda: len(flink.waiting_workers()) == started_in_all, "a worker in place of the dead one")
         assert len(flink.failures()) == 1
         flink.resize(1)
         flink.open_gate()

@@ -12,7 +12,7 @@ import pytest
 
 from tests.stores import serving_answers
 from tests.support import ROOT
-from tokcore.core.errors import UsageError
+from tokcore.core.errors import TokcoreError, UsageError
 from tokcore_beam.runners import flink
 from tokcore_beam.runners.base import Size, Work
 from tokcore_beam.runners.dataflow import Dataflow
@@ -76,6 +76,31 @@ def test_each_flink_slot_gets_a_python_process(master, slots, managers, processe
     pages, service = master
     pages["/v1/overview"] = {"slots-total": slots, "taskmanagers": managers}
     assert f"--sdk_worker_parallelism={processes}" in service.arguments(WORK, "j")
+
+
+@pytest.mark.parametrize(("version", "given"), [("1.20.5", True), ("2.0.2", False)])
+def test_only_flink_1_has_a_mode_for_batches(master, version, given):
+    pages, service = master
+    pages["/v1/overview"] = {"slots-total": 2, "taskmanagers": 1, "flink-version": version}
+    assert ("--execution_mode_for_batch=BATCH_FORCED" in service.arguments(WORK, "j")) == given
+
+
+def test_a_flink_job_that_lacks_slots_gets_the_cure(master, monkeypatch):
+    pages, service = master
+    monkeypatch.setattr(flink, "job_name_of", lambda pipeline: "ours")
+    pages["/v1/jobs/overview"] = {"jobs": [{"name": "ours", "start-time": 1, "jid": "j"}]}
+    pages["/v1/jobs/j/status"] = {"status": "FAILED"}
+    cause = "org.apache.flink.runtime.jobmanager.scheduler.NoResourceAvailableException: Could not acquire"
+    pages["/v1/jobs/j/exceptions"] = {"exceptionHistory": {"entries": [{"stacktrace": cause}]}}
+    assert "jobmanager.scheduler: adaptive" in service.submit(SimpleNamespace(run=object)).ending().advice
+
+
+def test_a_password_for_flink_is_in_no_message(monkeypatch):
+    with serving_answers("s3", monkeypatch) as server, pytest.raises(TokcoreError, match="No Flink") as error:
+        server.answer = lambda *request: (401, {}, b"")
+        address = server.endpoint.replace("//", "//jo:hunter2@")
+        flink.Flink("FlinkRunner", [f"--flink_master={address}"], None).arguments(WORK, "j")
+    assert "hunter2" not in str(error.value)
 
 
 def test_a_flink_job_is_found_by_its_name_if_beam_renames_its_own_handle(master, monkeypatch):

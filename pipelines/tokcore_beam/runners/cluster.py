@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tokcore.core.errors import TokcoreError, UsageError, cause_of, printable, suggestion
 from tokcore.dataset import lease
+from tokcore.storage import without_secrets
 from tokcore_beam import process
 from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, Work
 from tokcore_beam.runners.cluster_workers import commit_and_release, supervision_of
@@ -86,7 +87,7 @@ class ClusterRunner(Runner):
         except TokcoreError:
             raise
         except Exception as error:
-            cause = root_cause(str(error) or type(error).__name__)
+            cause = root_cause(without_secrets(str(error)) or type(error).__name__)
             raise TokcoreError(f"{service.name} did not take the job: {cause}. {service.cure}") from error
 
 
@@ -113,7 +114,10 @@ def _call_off(job: Submitted | None, work: Work, tell: bool) -> None:
         if job and job.cancel():
             note = f"Cancelled {job.name}."
     except Exception as error:
-        note, tell = f"Could not cancel {job and job.name}: {cause_of(error)}. {job and job.how_to_cancel}", True
+        note, tell = (
+            f"Could not cancel {job and job.name}: {without_secrets(cause_of(error))}. {job and job.how_to_cancel}",
+            True,
+        )
     finally:
         if work.hold:
             with contextlib.suppress(TokcoreError):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokcore.core.errors import TokcoreError, UsageError
+from tokcore.storage import without_secrets
 from tokcore_beam.runners.base import Work
 from tokcore_beam.runners.beam_private import FLINK_METRICS, take_flink_job_id
 from tokcore_beam.runners.cluster_workers import PROGRESS_COUNTER
@@ -17,6 +18,12 @@ from tokcore_beam.runners.service import Ending, Service, Submitted, job_name_of
 
 _ENDINGS = {"FINISHED": "DONE", "FAILED": "FAILED", "CANCELED": "CANCELLED"}
 _TIMEOUT_SECONDS = 30
+# By a sign in a failed job's log. Both are settings of the cluster.
+_ADVICE = {
+    "NoRestartBackoff": "Flink tried only once: set restart-strategy.type in its config.yaml.",
+    "NoResourceAvailable": "Flink had too few slots: give fewer --workers, or on Flink 2 set jobmanager.scheduler: "
+    "adaptive in its config.yaml.",
+}
 
 
 class Flink(Service):
@@ -44,26 +51,16 @@ class Flink(Service):
         return "Flink would run within this process. Give the --flink_master of a cluster"
 
     def defaults(self, work: Work) -> dict[str, object]:
-        slots, managers = self._capacity(self._master) if self._master else (0, 0)
+        slots, managers, version = _overview(self._master) if self._master else (0, 0, self.given.get("flink_version"))
+        is_stream = version and not version.startswith("1.")  # On Flink 2, Beam runs any Python job as a stream.
         return {
             "parallelism": self.workers or min(slots, work.size.pieces) or None,
             # Or a TaskManager's slots would share one Python process, and its GIL. With 0, Beam goes by the cores.
             "sdk_worker_parallelism": math.ceil(slots / managers) if managers else 0,
             "flink_submit_uber_jar": True if self._master else None,
             # A failure then repeats one task and not all, and a job goes on with fewer slots than it began with.
-            "execution_mode_for_batch": "BATCH_FORCED",
+            "execution_mode_for_batch": None if is_stream else "BATCH_FORCED",
         }
-
-    @staticmethod
-    def _capacity(master: str) -> tuple[int, int]:
-        """How many slots the cluster has, and how many TaskManagers."""
-        try:
-            overview = _call(f"{master}/v1/overview")
-            return int(overview["slots-total"]), int(overview.get("taskmanagers", 0))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise TokcoreError(
-                f"No Flink answers at {master}. Give the JobManager's REST address, often port 8081, as --flink_master."
-            ) from error
 
     def submit(self, pipeline: Any) -> Submitted:
         if not self._master:
@@ -72,13 +69,26 @@ class Flink(Service):
         return _FlinkJob(name, self._master, take_flink_job_id(pipeline.run()) or _newest_job(self._master, name))
 
 
+def _overview(master: str) -> tuple[int, int, str | None]:
+    """How many slots and TaskManagers the cluster has, and its version."""
+    try:
+        overview = _call(f"{master}/v1/overview")
+        return int(overview["slots-total"]), int(overview.get("taskmanagers", 0)), overview.get("flink-version")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise TokcoreError(
+            f"No Flink answers at {without_secrets(master)}. "
+            "Give the JobManager's REST address, often port 8081, as --flink_master."
+        ) from error
+
+
 def _newest_job(master: str, name: str) -> str:
     try:
         named = [job for job in _call(f"{master}/v1/jobs/overview")["jobs"] if job["name"] == name]
         return max(named, key=lambda job: job["start-time"])["jid"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise OutOfReach(
-            f"Flink took the job {name}, but tokcore cannot follow it. It will finish by itself; see {master}."
+            f"Flink took the job {name}, but tokcore cannot follow it. "
+            f"It will finish by itself; see {without_secrets(master)}."
         ) from error
 
 
@@ -94,9 +104,7 @@ class _FlinkJob(Submitted):
             return Ending(state) if state else None
         failures = _call(f"{self._url}/exceptions")["exceptionHistory"]["entries"]
         log = failures[0]["stacktrace"] if failures else ""
-        # A job cannot set this for itself: Beam's options for retries apply only to streams.
-        advice = "Flink tried only once: set restart-strategy.type in its config.yaml." * ("NoRestartBackoff" in log)
-        return Ending(state, log, advice)
+        return Ending(state, log, " ".join(advice for sign, advice in _ADVICE.items() if sign in log))
 
     def cancel(self) -> bool:
         if self.ending():

@@ -52,8 +52,8 @@ def follow(job: Submitted, work: Work, meter: Meter, report: Callable[[int], Non
         except Exception as error:
             if time.monotonic() - answered > _PATIENCE_SECONDS:
                 raise OutOfReach(
-                    f"Lost sight of {job.name}: {cause_of(error)}. If it lives, it will finish by itself. "
-                    f"{job.how_to_cancel}"
+                    f"Lost sight of {job.name}: {storage.without_secrets(cause_of(error))}. "
+                    f"If it lives, it will finish by itself. {job.how_to_cancel}"
                 ) from error
         if ending and ending.state == "DONE":
             return report(work.size.bytes)
