@@ -7,6 +7,7 @@ from tokcore.core.errors import TokcoreError
 
 if TYPE_CHECKING:
     from tokcore.core.blocks import Block
+    from tokcore.dataset.collator import Collator
     from tokcore.dataset.reader import Dataset, open_dataset
     from tokcore.encoders.encoder import Encoder
     from tokcore.encoders.loading import load_tokenizer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Block",
+    "Collator",
     "Dataset",
     "Encoder",
     "TokcoreError",
@@ -31,6 +33,7 @@ _HOMES = {
     "Block": "tokcore.core.blocks",
     "verify": "tokcore.tools.verify.api",
     "VerifyResult": "tokcore.tools.verify.api",
+    "Collator": "tokcore.dataset.collator",
     "Dataset": "tokcore.dataset.reader",
     "open_dataset": "tokcore.dataset.reader",
     "Encoder": "tokcore.encoders.encoder",

@@ -1,12 +1,14 @@
 """Shapes records for a trainer's batch."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokcore.core.columns import IDS, LABELS, MASK, NO_LOSS, POSITION_IDS, SEQ_LENGTHS
+from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged
 
 
@@ -48,11 +50,36 @@ def ready_to_stack(records: list[dict[str, Any]], pad_id: int) -> list[dict[str,
             record.setdefault(MASK, np.ones_like(record[IDS]))
     arrays = [name for name, each in records[0].items() if isinstance(each, np.ndarray)]
     for name in arrays if has_labels else {SEQ_LENGTHS}.intersection(arrays):
-        longest = max(len(record[name]) for record in records)
+        for record, row in zip(records, stacked(name, [record[name] for record in records], pad_id), strict=True):
+            record[name] = row
+    if has_labels and POSITION_IDS in arrays:
         for record in records:
-            room = longest - len(record[name])
-            padding = (
-                np.arange(room) if name == POSITION_IDS else np.full(room, {IDS: pad_id, LABELS: NO_LOSS}.get(name, 0))
-            )
-            record[name] = np.concatenate([record[name], padding])
+            record[IDS] = record[IDS].view(_PackedIds)
     return records
+
+
+def stacked(name: str, rows: Sequence[np.ndarray], pad_id: int) -> np.ndarray:
+    """One column of a batch as int64, with its rows padded on the right to the longest."""
+    longest = max(map(len, rows))
+    batch = np.full((len(rows), longest, *rows[0].shape[1:]), {IDS: pad_id, LABELS: NO_LOSS}.get(name, 0), np.int64)
+    for padded, row in zip(batch, rows, strict=True):
+        padded[: len(row)] = row
+        if name == POSITION_IDS:  # The padding is one more document.
+            padded[len(row) :] = np.arange(longest - len(row))
+    return batch
+
+
+class _PackedIds(np.ndarray):
+    """The ids of a packed row, which refuse the collators of transformers that would silently join its documents.
+
+    Those that pad add an attention mask, and the one that flattens replaces the positions. Each begins by asking for
+    the ids as a list. The default collator, which leaves a row as it is, does not.
+    """
+
+    def tolist(self) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("transformers."):
+            raise UsageError(
+                "These rows are packed, and this collator of transformers would let their documents attend to each "
+                "other. Give data_collator=tokcore.Collator(model)."
+            )
+        return super().tolist()
