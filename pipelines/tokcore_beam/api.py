@@ -57,5 +57,7 @@ def _call(request: type[Options], job_file: str | os.PathLike[str] | None, optio
 
 
 def _log(warnings: list[str]) -> None:
-    for warning in warnings:
-        logging.getLogger("tokcore").warning(warning)
+    """Only for a caller who has set logging up. With no handler, Python would print them."""
+    logger = logging.getLogger("tokcore")
+    for warning in warnings if logger.hasHandlers() else ():
+        logger.warning(warning)

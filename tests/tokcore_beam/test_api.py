@@ -46,7 +46,10 @@ def test_results_have_the_keys_of_json_and_the_datasets_are_the_command_lines(cl
 
 
 def test_keywords_override_a_job_file(texts):
-    write("jobs/job.toml", 'input = "../in"\noutput = "../out"\nmin_words = 99\n[beam]\njob_name = "x"')
+    write(
+        "jobs/job.toml",
+        'input = "../in"\noutput = "../out"\ntokenizer = "bytes"\nmin_words = 99\n[beam]\njob_name = "x"',
+    )
     assert tokcore_beam.run("jobs/job.toml", min_words=1, dry_run=True).status == "planned"
     tokcore_beam.run(Path("jobs/job.toml"), min_words=None, beam={"job_name": "y"})
     assert texts_in("out") == texts
@@ -68,12 +71,12 @@ def test_keywords_override_a_job_file(texts):
 )
 def test_errors_are_tokcores(options, said):
     with pytest.raises(tokcore.TokcoreError, match=said):
-        tokcore_beam.run(**{"input": "in", "output": "out"} | options)
+        tokcore_beam.run(**{"input": "in", "output": "out", "tokenizer": "bytes"} | options)
 
 
 def test_a_steps_own_exception_is_the_cause():
     with pytest.raises(tokcore.TokcoreError) as caught:
-        tokcore_beam.run(input="in", output="out", steps=[lambda text: {}[text]])
+        tokcore_beam.run(input="in", output="out", tokenizer="bytes", steps=[lambda text: {}[text]])
     assert isinstance(caught.value.__cause__, KeyError)
 
 
@@ -94,13 +97,26 @@ def test_jobs_run_side_by_side_on_threads_with_each_kind_of_function(texts):
     call = Suffix.__call__
     with ThreadPoolExecutor(3) as pool:
         for _ in range(2):
-            results = list(pool.map(lambda name: tokcore_beam.run(input="in", output=name, steps=kinds[name]), kinds))
+            results = list(
+                pool.map(
+                    lambda name: tokcore_beam.run(input="in", output=name, tokenizer="bytes", steps=kinds[name]), kinds
+                )
+            )
     assert [result.units.reused for result in results] == [1, 1, 1]
     assert [texts_in(name)[0] for name in kinds] == [texts[0] * 2, texts[0] * 3, texts[0] + "!"]
     assert Suffix.__call__ is call
     assert tokcore.verify("object", sample=3, steps=[Suffix("!")]).sampled == 3
     with pytest.raises(tokcore.TokcoreError, match="code of the step Suffix has changed"):
-        tokcore_beam.run(input="in", output="object", steps=[Suffix("?")])
+        tokcore_beam.run(input="in", output="object", tokenizer="bytes", steps=[Suffix("?")])
+
+
+def test_an_export_prints_no_warning(cli, capsys, monkeypatch):
+    write_lines("in/a.txt", ["again"] * 9)
+    tokcore_beam.run(input="in", output="out", tokenizer="bytes")
+    with monkeypatch.context() as patch:
+        patch.setattr("logging.root.handlers", [])  # As in a program that has not set logging up.
+        assert "lost over half" in tokcore_beam.export(datasets=["out"], output="unique", dedup=True).warnings[0]
+    assert capsys.readouterr() == ("", "")
 
 
 def test_a_steps_state_does_not_outlive_its_run(texts):
@@ -108,7 +124,7 @@ def test_a_steps_state_does_not_outlive_its_run(texts):
     seen = set()
     for name in "ab":
         steps = ["once.py:first", lambda text: text not in seen and not seen.add(text)]
-        assert tokcore_beam.run(input="in", output=name, steps=steps).counts.written == len(texts)
+        assert tokcore_beam.run(input="in", output=name, tokenizer="bytes", steps=steps).counts.written == len(texts)
 
 
 def test_no_thread_writes_after_a_failure(small_units):
@@ -126,7 +142,7 @@ def test_no_thread_writes_after_a_failure(small_units):
     write("two/a.txt", "wrong")
     write("two/b.txt", "slow")
     with pytest.raises(tokcore.TokcoreError):
-        tokcore_beam.run(input="two", output="out", workers=2, steps=[slow_or_wrong])
+        tokcore_beam.run(input="two", output="out", tokenizer="bytes", workers=2, steps=[slow_or_wrong])
     assert Path("ended").exists()
     assert not files_in("out", "_tokcore/work/**/*.tmp") and not Path("out/_tokcore/lease.json").exists()
 
