@@ -16,8 +16,12 @@ def shrink(monkeypatch, most_pieces=5):
 
 
 def make(cli, output, texts, *options):
-    cli("run", "--input", write_lines(f"{output}.txt", texts), "--output", output, *options)
+    cli("run", "--input", write_lines(f"{output}.txt", texts), "--output", output, *_with_tokenizer(options))
     return output
+
+
+def _with_tokenizer(options):
+    return options if "--tokenizer" in options else ("--tokenizer", "bytes", *options)
 
 
 def texts_of_lengths(lengths, seed=0):
@@ -51,7 +55,7 @@ def pages(count, words=120, seed=0):
 
 
 def make_of_records(cli, output, records, *options):
-    cli("run", "--input", write_jsonl(f"{output}.jsonl", records), "--output", output, *options)
+    cli("run", "--input", write_jsonl(f"{output}.jsonl", records), "--output", output, *_with_tokenizer(options))
     return output
 
 
@@ -61,7 +65,7 @@ def drops_of(cli, dataset, reason):
 
 EVERY_SELECTOR = (
     *("web", "books", "--dedup", "--near-dedup", "--decontaminate", "items.txt"),
-    *("--weights", "1,1", "--tokens", 12000, "--max-epochs", 3, "--shuffle", 1, "--pack", 64),
+    *("--weights", "1,1", "--tokens", 12000, "--max-epochs", 3, "--shuffle", 1, "--pack", 64, "--no-eos"),
 )
 
 
@@ -71,3 +75,9 @@ def make_mixable(cli):
     write_lines("items.txt", [text[:120] for text in texts[:10]])
     make(cli, "web", [*texts[:85], *texts[20:30], *(text + " more" for text in texts[30:40])], "--split", "val=0.2")
     make(cli, "books", texts[70:])
+
+
+def advice_of(cli, *arguments):
+    """What an export prints for trainers, by heading."""
+    lines = cli("export", *arguments).out.partition("To train on it:\n")[2].splitlines()
+    return {heading: line[13:] for line in lines if (heading := line[:13].strip())}

@@ -54,7 +54,7 @@ def test_batches_run_across_shards(data):
 def test_padded_batches_are_matrices(cli, format):
     source = write_jsonl("a.jsonl", [{"text": "ab", "y": 1}, {"text": "c", "y": 0}])
     options = ("--label-field", "y", "--max-length", 3, "--pad", "--format", format)
-    cli("run", "--input", source, "--output", "out", *options)
+    cli("run", "--input", source, "--tokenizer", "bytes", "--output", "out", *options)
     [batch] = tokcore.open_dataset("out").batches(8)
     assert batch["input_ids"].tolist() == [[98, 99, 0], [100, 0, 0]]
     assert batch["attention_mask"].tolist() == [[1, 1, 0], [1, 0, 0]]
@@ -76,7 +76,7 @@ def test_ranks_share_out_every_record_once(data):
 
 def test_a_data_loader_gets_packed_rows_that_stack(cli):
     make(cli, "out", ["abcd", "e", "fg"], "--dtype", "uint16")
-    cli("export", "out", "--output", "packed", "--pack", 4)
+    cli("export", "out", "--output", "packed", "--pack", 4, "--no-eos")
     records = tokcore.open_dataset("packed").__getitems__([1, 0])
     assert {name: np.stack([each[name] for each in records]).tolist() for name in records[0]} == {
         "input_ids": [[102, 103, 104, 0], [98, 99, 100, 101]],

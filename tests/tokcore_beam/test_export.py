@@ -1,5 +1,6 @@
 """What an export holds."""
 
+import json
 import struct
 from collections import Counter
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import tokcore
-from tests.exporting import best_fit_decreasing, make, packed_texts, shrink, texts_of_lengths
+from tests.exporting import best_fit_decreasing, make, make_of_records, packed_texts, shrink, texts_of_lengths
 from tests.support import BERT, GPT2, ROOT, ids_in, manifest_of, model, reference, sentences, texts_in, write_jsonl
 
 MIXED = texts_of_lengths(np.random.default_rng(0).lognormal(3, 0.9, 500).astype(int) + 1)
@@ -86,7 +87,7 @@ def test_a_shuffle_mixes_the_whole_split_and_follows_only_from_the_seed(cli, exp
 @pytest.mark.parametrize("order", [(), ("--shuffle", 5)])
 def test_concat_joins_and_cuts(cli, export, format, order):
     export(make(cli, "a", MIXED), *order, output="plain")
-    result = export("a", *order, "--pack", 32, "--format", format, "--shard-tokens", 1000)
+    result = export("a", *order, "--pack", 32, "--no-eos", "--format", format, "--shard-tokens", 1000)
     expected, room = [], 0
     for text in texts_in("plain"):
         while text:
@@ -105,7 +106,8 @@ def test_concat_joins_and_cuts(cli, export, format, order):
 @pytest.mark.parametrize("order", [(), ("--shuffle", 5)])
 @pytest.mark.parametrize("texts", [MIXED, texts_of_lengths([38] * 200 + [26] * 200)], ids=["mixed", "sorted"])
 def test_best_fit_packs_the_whole_split_at_once(cli, export, texts, order):
-    result = export(make(cli, "a", texts), *order, "--pack", 64, "--pack-mode", "best-fit", "--shard-tokens", 3000)
+    packing = ("--pack", 64, "--pack-mode", "best-fit", "--no-eos")
+    result = export(make(cli, "a", texts), *order, *packing, "--shard-tokens", 3000)
     items = [text[start : start + 64] for text in texts for start in range(0, len(text), 64)]
     rows, rooms = packed_texts("out"), best_fit_decreasing(map(len, items), 64)
     assert Counter(item for row in rows for item in row) == Counter(items)
@@ -118,7 +120,7 @@ def test_best_fit_packs_the_whole_split_at_once(cli, export, texts, order):
 
 def test_shuffled_best_fit_rows_do_not_keep_neighbours_together(cli, export):
     texts = [f"{number:04d}" for number in range(1000)]
-    export(make(cli, "a", texts), "--shuffle", 1, "--pack", 8, "--pack-mode", "best-fit")
+    export(make(cli, "a", texts), "--shuffle", 1, "--pack", 8, "--pack-mode", "best-fit", "--no-eos")
     pairs = np.array(packed_texts("out")).astype(int)
     assert abs(np.corrcoef([*pairs.T, np.arange(500)])[np.triu_indices(3, 1)]).max() < 0.15
     record = cli("inspect", "out", "--record", 7, "--json").json["record"]
@@ -130,9 +132,8 @@ def test_shuffled_best_fit_rows_do_not_keep_neighbours_together(cli, export):
 )
 def test_the_token_that_pads(cli, export, name, options, pad):
     export(make(cli, "a", ["one two"], "--tokenizer", model(name)), "--pack", 6, *options)
-    ids = list(reference(name)("one two").ids)
+    ids = list(reference(name)("one two").ids) + ([50256] if name == GPT2 else [])
     assert ids_in("out") == [ids + [pad] * (6 - len(ids))]
-    assert ("with --eos" in cli("export", "a", "--output", "out", "--pack", 6, *options).out) == (name == GPT2)
 
 
 @pytest.mark.parametrize("order", [(), ("--shuffle", 2)])
@@ -150,7 +151,9 @@ def test_documents_with_no_tokens_stay_unless_documents_are_joined(cli, export, 
     make(cli, "a", texts, "--tokenizer", model(BERT), "--no-special-tokens")
     export("a", "--shard-tokens", 10, *order)
     assert Counter(map(len, ids_in("out"))) == {0: 120, 2: 40}
-    assert export("a", "--pack", 4, *order, output="packed")["counts"]["dropped"] == {"no_tokens": 120}
+    assert export("a", "--pack", 4, "--eos-token", "[SEP]", *order, output="packed")["counts"]["dropped"] == {
+        "no_tokens": 120
+    }
 
 
 def test_nanogpt_files_are_bare_uint16(cli, export):
@@ -178,7 +181,7 @@ def test_llmc_shards_pass_its_loader_and_none_is_tiny(cli, export, texts):
 
 
 def test_duckdb_opens_packed_parquet(cli, export):
-    result = export(make(cli, "a", MIXED), "--pack", 64, "--format", "parquet", "--shard-tokens", 4000)
+    result = export(make(cli, "a", MIXED), "--pack", 64, "--no-eos", "--format", "parquet", "--shard-tokens", 4000)
     table = duckdb.sql("from 'out/train/*.parquet'")
     assert table.columns == ["input_ids", "attention_mask", "seq_lengths"]
     [totals] = table.aggregate("count(*), sum(list_sum(seq_lengths)), max(len(input_ids))").fetchall()
@@ -205,11 +208,42 @@ def test_labels_pairs_masks_and_fields_stay_with_their_records(cli, export, sour
     assert counts["padding"] == sum(each["attention_mask"].count(0) for each in expected)
 
 
+@pytest.mark.parametrize(("source", "format"), [("bin", "parquet"), ("parquet", "bin"), ("bin", "nanogpt")])
+def test_kept_lists_and_objects_come_through_whole(cli, export, source, format):
+    def fields(n):
+        turns = [{"role": "user", "content": "é" * turn} for turn in range(n % 4)]
+        meta = {"n": n, "tags": ["x"] * (n % 3), "in": {"ok": n % 2 == 0}} if n % 7 else None
+        return {"turns": turns, "meta": meta, "odd": [n] if n % 2 else {"n": n}, "n": n}
+
+    rows = [{"text": f"{n}", **fields(n)} for n in range(150)]
+    make_of_records(cli, "a", rows, "--keep-field", *fields(0), "--format", source, "--eos-token", "|")
+    export("a", "--dedup", "--shuffle", 1, "--format", format)
+    data = tokcore.open_dataset("out")
+    in_batches = [dict(zip(b, each, strict=True)) for b in data.batches(7) for each in zip(*b.values(), strict=True)]
+    for records in (data, data.shuffled(1), data.__getitems__(range(150)), in_batches):
+        found = [{name: each[name] for name in fields(0)} | {"odd": json.loads(each["odd"])} for each in records]
+        assert sorted(found, key=lambda each: each["n"]) == [fields(n) for n in range(150)]
+    if format == "parquet":
+        assert duckdb.sql("select turns[2].content, meta.tags from 'out/train/*.parquet' where n = 2").fetchall() == [
+            ("é", ["x", "x"])
+        ]
+
+
+def test_objects_with_other_keys_in_each_source_get_all_of_them(cli, export):
+    make_of_records(cli, "a", [{"text": "a", "turns": [{"role": "user", "score": 1}]}], "--keep-field", "turns")
+    make_of_records(cli, "b", [{"text": "b", "turns": [{"score": 0.5, "name": "x"}]}], "--keep-field", "turns")
+    assert export("a", "b", "--shuffle", 1)["left_out"] == []
+    assert sorted((each["turns"] for each in tokcore.open_dataset("out")), key=lambda turns: turns[0]["score"]) == [
+        [{"role": None, "score": 0.5, "name": "x"}],
+        [{"role": "user", "score": 1.0, "name": None}],
+    ]
+
+
 def test_fields_that_cannot_be_carried_are_named(cli, export):
-    cli("run", "--input", write_jsonl("a.jsonl", [{"text": "x", "id": 1}]), "--output", "a", "--keep-field", "id")
+    make_of_records(cli, "a", [{"text": "x", "id": 1}], "--keep-field", "id")
     assert export("a", make(cli, "b", ["y"]))["left_out"] == ["id"]
-    assert "left out   id" in cli("export", "a", "--output", "packed", "--pack", 4).out
-    export("a", "--format", "nanogpt", output="nano")
+    assert "left out   id" in cli("export", "a", "--output", "packed", "--pack", 4, "--no-eos").out
+    export("a", "--format", "nanogpt", "--no-eos", output="nano")
     assert tokcore.open_dataset("nano")[0]["id"] == 1
 
 

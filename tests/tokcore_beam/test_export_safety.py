@@ -1,12 +1,13 @@
 """What export refuses, and how it behaves when it is run again, twice at once, or half-way."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 import tokcore
-from tests.exporting import make, shrink
+from tests.exporting import make, make_of_records, shrink
 from tests.support import (
     AS_CLUSTER,
     BERT,
@@ -18,13 +19,13 @@ from tests.support import (
     sentences,
     texts_in,
     write,
-    write_jsonl,
 )
 from tokcore import storage
 from tokcore.core.errors import StorageError
+from tokcore.export import stages
 
-EVERYTHING = ("--dedup", "--shuffle", 1, "--pack", 50, "--pack-mode", "best-fit", "--shard-tokens", 2000)
-NANOGPT = ("export", "a", "--output", "out", "--format", "nanogpt")
+EVERYTHING = ("--dedup", "--shuffle", 1, "--pack", 50, "--pack-mode", "best-fit", "--shard-tokens", 2000, "--no-eos")
+NANOGPT = ("export", "a", "--output", "out", "--format", "nanogpt", "--no-eos")
 
 
 def unlisted(dataset):
@@ -37,7 +38,13 @@ def unlisted(dataset):
     [
         ((), ("--pack-mode", "concat"), "needs --pack"),
         ((), ("--pad-token", "x"), "needs --pack"),
-        ((), ("--pack", 4, "--pad-token", "<none>"), "not a token"),
+        ((), ("--pack", 4, "--no-eos", "--pad-token", "<none>"), "not a token"),
+        ((), ("--pack", 4, "--eos-token", "<none>"), "not a token"),
+        ((), ("--pack", 4), "would run together"),
+        ((), ("--format", "nanogpt"), "would run together"),
+        ((), ("--format", "llmc", "--no-eos"), "Leave out --no-eos"),
+        ((), ("--eos-token", "|"), "is for --pack"),
+        ((), ("--pack", 4, "--no-eos", "--eos-token", "|"), "Leave one of them out"),
         ((), ("--pack", 4, "--format", "llmc"), "Leave out --pack"),
         ((), ("--shard-tokens", 4, "--format", "nanogpt"), "one file a split"),
         ((), ("--format", "llmc"), "--eos"),
@@ -48,7 +55,7 @@ def unlisted(dataset):
     ],
 )
 def test_what_makes_no_sense_is_refused_before_any_work(cli, made_with, options, message):
-    cli("run", "--input", write_jsonl("a.jsonl", [{"text": "one", "y": 1}]), "--output", "a", *made_with)
+    make_of_records(cli, "a", [{"text": "one", "y": 1}], *made_with)
     assert message in cli("export", "a", "--output", "out", *options, code=2).err
     assert not Path("out").exists()
 
@@ -70,7 +77,7 @@ def test_only_an_export_of_whole_documents_can_be_exported(cli):
     cli("export", make(cli, "a", ["one", "one", "two"]), "--output", "b", "--dedup")
     cli("export", "b", "--output", "c")
     assert texts_in("c") == ["one", "two"]
-    cli("export", "b", "--output", "packed", "--pack", 4)
+    cli("export", "b", "--output", "packed", "--pack", 4, "--no-eos")
     assert "its sources" in cli("export", "packed", "--output", "d", code=2).err
 
 
@@ -100,12 +107,59 @@ def test_a_nightly_export(cli):
     assert unlisted("out") == []
 
 
+def test_losing_over_a_tenth_of_the_records_is_refused(cli):
+    texts = sentences(100)
+    call = ("export", make(cli, "a", texts[:80]), make(cli, "b", texts[80:]), "--output", "out")
+    cli(*call)
+    before = files_in("out")
+    make(cli, "a", texts[:69], "--max-shrink", "100%")
+    for how in ((), ("--dry-run",), ("--overwrite",), ("--overwrite", "--shuffle", 1)):
+        assert "from 100 records to 89" in (said := cli(*call, *how, code=1).err) and "a has fewer" in said
+    assert "b is no longer among" in cli("export", "a", "--output", "out", code=1).err
+    assert "give a share" in cli(*call, "--max-shrink", 20, code=2).err
+    assert files_in("out") == before
+    cli(*call, "--max-shrink", "11%")
+    cli("export", "a", "--output", "out", "--overwrite", "--dry-run")
+    shutil.rmtree("b")  # A shell's glob would now give only the other one.
+    assert "b is no longer among" in cli("export", "a", "--output", "out", "--overwrite", code=1).err
+
+
+def test_further_epochs_do_not_count_as_records_that_were_read(cli):
+    cli("export", make(cli, "a", sentences(50)), "--output", "out", "--max-epochs", 3)
+    cli("export", "a", "--output", "out", "--overwrite")
+    assert texts_in("out") == sentences(50)
+
+
+def test_the_same_export_may_not_write_far_fewer_records_either(cli):
+    call = ("export", make(cli, "a", sentences(50)), "--output", "out", "--dedup")
+    cli(*call)
+    make(cli, "a", sentences(25) * 2)
+    assert "50% of those written" in cli(*call, code=1).err
+    assert texts_in("out") == sentences(50)
+
+
+@pytest.mark.parametrize("stage", ["check_piece", "measure_piece", "write_shards"])
+def test_a_source_that_is_made_again_meanwhile_is_not_called_damaged(cli, monkeypatch, stage):
+    make(cli, "a", ["one"])
+    make(cli, "newer", ["two"])
+    do = getattr(stages, stage)
+
+    def replace_and_do(*arguments):
+        shutil.rmtree("a")
+        os.rename("newer", "a")
+        do(*arguments)
+
+    monkeypatch.setattr(stages, stage, replace_and_do)
+    said = cli("export", "a", "--output", "out", code=1).err
+    assert "made again while it was being exported" in said and "damaged" not in said
+
+
 def test_other_folders_are_not_taken_over(cli):
     make(cli, "a", ["one"])
     assert "--overwrite" in cli("export", "a", "--output", make(cli, "out", ["two"]), code=1).err
     assert texts_in("out") == ["two"]
     write("mine/train.bin", "mine")
-    assert "not tokcore's" in cli("export", "a", "--output", "mine", "--format", "nanogpt", "--overwrite", code=1).err
+    assert "not tokcore's" in cli("export", "a", "--output", "mine", *NANOGPT[4:], "--overwrite", code=1).err
 
 
 def test_a_users_train_bin_is_never_replaced_or_swept(cli):
@@ -125,6 +179,7 @@ def test_a_users_train_bin_is_never_replaced_or_swept(cli):
 @pytest.mark.parametrize("then", ["bbb", "aaa"])
 def test_a_crash_just_before_the_manifest_is_mended_by_the_next_export(cli, monkeypatch, format, then):
     call = ("export", make(cli, "a", ["aaa"]), "--output", "out", "--format", format)
+    call += ("--no-eos",) if format == "nanogpt" else ()
     cli(*call)
     original = Path("a/manifest.json").read_bytes(), os.stat("a.txt")
     make(cli, "a", ["bbb"])
@@ -139,7 +194,7 @@ def test_a_crash_just_before_the_manifest_is_mended_by_the_next_export(cli, monk
         assert texts_in("out") == ["aaa"]
     if then == "aaa":  # The very source of the manifest that still stands.
         os.utime(write("a.txt", "aaa\n"), ns=(original[1].st_atime_ns, original[1].st_mtime_ns))
-        cli("run", "--input", "a.txt", "--output", "a")
+        cli("run", "--input", "a.txt", "--tokenizer", "bytes", "--output", "a")
         assert Path("a/manifest.json").read_bytes() == original[0]
     cli(*call)
     assert texts_in("out") == [then]
@@ -161,14 +216,12 @@ def test_a_damaged_source_is_named(cli, small_units):
     assert not Path("out/manifest.json").exists()
 
 
-@pytest.mark.parametrize(
-    ("store", "options"), [("s3", EVERYTHING), ("gcs", ("--format", "nanogpt"))], indirect=["store"]
-)
+@pytest.mark.parametrize(("store", "options"), [("s3", EVERYTHING), ("gcs", NANOGPT[4:])], indirect=["store"])
 @pytest.mark.slow
 def test_from_an_object_store_to_an_object_store(cli, store, monkeypatch, options):
     shrink(monkeypatch, most_pieces=2)
     cli("export", make(cli, "a", sentences(80)), "--output", "local", *options)
-    cli("run", "--input", "a.txt", "--output", f"{store.url}/a")
+    cli("run", "--input", "a.txt", "--tokenizer", "bytes", "--output", f"{store.url}/a")
     call = ("export", f"{store.url}/a", "--output", f"{store.url}/out", *options)
     cli(*call)
     stored = storage.list_files(f"{store.url}/out")

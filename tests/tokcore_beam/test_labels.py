@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokcore
-from tests.exporting import make, shrink, texts_of_lengths
+from tests.exporting import make, make_of_records, shrink, texts_of_lengths
 from tests.support import manifest_of, write_jsonl
 
 TEXTS = texts_of_lengths([3, 40, 7, 1, 12, 19, 2, 20, 9] * 6)
@@ -59,7 +59,7 @@ def test_padding_that_is_the_eos_has_no_loss_and_can_be_taken_off(cli):
     assert lists_in("bare") == [{"input_ids": ids, "labels": ids} for ids in DOCUMENTS]
 
 
-@pytest.mark.parametrize("packing", [(), ("--pack", 20, "--pack-mode", "best-fit", "--no-pad")])
+@pytest.mark.parametrize("packing", [(), ("--pack", 20, "--pack-mode", "best-fit", "--no-pad", "--no-eos")])
 def test_a_loaders_batch_of_records_with_labels_can_be_stacked(cli, packing):
     cli("export", make(cli, "a", ["abc", "d" * 20, "ef"]), "--output", "out", "--labels", *packing)
     data = tokcore.open_dataset("out")
@@ -76,15 +76,27 @@ def test_a_loaders_batch_of_records_with_labels_can_be_stacked(cli, packing):
 @pytest.mark.parametrize("format", ["bin", "parquet"])
 def test_a_kept_field_may_be_called_labels(cli, format):
     write_jsonl("a.jsonl", [{"text": "a", "labels": [1, 2], "position_ids": 3}])
-    cli("run", "--input", "a.jsonl", "--output", "a", "--keep-field", "labels", "position_ids", "--format", format)
+    cli(
+        "run",
+        "--input",
+        "a.jsonl",
+        "--tokenizer",
+        "bytes",
+        "--output",
+        "a",
+        "--keep-field",
+        "labels",
+        "position_ids",
+        "--format",
+        format,
+    )
     cli("export", "a", "--output", "out", "--format", format)
-    assert lists_in("out") == [{"input_ids": [98], "labels": "[1,2]", "position_ids": 3}]
+    assert lists_in("out") == [{"input_ids": [98], "labels": [1, 2], "position_ids": 3}]
     assert "would replace the kept field" in cli("export", "a", "--output", "b", "--labels", code=2).err
 
 
 def test_what_cannot_have_causal_labels_is_refused(cli):
-    write_jsonl("a.jsonl", [{"text": "a", "y": 1}])
-    cli("run", "--input", "a.jsonl", "--output", "classes", "--label-field", "y")
+    make_of_records(cli, "classes", [{"text": "a", "y": 1}], "--label-field", "y")
     cli("export", make(cli, "plain", ["a"]), "--output", "causal", "--labels")
     for call, said in (
         (("classes", "--labels"), "has a label for each"),

@@ -19,22 +19,13 @@ from tests.support import ROOT, ids_in, manifest_of
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_each_fine_tuning_recipe_takes_a_step(cli, monkeypatch):
-    steps, train = [], Trainer.train
-
-    def noted(self, *arguments, **options):
-        result = train(self, *arguments, **options)
-        steps.append((type(self).__name__, type(self.model).__name__, result.global_step))
-        assert 0 < result.training_loss < 20
-        return result
-
-    monkeypatch.setattr(Trainer, "train", noted)
-    follow("finetuning.md", cli, monkeypatch, with_trainers=True)
-    assert steps == [
-        ("SFTTrainer", "LlamaForCausalLM", 1),
-        ("Trainer", "LlamaForCausalLM", 1),
-        ("Trainer", "T5ForConditionalGeneration", 1),
-        ("Trainer", "DistilBertForSequenceClassification", 1),
+def test_each_recipe_takes_a_step(cli, monkeypatch, one_step):
+    assert follow("trainers.md", cli, monkeypatch, with_trainers=True).scope["loss"] > 0
+    assert one_step == [
+        ("SFTTrainer", "LlamaForCausalLM"),
+        ("Trainer", "LlamaForCausalLM"),
+        ("Trainer", "T5ForConditionalGeneration"),
+        ("Trainer", "DistilBertForSequenceClassification"),
     ]
 
 
@@ -48,23 +39,16 @@ def loss_alone(model, dataset):
     return total / count
 
 
-@pytest.mark.parametrize("trainer", ["transformers", "transformers, padded", "TRL"])
-def test_packed_conversations_give_the_loss_that_they_give_alone(cli, trainer):
+@pytest.mark.parametrize("padding", [(), ("--no-pad",)])
+@pytest.mark.parametrize("trainer", ["transformers", "TRL"])
+def test_packed_conversations_give_the_loss_that_they_give_alone(cli, trainer, padding):
     from datasets import load_dataset
     from transformers import TrainingArguments
     from trl import SFTConfig, SFTTrainer
 
     chats = ROOT / "configs/sample/chats.jsonl"
     cli("run", "--input", chats, "--chat-field", "messages", "--tokenizer", CHAT_MODEL, "--output", "out")
-    packing = (
-        "--pack",
-        128,
-        "--pack-mode",
-        "best-fit",
-        "--format",
-        "parquet",
-        *["--no-pad"] * ("padded" not in trainer),
-    )
+    packing = ("--pack", 128, "--format", "parquet", *padding)
     assert cli("export", "out", "--output", "packed", *packing, "--json").json["rows"] < len(ids_in("out"))
     model = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype="float32")
     with torch.no_grad():
@@ -72,11 +56,13 @@ def test_packed_conversations_give_the_loss_that_they_give_alone(cli, trainer):
     how = {"output_dir": "runs", "max_steps": 1, "per_device_train_batch_size": 8, "save_strategy": "no"}
     if trainer == "TRL":
         rows = load_dataset("parquet", data_files="packed/train/*.parquet", split="train", cache_dir="cache")
-        config = SFTConfig(**how, max_length=None, padding_free=True, bf16=False)
-        taken = SFTTrainer(model, config, train_dataset=rows).train()
+        config = SFTConfig(**how, max_length=None, bf16=False)
+        taken = SFTTrainer(model, config, tokcore.Collator(model), rows).train()
     else:
-        taken = Trainer(model, TrainingArguments(**how), train_dataset=tokcore.open_dataset("packed")).train()
-    assert math.isclose(taken.training_loss, expected, rel_tol=1e-3)
+        taken = Trainer(
+            model, TrainingArguments(**how), tokcore.Collator(model), tokcore.open_dataset("packed")
+        ).train()
+    assert math.isclose(taken.training_loss, expected, rel_tol=1e-5)
 
 
 def test_a_data_loader_and_the_default_collator_take_any_dataset_with_labels(cli, monkeypatch):

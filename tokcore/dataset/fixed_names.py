@@ -1,4 +1,7 @@
-"""nanoGPT wants train.bin and val.bin. Such a name has no check digits, so only the content shows who wrote it."""
+"""nanoGPT wants train.bin, val.bin and meta.pkl.
+
+Such a name has no check digits, so only the content shows who wrote it.
+"""
 
 import contextlib
 import re
@@ -24,11 +27,11 @@ def claims_in(paths: Iterable[str]) -> list[str]:
 
 
 def staged_in(paths: Iterable[str]) -> list[str]:
-    return [path for path in paths if re.fullmatch(rf"{STAGED}/[\w-]+\.bin", path)]
+    return [path for path in paths if re.fullmatch(rf"{STAGED}/[\w-]+\.(bin|pkl)", path)]
 
 
 def is_fixed_name(path: str) -> bool:
-    return "/" not in path and path.endswith(".bin")
+    return "/" not in path and path.endswith((".bin", ".pkl"))
 
 
 def claim(folder: Folder, hashes: Mapping[str, str]) -> list[str]:
@@ -59,8 +62,8 @@ def find_our_files(folder: Folder, published: Manifest | None) -> dict[str, str]
 
 
 def _vouched(published: Manifest | None, paths: Iterable[str]) -> set[str]:
-    shards = published.shards if published and not published.pages else []
-    return {*claims_in(paths), *(_claim_path(s.path, s.sha256) for s in shards if is_fixed_name(s.path))}
+    files = published.files() if published and shard_format(published.format).fixed_name else ()
+    return {*claims_in(paths), *(_claim_path(file.path, file.sha256) for file in files if is_fixed_name(file.path))}
 
 
 def _claimed_name(claim: str) -> str:
@@ -68,10 +71,11 @@ def _claimed_name(claim: str) -> str:
 
 
 def require_room(folder: Folder, wanted: Manifest, published: Manifest | None, listing: FolderContents) -> None:
-    if not (name_of := shard_format(wanted.format).fixed_name):
+    format = shard_format(wanted.format)
+    if not format.fixed_name:
         return
     ours = our_files(folder, published, listing)
-    for name in map(name_of, wanted.splits):
+    for name in [*map(format.fixed_name, wanted.splits), *format.other_files(wanted.tokenizer.vocab_size)]:
         if name in listing and name not in ours:
             raise DatasetError(
                 f"{folder.at(name)} is not a file that tokcore wrote, or it was changed since. "

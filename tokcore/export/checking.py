@@ -1,7 +1,7 @@
 """Checks the sources' shards against their hashes. Damage that got into an export would verify as whole there."""
 
-from tokcore.core.errors import DatasetError
 from tokcore.export.plan import ExportPlan
+from tokcore.export.sources import unreadable
 from tokcore.export.stage import Tick
 from tokcore.shards.folder import Folder
 
@@ -11,9 +11,15 @@ def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     for span in plan.piece(split, number).spans:
         if span.start == 0:
             for file in span.shard.files:
-                if fault := Folder(span.root).fault_of(file):
-                    raise DatasetError(
+                try:
+                    fault = Folder(span.root).fault_of(file)
+                except FileNotFoundError:  # It went while it was read.
+                    fault = "it is missing"
+                if fault:
+                    raise unreadable(
+                        span.root,
+                        span.shard,
                         f"{span.root}/{file.path} is damaged: {fault}. Nothing was exported. "
-                        "Delete that file and run the job that made it again, which rebuilds it."
+                        "Delete that file and run the job that made it again, which rebuilds it.",
                     )
             tick(span.shard.tokens)

@@ -81,6 +81,7 @@ def _assemble(plan: ExportPlan) -> Manifest:
         shards += [shard for each in plan.load_each(list[Shard], "shards", split, writers) for shard in each]
     if not counts.written:
         raise InputError(f"No document is left of {plural(counts.read, 'document')}: {counts.losses()}.")
+    plan.shrink.require_within(sum(each.documents for each in taken), counts.written)
     rows, tokens = sum(each.records for each in shards), sum(each.tokens for each in shards)
     if tokens != counts.tokens or (rows != counts.written and not options.joins):
         raise DatasetError(

@@ -12,10 +12,11 @@ from tokcore.core.columns import IDS, LENGTH, LINE, SOURCE, TRAINED, column, per
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, even_runs, leading_ones
 from tokcore.export.plan import Piece, Span
-from tokcore.export.sources import Shape
+from tokcore.export.sources import Shape, unreadable
 from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder
 from tokcore.shards.ids import DTYPES, narrowed
+from tokcore.sources.values import arrow_type
 
 NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
 BATCH_IDS = 1 << 19
@@ -62,10 +63,8 @@ def read_piece(piece: Piece, shape: Shape, columns: Sequence[str]) -> Iterator[p
             for documents in _read_span(span, shape, [LENGTH, *columns]):
                 yield documents.append_column(NUMBER, pa.array(np.arange(number, number + len(documents))))
                 number += len(documents)
-        except (FileNotFoundError, pa.ArrowInvalid) as error:
-            raise DatasetError(
-                f"{span.root}/{span.shard.path} is damaged or gone. Check that dataset with tokcore verify."
-            ) from error
+        except (DatasetError, FileNotFoundError, pa.ArrowInvalid) as error:
+            raise unreadable(span.root, span.shard, str(error) if isinstance(error, DatasetError) else None) from error
 
 
 def read_rows(piece: Piece, shape: Shape, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.RecordBatch]:
@@ -110,9 +109,14 @@ def names_of(documents: pa.RecordBatch, piece: Piece, split: str) -> pa.Array:
 
 def _read_span(span: Span, shape: Shape, names: list[str]) -> Iterator[pa.RecordBatch]:
     reader = shard_format(span.format).reader(Folder(span.root), span.shard, span.dtype, shape.width)
-    for start, stop in batch_edges(sizes_of(reader.read(span.start, span.stop, [LENGTH]), shape), shape):
-        found = reader.read(span.start + start, span.start + stop, names)
+    sizes = sizes_of(reader.read(span.start, span.stop, [LENGTH]), shape)
+    fitting = shape.fittings[span.dataset] if shape.fittings else None
+    needed = [*names, *fitting.needs(sizes)] if fitting else names
+    for start, stop in batch_edges(sizes, shape):
+        found = reader.read(span.start + start, span.start + stop, needed)
+        found = fitting.applied_to(found, names) if fitting else found
         columns = {name: _tokens(found, name, shape) if column(name).per_token else found[name] for name in names}
+        columns |= {name: found[name].cast(arrow_type(kind)) for name, kind in shape.widened.items() if name in names}
         if SOURCE in columns:
             columns[SOURCE] = pc.binary_join_element_wise(span.prefix, found[SOURCE].cast(pa.string()), "")
         yield pa.record_batch(columns)

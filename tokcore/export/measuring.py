@@ -10,6 +10,7 @@ from tokcore.core.counts import Counts
 from tokcore.export.best_fit import pack
 from tokcore.export.by_source import Taken
 from tokcore.export.documents import sizes_of
+from tokcore.export.fitting import IS_CUT
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selection import select, selected_documents
 from tokcore.export.stage import Tick
@@ -30,7 +31,10 @@ def measure_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
     (counts, by_source), size, longest = select(plan, split, number), 0, 0
     items: Counter[int] = Counter()
     by_file, has_sources = FileTally(), SOURCE in plan.shape.columns
-    for documents in selected_documents(plan, split, number, [LABEL] * plan.shape.has_label + [SOURCE] * has_sources):
+    wanted = {LABEL: plan.shape.has_label, SOURCE: has_sources, IS_CUT: plan.shape.cuts_examples}
+    for documents in selected_documents(plan, split, number, [name for name in wanted if wanted[name]]):
+        if wanted[IS_CUT]:
+            counts += Counts(truncated=documents[IS_CUT].true_count)
         if has_sources:
             by_file.add(documents)
         lengths = documents[LENGTH].to_numpy().astype(np.int64)

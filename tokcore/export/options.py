@@ -9,6 +9,7 @@ from tokcore import storage
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, OutputFolder, Paths, Positive, flag, option
 from tokcore.export.amounts import read_token_count, read_weights
+from tokcore.run.options import MaxShrink, shrink_share
 from tokcore.shards import FORMATS, shard_format
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _NEEDS = {"near_dedup_threshold": "near_dedup"} | {
 class ExportOptions(Options, frozen=True, kw_only=True):
     """Exporting"""
 
-    dedup: Annotated[bool, option("drop repeated documents, and held-out ones from train")] = False
+    dedup: Annotated[bool, option("drop documents that repeat an earlier one of their split")] = False
     near_dedup: Annotated[bool, option("drop documents that are nearly the same as one that is kept")] = False
     near_dedup_threshold: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
@@ -48,10 +49,12 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     pack: Annotated[Annotated[int, Meta(ge=1, le=1 << 24)] | None, option("make rows of N tokens", "N")] = None
     pack_mode: Annotated[
         Literal["concat", "best-fit"] | None,
-        option("concat, the default, joins and cuts; best-fit cuts only documents longer than a row, and pads"),
+        option("concat joins and cuts; best-fit pads, and is the default if there are conversations or prompts"),
     ] = None
+    eos_token: Annotated[Name | None, option("end joined documents with this, in place of the EOS", "T")] = None
+    no_eos: Annotated[bool, option("join documents with nothing between them, as parts of one text")] = False
     pad_token: Annotated[Name | None, option("pad rows with this, in place of the pad token or the EOS", "T")] = None
-    no_pad: Annotated[bool, option("pad no row, and take a source's padding off; TRL needs this")] = False
+    no_pad: Annotated[bool, option("pad no row, and take a source's padding off")] = False
     labels: Annotated[bool, option("give plain documents labels for a causal language model")] = False
     format: Annotated[str, option("the format to write", among=FORMATS)] = "bin"
     shard_tokens: Annotated[
@@ -65,12 +68,11 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         force_setattr(self, "decontaminate", tuple(map(storage.absolute, self.decontaminate)))
         force_setattr(self, "weights", read_weights(self.weights))
         force_setattr(self, "tokens", None if self.tokens is None else read_token_count(self.tokens))
-        if self.pack:
-            force_setattr(self, "pack_mode", self.pack_mode or "concat")
-        elif self.pack_mode or self.pad_token:
+        if not self.pack and (self.pack_mode or self.pad_token):
             raise UsageError(f"{'--pack-mode' if self.pack_mode else '--pad-token'} needs --pack, a row's length.")
         if self.no_pad and self.pad_token:
             raise UsageError("--pad-token has nothing to fill with --no-pad. Leave one of them out.")
+        self._require_eos_fit()
         if self.labels and self.target.is_stream:
             raise UsageError(
                 f"--format {self.format} holds no labels, since its trainer makes its own. Leave out --labels."
@@ -82,6 +84,15 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         if (most := self.target.most_shard_tokens) and (self.shard_tokens or 0) > most:
             raise UsageError(f"--format {self.format} takes a --shard-tokens of at most {most:,}.")
 
+    def _require_eos_fit(self) -> None:
+        if self.no_eos and self.eos_token:
+            raise UsageError("--eos-token has nothing to add with --no-eos. Leave one of them out.")
+        if (self.no_eos or self.eos_token) and not self.joins:
+            given = "--no-eos" if self.no_eos else "--eos-token"
+            raise UsageError(f"{given} is for --pack and the formats that join documents. Leave it out.")
+        if self.no_eos and self.target.eos_first:
+            raise UsageError(f"--format {self.format} starts each document with an EOS. Leave out --no-eos.")
+
     @property
     def target(self) -> "ShardFormat":
         return shard_format(self.format)
@@ -90,6 +101,11 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     def joins(self) -> bool:
         """Whether documents run into each other, so that nothing but their tokens is left to tell them apart."""
         return self.target.is_stream or self.pack is not None
+
+    @property
+    def adds_eos(self) -> bool:
+        """To the plain documents that end in no marker."""
+        return self.joins and not self.no_eos
 
     @property
     def best_fit(self) -> bool:
@@ -126,5 +142,9 @@ class ExportRequest(Options, frozen=True, kw_only=True):
     datasets: Annotated[Paths, option("the finished datasets to export; folders or URLs", "DIR", path="always")]
     output: OutputFolder
     overwrite: Annotated[bool, option("replace a dataset that is no export, or one with other options")] = False
+    max_shrink: MaxShrink = None
     dry_run: Annotated[bool, option("check the call, say what it would do, and write nothing")] = False
     exporting: ExportOptions
+
+    def __post_init__(self) -> None:
+        shrink_share(self.max_shrink)

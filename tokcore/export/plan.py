@@ -14,6 +14,7 @@ import pyarrow as pa
 from tokcore import storage
 from tokcore.export.options import ExportOptions
 from tokcore.export.sources import Shape, SourceDataset
+from tokcore.run.shrinking import ShrinkGuard
 from tokcore.shards.entry import Shard
 from tokcore.shards.folder import WORK, Folder, own_path
 from tokcore.shards.ids import DTYPES
@@ -42,7 +43,7 @@ class Limits(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, most_pieces=pieces, memory_bytes=max(self.memory_bytes, pieces << 16))
 
 
-LIMITS = Limits()
+LIMITS, UNGUARDED = Limits(), ShrinkGuard()
 
 
 class Span(msgspec.Struct, frozen=True):
@@ -90,6 +91,7 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
     limits: Limits
     sources: list[str]
     skips_staging: bool = False
+    shrink: ShrinkGuard = UNGUARDED
 
     @cached_property
     def sizes(self) -> dict[str, list[int]]:

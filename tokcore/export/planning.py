@@ -7,19 +7,23 @@ from typing import Any
 
 import msgspec
 
-from tokcore.core.columns import LABEL
+from tokcore import storage
+from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import UsageError
 from tokcore.core.options import describe_change, flag, flatten, that_are_set
 from tokcore.dataset.fixed_names import FolderContents, claims_in, staged_in
 from tokcore.dataset.inputs import CountedFile, InputTotal, totals_of
-from tokcore.dataset.manifest import Manifest
+from tokcore.dataset.manifest import MANIFEST, Manifest
 from tokcore.dataset.publishing import store_tokenizer, sweep
-from tokcore.export.options import ExportOptions
-from tokcore.export.plan import ExportPlan, Limits, Piece, cut_pieces, name_prefix
+from tokcore.export.fitting import EVERY_FILE
+from tokcore.export.options import ExportOptions, ExportRequest
+from tokcore.export.plan import UNGUARDED, ExportPlan, Limits, Piece, cut_pieces, name_prefix
 from tokcore.export.selectors import selectors_of
-from tokcore.export.sources import Shape, SourceDataset
-from tokcore.run.recipe import refuse_replacing, tokenizer_differences
+from tokcore.export.sources import Shape, SourceDataset, end_id_of
+from tokcore.export.tokenizers import difference_in_meaning
+from tokcore.run.recipe import refuse_replacing
+from tokcore.run.shrinking import ShrinkGuard
 from tokcore.shards import shard_format
 from tokcore.shards.folder import WORK, Folder, is_own_path
 
@@ -51,6 +55,9 @@ def outline(
         "sources": [{"path": each.folder.root, "fingerprint": each.manifest.fingerprint} for each in sources],
         "pad_id": shape.pad_id,
         "left_out": shape.left_out,
+        "end_id": end_id_of(sources, options),
+        "examples": _examples(sources, shape),
+        "chat_template": next(filter(None, (each.chat_template for each in sources)), None),
     }
     # What is written follows from these alone, so a source that was only made again leaves the export current.
     content = (
@@ -59,6 +66,7 @@ def outline(
         first.tokenizer.sha256,
         [each.shards for each in manifests],
         *(hashlib.sha256(note).hexdigest() for note in notes.values()),
+        *options.target.other_files(first.tokenizer.vocab_size),
     )
     return Manifest(
         made_by="export",
@@ -78,6 +86,13 @@ def outline(
         ],
         shards=[],
     )
+
+
+def _examples(sources: Sequence[SourceDataset], shape: Shape) -> list[str]:
+    """`SourceDataset.examples` for the export. Where records lose their origins, all must be taken for examples."""
+    starts = [name_prefix(number, sources) + start for number, each in enumerate(sources) for start in each.examples]
+    is_mixed = SOURCE in shape.columns and any(each.has_plain_documents for each in sources)
+    return starts if is_mixed or not starts else [EVERY_FILE]
 
 
 def with_figures(outline: Manifest, figures: Callable[[str], Sequence[int | None]]) -> Manifest:
@@ -100,22 +115,24 @@ def _shared_options(manifests: Sequence[Manifest], shape: Shape) -> dict[str, An
     first = manifests[0].options
     shared = {name: value for name, value in first.items() if all(m.options.get(name) == value for m in manifests)}
     splits = {name: share for each in reversed(manifests) for name, share in (each.options.get("split") or {}).items()}
+    types = (first.get("field_types") or {}) | shape.widened
     return shared | {
         "tokenizer": first.get("tokenizer"),
         "label_field": first.get("label_field"),
         "keep_field": [name for name in first.get("keep_field") or () if name in shape.columns],
-        "field_types": {name: kind for name, kind in (first.get("field_types") or {}).items() if name in shape.columns},
+        "field_types": {name: kind for name, kind in types.items() if name in shape.columns},
         "split": dict(sorted(splits.items())) or None,
     }
 
 
-def require_same_export(folder: Folder, published: Manifest | None, wanted: Manifest) -> None:
+def require_same_export(folder: Folder, published: Manifest | None, wanted: Manifest, source: SourceDataset) -> None:
     if published is None:
         return
     if published.export and wanted.export:
         old, new = published.export["options"], wanted.export["options"]
         old, new = that_are_set(old), that_are_set(new)
-        differences = tokenizer_differences(published.tokenizer, wanted.tokenizer)
+        other = difference_in_meaning((folder, published), source[:2])
+        differences = [f"the tokenizer is another, since {other}"] if other else []
         for name in new | old:
             differences += describe_change(flag(name), old.get(name), new.get(name))
     else:
@@ -123,36 +140,44 @@ def require_same_export(folder: Folder, published: Manifest | None, wanted: Mani
     refuse_replacing(folder, differences)
 
 
-def still_current(
-    published: Manifest | None, wanted: Manifest, sources: Sequence[SourceDataset], contents: FolderContents
-) -> Manifest | None:
+def shrink_guard(
+    request: ExportRequest, published: Manifest | None, wanted: Manifest, sources: Sequence[SourceDataset]
+) -> ShrinkGuard:
+    """Under --overwrite, other sources may have fewer records on purpose. A source that has vanished is no choice."""
+    if not (published and published.export and wanted.export):
+        return (
+            ShrinkGuard(published.counts.written, 0, request.max_shrink)
+            if published and request.max_shrink
+            else UNGUARDED
+        )
+    before = {each["path"]: each.get("documents", 0) for each in published.export["sources"]}
+    now = {each.folder.root: each.manifest.counts.written for each in sources}
+    are_others = now.keys() - before.keys() or any(storage.stat(f"{path}/{MANIFEST}") for path in before.keys() - now)
+    if request.overwrite and are_others and not request.max_shrink:
+        return UNGUARDED
+    lost = max(before, key=lambda path: before[path] - now.get(path, 0))
+    hint = f"{lost} {'has fewer than it had' if lost in now else 'is no longer among the sources'}. "
+    # `counts.read` has each further epoch's copies too. A mix has as many records as it takes to fill its tokens.
+    read = sum(each.get("documents", 0) for each in published.export["sources"]) or published.counts.read
+    is_same = that_are_set(published.export["options"]) == that_are_set(wanted.export["options"])
+    written = published.counts.written if is_same and not request.exporting.mixes else 0
+    return ShrinkGuard(read, written, request.max_shrink, hint if before[lost] > now.get(lost, 0) else "")
+
+
+def still_current(published: Manifest | None, wanted: Manifest, contents: FolderContents) -> Manifest | None:
     """If the published shards are the wanted ones, their manifest, with its account of the sources renewed."""
-    if published is None or not published.export or not wanted.export:
+    if published is None or not published.export or not wanted.export or published.fingerprint != wanted.fingerprint:
         return None
     if shard_format(published.format).fixed_name and claims_in(contents):
         return None  # A commit died while it was swapping files.
     if not all(file.path in contents and contents[file.path].size == file.bytes for file in published.files()):
         return None
-    if published.fingerprint == wanted.fingerprint:
-        pairs = zip(published.export["sources"], wanted.export["sources"], strict=True)
-        export = published.export | wanted.export | {"sources": [then | now for then, now in pairs]}
-        figures = {file.name: (file.records, file.tokens) for file in published.inputs}
-        renewed = with_figures(wanted, lambda name: figures.get(name, (0, 0)))
-        return msgspec.structs.replace(
-            published, options=wanted.options, export=export, by_input=renewed.by_input, inputs=renewed.inputs
-        )
-    return published if _is_as_first_released(published, wanted, sources) else None
-
-
-def _is_as_first_released(published: Manifest, wanted: Manifest, sources: Sequence[SourceDataset]) -> bool:
-    """By the first release's fingerprint. Its --dedup kept held-out documents, and compared a kept `label`."""
-    assert published.export and wanted.export
-    options = published.export["options"]
-    if options["dedup"] and (len(wanted.splits) > 1 or LABEL in wanted.options["keep_field"]):
-        return False
-    content = (wanted.export | {"options": options}, [each.manifest.shards for each in sources])
-    return that_are_set(options) == that_are_set(wanted.export["options"]) and published.fingerprint == _hash_of(
-        content
+    pairs = zip(published.export["sources"], wanted.export["sources"], strict=True)
+    export = published.export | wanted.export | {"sources": [then | now for then, now in pairs]}
+    figures = {file.name: (file.records, file.tokens) for file in published.inputs}
+    renewed = with_figures(wanted, lambda name: figures.get(name, (0, 0)))
+    return msgspec.structs.replace(
+        published, options=wanted.options, export=export, by_input=renewed.by_input, inputs=renewed.inputs
     )
 
 
@@ -196,6 +221,10 @@ def write_plan(
     tokenizer, files = store_tokenizer(
         folder, msgspec.structs.replace(theirs, spec=theirs.spec_in(sources[0].folder.root))
     )
+    for name, data in plan.options.target.other_files(tokenizer.vocab_size).items():
+        with folder.draft() as draft:
+            draft.write(data)
+            files.append(folder.stage(draft, name))
     plan.save(msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files), "outline")
     plan.save({split: list(map(len, pieces[split])) for split in plan.pieces}, "sizes")
     for reason, note in notes.items():

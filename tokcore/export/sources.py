@@ -1,5 +1,6 @@
 """Checks that datasets can be exported together as asked, and says what their documents look like."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,21 +25,35 @@ from tokcore.core.columns import (
 from tokcore.core.errors import DatasetError, UsageError
 from tokcore.core.options import flag
 from tokcore.core.ragged import Ragged
-from tokcore.dataset.manifest import Manifest, read_manifest
+from tokcore.dataset.manifest import Manifest, find_manifest, read_manifest
 from tokcore.dataset.opening import own_encoder, reader_of
+from tokcore.encoders.engine import Engine
+from tokcore.export.fitting import EVERY_FILE, Fitting
 from tokcore.export.options import ExportOptions
-from tokcore.run.recipe import tokenizer_differences
+from tokcore.export.tokenizers import difference_in_meaning
 from tokcore.shards import shard_format
+from tokcore.shards.entry import Shard
 from tokcore.shards.folder import PRIVATE, Folder
+from tokcore.sources.shapes import common_shape, is_shape
 
 _SAMPLE_RECORDS = 16
-_MARKER_OPTIONS = ("eos", "no_special_tokens", "add_prefix_space")
+_MARKER_OPTIONS = ("no_special_tokens", "add_prefix_space")
 
 
 class SourceDataset(NamedTuple):
     folder: Folder
     manifest: Manifest
     sample: pa.RecordBatch  # Its first few records.
+
+    @classmethod
+    def of(cls, folder: Folder, manifest: Manifest) -> "SourceDataset":
+        shard = manifest.shards[0]
+        try:
+            return cls(
+                folder, manifest, reader_of(folder, manifest, shard).read(0, min(shard.records, _SAMPLE_RECORDS))
+            )
+        except (DatasetError, pa.ArrowException, OSError, ValueError, IndexError) as error:
+            raise unreadable(folder.root, shard) from error
 
     def has(self, column: str) -> bool:
         return column in self.sample.schema.names
@@ -48,15 +63,48 @@ class SourceDataset(NamedTuple):
         return len(self.sample[IDS][0]) if self.has(MASK) else None
 
     @property
-    def ends_in_eos(self) -> bool:
-        """All of a dataset's documents get the same markers, so the first speaks for them."""
-        return Ragged.from_arrow(self.sample[IDS][:1]).values[-1:].tolist() == [self.manifest.tokenizer.eos_id]
+    def examples(self) -> tuple[str, ...]:
+        """How the names of the input files begin that gave conversations, or prompts with completions.
+
+        A mask cannot tell: it is all ones both for --train-on all and for a plain document with --labels.
+        """
+        export, counts = self.manifest.export, self.manifest.counts
+        if export and "examples" in export:
+            return tuple(export["examples"])
+        only_labelled = export and counts.trained == counts.tokens and not self.manifest.options.get("train_on")
+        return (EVERY_FILE,) if self.has(TRAINED) and not only_labelled else ()
 
     @property
-    def has_eos(self) -> bool:
-        """Whether an EOS parts its documents, be that a marker or one that their own text spells."""
-        ids, eos = Ragged.from_arrow(self.sample[IDS]).values, self.manifest.tokenizer.eos_id
-        return self.ends_in_eos or (isinstance(eos, int) and bool((ids == eos).any()))
+    def has_plain_documents(self) -> bool:
+        return EVERY_FILE not in self.examples
+
+    @property
+    def end_id(self) -> int | None:
+        """The marker that each of its plain documents ends in, such as an EOS or [SEP]."""
+        manifest = self.manifest
+        if manifest.export and "end_id" in manifest.export:
+            return manifest.export["end_id"]
+        if manifest.width > 1 or not self.has_plain_documents:
+            return None
+        if manifest.options.get("eos") and isinstance(manifest.tokenizer.eos_id, int):
+            return manifest.tokenizer.eos_id
+        ids = Ragged.from_arrow(self.sample[IDS]).head(self.sample[LENGTH].to_numpy())
+        if not ids.lengths.all() or len(last := set(ids.values[ids.offsets[1:] - 1].tolist())) > 1:
+            return None  # Known without loading the tokenizer.
+        markers = () if manifest.options.get("no_special_tokens") else self.engine.markers.after
+        return next(iter(last.intersection(markers[-1:])), None)
+
+    @property
+    def chat_template(self) -> str | None:
+        """A hash of its templates. Jinja ignores a line feed at the end, which an editor may add."""
+        if templates := self.manifest.options.get("chat_template"):
+            texts = {name: text.removesuffix("\n") for name, text in templates.items()}
+            return hashlib.sha256(msgspec.json.encode(texts, order="sorted")).hexdigest()
+        return (self.manifest.export or {}).get("chat_template")
+
+    @property
+    def engine(self) -> Engine:
+        return own_encoder(self.folder, self.manifest).engine
 
 
 class Shape(msgspec.Struct, frozen=True):
@@ -70,6 +118,12 @@ class Shape(msgspec.Struct, frozen=True):
     eos_id: int | None
     pad_id: int | None  # For packed rows. None leaves them short.
     has_label: bool = False  # A kept field can be called `label` too.
+    fittings: list[Fitting] = []  # One for each source, or none if no record can change.
+    widened: dict[str, str] = {}  # The type of each kept list or object whose sources give it other keys.
+
+    @property
+    def cuts_examples(self) -> bool:
+        return any(each.row for each in self.fittings)
 
 
 def open_sources(paths: Sequence[str], output: Folder) -> list[SourceDataset]:
@@ -84,39 +138,55 @@ def open_sources(paths: Sequence[str], output: Folder) -> list[SourceDataset]:
             raise UsageError(f"--output would write into {folder.root}, which is being exported. Give another folder.")
         if manifest.packed_to or shard_format(manifest.format).is_stream:
             raise UsageError(f"{folder.root} is an export that joined its documents. Export its sources again instead.")
-        sources.append(SourceDataset(folder, manifest, _first_records(folder, manifest)))
+        sources.append(SourceDataset.of(folder, manifest))
     return sources
 
 
-def _first_records(folder: Folder, manifest: Manifest) -> pa.RecordBatch:
-    shard = manifest.shards[0]
-    try:
-        return reader_of(folder, manifest, shard).read(0, min(shard.records, _SAMPLE_RECORDS))
-    except (pa.ArrowException, OSError, ValueError, IndexError) as error:
-        raise DatasetError(f"{folder.at(shard.path)} is damaged. Check that dataset with tokcore verify.") from error
+def unreadable(root: str, shard: Shard, fault: str | None = None) -> DatasetError:
+    """For a shard of a source. A run deletes the shards that it replaces, which is no damage."""
+    now = find_manifest(Folder(root))
+    if now and not any(each.files == shard.files for each in now.shards):
+        return DatasetError(
+            f"{root} was made again while it was being exported, so nothing was published. Run the export again, and "
+            "schedule it to start after the job that makes that dataset has ended."
+        )
+    return DatasetError(fault or f"{root}/{shard.path} is damaged or gone. Check that dataset with tokcore verify.")
+
+
+def settled(options: ExportOptions, sources: Sequence[SourceDataset]) -> ExportOptions:
+    """With the defaults that depend on the sources."""
+    if not options.pack:
+        return options
+    with_examples = next((each.folder.root for each in sources if each.examples), None)
+    if with_examples and options.pack_mode == "concat":
+        raise UsageError(
+            f"--pack-mode concat would part answers from their questions, since {with_examples} holds conversations "
+            "or prompts. Leave out --pack-mode, and they are packed whole."
+        )
+    return msgspec.structs.replace(options, pack_mode=options.pack_mode or ("best-fit" if with_examples else "concat"))
 
 
 def shape_of(sources: Sequence[SourceDataset], options: ExportOptions) -> Shape:
     first, tokenizer = sources[0], sources[0].manifest.tokenizer
-    # A conversation has fewer traits, so it cannot stand for the others.
-    model = max(sources, key=lambda each: len(_traits(each, options)))
-    for other in sources:
-        _require_alike(model, other, options)
+    for other in sources[1:]:
+        _require_same_tokens(first, other, options)
     for source in sources:
         _require_fit(source, options)
-    if options.target.is_stream and tokenizer.vocab_size > 1 << 16:
+    _require_same_traits(sources, options)
+    if (most := options.target.most_ids) and tokenizer.vocab_size > most:
         raise UsageError(
-            f"--format {options.format} holds uint16 ids, and the vocabulary of {tokenizer.spec.name} has "
-            f"{tokenizer.vocab_size:,}. Use --format bin, or a tokenizer with at most 65,536."
+            f"The trainer of --format {options.format} takes at most {most:,} ids, and the vocabulary of "
+            f"{tokenizer.spec.name} has {tokenizer.vocab_size:,}. Use --format bin, or a smaller tokenizer."
         )
     eos_id = tokenizer.eos_id if isinstance(tokenizer.eos_id, int) else None
-    if options.target.eos_first and not first.ends_in_eos:
-        raise no_eos_error(options.format, first.folder.root)
+    end_id, fittings = end_id_of(sources, options), [_fitting_of(each, options) for each in sources]
     names = dict.fromkeys(
         [*(name for each in sources for name in each.sample.schema.names), *[TRAINED] * options.labels]
     )
     extras = [name for name in names if name not in (IDS, MASK, LENGTH)]
-    shared = [name for name in extras if name == TRAINED or len({_type_of(each, name) for each in sources}) == 1]
+    unlike = [name for name in extras if name != TRAINED and len({_type_of(each, name) for each in sources}) > 1]
+    widened = {name: kind for name in unlike if (kind := _common_type(sources, name))}
+    shared = [name for name in extras if name not in unlike or name in widened]
     if options.labels and not options.pack and LABELS in shared:
         raise UsageError(
             f"--labels would replace the kept field {LABELS} of {first.folder.root}. Tokenize it without that."
@@ -128,16 +198,45 @@ def shape_of(sources: Sequence[SourceDataset], options: ExportOptions) -> Shape:
         padded_to=None if options.no_pad else first.padded_to,
         columns=columns,
         left_out=[name for name in extras if name not in (*columns, SOURCE, LINE)],
-        eos_id=eos_id,
-        pad_id=_pad_id(first, options) if options.pack and not options.no_pad else None,
+        eos_id=end_id if options.target.eos_first else eos_id,
+        pad_id=_pad_id(first, end_id, options) if options.pack and not options.no_pad else None,
         has_label=bool(first.manifest.options.get("label_field")),
+        fittings=fittings if any(each != Fitting() for each in fittings) else [],
+        widened={name: kind for name, kind in widened.items() if name in columns},
     )
 
 
-def no_eos_error(format: str, root: str) -> UsageError:
-    return UsageError(
-        f"--format {format} starts each document with its end-of-text token, which those of {root} lack. "
-        "Tokenize them with --eos."
+def end_id_of(sources: Sequence[SourceDataset], options: ExportOptions) -> int | None:
+    """What the export's plain documents end in. The sources agree in that."""
+    return next((_end_id(each, options) for each in sources if each.has_plain_documents), None)
+
+
+def _end_id(source: SourceDataset, options: ExportOptions) -> int | None:
+    if (own := source.end_id) is not None or not options.adds_eos:
+        return own
+    if options.eos_token:
+        return _token(source, "--eos-token", options.eos_token)
+    tokenizer = source.manifest.tokenizer
+    if not isinstance(tokenizer.eos_id, int):
+        or_not = "" if options.target.eos_first else " If they are parts of one text, give --no-eos."
+        raise UsageError(
+            f"The documents of {source.folder.root} would run together: they end in no marker, and the tokenizer "
+            f"{tokenizer.spec.name} states no EOS to add. Name a token with --eos-token.{or_not}"
+        )
+    return tokenizer.eos_id
+
+
+def _fitting_of(source: SourceDataset, options: ExportOptions) -> Fitting:
+    made_with = source.manifest.options
+    fitting = Fitting(options.pack, source.examples) if options.pack and source.examples else Fitting()
+    if not (options.adds_eos and source.has_plain_documents and source.end_id is None):
+        return fitting
+    limit = made_with.get("max_length")
+    return msgspec.structs.replace(
+        fitting,
+        eos=_end_id(source, options),
+        may_have_eos=bool(options.eos_token or made_with.get("parse_special_tokens") or source.manifest.export),
+        full_length=limit if limit and options.pack and options.best_fit and limit % options.pack == 0 else None,
     )
 
 
@@ -145,6 +244,11 @@ def _type_of(source: SourceDataset, column: str) -> pa.DataType | None:
     if not source.has(column):
         return None
     return pa.string() if column == SOURCE else source.sample[column].type
+
+
+def _common_type(sources: Sequence[SourceDataset], field: str) -> str | None:
+    kinds = [(each.manifest.options.get("field_types") or {}).get(field, "") for each in sources]
+    return common if all(map(is_shape, kinds)) and is_shape(common := common_shape(kinds)) else None
 
 
 def _traits(source: SourceDataset, options: ExportOptions) -> dict[str, Any]:
@@ -159,22 +263,33 @@ def _traits(source: SourceDataset, options: ExportOptions) -> dict[str, Any]:
     }
     if not manifest.options.get("chat_field"):  # A template puts the markers into a conversation.
         traits |= {flag(name): bool(manifest.options.get(name)) for name in _MARKER_OPTIONS}
-        traits["the EOS token"] = manifest.options.get("eos") and manifest.tokenizer.eos_id
+    if source.has_plain_documents:
+        end = _end_id(source, options)
+        traits |= {"--eos": end is not None, "the EOS token": end}
+    if template := source.chat_template:
+        traits["their chat templates, so a model would learn two ways to write a conversation"] = template
     if not options.no_pad:
         traits["padding"] = source.padded_to and (source.padded_to, manifest.tokenizer.pad_id)
     return traits
 
 
-def _require_alike(first: SourceDataset, other: SourceDataset, options: ExportOptions) -> None:
+def _require_same_tokens(first: SourceDataset, other: SourceDataset, options: ExportOptions) -> None:
     both = f"{first.folder.root} and {other.folder.root}"
-    if found := tokenizer_differences(first.manifest.tokenizer, other.manifest.tokenizer):
-        raise UsageError(f"{both} have different tokenizers: {found[0]}. Tokenize both with the same one.")
+    if found := difference_in_meaning(first[:2], other[:2]):
+        raise UsageError(f"{both} have different tokenizers: {found}. Tokenize both with the same one.")
     if first.has(TRAINED) != other.has(TRAINED) and not options.labels:
         raise UsageError(f"Only one of {both} has labels. Give --labels to train on all of the other's tokens.")
-    mine, theirs = _traits(first, options), _traits(other, options)
-    for name in mine:
-        if mine[name] != theirs.get(name, mine[name]):
-            raise UsageError(f"{both} differ in {name}. Tokenize both alike, or export them apart.")
+
+
+def _require_same_traits(sources: Sequence[SourceDataset], options: ExportOptions) -> None:
+    seen: dict[str, tuple[str, Any]] = {}
+    for source in sources:
+        for name, value in _traits(source, options).items():
+            root, expected = seen.setdefault(name, (source.folder.root, value))
+            if value != expected:
+                raise UsageError(
+                    f"{root} and {source.folder.root} differ in {name}. Tokenize both alike, or export them apart."
+                )
 
 
 def _require_fit(source: SourceDataset, options: ExportOptions) -> None:
@@ -199,14 +314,19 @@ def _require_fit(source: SourceDataset, options: ExportOptions) -> None:
                 raise UsageError(f"{asked}, and {source.folder.root} {fault}. {cure}, or leave that out.")
 
 
-def _pad_id(source: SourceDataset, options: ExportOptions) -> int:
-    tokenizer = source.manifest.tokenizer
+def _pad_id(source: SourceDataset, end_id: int | None, options: ExportOptions) -> int:
     if options.pad_token:
-        token = own_encoder(source.folder, source.manifest).engine.find_token(options.pad_token)
-        fault = f"--pad-token {options.pad_token!r} is not a token of {tokenizer.spec.name}. Spell it as it does."
-    else:
-        token = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
-        fault = f"The tokenizer {tokenizer.spec.name} has no pad token and no EOS to fill rows. Give --pad-token."
-    if not isinstance(token, int):
-        raise UsageError(fault)
+        return _token(source, "--pad-token", options.pad_token)
+    tokenizer = source.manifest.tokenizer
+    for token in (tokenizer.pad_id, tokenizer.eos_id, end_id):
+        if isinstance(token, int):
+            return token
+    raise UsageError(f"The tokenizer {tokenizer.spec.name} has no pad token and no EOS to fill rows. Give --pad-token.")
+
+
+def _token(source: SourceDataset, flag: str, text: str) -> int:
+    if not isinstance(token := source.engine.find_token(text), int):
+        raise UsageError(
+            f"{flag} {text!r} is not a token of {source.manifest.tokenizer.spec.name}. Spell it as it does."
+        )
     return token

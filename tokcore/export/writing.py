@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.core.columns import IDS, LENGTH, MASK
+from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, leading_ones
 from tokcore.export.documents import NUMBER, cut, ids_of, tokens_in, with_column
 from tokcore.export.exchange import KEY
@@ -16,7 +17,6 @@ from tokcore.export.ordering import edges_of_equals, sorted_bucket
 from tokcore.export.packing import concatenated, rows_of
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selection import selected_documents
-from tokcore.export.sources import no_eos_error
 from tokcore.export.stage import Tick
 from tokcore.shards.entry import Shard
 from tokcore.shards.writer import ShardWriter
@@ -101,6 +101,6 @@ def _unpacked(
 def _eos_first(documents: pa.RecordBatch, plan: ExportPlan) -> pa.RecordBatch:
     ids = ids_of(documents, plan.shape)
     if (ids.values[ids.offsets[1:] - 1] != plan.shape.eos_id).any():
-        raise no_eos_error(plan.options.format, "a dataset")
+        raise DatasetError("Some documents lack the end marker that the others have. Tokenize them again with --eos.")
     # Since all end alike, turning the whole batch by one gives each document the last token of its neighbour.
     return with_column(documents, IDS, Ragged(np.roll(ids.values, 1), ids.offsets).to_bytes())

@@ -1,5 +1,6 @@
 """The format `llmc`: a header that counts the tokens, and then the ids."""
 
+import glob
 import os
 import shlex
 import shutil
@@ -10,10 +11,12 @@ import numpy as np
 from tokcore import storage
 from tokcore.shards.folder import WORK, Folder
 from tokcore.shards.format import Advice, ShardFormat, Written
-from tokcore.shards.stream import StreamReader, StreamWriter, notes_on
+from tokcore.shards.stream import StreamReader, StreamWriter, fitting_length, lacking_splits
 from tokcore.shards.writer import MAIN
 
 _MAGIC, _VERSION = 20240520, 1
+_GPT2_IDS = 50257  # train_gpt2.cu pads its tables to 50,304, but aborts on any id beyond GPT-2's own.
+_BATCH_SIZE, _SEQUENCE_LENGTH = 4, 1024  # Its defaults.
 
 
 class LlmcWriter(StreamWriter):
@@ -42,13 +45,15 @@ class LlmcWriter(StreamWriter):
 
 
 def _advice(written: Written) -> Advice:
-    splits = {"-i": "train", "-j": "val"} if "val" in written.splits else {"-i": "train"}
-    flags = [f"{flag} {shlex.quote(f'{written.root}/{name}/*.bin')}" for flag, name in splits.items()]
-    return [
-        ("llm.c", " ".join(["./train_gpt2cu", *flags])),
-        ("", f"-b times -t times the GPUs must be below {written.smallest_shard:,}, the tokens in the smallest shard"),
-        *notes_on(written),
-    ]
+    if notes := lacking_splits(written):
+        return notes
+    train, val = (f"{glob.escape(written.root)}/{name}/*.bin" for name in ("train", written.validation))
+    words = ["./train_gpt2cu", "-i", train, "-j", val]
+    if written.vocab_size != _GPT2_IDS:  # By default it starts from GPT-2's weights, to which other ids mean nothing.
+        words += ["-e", "d12"]
+    if length := fitting_length(written, _BATCH_SIZE * _SEQUENCE_LENGTH):
+        words += ["-b", "1", "-t", str(min(length, _SEQUENCE_LENGTH))]
+    return [("llm.c", shlex.join(words))]
 
 
 FORMAT = ShardFormat(
@@ -56,6 +61,7 @@ FORMAT = ShardFormat(
     StreamReader,
     _advice,
     is_stream=True,
+    most_ids=_GPT2_IDS,
     usual_shard_tokens=100_000_000,  # As in llm.c's own scripts.
     most_shard_tokens=1 << 30,  # The header counts them in an int32.
     eos_first=True,

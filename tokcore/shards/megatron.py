@@ -1,5 +1,6 @@
 """The format `bin`: bare little-endian ids in a .bin file, with Megatron-LM's index beside it."""
 
+import re
 import shlex
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
@@ -19,7 +20,6 @@ from tokcore.shards.megatron_index import MegatronIndex, write_index
 from tokcore.shards.reader import RandomAccess, ShardReader
 from tokcore.shards.writer import INDEX, MAIN, SIDECAR, ShardWriter
 
-_SPLIT_FLAGS = {"train": "train", "val": "valid", "valid": "valid", "validation": "valid", "test": "test"}
 # Each shard's size, then its prefix. Given several prefixes with no weights, Megatron-LM stops after one epoch.
 _WEIGHTED = "wc -c {}/*.bin | sed -n 's/[.]bin$//p'"
 
@@ -87,11 +87,18 @@ class MegatronReader(ShardReader):
 
 
 def _advice(written: Written) -> Advice:
-    if not written.plain:
-        return [written.for_pytorch]  # Megatron-LM's loader would train on the padding, and knows no labels.
-    folders = {name: shlex.quote(f"{written.shown_root}/{name}") for name in written.splits if name in _SPLIT_FLAGS}
-    flags = [f"--{_SPLIT_FLAGS[name]}-data-path $({_WEIGHTED.format(path)})" for name, path in folders.items()]
-    return [written.for_pytorch, *(("" if number else "Megatron", flag) for number, flag in enumerate(flags))]
+    # Megatron-LM would train on padding, knows no labels, and puts nothing between documents. The shell would split a
+    # path at its spaces, and cannot list a bucket.
+    is_listable = not re.search(r"[\s*?\[]|://|^-", written.shown_root)
+    if not (written.is_stream_of_documents and is_listable and "train" in written.splits):
+        return written.for_pytorch()
+    splits = {"train": "train", "valid": written.validation}
+    if "test" in written.splits and written.validation != "test":
+        splits["test"] = "test"
+    folders = {flag: shlex.quote(f"{written.shown_root}/{name}") for flag, name in splits.items() if name}
+    flags = [f"--{flag}-data-path $({_WEIGHTED.format(path)})" for flag, path in folders.items()]
+    # Or else it writes its indices among the shards.
+    return [*written.for_pytorch(), ("Megatron", " ".join([*flags, "--data-cache-path megatron-cache"]))]
 
 
 FORMAT = ShardFormat(MegatronWriter, MegatronReader, _advice)

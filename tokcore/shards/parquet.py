@@ -1,5 +1,6 @@
 """The format `parquet`: the public columns in the shard, and the others in its sidecar."""
 
+import glob
 from functools import cached_property
 
 import pyarrow as pa
@@ -32,13 +33,19 @@ class ParquetReader(ShardReader):
 
 
 def _advice(written: Written) -> Advice:
-    files = {name: f"{written.shown_root}/{name}/*.parquet" for name in written.splits}
-    advice = [("datasets", f"load_dataset('parquet', data_files={files!r})"), written.for_pytorch]
-    if written.has_loss_mask and not written.is_padded:
-        advice.append(("TRL", "give SFTTrainer that dataset, with SFTConfig(max_length=None, padding_free=True)"))
-    elif written.has_loss_mask:
-        advice.append(("note", "TRL's SFTTrainer cannot take padded rows: export with --no-pad for that"))
+    root, files = glob.escape(written.shown_root), {}
+    for split in written.splits:
+        name = split.replace("-", "_")  # datasets takes no dash in a split's name, and keeps `all` for itself.
+        while name.lower() == "all" or name in files or (name != split and name in written.splits):
+            name += "_"
+        files[name] = f"{root}/{split}/*.parquet"
+    loading = f"import datasets; rows = datasets.load_dataset('parquet', data_files={files!r})"
+    advice = [("datasets", loading), *written.for_pytorch()]
+    if written.is_causal and (written.has_labels or written.is_packed) and "train" in files:
+        rows = f"datasets.load_dataset('parquet', data_files={files['train']!r}, split='train')"
+        trainer = f"SFTTrainer(model, trl.SFTConfig('runs', max_length=None, bf16=False), {written.collator}, {rows})"
+        advice.append(("TRL", f"import datasets, tokcore, trl; trl.{trainer}.train()"))
     return advice
 
 
-FORMAT = ShardFormat(ParquetWriter, ParquetReader, _advice, trainer_reads_urls=True)
+FORMAT = ShardFormat(ParquetWriter, ParquetReader, _advice)

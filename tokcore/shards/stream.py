@@ -15,8 +15,6 @@ from tokcore.shards.ids import IdFile
 from tokcore.shards.reader import RandomAccess, ShardReader
 from tokcore.shards.writer import MAIN, SIDECAR, ShardWriter
 
-_GPT2_IDS = 50304  # What both trainers assume: GPT-2's vocabulary, rounded up.
-
 
 class StreamWriter(ShardWriter):
     header_bytes = 0
@@ -65,12 +63,14 @@ class StreamReader(ShardReader):
         return lambda row: read(*self._bytes_of(row))
 
 
-def notes_on(written: Written) -> Advice:
-    notes = []
-    if "val" in written.empty_splits:
-        notes.append("the trainer needs records in the val split too")
-    elif "val" not in written.splits:
-        notes.append("the trainer needs a val split too: tokenize with --split val=0.01")
-    if written.vocab_size > _GPT2_IDS:
-        notes.append(f"the trainer assumes at most {_GPT2_IDS:,} ids: set its vocabulary to {written.vocab_size:,}")
-    return [("note", note) for note in notes]
+def lacking_splits(written: Written) -> Advice:
+    """Both trainers need something to train on and something to validate on."""
+    if "train" in written.splits and written.validation:
+        return []
+    return [("note", "the trainer needs records in train and in a held-out split: tokenize with --split val=0.01")]
+
+
+def fitting_length(written: Written, usual: int) -> int | None:
+    """If a shard is too small for batches of the `usual` tokens, the longest power of two that all can fill."""
+    smallest = min(tokens for name, tokens in written.smallest_shards.items() if name in ("train", written.validation))
+    return None if smallest > usual else 1 << max((smallest - 1).bit_length() - 1, 0)

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from tokcore.core.columns import TRAINED
 from tokcore.core.errors import plural
 from tokcore.export.options import ExportRequest
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.printing import (
+    Row,
     contents,
     duration,
     ledger_rows,
@@ -22,6 +22,7 @@ from tokcore_beam.jobs.call import Call
 from tokcore_beam.jobs.results import ExportResult
 
 if TYPE_CHECKING:
+    from tokcore.dataset.manifest import Manifest
     from tokcore_beam.jobs.export import ExportJob
 
 
@@ -42,18 +43,19 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
     if manifest:
         title = f"{output} is up to date" if result.up_to_date else f"Wrote {output}"
         lengths = [] if manifest.packed_to else summary_length_rows(folder, manifest)
-        rows = [*ledger_rows(folder, manifest), *lengths, ("time", duration(result.seconds))]
+        rows = [
+            *ledger_rows(folder, manifest),
+            *_fitting_rows(job, manifest),
+            *lengths,
+            ("time", duration(result.seconds)),
+        ]
         if result.reused_stages:
             rows.append(("resumed", f"after {plural(len(result.reused_stages), 'stage')} of an earlier attempt"))
         print_rows(f"{title}: {contents(manifest)}", rows)
         advice = trainer_rows(folder, manifest)
-        options, source = job.request.exporting, job.sources[0]
-        if options.pack and not options.best_fit and source.has(TRAINED):
-            advice.append(("note", "this cut answers from their prompts where rows end; --pack-mode best-fit does not"))
+        options = job.request.exporting
         if options.mixes and options.shuffle is None and len(job.sources) > 1:
             advice.append(("note", "the sources follow one another: give --shuffle SEED, or shuffle when you read"))
-        if options.joins and manifest.tokenizer.eos_id is not None and not source.has_eos and not source.has(TRAINED):
-            advice.append(("note", "no EOS token separates the documents: tokenize with --eos to get one"))
         print_rows("To train on it:", advice)
         return
     rows = [("source", f"{short(each.folder.root)}: {contents(each.manifest)}") for each in job.sources]
@@ -62,6 +64,15 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
     else:
         verdict = "is up to date" if result.up_to_date else f"would be made from {plural(len(rows), 'dataset')}"
         print_rows(f"{output} {verdict}. Nothing was written.", rows)
+
+
+def _fitting_rows(job: "ExportJob", manifest: "Manifest") -> list[Row]:
+    rows = []
+    if cut := manifest.counts.truncated:
+        rows.append(("truncated", f"{plural(cut, 'conversation')}, after the last answer that fits in a row"))
+    if added := [each.eos for each in job.shape.fittings if each.eos is not None]:
+        rows.append(("EOS", f"id {added[0]} was added to the documents that had no end marker"))
+    return rows
 
 
 COMMAND = Command(ExportRequest, main, positional="datasets")

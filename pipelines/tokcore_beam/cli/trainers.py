@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tokcore.core.columns import LABEL
 from tokcore.shards import shard_format
 from tokcore_beam.cli.printing import Row, short
 
@@ -11,22 +12,29 @@ if TYPE_CHECKING:
 
 
 def trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
+    from tokcore.export.sources import SourceDataset
     from tokcore.shards.format import Written
 
-    format = shard_format(manifest.format)
-    has_labels = manifest.options.get("label_field") or manifest.counts.trained is not None
+    format, options, counts = shard_format(manifest.format), manifest.options, manifest.counts
+    has_classes = options.get("label_field") and (options.get("field_types") or {}).get(LABEL) != "string"
+    has_labels = bool(has_classes) or counts.trained is not None
+    is_causal = manifest.width == 1 and not any(map(options.get, ("label_field", "target_field", "pair_field")))
+    is_bare = is_causal and not (has_labels or counts.padding or manifest.packed_to)
+    smallest = {name: min(shard.tokens for shard in shards) for name, shards in manifest.splits.items() if shards}
     written = Written(
         root=folder.root,
         shown_root=short(folder.root),
-        splits=[name for name, shards in manifest.splits.items() if shards],
-        empty_splits=[name for name, shards in manifest.splits.items() if not shards],
-        smallest_shard=min(shard.tokens for shard in manifest.shards),
+        splits=list(smallest),
+        smallest_shards=smallest,
         vocab_size=manifest.tokenizer.vocab_size,
-        plain=manifest.width == 1 and not manifest.counts.padding and not has_labels,
-        is_padded=bool(manifest.counts.padding),
-        has_loss_mask=manifest.counts.trained is not None and not manifest.options.get("target_field"),
+        is_stream_of_documents=is_bare and SourceDataset.of(folder, manifest).end_id is not None,
+        is_packed=bool(manifest.packed_to),
+        has_labels=has_labels,
+        is_causal=is_causal,
     )
+    if "://" in folder.root and format.is_stream:
+        return [("note", "the trainer reads only local files, so copy the folder first")]
     rows = format.advice(written)
-    if "://" in folder.root and not format.trainer_reads_urls:
-        rows.append(("note", "for a trainer that reads only local files, copy the folder first"))
+    if any("(model" in text for _, text in rows):
+        rows.append(("", "`model` is your transformers model"))
     return rows

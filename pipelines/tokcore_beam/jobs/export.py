@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from tokcore import storage
 from tokcore.dataset.fixed_names import is_swapping, require_room
 from tokcore.dataset.manifest import find_manifest
@@ -18,12 +20,13 @@ from tokcore.export.planning import (
     plan_export,
     prepare,
     require_same_export,
+    shrink_guard,
     still_current,
     sweep_leftovers,
     write_plan,
 )
 from tokcore.export.resuming import note_finished, progress_of
-from tokcore.export.sources import open_sources, shape_of
+from tokcore.export.sources import open_sources, settled, shape_of
 from tokcore.export.stage import Stage
 from tokcore.export.stages import stages_of
 from tokcore.shards.folder import is_foreign_file
@@ -44,9 +47,10 @@ class ExportJob(DatasetJob[ExportResult]):
 
     def check(self, runner: Runner) -> None:
         self.sources = open_sources(self.request.datasets, self.folder)
-        self._shape = shape_of(self.sources, self.request.exporting)
-        self._notes = prepare(self.sources, self.request.exporting, self._shape)
-        self._wanted = outline(self.sources, self.request.exporting, self._shape, self._notes)
+        self._options = settled(self.request.exporting, self.sources)
+        self.shape = shape_of(self.sources, self._options)
+        self._notes = prepare(self.sources, self._options, self.shape)
+        self._wanted = outline(self.sources, self._options, self.shape, self._notes)
         self.check_output()
 
     @contextlib.contextmanager
@@ -63,11 +67,13 @@ class ExportJob(DatasetJob[ExportResult]):
                 raise
 
     def plan(self) -> Work | None:
-        folder, options, wanted = self.folder, self.request.exporting, self._wanted
+        folder, options, wanted = self.folder, self._options, self._wanted
         published, contents = find_manifest(folder), storage.list_files(folder.root)
         if not self.request.overwrite:
-            require_same_export(folder, published, wanted)
-        current = still_current(published, wanted, self.sources, contents)
+            require_same_export(folder, published, wanted, self.sources[0])
+        shrink = shrink_guard(self.request, published, wanted, self.sources)
+        shrink.require_within(sum(each.manifest.counts.written for each in self.sources))
+        current = still_current(published, wanted, contents)
         self._up_to_date = current is not None
         if not current:
             require_room(folder, wanted, published, contents)
@@ -78,7 +84,8 @@ class ExportJob(DatasetJob[ExportResult]):
             sweep_leftovers(folder, contents)
             return Work.only(lambda _: publish(folder, current, self.run))  # Sweeps what a crash may have left.
         folder = folder if published else folder.for_first_run()
-        plan, pieces = plan_export(folder, self.run, self.sources, options, self._shape, wanted, LIMITS)
+        plan, pieces = plan_export(folder, self.run, self.sources, options, self.shape, wanted, LIMITS)
+        plan = msgspec.structs.replace(plan, shrink=shrink)
         finished = progress_of(plan, contents)
         sweep_leftovers(folder, contents, finished.files)
         write_plan(plan, pieces, self.sources, wanted, self._notes)
