@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from tokcore.core.errors import UsageError, suggestion
@@ -42,8 +43,8 @@ def parse(name: str, summary: str, command: Command, arguments: Sequence[str]) -
     _refuse_repeats(own, known)
     parsed = vars(_parser(name, summary, command).parse_intermixed_args(own))
     values = {key: value for key, value in parsed.items() if value not in (None, [])}
-    if "text_template" in values:
-        values["text_template"] = _ESCAPE.sub(_unescaped, values["text_template"])
+    for key in values.keys() & {"text_template", "separator"}:
+        values[key] = _ESCAPE.sub(partial(_unescaped, flag(key)), values[key])
     job_file, listed = values.pop("job_file", None), values.get(command.positional or "")
     if isinstance(listed, list) and listed[0].endswith(".toml"):
         job_file = listed.pop(0)
@@ -106,7 +107,7 @@ def _refuse_repeats(own: Sequence[str], known: Mapping[str, Option]) -> None:
             raise UsageError(f"{name} takes one value, but was given {' and '.join(map(repr, values))}. {cure}.")
 
 
-def _unescaped(found: re.Match[str]) -> str:
+def _unescaped(name: str, found: re.Match[str]) -> str:
     """A shell leaves the \\n in '{a}\\n{b}' as two characters, which would then be in every record."""
     backslashes, letter, rest = found.groups()
     if len(backslashes) == 2:
@@ -114,7 +115,7 @@ def _unescaped(found: re.Match[str]) -> str:
     character, meaning = ("\n", "line end") if letter == "n" else ("\t", "tab")
     if rest:  # As in LaTeX's \nabla and \text.
         raise UsageError(
-            f"Does \\{letter}{rest} in --text-template begin with a {meaning}? If so, write the template as $'...' in "
+            f"Does \\{letter}{rest} in {name} begin with a {meaning}? If so, write the value as $'...' in "
             "bash, or put it in a job file. If the backslash is text, double it."
         )
     return character

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from tests.support import write
 from tests.tokcore.sources.helpers import read, refusal
 from tests.tokcore.sources.test_compression import PACKERS
+from tokcore.sources.finding import find_files
+from tokcore.sources.strings import strings_in
 
 FIELDS = {"label_field": "label", "keep_field": ("id",)}
 
@@ -178,3 +180,43 @@ def test_stated_quoting_is_not_judged(tmp_path):
         found = read(path, quoting="standard")
         assert (found.texts, found.faults) == (["Come in."], [(4, "malformed_csv")])
     assert read(write(tmp_path / "b.tsv", 'n\ttext\n1\t"a\n2\tb"\n'), quoting="standard").texts == ["a\n2\tb"]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "texts"),
+    [
+        ('id\ttext\n1\t"Come in, please."\n2\tNo.\n', (), ['"Come in, please."', "No."]),
+        ('id\ttext\n1\t"Come in."\n2\t"No."\n', (), ['"Come in."', '"No."']),
+        ('text\n"Come in."\n', (), ['"Come in."']),
+        ('1\t"Come in."\n', "id,text", ['"Come in."']),
+        ('id\ttext\n"1"\t"Come in."\n', (), ["Come in."]),
+        ('id\ttext\n1\t"Come in."\n2\t"a ""b"""\n', (), ["Come in.", 'a "b"']),
+        ('id\ttext\n1\t""\n', (), [""]),
+        ('"1"\t"Come in."\n', "id,text", ["Come in."]),
+        ('-1.5\t"Come in."\n' * 10, "id,text", ["Come in."] * 10),
+    ],
+)
+def test_quotes_around_a_tsv_cell_are_text_unless_a_writer_would_have_put_them(tmp_path, content, columns, texts):
+    assert read(write(tmp_path / "a.tsv", content), columns=columns).texts == texts
+
+
+TITLES = ["Quiz", "Quiz, v1", "Quiz,,", "Quiz,v1,", "Quiz, by Al, Bo, and Cy", "Quiz\nMay, 2024\n", "# A quiz\n# Free"]
+
+
+@pytest.mark.parametrize("title", TITLES)
+@pytest.mark.parametrize("rows", [1, 60])
+def test_a_title_is_passed_over_whether_or_not_a_field_is_named(tmp_path, title, rows):
+    path = write(tmp_path / "a.csv", f"{title}\nid,text,answer\n" + '7,"Why, then?",So\n' * rows)
+    (file,) = find_files([str(path)], str(tmp_path / "out")).files
+    assert read(path).texts == ["Why, then?"] * rows
+    assert [strings for _, strings in strings_in(file, (), "")] == [["7", "Why, then?", "So"]] * rows
+
+
+def test_a_title_that_passes_for_the_header_is_pointed_out(tmp_path):
+    found = read(write(tmp_path / "a.csv", "Reviews, text\nid,text,label\n1,a,0\n"))
+    assert "delete line 1 if it is a title" in found.rejects[0].detail
+
+
+def test_a_header_with_an_unnamed_last_column_is_no_title(tmp_path):
+    (file,) = find_files([str(write(tmp_path / "a.csv", "q,a,\nWhy so?,No,1\nWho?,Me,2\n"))], str(tmp_path / "o")).files
+    assert [strings for _, strings in strings_in(file, (), "")] == [["Why so?", "No"], ["Who?", "Me"]]

@@ -3,7 +3,7 @@ import re
 from itertools import groupby
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support import write
@@ -94,6 +94,7 @@ def test_plain_text_has_no_label(tmp_path):
     st.sampled_from([12, 1000]),
 )
 def test_a_separator_ends_a_record_however_the_file_is_cut(tmp_path, mark, lines, end, encoding, cuts, size, limit):
+    assume("@" in lines or sum("@" in line for line in lines) < 2)  # The others may be refused, as tested below.
     lines = [line.replace("@", mark) for line in lines]
     records, faults = [], []
     for is_separator, run in groupby(enumerate(lines, 1), lambda each: each[1] == mark):
@@ -109,3 +110,9 @@ def test_a_separator_ends_a_record_however_the_file_is_cut(tmp_path, mark, lines
 
 def test_text_that_ends_inside_a_character_may_be_cut(tmp_path):
     assert "looks cut" in read(write(tmp_path / "a.txt", "a\n日本".encode()[:-1])).rejects[0].detail
+
+
+@pytest.mark.parametrize(("content", "separator"), [("a\nb<|end|>c<|end|>", "<|end|>"), ("a\n--- \nb\n--- ", "---")])
+def test_a_separator_that_never_has_its_own_line_is_refused(tmp_path, content, separator):
+    assert "--separator in line 2" in refusal(write(tmp_path / "a.txt", content), separator=separator)
+    assert read(write(tmp_path / "b.txt", "a\n| --- |\n"), separator=separator).texts == ["a\n| --- |"]

@@ -24,10 +24,31 @@ def read(file: OpenFile) -> Iterator[Batch]:
             f"is plain text, so it has no field {wanted[0].name!r} for {wanted[0].flag}. "
             "If it is a table, give --input-format csv, and --columns A,B,C if it has no header."
         )
+    if file.options.separator and not file.span.start:
+        _require_on_own_lines(file.options.separator.encode(), file.text_head)
     if file.options.separator or file.options.records == "paragraph":
         return _own_paragraphs(file) if _splits(file) else read_paragraphs(file.text(), file)
     reader = read_lines if file.options.records == "line" else read_whole
     return reader(file.text_in(file.own_lines()) if _splits(file) else file.text(), file.fields, file.max_bytes)
+
+
+def _require_on_own_lines(separator: bytes, head: bytes) -> None:
+    """Or else the whole file would be one record, with its separators in the text."""
+    lines = head.splitlines() if separator in head else []
+    if separator in lines:
+        return
+    # A word or a row of dashes may be text anywhere, but a marker such as <|endoftext|> hardly is.
+    is_marker = re.search(rb"[A-Za-z]", separator) and re.search(rb"[<\[|]", separator)
+    astray = [
+        number
+        for number, line in enumerate(lines, 1)
+        for _ in range(line.count(separator) if is_marker else line.strip() == separator)
+    ]
+    if len(astray) > 1:  # One may be a mention.
+        raise Unreadable(
+            f"has the --separator in line {astray[0]}, but not on a line of its own. Give the whole line that ends a "
+            "record, with any spaces, or put each separator on its own line."
+        )
 
 
 def _splits(file: OpenFile) -> bool:

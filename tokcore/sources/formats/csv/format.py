@@ -27,7 +27,7 @@ def _layout(usual_delimiter: str, file: OpenFile) -> TableLayout | None:
 
 
 def _lost_quotes(usual_delimiter: str, file: OpenFile) -> str | None:
-    """The first release judged the quoting by the first bytes alone."""
+    """Earlier releases judged the quoting by the first bytes alone, or took a quote around a cell for a writer's."""
     layout = _layout(usual_delimiter, file)
     lost = layout and quotes_are_text(file, layout) and has_enclosed_cells(file, layout)
     return "was read without the quotes around some cells" if lost else None

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from tokcore.sources.fields import Field, Fields
 _DELIMITERS = ",\t;|"
 _HINT = re.compile(rb'"?sep=([\t!#-~])"?[,;\t]*[\r\n]', re.IGNORECASE)
 _LONGEST_NAME = 40
+_NO_NAME = re.compile(r"^[0-9.]+$| \S*[.?!]$")  # A number, or a sentence.
 _MOST_ROWS = 50  # Looked at for the header.
 
 
@@ -93,6 +95,11 @@ class _Row(NamedTuple):
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
+    @property
+    def reach(self) -> int:
+        """Its cells up to the last that is filled. A spreadsheet pads a title with empty ones."""
+        return max((place for place, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+
 
 def _tables(head: bytes, usual: str, quoting: str | None) -> dict[str, list[_Row]]:
     """The first rows, as each possible delimiter would cut them."""
@@ -131,18 +138,43 @@ def _find_header(tables: dict[str, list[_Row]], fields: Fields) -> tuple[str, _R
 
 
 def _first_row(tables: dict[str, list[_Row]]) -> list[str]:
-    firsts = [next((row.cells for row in rows if row.filled > 1), []) for rows in tables.values()]
-    regular = [cells for cells, rows in zip(firsts, tables.values(), strict=True) if _mostly(rows, len(cells))]
-    return next(iter(regular), None) or next((r.cells for r in next(iter(tables.values())) if r.filled), [])
+    """The first that is no title."""
+    headers = filter(None, map(_header_by_shape, tables.values()))
+    return next(headers, None) or next((row.cells for row in next(iter(tables.values())) if row.filled), [])
 
 
-def _mostly(rows: list[_Row], width: int) -> bool:
-    return width > 1 and 5 * sum(len(row.cells) == width or not row.filled for row in rows) >= 4 * len(rows)
+def _header_by_shape(rows: list[_Row]) -> list[str] | None:
+    """The row from which on most rows have the usual number of cells, if that is several."""
+    filled = [row for row in rows if row.filled]
+    width, reach = (_commonest(each) for each in ([len(r.cells) for r in filled], [r.reach for r in filled]))
+    for place, row in enumerate(rows):
+        if row.filled and len(row.cells) == width > 1 and row.reach >= reach:
+            if row is not filled[0] and any(map(_NO_NAME.search, row.cells)):
+                # This is data, so what is above it was no title.
+                return next(
+                    (
+                        each.cells
+                        for each in filled
+                        if each.filled > 1 and len(each.cells) == width and each.start < row.start
+                    ),
+                    None,
+                )
+            fitting = [len(each.cells) == width for each in rows[place:] if each.filled]
+            is_table = 5 * sum(fitting) >= 4 * len(fitting) and (len(fitting) > 1 or len(filled) == 1)
+            return row.cells if is_table and _is_title(rows[:place], row) else None
+    return None
+
+
+def _commonest(numbers: list[int]) -> int:
+    """Of equally common ones the later, since a title comes first."""
+    return Counter(reversed(numbers)).most_common(1)[0][0] if numbers else 0
 
 
 def _is_title(above: list[_Row], header: _Row) -> bool:
     """Rows that could be data are never passed over, unless an empty row sets them apart."""
-    return not above or not above[-1].filled or all(row.filled < header.filled for row in above)
+    if not above or not above[-1].filled:
+        return True
+    return all(row.filled < header.filled or len(row.cells) > len(header.cells) > 1 for row in above)
 
 
 def _is_quoted(body: list[bytes], layout: TableLayout) -> bool:

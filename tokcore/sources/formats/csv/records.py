@@ -80,6 +80,8 @@ def _sound_rows(rows: Rows, layout: TableLayout, max_bytes: int) -> tuple[Rows, 
             rejects.append(reject(number, "malformed_csv", detail, raw))
         else:
             cure = "Quote cells that hold the delimiter" if widths[row] > len(layout.names) else "Mend the row"
+            if number == layout.skipped_lines + 1 and (layout.header or not layout.skipped_lines):
+                cure += f", or delete line {layout.skipped_lines or 1} if it is a title"
             last = number + len(raw.splitlines()) - 1
             extent = f", which a quote carries on to line {last}," if last > number else ""
             detail = f"the row{extent} has {plural(widths[row], 'cell')}, not {len(layout.names)}. {cure}."
