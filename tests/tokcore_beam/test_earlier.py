@@ -14,7 +14,7 @@ from tokcore import storage
 from tokcore.run import earlier
 from tokcore.sources import opening, sniffing
 
-RUN = ("run", "--input", "in", "--output", "out", "--json")
+RUN = ("run", "--input", "in", "--output", "out", "--json", "--max-shrink", "100%")
 FILLER = "text\tn\n" + f"{'filler ' * 100}\t1\n" * 100
 
 

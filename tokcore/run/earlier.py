@@ -1,6 +1,7 @@
-"""Which work of the first release still stands.
+"""Which work of earlier releases still stands.
 
-It misread some files, did not record where links led, and took the ETag for the version of an object on GCS.
+The first misread some files, did not record where links led, and took the ETag for the version of an object on GCS.
+The second too dropped the quotes around some TSV cells, and both took a sentence without spaces for one word.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from tokcore.core.options import pick
 from tokcore.core.units import EDITION, InputFile, Unit
 from tokcore.dataset.manifest import Manifest
 from tokcore.run.receipts import Receipt, receipts_of
-from tokcore.run.recipe import Recipe
+from tokcore.run.recipe import Recipe, steps_in
 from tokcore.shards.folder import Folder
 from tokcore.sources.opening import correction_of
 from tokcore.sources.options import ReadOptions
@@ -26,11 +27,15 @@ def is_earlier(receipt: Receipt) -> bool:
     return receipt.unit is not None and receipt.unit.edition < EDITION
 
 
+def _is_of_first_release(receipt: Receipt) -> bool:
+    return receipt.unit is not None and not receipt.unit.edition
+
+
 def misread_in(folder: Folder, published: Manifest, inputs: Iterable[InputFile] = ()) -> list[str]:
     """Why the published records are not those that its input gives now, if they are not."""
     receipts = receipts_of(folder, published)
     # A run that does any work brings all receipts up to date, so the first one that is new ends the search.
-    units = (receipt.unit for receipt in takewhile(is_earlier, receipts))
+    units = (receipt.unit for receipt in takewhile(_is_of_first_release, receipts))
     files = (file for unit in units if unit and not unit.start for file in unit.files)
     # Only a listing shows an encoding. An equal ETag proves that the object had it then too.
     encoded = {(file.path, file.etag): file for file in inputs if file.encoding}
@@ -85,6 +90,12 @@ class EarlierWork:
 
         `own_file` is one that was written for it, and tells when that was.
         """
+        if self._may_have_miscounted_words(receipt):
+            return None
+        if receipt.unit and receipt.unit.edition:
+            if any(_corrections(receipt.unit.files, self._options)):
+                return None
+            return replace(receipt, unit=replace(receipt.unit, edition=EDITION))
         if receipt.key not in self._by_earlier_key:
             return None
         key, unit = self._by_earlier_key[receipt.key]
@@ -94,3 +105,14 @@ class EarlierWork:
             if any(storage.last_linked(path) > written for path in linked):
                 return None
         return None if any(_corrections(unit.files, self._options)) else replace(receipt, key=key, unit=unit)
+
+    def _may_have_miscounted_words(self, receipt: Receipt) -> bool:
+        """Words are now more and shorter, so a record that passed the other two limits still does."""
+        filters = [
+            self._recipe.options,
+            *(each.options for each in steps_in(self._recipe.options) if each.use == "words"),
+        ]
+        dropped = receipt.counts.dropped
+        return (
+            any(each.get("max_words") for each in filters) or "too_few_words" in dropped or "word_too_long" in dropped
+        )

@@ -78,7 +78,7 @@ class StepOptions(Options, frozen=True, kw_only=True):
 
 
 class WordLimits(Options, frozen=True, kw_only=True):
-    """Filtering (a word is what str.split() gives)"""
+    """Filtering (white space divides words; in Chinese, Thai and the like, a syllable counts as one)"""
 
     min_words: Annotated[Count | None, option("drop records with fewer words", "N")] = None
     max_words: Annotated[Positive | None, option("drop records with more words", "N")] = None

@@ -7,6 +7,7 @@ from tokcore.core.blocks import Block
 from tokcore.core.words import count_words, has_word_longer_than
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.unspaced import further_words, spaced_out
 
 
 class Words(BuiltInStep[WordLimits]):
@@ -24,10 +25,16 @@ def filter_by_words(block: Block, limits: WordLimits) -> Block:
     texts = block.texts
     words = count_words(texts, enough=limits.max_words + 1 if limits.max_words else limits.min_words or 1)
     faults = {"empty": words == 0}
+    if limits.min_words or limits.max_words:
+        words = words + further_words(
+            texts, words <= limits.max_words if limits.max_words else words < limits.min_words
+        )
     if limits.min_words:
         faults["too_few_words"] = words < limits.min_words
     if limits.max_words:
         faults["too_many_words"] = words > limits.max_words
     if limits.max_word_chars:
-        faults["word_too_long"] = has_word_longer_than(texts, limits.max_word_chars)
+        faults["word_too_long"] = too_long = has_word_longer_than(texts, limits.max_word_chars)
+        rows, spaced = spaced_out(texts, too_long)
+        too_long[rows] = has_word_longer_than(spaced, limits.max_word_chars)
     return block.drop(faults)
