@@ -14,6 +14,7 @@ from tokcore.core.columns import LINE, SOURCE, TEXT
 from tokcore.core.counts import Counts, Reject, reject
 from tokcore.core.engine_use import EngineUse
 from tokcore.core.errors import UsageError
+from tokcore.core.notes import NO_NOTES, Notes
 from tokcore.core.trail import EITHER, Trail
 from tokcore.core.units import Unit
 
@@ -46,6 +47,7 @@ class Block:
     step: str = "filtered"  # The reason for a drop that names none.
     vouched: pa.RecordBatch | None = None  # `records` itself, for as long as only tokcore's own code has made them.
     engines: Sequence[EngineUse] = field(default=(), compare=False)  # Those that made its ids.
+    notes: Notes = field(default=NO_NOTES, compare=False, repr=False)
     trail: Trail = field(default=_NEW, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -141,6 +143,9 @@ class Block:
     def with_rejects(self, rejects: Sequence[Reject]) -> "Block":
         counts = self.counts + Counts(rejected=Counter(each.reason for each in rejects))
         return replace(self, counts=counts, rejects=[*self.rejects, *rejects])
+
+    def noting(self, notes: Notes) -> "Block":
+        return replace(self, notes=Notes(self.notes.reads + notes.reads, self.notes.matches + notes.matches))
 
     def made_with(self, **recipe: Any) -> "Block":
         return replace(self, recipe={**self.recipe, **recipe})

@@ -22,6 +22,14 @@ MANIFEST = "manifest.json"
 LISTS: dict[str, type] = {"other_files": StoredFile, "drop_lists": DropList, "inputs": CountedFile, "shards": Shard}
 
 
+class ListUse(msgspec.Struct, frozen=True):
+    """How many of the distinct ids in an `exclude` step's list were found in a record."""
+
+    field: str
+    listed: int
+    matched: int
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Where there are `pages`, each of `LISTS` is a `Paged`, and going through it reads files."""
 
@@ -34,6 +42,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerRecord
     options: dict[str, Any]
     counts: Counts
+    excluded: list[ListUse] | msgspec.UnsetType = msgspec.UNSET
     export: dict[str, Any] | None = None
     receipts: StoredFile | None = None
     rejected_log: StoredFile | None = None

@@ -9,6 +9,7 @@ import msgspec
 from tokcore import storage
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError
+from tokcore.core.notes import Notes
 from tokcore.core.units import Unit
 from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.inputs import CountedFile, InputTotal, totals_of
@@ -32,6 +33,7 @@ class SavedPart(msgspec.Struct):
     reject_logs: list[RejectLog]
     pages: Pages
     extents: dict[str, list[Extent]]
+    notes: Notes
 
 
 class Part:
@@ -45,8 +47,10 @@ class Part:
         self.inputs: list[CountedFile] = []
         self.shards: list[Shard] = []
         self._lines = 0
+        self._notes: list[Notes] = []
         for receipt in receipts:
             self._add(receipt)
+        self.notes = Notes.joined(self._notes)
 
     def _add(self, receipt: Receipt) -> None:
         if receipt.unit is None or receipt.unit.start == 0:
@@ -61,6 +65,8 @@ class Part:
         if receipt.rejects:
             self.reject_logs.append((receipt.rejects, self._lines))
             self.other_files.append(receipt.rejects)
+        if receipt.notes.reads or receipt.notes.matches:
+            self._notes.append(receipt.notes.after_lines(self._lines))
         self._lines += receipt.lines
         self.receipts.append(msgspec.json.encode(msgspec.structs.replace(receipt, engines=[])))
 
@@ -79,7 +85,7 @@ class Part:
         extents = {page.path: extents_of(name, getattr(self, name)) for name in LISTS for page in lists[name]}
         receipts = store_page(folder, "receipts", b"\n".join([*self.receipts, b""]))
         logs = [(write_log(folder, self.reject_logs), 0)] if self.reject_logs else []
-        return SavedPart(self.counts, self.by_input, logs, Pages([receipts], **lists), extents)
+        return SavedPart(self.counts, self.by_input, logs, Pages([receipts], **lists), extents, self.notes)
 
 
 def gather(folder: Folder, section: Section, given: Sequence[tuple[str, int]], fresh: Mapping[str, bytes]) -> Part:

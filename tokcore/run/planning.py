@@ -25,6 +25,7 @@ from tokcore.run.receipts import (
     load_receipt,
     locate_receipts,
     loose_path,
+    read_receipts,
     save_receipt,
 )
 from tokcore.run.recipe import Recipe, refuse_replacing
@@ -32,8 +33,10 @@ from tokcore.run.rejects import read_log, stopped_by
 from tokcore.run.sections import ReceiptPlaces, Section
 from tokcore.run.shrinking import ShrinkGuard
 from tokcore.run.splits import TRAIN
+from tokcore.run.step_reads import StepReads
 from tokcore.shards.entry import StoredFile
 from tokcore.shards.folder import PRIVATE, WORK, Folder, is_foreign_file, is_own_path
+from tokcore.steps.step import Step
 
 _FILES_A_UNIT = 4  # A shard, its index and its sidecar, and a receipt.
 
@@ -49,6 +52,7 @@ class Survey:
     foreign_files: list[str]  # Other people's files in a split's folder, which a glob would take for shards.
     renewed: list[Receipt]  # Those of an earlier version, which the plan saves as loose receipts.
     files_there: int  # In the output folder.
+    changed_reads: list[str]  # Why the user's steps must do units again.
 
     @property
     def reused(self) -> int:
@@ -98,7 +102,12 @@ def require_same_recipe(
 
 
 def survey(
-    folder: Folder, units: Sequence[Unit], recipe: Recipe, published: Sequence[StoredFile], reuse: bool = True
+    folder: Folder,
+    units: Sequence[Unit],
+    recipe: Recipe,
+    published: Sequence[StoredFile],
+    reuse: bool = True,
+    steps: Sequence[Step] = (),
 ) -> Survey:
     """`published` are the manifest's files of receipts. Writes nothing."""
     places = ReceiptPlaces(units, recipe.definition)
@@ -111,6 +120,7 @@ def survey(
     removed, rejected, with_rejects = 0, 0, None
     earlier, renewed, rekeyed = EarlierWork(folder, units, recipe), list[Receipt](), False
     renewed_numbers = []
+    reads = StepReads(steps, lambda: (each for file in published for each in read_receipts(folder, file.path)))
 
     def consider(found: Receipt | None, source: str = "", start: int = 0, end: int = 0) -> None:
         nonlocal rejected, with_rejects, rekeyed
@@ -122,6 +132,8 @@ def survey(
             written = next((file.path for file in found.files if inventory.is_in_place(file)), None)
             receipt = earlier.renewed(found, written or source or loose_path(found.key))
         if receipt and (number := places.number_of(receipt.key)) is not None and places.is_pending(number):
+            if not reads.still_hold(receipt):
+                return
             places.put(number, source, start, end)
             if receipt is not found:
                 renewed.append(receipt)
@@ -149,7 +161,10 @@ def survey(
     for number in renewed_numbers if renewed else ():
         places.put(number)
     foreign = sorted(filter(is_foreign, inventory.paths))
-    return Survey(places, pending, removed, rejected, with_rejects, leftovers, foreign, renewed, inventory.count)
+    changes = sorted(reads.changes) if pending else []
+    return Survey(
+        places, pending, removed, rejected, with_rejects, leftovers, foreign, renewed, inventory.count, changes
+    )
 
 
 def require_rejects_within(folder: Folder, found: Survey, limit: RejectLimit) -> None:

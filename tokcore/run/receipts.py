@@ -9,6 +9,7 @@ import msgspec
 from tokcore import storage
 from tokcore.core.counts import Counts
 from tokcore.core.engine_use import EngineUse, summed
+from tokcore.core.notes import NO_NOTES, Notes
 from tokcore.core.units import Unit
 from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.manifest import Manifest
@@ -29,6 +30,7 @@ class Receipt(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     rejects: StoredFile | None = None  # Its line numbers count from the unit's start.
     drops: DropList | None = None
     by_file: list[tuple[int, int]] = []  # Records and tokens, if the unit has several files.
+    notes: Notes = NO_NOTES
     engines: list[EngineUse] = []  # For the summary. They can differ between equal runs, so they are never stored.
 
     @property

@@ -12,6 +12,7 @@ from tokcore.core.columns import IDS, LABEL, LENGTH, SOURCE
 from tokcore.core.counts import MAX_CLASSES, Counts
 from tokcore.core.engine_use import EngineUse, summed
 from tokcore.core.errors import TokcoreError, UsageError
+from tokcore.core.notes import NO_NOTES, Notes
 from tokcore.core.units import Unit
 from tokcore.dataset.drop_lists import DropListWriter
 from tokcore.run.by_input import FileTally
@@ -43,6 +44,7 @@ class UnitWriter:
         self._expected = (0, 1)
         self._lines = 0
         self._engines: list[EngineUse] = []
+        self._notes: list[Notes] = []
         self.counts = Counts()
 
     def add(self, block: Block) -> bool:
@@ -65,6 +67,8 @@ class UnitWriter:
             self._by_file.add(block.records)
         self.counts += counts_once_written(block)
         self._lines += block.lines
+        if block.notes != NO_NOTES and block.notes not in self._notes[-1:]:
+            self._notes.append(block.notes)
         self._engines = summed([*self._engines, *block.engines])
         return self._unit is not None and block.last and part == parts
 
@@ -82,7 +86,8 @@ class UnitWriter:
             rejects = self._folder.stage(self._rejects, path)
         by_file = [self._by_file.of(file.name) for file in self._unit.files] if self._unit and self._by_file else []
         drops = self._drops.finish(self._stem)
-        receipt = Receipt(self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file)
+        notes = Notes.joined(self._notes)
+        receipt = Receipt(self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file, notes)
         save_receipt(self._folder, receipt)
         return msgspec.structs.replace(receipt, engines=self._engines)
 

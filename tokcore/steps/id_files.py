@@ -1,12 +1,14 @@
-"""Reads a file of ids: one on each line, or a column of a table. It refuses what could leave an id unmatched."""
+"""Reads a file of ids: one on each line, or a column of a table. It refuses what could leave an id unmatched.
+
+A message names the line and never quotes it, since messages end up in logs.
+"""
 
 import csv
 import io
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from tokcore.core.errors import UsageError, printable
+from tokcore.core.errors import UsageError
 from tokcore.sources.decoding import encoding_of
 from tokcore.steps.field_values import BLANKS
 
@@ -17,10 +19,14 @@ _COMMENT = re.compile(r"#(\s|$)")
 _QUOTED = re.compile(r"""=?"((?:[^"]|"")*+)"|'([^']*+)'|“([^”]*+)”""")
 _JSON = re.compile(r'\s*+(\[\s*+["\d{\]]|\{\s*+")')
 _REWRITTEN = re.compile(r"\d([.,]\d+)?E\+\d+|\d{1,3}(,\d{3})+")
+# A bullet, a number before an item, YAML's own lines, a key with or without a value, or a list in brackets.
+_MARKUP = re.compile(r"[-*+]\s.*|[•–—·].*|-\S+@\S+|\d{1,4}[.)]\s.*|---|[\w-]+:(\s.*)?|\[.*\]")
+_NAME_AND_ADDRESS = re.compile(r"[^<>@]*<[^<>\s]+>")
 
 
-def ids_in(path: str, field: str, shown: str) -> list[str]:
-    text = _text_of(Path(path).read_bytes(), shown)
+def ids_in(data: bytes, field: str, shown: str) -> list[tuple[int, str]]:
+    """Each with its line."""
+    text = _text_of(data, shown)
     if not text.strip():
         raise UsageError(f"{shown} is empty. If there is nothing to exclude yet, give it the one line {field}.")
     if _JSON.match(text):
@@ -29,11 +35,11 @@ def ids_in(path: str, field: str, shown: str) -> list[str]:
     for number, each in _column(text, field, shown) or _lines(text, field, shown):
         if _REWRITTEN.fullmatch(each := each.strip(BLANKS)):
             raise UsageError(
-                f"{shown}, line {number}: a spreadsheet has rewritten the id {each}. Format its column as text, enter "
+                f"{shown}, line {number}: a spreadsheet has rewritten this id. Format its column as text, enter "
                 "the ids again, and save the file."
             )
-        ids.append(each)
-    return [each for each in ids if each]
+        ids.append((number, each))
+    return [(number, each) for number, each in ids if each]
 
 
 def _text_of(data: bytes, shown: str) -> str:
@@ -57,8 +63,8 @@ def _column(text: str, field: str, shown: str) -> Iterator[tuple[int, str]] | No
         ]
         if names.isdisjoint(header) or _COMMENT.match(line[0]):
             continue
-        if not delimiter:  # With one column there is no doubt, so an id may have any character.
-            return ((at, _unquoted(each)) for at, each in _numbered(text) if at != number)
+        if not delimiter:  # With one column there is no doubt, so an id may have a delimiter.
+            return ((at, _id_on(each, at, shown)) for at, each in _numbered(text) if at != number)
         return _cells(text[line.start() :], number, delimiter, names, shown)
     return None
 
@@ -84,12 +90,27 @@ def _cells(text: str, first: int, delimiter: str, names: set[str], shown: str) -
 def _lines(text: str, field: str, shown: str) -> Iterator[tuple[int, str]]:
     for number, line in _numbered(text):
         line = line.strip(BLANKS + _DELIMITERS)
-        if not _QUOTED.fullmatch(line) and re.search(r"[\t;,|]|\s#\s", line):
+        if not _QUOTED.fullmatch(line) and (re.search(r"[\t;,|]|\s(#|//\s)", line) or _seems_several(line)):
             raise UsageError(
-                f"{shown}, line {number}: is '{printable(line[:60])}' one id, or several cells? Put one id on each "
-                f"line, in double quotes if it has such marks, or begin the file with a header that names {field}."
+                f"{shown}, line {number}: is this one id, or several cells? Put one id on each line, in double "
+                f"quotes if it has a delimiter or a space, or begin the file with a header that names {field}."
             )
-        yield number, _unquoted(line)
+        yield number, _id_on(line, number, shown)
+
+
+def _seems_several(line: str) -> bool:
+    """Words with spaces between them may be a name, but not if one is an address or has a digit."""
+    is_spaced = len(line.split()) > 1 and not _NAME_AND_ADDRESS.fullmatch(line) and not _MARKUP.fullmatch(line)
+    return is_spaced and re.search(r"[@\d]", line) is not None
+
+
+def _id_on(line: str, number: int, shown: str) -> str:
+    if _MARKUP.fullmatch(line.strip(BLANKS)):
+        raise UsageError(
+            f"{shown}, line {number}: this looks like YAML or a bulleted list. Put one bare id on each line, or put "
+            "the id in double quotes if the marks are part of it."
+        )
+    return _unquoted(line)
 
 
 def _numbered(text: str) -> Iterator[tuple[int, str]]:

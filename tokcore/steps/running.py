@@ -41,8 +41,9 @@ def _accounted_for(block: Block) -> int:
 
 
 def _set_up(step: Step) -> Apply:
-    if not any(storage.is_remote(file.path) for file in step.files.values()):
-        return step.set_up({name: file.path for name, file in step.files.items()})
+    files = {name: file for name, file in step.files.items() if not file.is_private}  # Those it reads itself.
+    if not any(storage.is_remote(file.path) for file in files.values()):
+        return step.set_up({name: file.path for name, file in files.items()})
     scratch = tempfile.TemporaryDirectory(prefix="tokcore-")
     weakref.finalize(step, scratch.cleanup)
-    return step.set_up({name: file.on_disk(scratch.name) for name, file in step.files.items()})
+    return step.set_up({name: file.on_disk(scratch.name) for name, file in files.items()})

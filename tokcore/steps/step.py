@@ -30,6 +30,7 @@ class Step(abc.ABC):
     use: str  # What messages and the manifest call it.
     name: str  # What its drops are counted under, unless it gives a reason.
     fields: Sequence[str] = ()  # The input fields that it needs beside the text.
+    rare_fields: Sequence[str] = ()  # More that it looks at, and that no record need have.
     files: Mapping[str, StepFile] = {}  # By option. Their content counts in the definition, and they travel.
     extras: Sequence[str] = ()  # Those of tokcore's that it needs. A cluster's workers get them too.
     holds_gil = False  # If so, a local run prefers processes to threads.

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,7 +21,7 @@ RUN = ("run", "--input", "in", "--output", "out", "--json")
 def kept(cli, values, call):
     """The values that pass, and the counts of the others. An Ellipsis is a record without the field."""
     write_jsonl("in/a.jsonl", [{"text": str(n)} | ({} if v is ... else {"f": v}) for n, v in enumerate(values)])
-    dropped = cli(*RUN, "--overwrite", "--step", call).json["counts"]["dropped"]
+    dropped = cli(*RUN, "--overwrite", "--max-shrink", "100%", "--step", call).json["counts"]["dropped"]
     return [values[int(n)] for n in texts_in("out")], dropped
 
 
@@ -88,7 +89,35 @@ def test_exclude_matches_whole_ids_of_any_type(cli):
     write("ids.txt", f'ann\n12\n007\n{2**63 + 1}\n"Lee, ""Jo"""\nzoë\n')
     listed = ["ann", " ann ", ["bo", "ann"], 12, 12.0, "12", "007", 2**63 + 1, 'Lee, "Jo"', "zoe\u0308"]
     others = ["Ann", "anna", 7, 120, 2**63, ["bo"], None, ..., ""]
+    assert kept(cli, listed + others, "exclude field=f ids=ids.txt keep_missing=true") == (
+        others,
+        {"exclude:f": len(listed)},
+    )
+
+
+def test_addresses_and_uuids_match_in_any_case_and_addresses_under_any_name(cli):
+    write("ids.txt", "Jo@Corp.com\nAl Lee <al@corp.com>\n123E4567-E89B-12D3-A456-426614174000\n")
+    listed = ["jo@corp.com", "AL@CORP.COM", "mailto:jo@corp.com", "Bo <bo@corp.com>, 'Jo' <JO@corp.com>"]
+    listed += ["123e4567-e89b-12d3-a456-426614174000"]
+    others = ["mojo@corp.com", "jo@corp.com.au", "Jo <bo@corp.com>"]
     assert kept(cli, listed + others, "exclude field=f ids=ids.txt") == (others, {"exclude:f": len(listed)})
+
+
+@pytest.mark.parametrize("doubtful", [{"ID": "jo@corp.com"}, {"id": None}, {"id": " "}, {}])
+def test_a_record_with_no_id_is_rejected_and_no_file_keeps_a_listed_id(cli, doubtful):
+    write("ids.txt", "jo@corp.com\n")
+    write_jsonl("in/a.jsonl", [{"text": "kept", "id": "al"}, {"text": "by jo@corp.com"} | doubtful])
+    run = (*RUN, "--step", "exclude ids=ids.txt")
+    message = cli(*run, code=1).err
+    assert "a.jsonl, line 2: the record has no value in the field 'id'" in message and "corp" not in message
+    assert not [name for name, content in contents_of("out").items() if b"corp.com" in content]
+    assert cli(*run, "--max-rejects", 1).json["counts"]["rejected"] == {"missing_field": 1}
+    assert texts_in("out") == ["kept"]
+    assert not [name for name, content in contents_of("out").items() if b"corp.com" in content]
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("runner", [(), AS_CLUSTER])
@@ -99,7 +128,7 @@ def test_the_file_of_ids_counts_in_the_definition_and_stays_out_of_the_dataset(c
     cli(*run)
     write("ids.txt", "person-1\nperson-2\n")
     assert "of the step exclude has changed" in cli(*run, code=1).err
-    cli(*run, "--overwrite")
+    cli(*run, "--overwrite", "--max-shrink", "100%")
     assert texts_in("out") == ["0", "3"] and manifest_of("out")["counts"]["dropped"] == {"exclude:id": 2}
     assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file() and b"person-" in path.read_bytes()]
 
@@ -124,7 +153,10 @@ def test_the_file_of_ids_counts_in_the_definition_and_stays_out_of_the_dataset(c
     ],
 )
 def test_a_file_of_ids_is_read_as_people_save_it(tmp_path, content):
-    assert ids_in(write(tmp_path / "f", content), "meta.author", "f") == ["a1", "zoë"]
+    assert [each for _, each in ids_in(write(tmp_path / "f", content).read_bytes(), "meta.author", "f")] == [
+        "a1",
+        "zoë",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +165,12 @@ def test_a_file_of_ids_is_read_as_people_save_it(tmp_path, content):
         ("a\nzoë\n".encode("cp1252"), "f, line 2: not valid UTF-8"),
         ("a\nb\n".encode("utf-16-le"), "not plain text"),
         (gzip.compress(b"a\n", mtime=0), "not plain text"),
-        ("a, b, c\n", "line 1: is 'a, b, c' one id, or several cells"),
+        ("a, b, c\n", "line 1: is this one id, or several cells"),
+        ("jo@corp.com al@corp.com\n", "line 1: is this one id, or several"),
+        ("- jo@corp.com\n", "line 1: this looks like YAML"),
+        ("id\n* jo@corp.com\n", "line 2: this looks like YAML"),
+        ("ids:\n  - jo@corp.com\n", "line 1: this looks like YAML"),
+        ("1. jo@corp.com\n", "line 1: this looks like YAML"),
         ("user,why\na,moved\n", "a header that names id"),
         ("a\nb  # in May\n", "line 2"),
         ("", "is empty"),
@@ -146,5 +183,6 @@ def test_a_file_of_ids_is_read_as_people_save_it(tmp_path, content):
     ],
 )
 def test_a_file_that_could_leave_an_id_unmatched_is_refused(tmp_path, content, message):
-    with pytest.raises(UsageError, match=message):
-        ids_in(write(tmp_path / "f", content), "id", "f")
+    with pytest.raises(UsageError, match=message) as refusal:
+        ids_in(write(tmp_path / "f", content).read_bytes(), "id", "f")
+    assert "corp" not in str(refusal.value)

@@ -26,6 +26,7 @@ class Arguments(NamedTuple):
     options: dict[str, Any]
     files: dict[str, StepFile]
     fields: dict[str, str]  # Each keyword, and the input field that it is given.
+    assume_stable: bool  # Whether servers, programs and environment variables never change its results.
 
 
 def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
@@ -44,6 +45,7 @@ def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
     takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in others)
     given = {key if key == "fields" else key.replace("-", "_"): value for key, value in call.options.items()}
     fields = _keywords_of(_field_names(given.pop("fields", ())), named, takes_any)
+    is_stable = _converted("assume_stable", given.pop("assume_stable", False), bool, call.untyped)
     for key in [*given, *fields]:
         if key == first.name or (key in given and key in fields):
             raise UsageError(f"would get {key} twice. Rename its parameter, or leave one out.")
@@ -58,7 +60,7 @@ def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
     files = {key: _file(key, given[key], call.folder) for key in given if types[key] in (Path, Path | None)}
     options = {key: _converted(key, given[key], types[key], call.untyped) for key in given if key not in files}
     takes_block = re.search(r"\bBlock\b", str(first.annotation)) is not None
-    return Arguments(takes_block, options, files, fields)
+    return Arguments(takes_block, options, files, fields, is_stable)
 
 
 def _file(key: str, path: Any, folder: str) -> StepFile:

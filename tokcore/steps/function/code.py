@@ -2,7 +2,7 @@
 
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
 from tokcore.core.errors import TokcoreError, cause_of
@@ -16,6 +16,9 @@ class Code(NamedTuple):
     name: str
     sha256: str
     load: Callable[[], Callable[..., Any]]  # It pickles, and gives the function on any worker.
+    folder: str  # Where the files beside it are.
+    modules: Collection[str]  # The paths of those that the hash covers.
+    strings: Collection[str]  # Those that are written in it. Some may name files.
 
 
 def blamed(kind: type[Error], subject: str, error: BaseException, cure: str) -> Error:

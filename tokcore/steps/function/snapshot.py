@@ -4,10 +4,12 @@ import dis
 import functools
 import hashlib
 import io
+import os
 import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -32,7 +34,10 @@ def snapshot(function: Callable[..., Any]) -> Code:
     try:
         hasher = _Hasher()
         sha256 = hasher.digest(function).hex()
-        return Code(name, name, sha256, functools.partial(pickle.loads, _pickled(function, hasher.own_modules)))
+        load = functools.partial(pickle.loads, _pickled(function, hasher.own_modules))
+        written_in = getattr(inner, "__globals__", {}).get("__file__") or ""
+        folder = os.path.abspath("" if is_library(written_in) else os.path.dirname(written_in))
+        return Code(name, name, sha256, load, folder, (), hasher.strings)
     except Exception as error:
         raise UsageError(
             f"The step {name} uses something that cannot be copied to a worker ({cause_of(error)}). "
@@ -89,9 +94,12 @@ class _Hasher:
 
     def __init__(self) -> None:
         self.own_modules: set[ModuleType] = set()
+        self.strings: set[str] = set()
         self._known: dict[int, tuple[Any, bytes]] = {}  # By id. Holding the value keeps its id from being reused.
 
     def digest(self, value: Any) -> bytes:
+        if isinstance(value, str | PurePath):
+            self.strings.add(str(value))
         if type(value) in _PLAIN:
             return hashlib.sha256(b"b" + value if isinstance(value, bytes) else b"r" + ascii(value).encode()).digest()
         if id(value) not in self._known:

@@ -20,6 +20,7 @@ from tokcore.core.per_process import PerProcess
 from tokcore.steps.context import is_library
 from tokcore.steps.function.code import Code, blamed
 from tokcore.steps.function.importing import Module, PrivateImporter
+from tokcore.steps.function.named_files import strings_in
 
 _NEVER_THE_USERS = {*sys.stdlib_module_names, "tokcore", "tokcore_beam"}
 
@@ -64,7 +65,10 @@ def source_code(use: str, folder: str, loaded: dict[str, PerProcess[Loaded]]) ->
         f"{modules[entry].path} {hash_of(modules)}", PerProcess(partial(Loaded, travelling, entry, place))
     )
     load = partial(_function_in, module, place, function)
-    return Code(f"{place}:{function}", function.rpartition(".")[2], hash_of(modules), load)
+    beside = home / entry.partition(".")[0] if is_library(modules[entry].path) else home
+    paths = frozenset(each.path for each in modules.values())
+    strings = {string for each in modules.values() for string in strings_in(each.text)}
+    return Code(f"{place}:{function}", function.rpartition(".")[2], hash_of(modules), load, str(beside), paths, strings)
 
 
 def hash_of(modules: dict[str, Module]) -> str:

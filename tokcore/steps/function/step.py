@@ -1,6 +1,7 @@
 """Calls a user's function on each record, or on each block."""
 
 import math
+import os
 import reprlib
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,11 +15,14 @@ import pyarrow as pa
 from tokcore.core.blocks import Block
 from tokcore.core.columns import step_field
 from tokcore.core.errors import StepError, UsageError, cause_of
+from tokcore.core.notes import Notes, Read
 from tokcore.core.per_process import PerProcess
 from tokcore.sources.values import values_of_any
 from tokcore.steps.context import checkpoint
 from tokcore.steps.function.arguments import fit_arguments
 from tokcore.steps.function.code import Code, blamed
+from tokcore.steps.function.named_files import named_files
+from tokcore.steps.function.watching import MOST_READS, Watcher, short_name, state_of
 from tokcore.steps.options import StepCall
 from tokcore.steps.step import Apply, Step, place_of
 
@@ -28,15 +32,27 @@ _CURE = "Mend the step or the record, and run again."
 class FunctionStep(Step):
     def __init__(self, code: Code, call: StepCall) -> None:
         self.use, self.name, self._sha256 = code.use, code.name, code.sha256
-        self._function = PerProcess(code.load)
+        self.key, self.folder = f"{code.use} {code.sha256[:8]}", code.folder
+        self._watcher = PerProcess(partial(Watcher, self.key, code.folder, code.modules))
+        self._function = PerProcess(partial(_load, code.load, self._watcher))
         function = self._function.get()
         try:
-            self._takes_block, self._options, self.files, self._keywords = fit_arguments(function, call)
+            arguments = fit_arguments(function, call)
+            self._takes_block, self._options, self.files, self._keywords, self.assume_stable = arguments
             self._settings = _as_json(self._options)
         except UsageError as error:
             raise UsageError(f"The step {self.use} {error}") from None
         self.fields = list(self._keywords.values())
         self.holds_gil = not self._takes_block
+        self.named = self._named_by(code, call)
+
+    def _named_by(self, code: Code, call: StepCall) -> tuple[Read, ...]:
+        values = (each if isinstance(each, list) else [each] for each in self._settings.values())
+        strings = [*code.strings, *(each for listed in values for each in listed if isinstance(each, str))]
+        own = (os.path.dirname(each) for each in code.modules if each.startswith(code.folder))
+        paths = named_files(strings, [code.folder, *own, os.getcwd(), os.path.abspath(call.folder)])
+        names = [short_name(path, code.folder) for path in paths[:MOST_READS]]
+        return tuple(Read(self.key, "named", name, state_of("file", name, code.folder)) for name in names)
 
     def settings(self) -> dict[str, Any]:
         return self._settings
@@ -47,7 +63,15 @@ class FunctionStep(Step):
     def set_up(self, files: Mapping[str, str]) -> Apply:
         function = partial(self._function.get(), **self._options, **{key: Path(path) for key, path in files.items()})
         apply = self._on_block if self._takes_block else self._on_each_record
-        return lambda block: apply(function, block) if block.records else block
+        watcher = self._watcher.get()
+        watcher.passed = set(files.values())
+
+        def watched(block: Block) -> Block:
+            with watcher.watching():
+                block = apply(function, block) if block.records else block
+            return block.noting(Notes(reads=(*self.named, *watcher.reads())))
+
+        return watched
 
     def _field_values(self, block: Block) -> dict[str, list[Any]]:
         return {keyword: values_of_any(block.records[step_field(name)]) for keyword, name in self._keywords.items()}
@@ -96,6 +120,11 @@ class FunctionStep(Step):
     def _across(self, block: Block) -> str:
         first, last = place_of(block, 0), place_of(block, len(block.records) - 1)
         return f"{first}{f' to {last}' if last != first else ''}: the step {self.use}"
+
+
+def _load(load: Callable[[], Callable[..., Any]], watcher: PerProcess[Watcher]) -> Callable[..., Any]:
+    with watcher.get().watching():
+        return load()
 
 
 def _as_json(options: dict[str, Any]) -> dict[str, Any]:
