@@ -31,7 +31,7 @@ def _advice(written: Written) -> Advice:
     if length := fitting_length(written, _BLOCK_SIZE):
         command += f" --block_size={length}"
     if "val" not in written.splits:  # It knows no other name.
-        command = f"ln -sf ./{written.validation}.bin {shlex.quote(f'{written.root}/val.bin')} && {command}"
+        command = f"ln -s ./{written.validation}.bin {shlex.quote(f'{written.root}/val.bin')}; {command}"
     return [("nanoGPT", command)]
 
 
