@@ -2,8 +2,8 @@
 
 import itertools
 
-from tokcore.encoders.chat.conversation import read_conversation
 from tokcore.encoders.chat.encoder import ChatEncoder
+from tokcore.encoders.chat.messages import read_conversation
 from tokcore.encoders.chat.spec import ChatSpec
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.resolving import resolve_tokenizer
@@ -90,7 +90,7 @@ def rows_of(encoded):
 
 
 def encode_one(encoder, messages, tools=None):
-    return rows_of(encoder.encode([read_conversation(messages, tools)]))[0]
+    return rows_of(encoder.encode([read_conversation(messages, {"tools": tools})]))[0]
 
 
 def marked(row, decode=lambda ids: bytes(each - 1 for each in ids).decode()):

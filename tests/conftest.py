@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import with_a_tokenizer
 from tokcore.core.units import UnitSizes
 from tokcore_beam.cli.main import main
 
@@ -59,7 +60,7 @@ def cli(tmp_path, monkeypatch, capsys):
 
     def call(*arguments, code=0):
         capsys.readouterr()
-        result = Result(main([str(each) for each in arguments]), *capsys.readouterr())
+        result = Result(main(with_a_tokenizer(arguments)), *capsys.readouterr())
         assert code in (None, result.code), result.err
         assert not result.err.startswith("tokcore: Unexpected"), result.err
         return result

@@ -92,15 +92,22 @@ def files_in(folder, pattern="**/*"):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).glob(pattern) if path.is_file()}
 
 
+def with_a_tokenizer(arguments):
+    """Most tests do not care about ids, so a run that names neither a tokenizer nor a job file gets bytes."""
+    words = [str(each) for each in arguments]
+    is_named = any(word.startswith("--tokenizer") or word.endswith(".toml") for word in words)
+    return ["run", "--tokenizer=bytes", *words[1:]] if words[:1] == ["run"] and not is_named else words
+
+
 def spawn(*arguments, **how):
     """The real program, in a process of its own."""
-    return subprocess.run([*TOKCORE, *map(str, arguments)], capture_output=True, text=True, check=False, **how)
+    return subprocess.run([*TOKCORE, *with_a_tokenizer(arguments)], capture_output=True, text=True, check=False, **how)
 
 
 def imports_beam(*arguments):
     """Whether a successful call of the command line imports Beam."""
     code = "import sys; from tokcore_beam.cli.main import main; assert not main(sys.argv[1:]); print(*sys.modules)"
     done = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, check=True
+        [sys.executable, "-c", code, *with_a_tokenizer(arguments)], capture_output=True, text=True, check=True
     )
     return "apache_beam" in done.stdout.split()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.chats import CONVERSATIONS, encode_one, tools_for
 from tests.judged.trl_templates import NAMES, SOURCES, encoder_for, judge_for, twin_of, write_tokenizer
-from tokcore.encoders.chat.conversation import Refused
+from tokcore.encoders.chat.refusals import Refused
 
 # Made for images. They fail at a string or write nothing for it, so tokcore gives them text parts.
 NEED_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
@@ -68,20 +68,33 @@ def test_ids_and_masks(tokenizer, name):
             theirs = judged(tokenizer, source, with_arguments_as_text(given))
         if not theirs:
             assert isinstance(row, Refused), case
-            assert row.reason == "template_refused", case
+            assert row.reason in ("template_refused", "part_not_rendered"), case
             continue
-        assert not isinstance(row, Refused), (case, row)
+        if isinstance(row, Refused):
+            assert is_rightly_refused(row, name, messages, judge_for(tokenizer).decode(theirs[0])), (case, row)
+            continue
         ids, mask = row
         assert ids == theirs[0], case
         taken.append(case)
         tagged = theirs if twin is source else twin and judged(tokenizer, twin, given)
         if tagged and tagged[0] == ids:
-            assert not stretches(tokenizer, ids, [b > a for a, b in zip(mask, tagged[1], strict=True)]), case
+            untrained = stretches(tokenizer, ids, [b > a for a, b in zip(mask, tagged[1], strict=True)])
+            assert len(untrained) == (2 if case == "empty" else 0), case  # An empty answer has no loss.
             for extra in stretches(tokenizer, ids, [a > b for a, b in zip(mask, tagged[1], strict=True)]):
                 assert re.fullmatch(TRAINED_BEYOND_THE_TWIN.get(name, "(?!)"), extra), (case, extra)
         elif twin is not source:
             check_without_a_twin(tokenizer, messages, ids, mask)
-    assert {"one exchange", "repeats", "white space", "not ASCII"} <= set(taken)
+    assert {"one exchange", "repeats", "white space", "not ASCII"} <= set(taken) or name.startswith("glm")
+    assert "ends with a question" in taken
+
+
+def is_rightly_refused(refusal, name, messages, text):
+    if refusal.reason == "no_end_token":
+        return name.startswith("glm") and messages[-1]["role"] == "assistant"
+    said = [each["content"].removeprefix("<think>").split("</think>")[0].strip() for each in messages]
+    said += [messages[-1].get("reasoning_content", ""), *(["The weather now."] if tools_for(messages) else [])]
+    said += [call["function"]["arguments"]["city"] for each in messages for call in each.get("tool_calls", ())]
+    return refusal.reason == "part_not_rendered" and not all(each in text for each in said)
 
 
 def check_without_a_twin(tokenizer, messages, ids, mask):
@@ -93,8 +106,8 @@ def check_without_a_twin(tokenizer, messages, ids, mask):
         assert trained.count(text) == "\0".join(answers).count(text) or not text
     assert not re.search(r"(start\|>|turn>|header_id\|>)(assistant|model)|<[|｜]assistant", trained, re.IGNORECASE)
     assert not any(f'"{city}"' in others for city in ("Oslo", "Rome", "Köln"))
-    for answer in filter(None, answers[:-1]):  # GLM has no token for the end of the last turn.
-        assert re.search(rf"{re.escape(answer)}[^\0]*(\|>|｜>|</s>|turn>|\0)", trained)
+    for answer in filter(None, answers):
+        assert re.search(rf"{re.escape(answer)}[^\0]*(\|>|｜>|</s>|turn>|response>|\0)", trained)
 
 
 def test_the_templates_are_there():

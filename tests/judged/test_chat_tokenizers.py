@@ -56,7 +56,12 @@ def test_ids_and_masks_are_those_of_transformers(folders, kind):
             assert ids == theirs["input_ids"], (turn, messages)
             # transformers trains a header too, where that swallows the white space at the start of an answer.
             pairs = zip(judge.convert_ids_to_tokens(ids), theirs["assistant_masks"], strict=True)
-            assert mask == [each and token != "<|turn|>" for token, each in pairs], (turn, messages)
+            expected = [each and token != "<|turn|>" for token, each in pairs]
+            if messages is PLAIN["empty"]:  # It trains an empty answer too. Only the second of the three has text.
+                runs = [place for place, each in enumerate(expected) if each and not expected[place - 1]]
+                end = expected.index(False, runs[1])
+                expected = [each and runs[1] <= place < end for place, each in enumerate(expected)]
+            assert mask == expected, (turn, messages)
 
 
 @pytest.mark.parametrize("kind", ["Metaspace", SMOL, T5])

@@ -11,11 +11,12 @@ IDS, MASK, TYPE_IDS, SEQ_LENGTHS, LABEL = "input_ids", "attention_mask", "token_
 TEXT, PAIR, SOURCE, LINE, LENGTH = "_text", "_pair", "_source", "_line", "_length"
 ORIGINS, OFFSET = "_packed_origins", "_shard_offset"
 TRAINED, TARGET = "_trained", "_target"
-CHAT, COMPLETION, TOOLS, TARGET_TEXT = "_chat", "_completion", "_tools", "_target_text"
+CHAT, COMPLETION, TARGET_TEXT = "_chat", "_completion", "_target_text"
+ASIDES, PROMPT, DRAW = "_asides", "_prompt", "_draw"
 # Worked out for trainers from the stored columns. They are not in the table, so a kept field can have such a name.
 LABELS, POSITION_IDS = "labels", "position_ids"
 NO_LOSS = -100
-_STEP_FIELD = "_step_field:"
+_STEP_FIELD, _BESIDE = "_step_field:", "_beside:"
 
 
 class Column(NamedTuple):
@@ -47,7 +48,9 @@ COLUMNS = {
     PAIR: _TRANSIENT,
     CHAT: _TRANSIENT,  # The JSON text of a conversation, or of a prompt.
     COMPLETION: _TRANSIENT,
-    TOOLS: _TRANSIENT,
+    ASIDES: _TRANSIENT,  # A conversation's strings that are not in its text, such as names and the tools' schemas.
+    PROMPT: _TRANSIENT,  # What precedes a conversation's first answer.
+    DRAW: _TRANSIENT,  # The hash that decides a record's split.
     TARGET_TEXT: _TRANSIENT,
     SOURCE: Column(public=False),  # The name of the input file.
     LINE: Column(public=False),
@@ -59,7 +62,7 @@ COLUMNS = {
 
 def column(name: str) -> Column:
     """Any name that is not in the table is the label or a kept field, which is one plain value a record."""
-    return _TRANSIENT if name.startswith(_STEP_FIELD) else COLUMNS.get(name, _USERS_OWN)
+    return _TRANSIENT if name.startswith((_STEP_FIELD, _BESIDE)) else COLUMNS.get(name, _USERS_OWN)
 
 
 def is_reserved(name: str) -> bool:
@@ -77,3 +80,12 @@ def padding_of(name: str, pad_token: int | tuple[int, ...] | None) -> int | tupl
 def step_field(name: str) -> str:
     """The column that holds an input field which a step has asked for."""
     return _STEP_FIELD + name
+
+
+def beside(name: str) -> str:
+    """The column that holds a well-known field beside a conversation or a prompt, such as `system`."""
+    return _BESIDE + name
+
+
+def names_beside(columns: Iterable[str]) -> list[str]:
+    return [name.removeprefix(_BESIDE) for name in columns if name.startswith(_BESIDE)]

@@ -1,9 +1,12 @@
 """The ledger: read = written + dropped + rejected."""
 
 from collections.abc import Mapping
+from itertools import zip_longest
 
 import msgspec
 from msgspec import field
+
+from tokcore.core.errors import with_citations, without_citations
 
 MAX_CLASSES = 1000
 
@@ -13,7 +16,7 @@ def _empty() -> dict[str, int]:
 
 
 class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
-    """JSON leaves out `changed` while it is empty. The others have factories so that msgspec always writes them."""
+    """JSON leaves out the last few while they are empty. The others have factories, so msgspec always writes them."""
 
     read: int = field(default_factory=int)
     written: int = field(default_factory=int)
@@ -28,6 +31,10 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
     classes: dict[str, int] | None = field(default_factory=_empty)
     trained: int | None = field(default_factory=lambda: None)  # Tokens with a loss. None if there are no labels.
     changed: dict[str, int] = {}  # Records whose text a step changed, by step.
+    left_out: dict[str, int] = {}  # The parts of written conversations that their template left out, by kind.
+    # These are for the checks before a commit, and stay out of the manifest.
+    spelt: dict[str, int] = {}  # About how many written records spell a special token, by token.
+    spread: tuple[int, ...] = ()  # How the written records' keys are spread; see `splits.spread_of`.
 
     def __add__(self, other: "Counts") -> "Counts":
         classes = None if self.classes is None or other.classes is None else _merge(self.classes, other.classes)
@@ -44,7 +51,13 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
             classes if classes is not None and len(classes) <= MAX_CLASSES else None,
             None if self.trained is None and other.trained is None else (self.trained or 0) + (other.trained or 0),
             _merge(self.changed, other.changed),
+            _merge(self.left_out, other.left_out),
+            _merge(self.spelt, other.spelt),
+            tuple(map(sum, zip_longest(self.spread, other.spread, fillvalue=0))),
         )
+
+    def as_published(self) -> "Counts":
+        return msgspec.structs.replace(self, spelt={}, spread=())
 
     @property
     def total_dropped(self) -> int:
@@ -66,11 +79,13 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def _merge(left: Mapping[str, int], right: Mapping[str, int]) -> dict[str, int]:
     """Sorted and without zeros, so that the order of adding never shows in a manifest."""
+    if not left and not right:
+        return {}
     totals = ((key, left.get(key, 0) + right.get(key, 0)) for key in sorted(left.keys() | right.keys()))
     return {key: total for key, total in totals if total}
 
 
-class Reject(msgspec.Struct, frozen=True):
+class Reject(msgspec.Struct, frozen=True, omit_defaults=True):
     """A record that could not be read."""
 
     line: int
@@ -78,6 +93,10 @@ class Reject(msgspec.Struct, frozen=True):
     detail: str  # What is wrong with it, and the cure if there is one.
     excerpt: str
     file: str = ""
+    discreet: str | None = None  # `detail` without what it cites of the record, if it cites any.
+
+    def without_quotes(self) -> "Reject":
+        return msgspec.structs.replace(self, detail=self.discreet or self.detail, excerpt="", discreet=None)
 
     def describe(self) -> str:
         return f"{self.file}, line {self.line}: {self.detail}"
@@ -85,6 +104,6 @@ class Reject(msgspec.Struct, frozen=True):
 
 def reject(line: int, reason: str, detail: str, record: bytes | memoryview | str) -> Reject:
     head = record[:120]
-    return Reject(
-        line, reason, detail, head if isinstance(head, str) else bytes(head).decode(errors="backslashreplace")
-    )
+    excerpt = head if isinstance(head, str) else bytes(head).decode(errors="backslashreplace")
+    plain, discreet = with_citations(detail), without_citations(detail)
+    return Reject(line, reason, plain, excerpt, discreet=None if plain == discreet else discreet)

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 
 
@@ -56,6 +57,19 @@ def suggestion(name: str, known: Iterable[str], likeness: float = 0.6, prefix: s
 def printable(text: str) -> str:
     """Escapes whatever a terminal would act on or hide, so that users' text stays text."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def cited(text: str) -> str:
+    """Marks a part of a message that comes from a record, so that it can be left out where a step may hide it."""
+    return f"\x02{printable(text)}\x03"
+
+
+def with_citations(message: str) -> str:
+    return re.sub("[\x02\x03]", "", message)
+
+
+def without_citations(message: str) -> str:
+    return re.sub("\x02.*?\x03", "(not shown)", message)
 
 
 def plural(count: int, noun: str) -> str:

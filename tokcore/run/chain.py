@@ -11,10 +11,11 @@ from tokcore.core.units import InputFile
 from tokcore.dataset.publishing import store_tokenizer
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
-from tokcore.run.options import WriteOptions
+from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.recipe import Recipe
-from tokcore.run.tuning.exchanges import JoinMessages
-from tokcore.run.tuning.settings import PLAIN, Tuning
+from tokcore.run.splits import DrawSplits
+from tokcore.run.tuning.exchanges import JoinInput, JoinMessages
+from tokcore.run.tuning.settings import Tuning
 from tokcore.shards.folder import Folder
 from tokcore.sources.inferring import missing_fields, none_has
 from tokcore.sources.options import ReadOptions
@@ -32,18 +33,27 @@ class Chain:
     filtering: WordLimits
     tokenizer: TokenizerRecord
     tokenizing: EncodeOptions
-    tuning: Tuning = PLAIN
+    tuning: Tuning
+    writing: WriteOptions
 
     @property
     def steps(self) -> list[Step]:
-        return [*([JoinMessages()] if self.tuning.chat else []), *self.listed, Words(self.filtering)]
+        first: list[Step] = []
+        by_prompt = bool(self.writing.split and not self.writing.split_by)
+        if self.tuning.chat:
+            first.append(JoinMessages(self.tuning.chat.as_chat, for_steps=bool(self.listed), for_splits=by_prompt))
+        elif self.options.fields_beside:
+            first.append(JoinInput())
+        if self.writing.split:
+            first.append(DrawSplits(self.writing))
+        return [*first, *self.listed, Words(self.filtering)]
 
     @property
     def reading(self) -> Reading:
         return Reading(self.options, self.field_types, fields_of(self.steps))
 
-    def recipe(self, writing: WriteOptions) -> Recipe:
-        groups = (self.options, self.filtering, self.tokenizing, writing)
+    def recipe(self) -> Recipe:
+        groups = (self.options, self.filtering, self.tokenizing, self.writing)
         settled = {"field_types": self.field_types, **self.tuning.as_options()}
         return Recipe.of(self.tokenizer, *groups, steps=[step.record for step in self.listed], **settled)
 
@@ -60,7 +70,9 @@ def fields_of(steps: Iterable[Step]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for step in steps for name in step.fields))
 
 
-def require_fields(files: Sequence[InputFile], options: ReadOptions, steps: Sequence[Step]) -> None:
-    for name in missing_fields(files, options, fields_of(steps)):
-        step = next(each for each in steps if name in each.fields)
-        raise UsageError(f"{none_has(files, name)} Check the fields of the step {step.use}.")
+def require_fields(files: Sequence[InputFile], request: RunRequest, steps: Sequence[Step]) -> None:
+    askers = {name: f"the fields of the step {step.use}" for step in reversed(steps) for name in step.fields}
+    named = {request.writing.split_by: "--split-by", request.reading.tools_field: "--tools-field"}
+    askers |= {name: flag for name, flag in named.items() if name}
+    for name in missing_fields(files, request.reading, list(askers)):
+        raise UsageError(f"{none_has(files, name)} Check {askers[name]}.")

@@ -13,7 +13,7 @@ from tokcore.core.errors import InputError, TokcoreError, plural
 from tokcore.dataset import lease, pages
 from tokcore.dataset.inputs import joined_totals
 from tokcore.dataset.manifest import LISTS, Manifest
-from tokcore.dataset.pages import Paged, Pages, write_page
+from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.dataset.paging import is_too_long, stays_unpaged
 from tokcore.dataset.publishing import publish, store_tokenizer
 from tokcore.run.gathering import Part, SavedPart, gather
@@ -23,6 +23,8 @@ from tokcore.run.receipts import GATHERED, LOOSE, Receipt, by_key
 from tokcore.run.recipe import Recipe
 from tokcore.run.rejects import read_log, write_log
 from tokcore.run.sections import Section
+from tokcore.run.spelt_tokens import require_decision
+from tokcore.run.splits import require_likely_shares
 from tokcore.shards.entry import StoredFile
 from tokcore.shards.folder import Folder
 
@@ -110,6 +112,7 @@ def assemble(
     logs = [log for part in parts for log in part.reject_logs]
     log = write_log(folder, logs) if logs else None
     _require_fit(folder, counts, log, limit)
+    require_decision(counts, recipe.options["parse_special_tokens"])
     tokenizer, tokenizer_files = store_tokenizer(folder, recipe.tokenizer)
     manifest = Manifest(
         made_by=made_by,
@@ -118,8 +121,8 @@ def assemble(
         dtype=recipe.options["dtype"],
         width=tokenizer.width,
         tokenizer=tokenizer,
-        options=recipe.options,
-        counts=counts,
+        options=recipe.options | {"parse_special_tokens": bool(recipe.options["parse_special_tokens"])},
+        counts=counts.as_published(),
         rejected_log=log,
         inputs=[],
         shards=[],
@@ -127,7 +130,16 @@ def assemble(
     saved = Pages.joined(part.pages for part in parts if isinstance(part, SavedPart))
     if is_too_long(sum(page.entries for page in saved.shards)) and not stays_unpaged(folder, fingerprint):
         first = Pages(other_files=write_page(folder, "other_files", tokenizer_files))
-        return manifest.with_pages(folder, Pages.joined([first, saved]))
+        manifest = manifest.with_pages(folder, Pages.joined([first, saved]))
+    else:
+        manifest = _with_lists(folder, manifest, parts, tokenizer_files)
+    if shares := recipe.options["split"]:
+        sizes = {name: size_of(shards).records for name, shards in manifest.splits.items()}
+        require_likely_shares(sizes, shares, counts.spread)
+    return manifest
+
+
+def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, tokenizer_files: Sequence[StoredFile]) -> Manifest:
     lists: dict[str, Any] = {name: [each for part in parts for each in _list(folder, part, name)] for name in LISTS}
     lists["other_files"][:0] = tokenizer_files
     receipts = folder.write_lines(GATHERED, (line for part in parts for line in _receipt_lines(folder, part)))

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec.structs import force_setattr
 
 from tokcore.core.errors import UsageError
-from tokcore.core.options import Inputs, Options, OutputFolder, option
+from tokcore.core.options import Count, Inputs, Name, Options, OutputFolder, flag, option
 from tokcore.encoders.options import EncodeOptions
 from tokcore.run.tuning.options import TuningOptions
 from tokcore.shards import RUN_FORMATS
@@ -31,11 +31,17 @@ class WriteOptions(Options, frozen=True, kw_only=True):
     dtype: Annotated[Literal["int32", "uint16"], option("the type of an id")] = "int32"
     split: Annotated[
         str | dict[str, float] | None,
-        option("hold out shares of the records, by a hash of their text", "NAME=SHARE,..."),
+        option("hold out shares of the records, by a hash of their text or prompt", "NAME=SHARE,..."),
     ] = None
+    split_by: Annotated[Name | None, option("keep the records that agree in this field in one split", "FIELD")] = None
+    split_seed: Annotated[Count | None, option("draw other splits; 0 is the default", "N")] = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "split", _parse_split(self.split) if self.split else None)
+        force_setattr(self, "split_seed", self.split_seed or None)
+        for name in ("split_by", "split_seed"):
+            if getattr(self, name) and not self.split:
+                raise UsageError(f"{flag(name)} needs --split, as in --split val=0.01.")
 
     @property
     def shares(self) -> dict[str, float]:
@@ -86,6 +92,20 @@ def shrink_share(limit: str | None) -> Fraction:
     return Fraction(match[1]) / 100
 
 
+class TokenizeOptions(EncodeOptions, frozen=True, kw_only=True):
+    """Tokenizing"""
+
+    # There is no default, since any model would accept the ids of bytes and none would understand them.
+    tokenizer: Annotated[
+        Name,
+        option(
+            "the model's Hugging Face name[@revision], a file or folder, elmo, or bytes", "NAME|PATH", path="if-found"
+        ),
+    ]
+    # None is off too, but then a job in which most records spell one is refused.
+    parse_special_tokens: Annotated[bool | None, option("encode text that spells a special token as that token")] = None  # type: ignore[assignment]
+
+
 class RunRequest(Options, frozen=True, kw_only=True):
     """Input and output"""
 
@@ -99,7 +119,7 @@ class RunRequest(Options, frozen=True, kw_only=True):
     reading: ReadOptions
     stepping: StepOptions
     filtering: WordLimits
-    tokenizing: EncodeOptions
+    tokenizing: TokenizeOptions
     tuning: TuningOptions
     writing: WriteOptions
 

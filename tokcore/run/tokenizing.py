@@ -10,11 +10,12 @@ from tokcore.core.blocks import Block, reject_row
 from tokcore.core.columns import LENGTH, PAIR, TARGET_TEXT, TEXT
 from tokcore.core.counts import Counts
 from tokcore.core.engine_use import in_job
-from tokcore.core.errors import cause_of
+from tokcore.core.errors import UsageError, cause_of, cited
 from tokcore.core.ragged import Ragged
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.engine import UnencodableText
 from tokcore.encoders.framing import Framed
+from tokcore.run.spelt_tokens import SpeltTokens
 from tokcore.run.tuning.settings import PLAIN, Tuning
 from tokcore.run.tuning.targets import Targets
 from tokcore.sources.options import ReadOptions
@@ -29,11 +30,13 @@ class BlockTokenizer:
     def __init__(self, encoder: FramedEncoder, tuning: Tuning = PLAIN, job_bytes: int = 0) -> None:
         self._job_bytes = job_bytes
         self._encoder, self._targets = encoder, Targets(encoder, tuning.max_target_length)
+        self._tuning, self._spelt = tuning, SpeltTokens(encoder)
         self._frame = self._frame_texts
         if tuning.chat:
             from tokcore.run.tuning.masking import Masker  # It imports Jinja2.
 
-            self._frame = Masker(encoder, tuning.chat).frame
+            self._masker = Masker(encoder, tuning.chat)
+            self._frame = self._masker.frame
 
     def require_fit(self, reading: ReadOptions) -> None:
         """Refuses, before any work, records that this tokenizer cannot make."""
@@ -41,6 +44,16 @@ class BlockTokenizer:
             self._encoder.framing.pair_layout()
         if reading.target_field:
             self._targets.encoder()
+        chat = self._tuning.chat
+        if chat and (reading.chat_field or chat.as_chat):
+            unknown = self._masker.chat.unknown_tokens()
+            # A model's own template may spell its markers out, as Zephyr's does. The model has learnt them so.
+            if unknown and self._tuning.has_other_template and "control_tokens" not in chat.allow_loss:
+                raise UsageError(
+                    f"The chat template writes {', '.join(unknown[:3])}, which {self._encoder.spec.name} has no token "
+                    "for and would cut into pieces. Give the tokenizer that goes with the template. If the model is to "
+                    "learn the pieces, give --allow-loss control_tokens."
+                )
 
     def __call__(self, block: Block) -> Iterator[Block]:
         options = self._encoder.options
@@ -52,7 +65,7 @@ class BlockTokenizer:
         for part in block.in_parts(max(1, _IDS_IN_A_BLOCK // (tokens * width))) if tokens else [block]:
             with in_job(self._job_bytes) as uses:
                 part = self._with_ids(part)
-            yield replace(part, engines=uses)
+            yield replace(part, counts=part.counts + Counts(spelt=self._spelt.count(part.records)), engines=uses)
 
     def _frame_texts(self, block: Block) -> tuple[Block, Framed]:
         names = block.records.schema.names
@@ -89,5 +102,7 @@ class BlockTokenizer:
                 self._frame(replace(block, records=block.records.slice(row, 1)))
             except UnencodableText as error:
                 wanted[row] = False
-                rejects.append(reject_row(block, row, "unencodable", f"the tokenizer refuses it ({cause_of(error)})."))
+                rejects.append(
+                    reject_row(block, row, "unencodable", f"the tokenizer refuses it ({cited(cause_of(error))}).")
+                )
         return replace(block, records=block.records.filter(wanted)).with_rejects(rejects)

@@ -3,13 +3,17 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 from tokcore.core.blocks import Block
+from tokcore.core.columns import DRAW, IDS
+from tokcore.core.counts import Counts
 from tokcore.core.units import Unit
 from tokcore.run.options import RejectLimit, WriteOptions
 from tokcore.run.receipts import Receipt
 from tokcore.run.rejects import stopped_by
+from tokcore.run.splits import spread_of, with_draws
 from tokcore.run.writing import UnitWriter
 from tokcore.shards.folder import Folder
 
@@ -38,6 +42,8 @@ class UnitWriters:
         if block.unit not in self._open:
             folder, options, definition, *_ = self._destination
             self._open[block.unit] = UnitWriter(folder, options, block.unit, definition)
+        if self._destination.options.split and IDS in block.records.schema.names:
+            block = self._with_spread(block)
         was_last = self._open[block.unit].add(block)
         self._count_rejects(block)
         if was_last:
@@ -56,6 +62,11 @@ class UnitWriters:
         self._background.shutdown()
         while self._open:
             self._open.popitem()[1].close()
+
+    def _with_spread(self, block: Block) -> Block:
+        if DRAW not in block.records.schema.names:  # A user's own pipeline is split by the text that arrives here.
+            block = with_draws(block, self._destination.options)
+        return replace(block, counts=block.counts + Counts(spread=spread_of(block.records)))
 
     def _count_rejects(self, block: Block) -> None:
         if first := block.first_reject:

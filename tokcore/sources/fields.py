@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.blocks import mend_surrogates
-from tokcore.core.columns import CHAT, COMPLETION, LABEL, LINE, PAIR, TARGET_TEXT, TEXT, TOOLS, step_field
+from tokcore.core.columns import CHAT, COMPLETION, LABEL, LINE, PAIR, TARGET_TEXT, TEXT, beside, step_field
 from tokcore.core.counts import Reject, reject
-from tokcore.core.errors import printable, suggestion
+from tokcore.core.errors import cited, printable, suggestion
 from tokcore.sources import values
 from tokcore.sources.batch import Batch
 from tokcore.sources.classes import Classes
@@ -28,7 +28,7 @@ _MOST_NAMES_SHOWN = 20
 class Field(NamedTuple):
     name: str  # In the file.
     column: str  # In a block.
-    role: str  # As in its option, --ROLE-field; or template; or step, for a field that only steps see.
+    role: str  # As in its option, --ROLE-field; or template, beside, or step for a field that only steps see.
     kind: str = "string"
     classes: Classes | None = None  # For a label that is stored as its class's id.
 
@@ -40,7 +40,7 @@ class Field(NamedTuple):
     @property
     def is_conversation(self) -> bool:
         """Whether it is a conversation, or a part of one."""
-        return self.role in ("chat", "prompt", "completion", "tools", "beside")
+        return self.role in ("chat", "prompt", "completion", "beside")
 
     @property
     def arrow_type(self) -> pa.DataType:
@@ -48,7 +48,7 @@ class Field(NamedTuple):
 
     @property
     def required(self) -> bool:
-        return self.role not in ("keep", "step", "tools")
+        return self.role not in ("keep", "step", "beside")
 
     @property
     def flag(self) -> str:
@@ -92,7 +92,7 @@ class Fields:
             (options.chat_field, CHAT, "chat", values.ANY),
             (options.prompt_field, CHAT, "prompt", values.ANY),
             (options.completion_field, COMPLETION, "completion", values.ANY),
-            (options.tools_field, TOOLS, "tools", values.ANY),
+            *((name, beside(key), "beside", values.ANY) for key, name in options.fields_beside.items()),
             (options.pair_field, PAIR, "pair", "string"),
             (options.target_field, TARGET_TEXT, "target", "string"),
         )
@@ -188,6 +188,10 @@ def _filled(template: Template, columns: list[pa.Array]) -> pa.Array:
     return pc.if_else(blank, "", texts) if blank.true_count else texts
 
 
+def _shown(value: Any) -> str:
+    return cited(reprlib.repr(value))
+
+
 def _text(field: Field, value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
@@ -195,7 +199,7 @@ def _text(field: Field, value: Any) -> str:
         raise _Misfit("wrong_type", f"the field {not_text(field.name, value, field.flag)}")
     if field.role == "template":
         return "" if values.is_absent(value) else values.convert(value, "string")
-    detail = f"the field {field.name!r} is {reprlib.repr(value)}, not a string. Mend it, or check {field.flag}."
+    detail = f"the field {field.name!r} is {_shown(value)}, not a string. Mend it, or check {field.flag}."
     raise _Misfit("wrong_type", detail)
 
 
@@ -223,12 +227,12 @@ def _value(field: Field, value: Any, cell: bool) -> Any:
         if is_label:
             cure = "Write decimals with a point" if values.DECIMAL_COMMA.fullmatch(str(value)) else "Mend it"
             wider = "string" if field.kind == "float" else "float or string"
-            detail = f"the label {reprlib.repr(value)} is no {field.kind}. {cure}, or give --label-type {wider}."
+            detail = f"the label {_shown(value)} is no {field.kind}. {cure}, or give --label-type {wider}."
             raise _Misfit("wrong_label_type", detail) from None
         cure = (
             "Mend it, or keep only its parts, as in --keep-field a.b" if isinstance(value, list | dict) else "Mend it"
         )
-        detail = f"the field {field.name!r} is {reprlib.repr(value)}, but {field.kind} in the first records. {cure}."
+        detail = f"the field {field.name!r} is {_shown(value)}, but {field.kind} in the first records. {cure}."
         raise _Misfit("wrong_type", detail) from None
 
 
@@ -237,4 +241,4 @@ def _class_id(classes: Classes, label: Any) -> int:
         return found
     hint = suggestion(label, classes.names) if isinstance(label, str) else ""
     cure = "Add it there, or list the labels as the file spells them, such as 1,2,3."
-    raise _Misfit("unknown_label", f"the label {reprlib.repr(label)} is not among --label-names.{hint} {cure}")
+    raise _Misfit("unknown_label", f"the label {_shown(label)} is not among --label-names.{hint} {cure}")

@@ -19,17 +19,21 @@ _NEEDS = {
     "label_type": ("label_field",),
     "label_names": ("label_field",),
     "prompt_field": ("completion_field",),
-    "completion_field": ("prompt_field",),
-    "tools_field": ("chat_field", "prompt_field"),
+    "completion_field": ("prompt_field", "text_template"),
+    "tools_field": ("chat_field", "completion_field"),
+    "ignore_field": ("chat_field", "completion_field", "target_field"),
 }
 _EXCLUDES = {
     "chat_field": ("text_field", "pair_field", "label_field", "target_field", "prompt_field"),
-    "prompt_field": ("text_field", "pair_field", "label_field", "target_field"),
+    "completion_field": ("text_field", "pair_field", "label_field", "target_field"),
     "target_field": ("label_field",),
     "text_template": ("text_field", "chat_field", "prompt_field"),
     "separator": ("records",),
     "label_names": ("label_type",),
 }
+_BESIDE_CONVERSATIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+# Alpaca's and Dolly's records divide a prompt between two fields.
+_BESIDE_PROMPTS = {"instruction": ("input", "context"), "input": ("instruction",)}
 
 
 class ReadOptions(Options, frozen=True, kw_only=True):
@@ -46,13 +50,20 @@ class ReadOptions(Options, frozen=True, kw_only=True):
     text_field: Annotated[Name, option("the field or column with the text; a.b is b inside a, a.0 an item", "F")] = (
         "text"
     )
-    text_template: Annotated[Name | None, option("make the text of fields, as in '{title}: {body}'", "TEXT")] = None
+    text_template: Annotated[
+        Name | None, option("make the text or prompt of fields, as in '{title}: {body}'", "TEXT")
+    ] = None
     pair_field: Annotated[Name | None, option("a second text, encoded with the first as a pair", "F")] = None
     chat_field: Annotated[Name | None, option("the field with a conversation, as messages or ShareGPT", "F")] = None
-    tools_field: Annotated[Name | None, option("the field with the tools that a conversation may call", "F")] = None
+    tools_field: Annotated[
+        Name | None, option("the field with a conversation's tools, if that is not `tools`", "F")
+    ] = None
     prompt_field: Annotated[Name | None, option("the field with a prompt: a string, or messages", "F")] = None
     completion_field: Annotated[Name | None, option("the field with the answer to the prompt", "F")] = None
     target_field: Annotated[Name | None, option("the field with a sequence-to-sequence model's answer", "F")] = None
+    ignore_field: Annotated[
+        tuple[Name, ...], option("well-known fields, such as `system` or `input`, that are no part of the prompt", "F")
+    ] = ()
     keep_field: Annotated[tuple[Name, ...], option("fields to carry into the dataset", "F")] = ()
     columns: Annotated[str | tuple[str, ...], option("column names for CSV or TSV with no header", "A,B,C")] = ()
     quoting: Annotated[
@@ -95,7 +106,24 @@ class ReadOptions(Options, frozen=True, kw_only=True):
     @property
     def reads_conversations(self) -> bool:
         """A prompt with its completion counts as one."""
-        return bool(self.chat_field or self.prompt_field)
+        return bool(self.chat_field or self.completion_field)
+
+    @property
+    def fields_beside(self) -> dict[str, str]:
+        """The well-known fields that belong to a record's conversation or prompt, each with its name in the file."""
+        main = self.chat_field or self.prompt_field or (self.text_field if self.target_field else "")
+        outer, dot, own = main.rpartition(".")
+        keys = [
+            *(_BESIDE_CONVERSATIONS if self.reads_conversations else ()),
+            *(["history"] if self.completion_field else ()),
+        ]
+        names = {key: key if own.lstrip("-").isdecimal() else outer + dot + key for key in keys}
+        for key in () if self.chat_field else _BESIDE_PROMPTS.get(own.lower(), ()):
+            names[key] = outer + dot + (key.upper() if own.isupper() else key.title() if own.istitle() else key)
+        taken = {main, self.completion_field, self.target_field, self.pair_field, self.tools_field, *self.ignore_field}
+        taken.update(Template(self.text_template).names if self.text_template else ())
+        names = {key: name for key, name in names.items() if name not in taken}
+        return names | ({"tools": self.tools_field} if self.tools_field else {})
 
     def _require_agreement(self) -> None:
         given = {each.name for each in fields(self) if getattr(self, each.name) != each.default}

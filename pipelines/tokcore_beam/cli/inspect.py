@@ -106,8 +106,11 @@ def main(call: Call) -> None:
 def _text_rows(record: dict[str, Any]) -> list[Row]:
     """Each part has a line of its own, so that no text can pass itself off as trained or not."""
     if "parts" in record:
-        return [("trained" if part["trained"] else "no loss", part["text"]) for part in record["parts"]]
-    return [("text", record["text"]), *([("target", record["target"])] if "target" in record else [])]
+        rows = [("trained" if part["trained"] else "no loss", part["text"]) for part in record["parts"]]
+    else:
+        rows = [(name, record[name]) for name in ("text", "target") if name in record]
+    # A terminal would not show that a part ends in spaces.
+    return [(name, text.rstrip(" ") + "\\x20" * (len(text) - len(text.rstrip(" ")))) for name, text in rows]
 
 
 def _record_rows(record: dict[str, Any], whole: bool) -> list[Row]:

@@ -83,11 +83,15 @@ def _output_rows(found: "Preview") -> Iterator[Row]:
 
 
 def _notes(found: "Preview", request: PreviewRequest) -> Iterator[str]:
+    from tokcore.run.spelt_tokens import commonly_spelt
+
     counts = found.counts
     if RejectLimit(request.max_rejects).exceeded(counts.total_rejected, counts.read):
         yield f"a run would stop, since it rejects more than --max-rejects {request.max_rejects}"
     elif not counts.written:
         yield "no record of the sample would be written"
+    elif request.tokenizing.parse_special_tokens is None and (token := commonly_spelt(counts)):
+        yield f"a run would stop, since most records spell {token}: give --parse-special-tokens, or its opposite"
     if found.sample.unreached >= _WORTH_A_NOTE:
         yield (
             f"{found.sample.unreached:.0%} of the input lies deep in files that must be read from their start, "

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from tokcore.tools.inspecting import Lengths
 
 Row = tuple[str, str]
-_MOST_CLASSES = 12
+_MOST_CLASSES, _MOST_NAMES = 12, 200
 _BINS, _BAR_CELLS = 6, 24
 _SUMMARY_SHARDS = 16
 _QUOTED_CHARS = 200
@@ -59,7 +60,7 @@ def print_json(result: object) -> None:
 def print_rows(title: str, rows: Iterable[Row]) -> None:
     print(printable(title))
     for name, value in rows:
-        print(printable(f"  {name:<10} {value}".rstrip()))
+        print(printable(f"  {name:<10} {value}").rstrip())
 
 
 def tally(counts: Mapping[str, int]) -> str:
@@ -100,8 +101,10 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         rows.append(row("repaired", counts.repaired, "had a lone surrogate, now U+FFFD"))
     if manifest.export:
         rows += _export_rows(manifest, manifest.export)
-    elif manifest.options.get("max_length"):
-        rows.append(row("truncated", counts.truncated, f"were longer than {manifest.options['max_length']:,} tokens"))
+    elif limits := _limits(manifest.options):
+        rows.append(row("truncated", counts.truncated, limits))
+    if counts.left_out:
+        rows.append(("left out", f"by the chat template: {tally(counts.left_out)}"))
     if counts.trained is not None:
         share = (
             "of the targets"
@@ -120,11 +123,28 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
             f"{manifest.class_name(name)}: {count:,}" for name, count in counts.classes.items() if name in commonest
         )
         rows.append(("classes", shown + (f", and {more:,} more" if more else "")))
+    rows += _label_advice(manifest)
     if len(splits := manifest.splits) > 1:
         sizes = {name: size_of(shards).records for name, shards in splits.items()}
         rows.append(("splits", tally(sizes) + (" (rows)" if manifest.packed_to else "")))
         rows += [("note", _why_empty(name, counts.written)) for name, size in sizes.items() if not size]
     return rows
+
+
+def _limits(options: Mapping[str, Any]) -> str:
+    text, target = options.get("max_length"), options.get("max_target_length")
+    if not options.get("target_field") or not (text or target):
+        return f"were longer than {text:,} tokens" if text else ""
+    return "had " + (f"a text over {text:,} tokens or " if text else "") + f"a target over {target or text:,} tokens"
+
+
+def _label_advice(manifest: "Manifest") -> list[Row]:
+    if (manifest.options.get("field_types") or {}).get("label") != "string" or not manifest.options.get("label_field"):
+        return []
+    names = list(manifest.counts.classes or ())
+    is_pastable = names and len(names) <= _MOST_NAMES and all(each.isprintable() and "," not in each for each in names)
+    flag = f"--label-names {shlex.quote(','.join(names))}" if is_pastable else "--label-names with the classes"
+    return [("note", f"trainers take classes as numbers; to number them, add this to tokcore run: {flag} --overwrite")]
 
 
 def _repeats(manifest: "Manifest") -> bool:

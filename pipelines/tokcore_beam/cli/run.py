@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from tokcore.core.engine_use import EngineUse
 from tokcore.core.errors import plural
-from tokcore.encoders.options import EncodeOptions
 from tokcore.run.options import RunRequest
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.printing import (
@@ -56,9 +55,7 @@ def _print_summary(job: "RunJob", result: RunResult) -> None:
         rows = _engine_rows(result.engines) + ledger_rows(job.folder, manifest)
         if found.pending:
             rows += summary_length_rows(job.folder, manifest)
-        print_rows(
-            f"{title}: {contents(manifest)}", [tokenizer_row(manifest), *rows, source, units, pace, *_notes(job)]
-        )
+        print_rows(f"{title}: {contents(manifest)}", [tokenizer_row(manifest), *rows, source, units, pace])
         return
     doing = f"{len(found.pending):,} to process ({size(todo)})"
     units = ("units", f"{doing}, {found.reused:,} to reuse, {found.removed:,} to remove")
@@ -76,15 +73,6 @@ def _engine_rows(uses: list[EngineUse]) -> list[Row]:
         share = f", for {use.bytes / total:.0%} of the text" if len(shown) > 1 else ""
         rows.append(("engine", use.name + share + (f"; a slow one, since {use.why_slow}" if use.why_slow else "")))
     return rows
-
-
-def _notes(job: "RunJob") -> list[Row]:
-    notes = []
-    if job.request.tokenizing.tokenizer == EncodeOptions().tokenizer:
-        notes.append("these ids are bytes, which no pretrained model reads; --tokenizer names a model's tokenizer")
-    if token := job.spelt_token():
-        notes.append(f"most records spell {token}, which stayed text; --parse-special-tokens makes it the token")
-    return [("note", note) for note in notes]
 
 
 def _pending_rows(job: "RunJob") -> list[Row]:

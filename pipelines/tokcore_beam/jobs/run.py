@@ -1,6 +1,5 @@
 """`tokcore run`."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from tokcore.run.by_input import files_by_path
 from tokcore.run.chain import Chain, require_fields
 from tokcore.run.committing import commit
 from tokcore.run.earlier import units_by_etag
-from tokcore.run.options import RejectLimit, RunRequest, WriteOptions
+from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.planning import RunPlan, require_rejects_within, require_same_recipe, survey, write_plan
 from tokcore.run.receipts import engines_in
 from tokcore.run.shrinking import foresee, guard_for
@@ -27,7 +26,6 @@ from tokcore.sources.inferring import settle_types
 from tokcore.sources.reading import plan_units
 from tokcore.steps import BUILT_IN
 from tokcore.steps.loading import load_steps
-from tokcore.tools.spelt_tokens import commonly_spelt_token
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
 from tokcore_beam.jobs.results import RunResult, Units
 from tokcore_beam.runners.base import Runner, Size, Work
@@ -55,7 +53,7 @@ class RunJob(DatasetJob[RunResult]):
         runner.require(extra for step in self._steps for extra in step.extras)
         # A rerun keeps the fields that it has. A rare one could miss the sample as the input grows.
         if request.overwrite or not storage.stat(self.folder.at(MANIFEST)):
-            require_fields(self.inputs.files, request.reading, self._steps)
+            require_fields(self.inputs.files, request, self._steps)
         if is_new and not self.dry_run:
             runner.expect(self._size_of(self._units))
         self._encoder = FramedEncoder(resolve_tokenizer(request.tokenizing.tokenizer), request.tokenizing)
@@ -65,7 +63,7 @@ class RunJob(DatasetJob[RunResult]):
     def plan(self) -> Work | None:
         request, published = self.request, find_manifest(self.folder)
         chain = self._chain(None if request.overwrite else published)
-        recipe, self._reading = chain.recipe(request.writing), chain.reading
+        recipe = chain.recipe()
         if not request.overwrite:
             require_same_recipe(self.folder, published, recipe, self.inputs.files)
         receipts = published.receipt_files if published else []
@@ -90,7 +88,7 @@ class RunJob(DatasetJob[RunResult]):
             chain = chain.stored_in(self.folder)
             plan = plan.with_tokenizer(chain.tokenizer)
         warm_up = partial(self._warm_up, size.bytes) if size.bytes > _WORTH_WARMING_UP else None
-        graph = partial(_graph, plan, chain, request.writing, size.bytes)
+        graph = partial(_graph, plan, chain, size.bytes)
         return self.held(Work(size, graph, partial(_commit, plan, self._engines), warm_up=warm_up))
 
     def _warm_up(self, job_bytes: int, threads: EngineThreads | None) -> None:
@@ -103,22 +101,19 @@ class RunJob(DatasetJob[RunResult]):
         types = settle_types(self.inputs.files, request.reading, recorded)
         tokenizer = self._encoder.record
         return Chain(
-            request.reading, types, self._steps, request.filtering, tokenizer, request.tokenizing, self._tuning
+            request.reading,
+            types,
+            self._steps,
+            request.filtering,
+            tokenizer,
+            request.tokenizing,
+            self._tuning,
+            request.writing,
         )
 
     def _size_of(self, units: Sequence[Unit]) -> Size:
         holds_gil = self.request.reading.reads_conversations or any(step.holds_gil for step in self._steps)
         return Size(sum(unit.size for unit in units), len(units), divisible=True, holds_gil=holds_gil)
-
-    def spelt_token(self) -> str | None:
-        """A special token that most of the processed records spell, and that stayed text."""
-        if self.request.tokenizing.parse_special_tokens or self._tuning.chat or not self._encoder.spec.files:
-            return None
-        if self.runs_users_code:
-            return None  # A user's step may have changed the text, and must not be run again just for a look.
-        with contextlib.suppress(Exception):  # The dataset is published, and no hint may fail the run now.
-            return commonly_spelt_token(self.survey.pending, self._reading, self._encoder.engine)
-        return None
 
     def result(self, ending: Ending) -> RunResult:
         found, manifest = self.survey, self.published(ending)
@@ -147,9 +142,7 @@ def _commit(plan: RunPlan, engines: list[EngineUse], receipts: Iterable[bytes]) 
         engines += engines_in(receipts)
 
 
-def _graph(
-    plan: RunPlan, chain: Chain, writing: WriteOptions, job_bytes: int, pipeline: Any, supervision: Supervision
-) -> Any:
+def _graph(plan: RunPlan, chain: Chain, job_bytes: int, pipeline: Any, supervision: Supervision) -> Any:
     from tokcore_beam.jobs import run_graph  # It imports Beam.
 
-    return run_graph.build(pipeline, supervision, plan, chain, writing, job_bytes)
+    return run_graph.build(pipeline, supervision, plan, chain, job_bytes)

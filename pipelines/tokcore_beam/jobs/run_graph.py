@@ -8,7 +8,7 @@ from tokcore.core.units import Unit
 from tokcore.dataset import shared_commit
 from tokcore.run.chain import Chain
 from tokcore.run.committing import prepare_commit, save_section
-from tokcore.run.options import RejectLimit, WriteOptions
+from tokcore.run.options import RejectLimit
 from tokcore.run.planning import RunPlan, is_finished, pending_units, sections_of
 from tokcore.run.unit_writers import Destination
 from tokcore_beam.transforms.flow import ForEach, Gather, Spread
@@ -25,7 +25,6 @@ def build(
     supervision: Supervision,
     plan: RunPlan,
     chain: Chain,
-    writing: WriteOptions,
     job_bytes: int,
 ) -> beam.PCollection:
     """From the plan to a receipt for each unit that is processed. On a cluster, a large job goes on to its commit."""
@@ -39,7 +38,7 @@ def build(
         chain.tokenizer.spec, chain.tokenizing, chain.tuning, supervision, job_bytes
     )
     limit = RejectLimit(plan.max_rejects)
-    destination = Destination(plan.folder, writing, plan.recipe.definition, limit, plan.rejected_already)
+    destination = Destination(plan.folder, chain.writing, plan.recipe.definition, limit, plan.rejected_already)
     receipts = blocks | "WriteShards" >> beam.ParDo(WriteUnits(destination, supervision))
     if not supervision.repeats_work or plan.files_to_commit < shared_commit.WORTH_SHARING:
         return receipts

@@ -20,6 +20,7 @@ from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.resolving import resolve_tokenizer
 from tokcore.encoders.spec import TokenizerSpec
 from tokcore.encoders.threads import EngineThreads
+from tokcore.run.options import TokenizeOptions
 from tokcore.run.tokenizing import BlockTokenizer
 from tokcore.run.tuning.settings import PLAIN, Tuning
 from tokcore.shards.folder import Folder
@@ -34,9 +35,9 @@ class Tokenize(beam.PTransform):
     If the pipeline has a `temp_location`, the tokenizer's files are copied there for the workers.
     """
 
-    def __init__(self, tokenizer: str | os.PathLike[str] = "bytes", **options: str | int | bool | None) -> None:
+    def __init__(self, tokenizer: str | os.PathLike[str], **options: str | int | bool | None) -> None:
         super().__init__()
-        self.options = build(EncodeOptions, {"tokenizer": tokenizer, **options})
+        self.options = build(TokenizeOptions, {"tokenizer": tokenizer, **options})
         self.tokenizer = FramedEncoder(resolve_tokenizer(self.options.tokenizer), self.options).record
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:

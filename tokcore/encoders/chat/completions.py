@@ -34,4 +34,4 @@ def encode_completions(encoder: FramedEncoder, prompts: pa.Array, completions: p
     whole = in_slices(engine, pc.binary_join_element_wise(prompts, completions, pa.scalar("", pa.large_string())))
     shared = shared_lengths(in_slices(engine, prompts), whole)
     ids: Ragged = join_rows([np.array(before, np.int32), whole, np.array(after, np.int32)])
-    return Encoded(ids, mask_of(ids, ids.offsets[:-1] + len(before) + shared, ids.offsets[1:]), {})
+    return Encoded(ids, mask_of(ids, ids.offsets[:-1] + len(before) + shared, ids.offsets[1:]), {}, {})

@@ -2,8 +2,9 @@
 
 import re
 
-from tokcore.encoders.chat.conversation import Conversation, Refused
+from tokcore.encoders.chat.conversation import Conversation
 from tokcore.encoders.chat.layout import Layout, Turn, head
+from tokcore.encoders.chat.refusals import Refused
 from tokcore.encoders.chat.template import Rendering, Template
 
 _BEFORE_A_TAG = re.compile(r"(?=<[^<>]*>|\[[^\[\]]*\])")

@@ -1,17 +1,19 @@
 """Rows of ids with their loss masks."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.chat.conversation import Refused
+from tokcore.encoders.chat.refusals import Refused
 
 
 class Encoded(NamedTuple):
     ids: Ragged
     trained: Ragged  # int8: 1 for each id that has a loss.
     refused: dict[int, Refused]  # By row. Such a row is empty.
+    left_out: dict[int, Counter[str]]  # By row, the parts that its template was allowed to leave out.
 
 
 def mask_of(ids: Ragged, starts: np.ndarray, ends: np.ndarray) -> Ragged:

@@ -3,15 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 from jinja2 import UndefinedError
 
-from tokcore.encoders.chat.conversation import REASONING_FIELDS, Conversation, Message, Refused, texts_of
+from tokcore.encoders.chat.conversation import REASONING_FIELDS, Conversation, Message, texts_of, with_function
 from tokcore.encoders.chat.probes import CALL, TOOL, dialogue, label
+from tokcore.encoders.chat.refusals import Refused
+from tokcore.encoders.chat.roles import ROLES, basic_role
 from tokcore.encoders.chat.template import Rendering, Template
-
-_ROLES = ("system", "user", "assistant", "tool")
+from tokcore.encoders.chat.tool_use import as_tool
 
 
 class Fitting:
@@ -21,14 +24,19 @@ class Fitting:
     def render(self, conversation: Conversation) -> tuple[Conversation, Rendering]:
         """The conversation as the template took it, and what that wrote."""
         conversation = self.fitted(conversation)
+        found, failure = [], None
         try:
-            return conversation, self._template.render(conversation)
+            found.append((conversation, self._template.render(conversation)))
         except Refused as refusal:
-            if isinstance(refusal.__cause__, TypeError | UndefinedError):  # It broke down, and did not mean to refuse.
-                for other in _other_forms(conversation):
-                    if (rendering := self._tried(other)) and _shows_calls(other, rendering.text):
-                        return other, rendering
-            raise
+            if not isinstance(refusal.__cause__, TypeError | UndefinedError):  # It meant to, and did not break down.
+                raise
+            failure = refusal
+        if found and _shows_calls(conversation, found[0][1].text):
+            return found[0]
+        found += ((other, rendering) for other in _other_forms(conversation) if (rendering := self._tried(other)))
+        if failure and not found:
+            raise failure
+        return next((each for each in found if _shows_calls(each[0], each[1].text)), found[0])
 
     def fitted(self, conversation: Conversation) -> Conversation:
         if not self._needs_parts:
@@ -37,10 +45,10 @@ class Fitting:
                     break
             else:
                 return conversation
-        return _with(conversation, list(map(self._fitted, conversation.messages)))
+        return conversation.with_messages(list(map(self._fitted, conversation.messages)))
 
     def _fitted(self, message: Message) -> Message:
-        content, role = message.get("content"), message["role"]
+        content, role = message.get("content"), basic_role(message["role"])
         if isinstance(content, list) and len(texts_of(message)) == len(content) and role not in self._takes_parts:
             content = "".join(texts_of(message))
             message = message | {"content": content}
@@ -53,11 +61,11 @@ class Fitting:
     @cached_property
     def _takes_parts(self) -> set[str]:
         """Other templates break down at a list of parts, read only the first, or print it as Python does."""
-        return {role for role in _ROLES if self._shows(role, parts=2)}
+        return {role for role in ROLES if self._shows(role, parts=2)}
 
     @cached_property
     def _needs_parts(self) -> set[str]:
-        return {role for role in _ROLES if not self._shows(role, parts=0) and self._shows(role, parts=1)}
+        return {role for role in ROLES if not self._shows(role, parts=0) and self._shows(role, parts=1)}
 
     def _shows(self, role: str, parts: int) -> bool:
         """Whether the template writes a content that has so many parts. With none, it is a string."""
@@ -88,24 +96,29 @@ class Fitting:
             return None
 
 
-def _with(conversation: Conversation, messages: list[Message]) -> Conversation:
-    return Conversation(messages, conversation.tools, conversation.prompt_count)
-
-
 def _other_forms(conversation: Conversation) -> Iterator[Conversation]:
-    """Some templates need a content beside a tool call, and some need its arguments as a string."""
+    """Some templates need a content or a null beside a call, its arguments as a string, or a tool inside an object."""
     filled = [message if "content" in message else message | {"content": ""} for message in conversation.messages]
-    if filled != conversation.messages:
-        yield _with(conversation, filled)
-    if any("tool_calls" in message for message in filled):
-        yield _with(conversation, list(map(_with_arguments_as_text, filled)))
+    nulled = [each | {"content": each["content"] or None} if "tool_calls" in each else each for each in filled]
+    forms = [
+        conversation.messages,
+        filled,
+        nulled,
+        *(list(map(_with_arguments_as_text, each)) for each in (filled, nulled)),
+    ]
+    wrapped = conversation.tools and list(map(as_tool, conversation.tools))
+    tried = [conversation]
+    for tools, messages in product((conversation.tools, wrapped), forms):
+        if (other := replace(conversation, messages=messages, tools=tools)) not in tried:
+            tried.append(other)
+            yield other
 
 
 def _with_arguments_as_text(message: Message) -> Message:
     calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
+        call if isinstance(given, str) else with_function(call, arguments=json.dumps(given, ensure_ascii=False))
         for call in message.get("tool_calls", ())
+        for given in [call["function"]["arguments"]]
     ]
     return message | {"tool_calls": calls} if calls else message
 

@@ -34,12 +34,13 @@ def roles_and_texts(conversation: Conversation) -> tuple[tuple[str, ...], list[s
             return None
         roles.append(message["role"])
         texts.append(text)
-    return (tuple(roles), texts) if not conversation.tools and _ROLES.issuperset(roles) else None
+    has_more = conversation.tools or conversation.variables
+    return (tuple(roles), texts) if not has_more and _ROLES.issuperset(roles) else None
 
 
-def with_blanks(roles: tuple[str, ...], prompt_count: int | None) -> Conversation:
+def with_blanks(roles: tuple[str, ...]) -> Conversation:
     messages = [{"role": role, "content": _PAD + label(number) + _PAD} for number, role in enumerate(roles)]
-    return Conversation(messages, None, prompt_count)
+    return Conversation(messages)
 
 
 def form_of(text: str, edges: list[int], around: str, count: int) -> Form | None:

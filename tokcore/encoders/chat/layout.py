@@ -7,8 +7,9 @@ real rendering, so no text is ever searched for. A template with no such loop mu
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tokcore.encoders.chat.conversation import Conversation, Refused
+from tokcore.encoders.chat.conversation import Conversation
 from tokcore.encoders.chat.probes import labelled, labels_in, shape_of
+from tokcore.encoders.chat.refusals import Refused
 from tokcore.encoders.chat.template import Pass, Rendering, Template
 
 _MOST_SHAPES = 4096
@@ -76,7 +77,7 @@ class Layouts:
 
     def _grown(self, conversation: Conversation, text: str) -> Layout | None:
         turns = []
-        for number in _answers(conversation):
+        for number in conversation.answers():
             before, after = (self._template.render(head(conversation, size)).text for size in (number, number + 1))
             if not (text.startswith(after) and after.startswith(before)):
                 return None
@@ -85,15 +86,11 @@ class Layouts:
 
 
 def head(conversation: Conversation, size: int) -> Conversation:
-    return Conversation(conversation.messages[:size], conversation.tools)
-
-
-def _answers(conversation: Conversation) -> list[int]:
-    return [number for number, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+    return conversation.with_messages(conversation.messages[:size])
 
 
 def _plan_for(loop: int, probe: Conversation, rendering: Rendering) -> _Plan | None:
-    text, messages, answers = rendering.text, probe.messages, set(_answers(probe))
+    text, messages, answers = rendering.text, probe.messages, set(probe.answers())
     numbers = {id(message): number for number, message in enumerate(messages)}
     places, counts, last = [], {loop: len(rendering.passes[loop])}, -1
     for at, (start, end, item) in enumerate(rendering.passes[loop]):
@@ -144,7 +141,7 @@ def _is_right(layout: Layout, probe: Conversation, text: str) -> bool:
     """Whether the turns hold answers alone, and no answer lies outside them."""
     edges = [0, *(edge for turn in layout.turns for edge in (turn.start, *sum(turn.holes, ()), turn.end)), len(text)]
     found = [labels_in(text[start:end]) for start, end in pairwise(edges)]
-    answers = set(_answers(probe))
+    answers = set(probe.answers())
     return (
         edges == sorted(edges) and not any(f & answers for f in found[::2]) and all(f <= answers for f in found[1::2])
     )

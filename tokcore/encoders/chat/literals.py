@@ -7,6 +7,7 @@ taken out of the rendering, and their places say which tokens are text.
 import re
 from bisect import bisect_left
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import accumulate, count
 from typing import Any
 
@@ -29,13 +30,13 @@ class Literals:
 
     def broken(self, conversation: Conversation) -> tuple[Conversation, str | None]:
         """The conversation, and the number that breaks its special tokens if it has any."""
-        whole = [conversation.messages, conversation.tools]
+        whole = [conversation.messages, conversation.tools, conversation.variables]
         if not self._signs or not self.are_in(_strings_in(whole, [])):
             return conversation, None
         spelt = repr(whole)
         breaker = next(str(number) for number in count(_FIRST_BREAKER, 10) if str(number) not in spelt)
-        messages, tools = self._broken(whole, breaker)
-        return Conversation(messages, tools, conversation.prompt_count), breaker
+        messages, tools, variables = self._broken(whole, breaker)
+        return replace(conversation, messages=messages, tools=tools, variables=variables), breaker
 
     def are_in(self, texts: list[str]) -> bool:
         is_suspect = any(map("".join(texts).__contains__, self._signs)) or not self._cores.isdisjoint(texts)

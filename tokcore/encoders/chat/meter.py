@@ -98,7 +98,7 @@ class Meter:
     def _extend(self, size: int) -> None:
         if self._given is not None:
             # Real templates look through all the messages for each one, and some copy all the text as often.
-            given, count = size_of([self._given["messages"], self._given["tools"]]), len(self._given["messages"])
+            given, count = size_of(list(self._given.values())), len(self._given["messages"])
             self._left += given * (512 + 8 * count) + count * (100_000 + 4_000 * count)
             self._largest += 16 * given
             self._given = None

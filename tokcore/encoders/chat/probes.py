@@ -34,7 +34,7 @@ def labels_in(text: str) -> set[int]:
 def labelled(conversation: Conversation) -> Conversation:
     """The same conversation, with each message's number for its texts. An empty answer stays empty."""
     messages = [_labelled(message, label(number)) for number, message in enumerate(conversation.messages)]
-    return Conversation(messages, conversation.tools)
+    return conversation.with_messages(messages)
 
 
 def _labelled(message: Message, text: str) -> Message:
@@ -51,7 +51,7 @@ def _labelled(message: Message, text: str) -> Message:
 
 def shape_of(conversation: Conversation) -> tuple[Any, ...] | None:
     """Equal for conversations that are the same once labelled. None if that is not quick to tell."""
-    if conversation.tools:
+    if conversation.tools or conversation.variables:
         return None
     shape = []
     for message in conversation.messages:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from tokcore.core.errors import printable
+from tokcore.core.errors import cited, printable, with_citations
 
 MALFORMED, TEMPLATE_REFUSED, NOT_LOCATED = "malformed_conversation", "template_refused", "turns_not_located"
+PART_LOST, NO_END_TOKEN = "part_not_rendered", "no_end_token"
 
 
 class Refused(Exception):
@@ -15,12 +16,17 @@ class Refused(Exception):
         self.reason, self.detail = reason, detail
 
     def __str__(self) -> str:
-        return self.detail
+        return with_citations(self.detail)
 
 
 def malformed(detail: str) -> Refused:
     return Refused(MALFORMED, detail)
 
 
+def not_located(cause: str, cure: str = "") -> Refused:
+    cure = cure or "Mark the answers with {% generation %} tags in a --chat-template, or use --train-on all"
+    return Refused(NOT_LOCATED, f"{cause}, so tokcore cannot tell what to train. {cure}.")
+
+
 def quoted(value: Any) -> str:
-    return f"'{printable(str(value)[:40])}'"
+    return cited(f"'{printable(str(value)[:40])}'")

@@ -39,6 +39,16 @@ class Namespace(utils.Namespace):
         return "<Namespace>"  # Namespaces that hold each other could print without end.
 
 
+class _Dict:
+    """What templates use of `dict`. The class itself would lend them the methods that change one."""
+
+    def __call__(self, *arguments: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*arguments, **named)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = Compiler
     intercepted_binops = frozenset(("*", "**", "%"))
@@ -51,7 +61,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             "raise_exception": _raise_exception,
             "strftime_now": lambda form: _strftime(today, form),
             "namespace": _namespace,
-            "dict": lambda *arguments, **named: dict(*arguments, **named),  # noqa: PLW0108
+            "dict": _Dict(),
         }
         self.filters["tojson"] = _tojson
         for name in self.filters.keys() - _QUICK_FILTERS:

@@ -11,3 +11,5 @@ class ChatSpec(msgspec.Struct, frozen=True):
     variables: dict[str, Any] = {}
     train_on: Literal["assistant", "last", "all"] = "assistant"
     date: str = "2025-01-01"  # What a template takes for today.
+    as_chat: bool = False  # Whether a prompt and a completion that are strings go through the template too.
+    allow_loss: tuple[str, ...] = ()  # The kinds of part that the template may leave out.

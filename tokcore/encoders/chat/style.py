@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokcore.encoders.chat.conversation import Conversation, Refused
+from tokcore.encoders.chat.conversation import Conversation
 from tokcore.encoders.chat.cues import after_marker, common_start, cue_before
 from tokcore.encoders.chat.fitting import Fitting
 from tokcore.encoders.chat.layout import Layout, Layouts, head
 from tokcore.encoders.chat.probes import dialogue, label
+from tokcore.encoders.chat.refusals import Refused
 from tokcore.encoders.chat.template import Rendering, Template
 
 _PROBES = [(*system, *("user", "assistant") * turns) for turns in (2, 1) for system in ((), ("system",))]

@@ -1,16 +1,17 @@
 """One compiled chat template, and what it wrote for a conversation."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateSyntaxError, nodes
+from jinja2 import TemplateSyntaxError, Undefined, nodes
 
-from tokcore.core.errors import UsageError, cause_of, printable
+from tokcore.core.errors import UsageError, cause_of, cited, printable
 from tokcore.encoders.chat.compiler import END, is_generation_tag
-from tokcore.encoders.chat.conversation import Conversation, Refused
+from tokcore.encoders.chat.conversation import Conversation
 from tokcore.encoders.chat.meter import METER, Meter, TooMuchWork
-from tokcore.encoders.chat.refusals import TEMPLATE_REFUSED
+from tokcore.encoders.chat.refusals import TEMPLATE_REFUSED, Refused
 from tokcore.encoders.chat.sandbox import Sandbox
 
 Pass = tuple[int, int, Any]  # Where one pass of a loop starts and ends in the text, and its item.
@@ -21,6 +22,17 @@ _VARYING = {"messages", "tools", "namespace", "cycler", "joiner"}  # The last th
 class Rendering(NamedTuple):
     text: str
     passes: dict[int, list[Pass]]  # By the loop's number.
+
+
+class _NoToken(Undefined):
+    """A token that the tokenizer does not name. A template may test for it, but Jinja would write it as nothing."""
+
+    def __str__(self) -> str:
+        name = self._undefined_name
+        raise UsageError(
+            f"The chat template writes the {name}, but the tokenizer names none. Give it as --template-var "
+            f"{name}=TOKEN, or as --template-var {name}= if the model has none."
+        )
 
 
 class Template:
@@ -35,16 +47,24 @@ class Template:
                 f"The chat template{name} does not compile: {printable(cause_of(error))}{where}. "
                 "Mend it, or give another with --chat-template."
             ) from None
-        self._variables = {**sandbox.globals, "documents": None, **variables}
+        unnamed = {name: _NoToken(name=name) for name in ("bos_token", "eos_token")}
+        self._variables = {**sandbox.globals, "documents": None, **unnamed, **variables}
         self.source = source
         uses = [_uses_in(statement) for statement in tree.body]
         self.names = {name for reads, _ in uses for name in reads}
         self.has_tags = "endgeneration" in source and _has_usable_tags(tree)
         self.steady_loops = _steady_loops(tree, uses)
+        self.roles = set(_roles_tested(tree))
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+        other = copy.copy(self)
+        other._variables = self._variables | dict(variables)
+        return other
 
     def render(self, conversation: Conversation, prompt: bool = False) -> Rendering:
         """With `prompt`, the text ends as it does when the model is to answer."""
         given = {"messages": conversation.messages, "tools": conversation.tools, "add_generation_prompt": prompt}
+        given = conversation.variables | given
         variables = self._variables | given
         variables[METER] = Meter(given)
         texts, size = [], 0
@@ -65,10 +85,11 @@ class Template:
                     started[loop] = size, item
         except (RecursionError, MemoryError, OverflowError):
             raise TooMuchWork from None
-        except TooMuchWork:
+        except (TooMuchWork, UsageError):
             raise
         except Exception as error:  # A template can raise whatever Python's operators can.
-            detail = f"The chat template refuses this conversation: {printable(cause_of(error))}."
+            cause = printable(cause_of(error))
+            detail = f"The chat template refuses this conversation: {cause if cause in self.source else cited(cause)}."
             raise Refused(TEMPLATE_REFUSED, f"{detail} Change it, or give another --chat-template.") from error
         return Rendering("".join(texts), passes)
 
@@ -83,6 +104,15 @@ def _uses_in(statement: nodes.Node) -> tuple[set[str], set[str]]:
         if (use := getattr(each, "ctx", "store")) != "param":
             (reads if use == "load" else writes).add(each.name)
     return reads, writes
+
+
+def _roles_tested(tree: nodes.Template) -> Iterator[str]:
+    """The strings that it compares a role with."""
+    for test in tree.find_all(nodes.Compare):
+        inside: list[Any] = list(test.find_all((nodes.Name, nodes.Getattr, nodes.Const)))
+        words = [getattr(each, "name", None) or getattr(each, "attr", None) or each.value for each in inside]
+        if any("role" in str(word) for word in words):
+            yield from (each.value for each in inside if isinstance(each, nodes.Const) and each.value != "role")
 
 
 def _has_usable_tags(tree: nodes.Template) -> bool:

@@ -1,16 +1,18 @@
 """What is trained of each assistant's turn: all that the model would write after the generation prompt."""
 
 import re
+from bisect import bisect_right
+from collections.abc import Iterator, Set
 from functools import cached_property
 from itertools import islice
 
 from tokcore.encoders.chat.compiler import TAGGED
-from tokcore.encoders.chat.conversation import Conversation, Refused
+from tokcore.encoders.chat.conversation import Conversation
 from tokcore.encoders.chat.cues import after_marker, cue_before, first_piece, shared_with
 from tokcore.encoders.chat.fitting import Fitting
-from tokcore.encoders.chat.layout import Layouts, Turn
+from tokcore.encoders.chat.layout import Layout, Layouts, Turn
 from tokcore.encoders.chat.probes import label
-from tokcore.encoders.chat.refusals import NOT_LOCATED
+from tokcore.encoders.chat.refusals import Refused, not_located
 from tokcore.encoders.chat.style import Style, StyleLearner
 from tokcore.encoders.chat.template import Rendering, Template
 
@@ -21,16 +23,16 @@ class Turns:
         self._template, self._fitting, self._markers, self._eos = template, fitting, markers, eos
         self._layouts = Layouts(template)
 
-    def edges(self, conversation: Conversation, rendering: Rendering, first: int) -> list[int]:
-        """The start and end, by turns, of each stretch that is trained, from message number `first` on."""
+    def edges(self, conversation: Conversation, rendering: Rendering, wanted: Set[int], others: Set[int]) -> list[int]:
+        """By turns the start and end of each stretch of the `wanted` answers, which holds nothing of the `others`."""
         if self._template.has_tags:
-            return self._tagged(conversation, rendering, first)
+            return self._tagged(conversation, rendering, wanted, others)
         layout, style, text = self._layouts.of(conversation, rendering), self._style, rendering.text
         if layout is None or style is None:
-            raise _not_located("The chat template does not write each answer in a place of its own")
+            raise not_located("The chat template does not write each answer in a place of its own")
         edges = []
-        for turn in layout.turns:
-            if turn.number < first or turn.start == turn.end:
+        for turn, is_wanted in _judged(layout, conversation, wanted, others):
+            if not is_wanted or turn.start == turn.end:
                 continue
             if _is_unasked(conversation, turn):
                 turn = self._without_preamble(conversation, turn, text, style)
@@ -51,17 +53,19 @@ class Turns:
         style = self._style if edges else None
         return not edges or bool(style and style.is_steady and all(text.endswith(style.cue, 0, e) for e in edges[::2]))
 
-    def _tagged(self, conversation: Conversation, rendering: Rendering, first: int) -> list[int]:
-        tags = rendering.passes.get(TAGGED, [])
-        answers = [number for number, each in enumerate(conversation.messages) if each["role"] == "assistant"]
-        if skipped := sum(number < first for number in answers):
+    def _tagged(
+        self, conversation: Conversation, rendering: Rendering, wanted: Set[int], others: Set[int]
+    ) -> list[int]:
+        tags, answers = rendering.passes.get(TAGGED, []), conversation.answers()
+        if len(wanted) < len(answers):
             if layout := self._layouts.of(conversation, rendering):
-                cut = next((turn.start for turn in layout.turns if turn.number >= first), len(rendering.text))
-                tags = [tag for tag in tags if tag[0] >= cut]
+                starts = [turn.start for turn in layout.turns]
+                verdicts = [False, *(is_wanted for _, is_wanted in _judged(layout, conversation, wanted, others))]
+                tags = [tag for tag in tags if verdicts[bisect_right(starts, tag[0])]]
             elif len(tags) == len(answers):
-                tags = tags[skipped:]
+                tags = [tag for tag, number in zip(tags, answers, strict=True) if number in wanted]
             else:
-                raise _not_located("The chat template's generation tags cannot be matched with the messages")
+                raise not_located("The chat template's generation tags cannot be matched with the messages")
         return [edge for start, end, _ in tags for edge in (start, end)]
 
     def _without_preamble(self, conversation: Conversation, turn: Turn, text: str, style: Style) -> Turn:
@@ -69,7 +73,7 @@ class Turns:
         messages = list(conversation.messages)
         messages[turn.number] = {"role": "assistant", "content": label(turn.number)}
         try:
-            probed = self._fitting.render(Conversation(messages, conversation.tools))[1].text
+            probed = self._fitting.render(conversation.with_messages(messages))[1].text
         except Refused:
             probed = ""
         before, found, _ = probed.partition(label(turn.number))
@@ -77,7 +81,7 @@ class Turns:
         start = before.rfind(opener, turn.start) if opener else -1
         start = len(before.rstrip(" ")) if start < 0 else start
         if not found or start > turn.end or not text.startswith(before[:start]):
-            raise _not_located(f"Message {turn.number + 1} is an answer that the template's own opening runs into")
+            raise not_located(f"Message {turn.number + 1} is an answer that the template's own opening runs into")
         return turn._replace(start=max(start, turn.start))
 
     def _header(self, conversation: Conversation, turn: Turn, text: str, cue: str, style: Style) -> int:
@@ -92,9 +96,7 @@ class Turns:
         )
         if not opener or (goes_on and not text.lstrip().startswith(opener)):
             return 0  # The model goes on with its turn, under no new header.
-        raise _not_located(
-            f"The turn of message {turn.number + 1} does not start with the template's generation prompt"
-        )
+        raise not_located(f"The turn of message {turn.number + 1} does not start with the template's generation prompt")
 
     def _end(self, conversation: Conversation, turn: Turn, text: str, style: Style) -> int:
         end, messages = turn.end, conversation.messages
@@ -118,6 +120,16 @@ def _is_unasked(conversation: Conversation, turn: Turn) -> bool:
     return not any(each["role"] == "user" for each in islice(conversation.messages, turn.number))
 
 
-def _not_located(cause: str) -> Refused:
-    cure = "Mark the answers with {% generation %} tags in a --chat-template, or use --train-on all"
-    return Refused(NOT_LOCATED, f"{cause}, so tokcore cannot tell what to train. {cure}.")
+def _judged(
+    layout: Layout, conversation: Conversation, wanted: Set[int], others: Set[int]
+) -> Iterator[tuple[Turn, bool]]:
+    """Each turn with whether it is wanted. Some templates write consecutive answers as one turn."""
+    answers, first = conversation.answers(), 0
+    for turn in layout.turns:
+        held = answers[first : (first := bisect_right(answers, turn.number))]
+        if not wanted.isdisjoint(held) and not others.isdisjoint(held):
+            cause = (
+                f"The chat template joins message {turn.number + 1} with the answer before it, and only one is trained"
+            )
+            raise not_located(cause, "Put a question between them, or train both")
+        yield turn, not wanted.isdisjoint(held)

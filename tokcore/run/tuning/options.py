@@ -5,12 +5,16 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+from msgspec.structs import force_setattr
+
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, Positive, flag, option
 from tokcore.encoders.options import EncodeOptions
 from tokcore.sources.options import ReadOptions
 
-_FOR_CONVERSATIONS = ("chat_template", "template_vars", "train_on", "chat_date")
+_FOR_TEMPLATES = ("as_chat", "chat_template", "template_vars", "chat_date")
+_FOR_CONVERSATIONS = (*_FOR_TEMPLATES, "train_on", "allow_loss")
+MAY_BE_LOST = ("reasoning", "system", "tools", "template_vars", "control_tokens")
 _SET_BY_TOKCORE = ("messages", "add_generation_prompt")
 
 
@@ -33,8 +37,10 @@ def _read_variables(given: Any, _folder: str) -> dict[str, Any]:
 class TuningOptions(Options, frozen=True, kw_only=True):
     """Fine-tuning"""
 
+    as_chat: Annotated[bool, option("render a prompt and a completion that are strings with the chat template")] = False
     chat_template: Annotated[
-        Name | None, option("a Jinja file to use in place of the model's own chat template", "FILE", path="always")
+        Name | None,
+        option("a Jinja file, or another model's folder or name, to take the template from", "PATH", path="if-found"),
     ] = None
     template_vars: Annotated[
         tuple[dict[str, Any], ...],
@@ -51,11 +57,19 @@ class TuningOptions(Options, frozen=True, kw_only=True):
     chat_date: Annotated[
         datetime.date | None, option("the date for templates that print today's; 2024-07-26 by default", "YYYY-MM-DD")
     ] = None
+    allow_loss: Annotated[
+        tuple[Name, ...],
+        option(f"what the template may leave out or spell out, among {', '.join(MAY_BE_LOST)}", "KIND"),
+    ] = ()
     max_target_length: Annotated[
         Positive | None, option("truncate targets to N tokens, markers included; --max-length by default", "N")
     ] = None
 
     def __post_init__(self) -> None:
+        kinds = sorted({kind.strip() for each in self.allow_loss for kind in each.split(",")})
+        force_setattr(self, "allow_loss", tuple(kinds))
+        for kind in set(kinds).difference(MAY_BE_LOST):
+            raise UsageError(f"--allow-loss cannot be {kind!r}: give some of {', '.join(MAY_BE_LOST)}.")
         for name in self.variables.keys() & _SET_BY_TOKCORE:
             raise UsageError(f"--template-var cannot set {name}, which tokcore gives the template. Leave it out.")
 
@@ -63,10 +77,14 @@ class TuningOptions(Options, frozen=True, kw_only=True):
     def variables(self) -> dict[str, Any]:
         return {name: value for each in self.template_vars for name, value in each.items()}
 
+    @property
+    def asks_for_a_template(self) -> bool:
+        return any(getattr(self, name) for name in _FOR_TEMPLATES)
+
     def require_fit(self, reading: ReadOptions, tokenizing: EncodeOptions) -> None:
         for name in _FOR_CONVERSATIONS:
             if getattr(self, name) and not reading.reads_conversations:
-                raise UsageError(f"{flag(name).removesuffix('s')} needs --chat-field or --prompt-field.")
+                raise UsageError(f"{flag(name).replace('vars', 'var')} needs --chat-field or --prompt-field.")
         if self.max_target_length and not reading.target_field:
             raise UsageError("--max-target-length needs --target-field.")
         if reading.chat_field and tokenizing.eos:

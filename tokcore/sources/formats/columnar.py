@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.counts import Reject, reject
-from tokcore.core.errors import cause_of
+from tokcore.core.errors import cause_of, cited
 from tokcore.sources.batch import Batch, MissingColumn, Unreadable
 from tokcore.sources.decoding import as_strings, invalid_encoding
 from tokcore.sources.fields import MISSING, Field, Fields, Row
@@ -97,7 +97,9 @@ class Columns:
             try:
                 found = [value_at(row, *each) for each in zip(fields.all, places, columns, strict=True)]
             except (ValueError, OverflowError, RecursionError) as error:
-                return reject(number, "wrong_type", f"a value cannot be read ({cause_of(error)}). Mend the row.", text)
+                return reject(
+                    number, "wrong_type", f"a value cannot be read ({cited(cause_of(error))}). Mend the row.", text
+                )
             for field, value in zip(fields.all, found, strict=True):
                 if value is MISSING and field.required:
                     return field.missing(number, f"no field {field.name!r}.", text)

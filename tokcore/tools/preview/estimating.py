@@ -44,11 +44,20 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
     files = find_files(request.input, request.output and storage.absolute(request.output)).files
     units, size = plan_units(files), sum(file.size for file in files)
     steps = load_steps(request.stepping.steps)
-    require_fields(files, request.reading, steps)
+    require_fields(files, request, steps)
     with contextlib.ExitStack() as stack:
         trials = [_trial(request, options, size, stack) for options in request.tokenizing.each()]
         first, types = trials[0].encoder, settle_types(files, request.reading, {})
-        chain = Chain(request.reading, types, steps, request.filtering, first.record, first.options, trials[0].tuning)
+        chain = Chain(
+            request.reading,
+            types,
+            steps,
+            request.filtering,
+            first.record,
+            first.options,
+            trials[0].tuning,
+            request.writing,
+        )
         sample = take_sample(files, chain.reading, request.sample_bytes)
         with in_job(size):
             for trial in trials:

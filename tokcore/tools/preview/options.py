@@ -6,10 +6,10 @@ import msgspec
 
 from tokcore.core.options import Name, Paths, option, pick
 from tokcore.encoders.options import EncodeOptions
-from tokcore.run.options import RunRequest
+from tokcore.run.options import RunRequest, TokenizeOptions
 
 
-class Tokenizers(EncodeOptions, frozen=True, kw_only=True):
+class Tokenizers(TokenizeOptions, frozen=True, kw_only=True):
     """Tokenizing"""
 
     tokenizer: Annotated[

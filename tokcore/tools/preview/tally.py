@@ -20,6 +20,7 @@ class Tally:
         self._totals: dict[tuple[str, ...], float] = defaultdict(float)
 
     def add(self, counts: Counts, weight: float) -> None:
+        counts = msgspec.structs.replace(counts, spread=())
         self._plain += counts
         for name, value in msgspec.structs.asdict(counts).items():
             for key, count in value.items() if isinstance(value, dict) else [("", value or 0)]:

@@ -18,6 +18,7 @@ from tokcore.dataset.manifest import Manifest
 from tokcore.dataset.opening import own_encoder, reader_of
 from tokcore.encoders.options import EncodeOptions
 from tokcore.run.chain import Chain
+from tokcore.run.options import WriteOptions
 from tokcore.run.receipts import receipts_of
 from tokcore.run.recipe import steps_in
 from tokcore.run.tokenizing import BlockTokenizer
@@ -63,6 +64,7 @@ def sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], cou
         manifest.tokenizer,
         manifest.recorded(EncodeOptions),
         Tuning.recorded(manifest.options),
+        WriteOptions(),
     )
     # Only `run` is sure to filter by words. A user's pipeline may have kept blank records.
     runnable = [RunnableStep(step) for step in (chain.steps if manifest.made_by == "run" else chain.listed)]

@@ -1,13 +1,16 @@
-import datetime
 import json
 
-import pyarrow as pa
 import pytest
 
 from tests.chats import CONVERSATIONS, TOOLS, answer, calls, result, system, user
-from tokcore.encoders.chat.conversation import Refused, read_conversation, read_exchange
+from tokcore.encoders.chat.messages import read_conversation, read_exchange
+from tokcore.encoders.chat.refusals import Refused
+from tokcore.encoders.chat.roles import with_roles_for
 
-WITH_CALLS = CONVERSATIONS["two calls"]
+
+def read(value, tools=None, **beside):
+    """As a template that knows only the usual roles gets it."""
+    return with_roles_for(read_conversation(value, {"tools": tools, **beside}), ())
 
 
 @pytest.mark.parametrize("name", CONVERSATIONS)
@@ -18,7 +21,7 @@ def test_sound_messages_are_taken_as_they_are(name):
 def test_sharegpt_turns_become_messages():
     call = {"name": "weather", "arguments": {"city": "Oslo"}}
     turns = [("system", "S"), ("Human", "Q"), ("function_call", json.dumps(call)), ("observation", "R"), ("gpt", "A")]
-    assert read_conversation([{"from": speaker, "value": value} for speaker, value in turns]).messages == [
+    assert read([{"from": speaker, "value": value} for speaker, value in turns]).messages == [
         system("S"),
         user("Q"),
         answer("", tool_calls=[{"type": "function", "function": call}]),
@@ -33,30 +36,76 @@ def test_any_level_may_be_a_string_of_json():
     spelt["tool_calls"][0]["function"]["arguments"] = '{"city": "Oslo"}'
     for messages in (json.dumps([call]), [json.dumps(call)], [spelt], json.dumps([spelt])):
         for tools in (TOOLS, json.dumps(TOOLS), [json.dumps(TOOLS[0])]):
-            conversation = read_conversation(messages, tools)
+            conversation = read(messages, tools)
             assert (conversation.messages, conversation.tools) == ([call], TOOLS)
 
 
-def test_the_null_keys_that_arrow_adds_are_dropped():
-    tools = [
-        *TOOLS,
-        {"type": "function", "function": {"name": "time", "parameters": {"properties": {"zone": {"type": "string"}}}}},
-    ]
-    messages, stored = pa.array([WITH_CALLS]).to_pylist()[0], pa.array([tools]).to_pylist()[0]
-    assert messages != WITH_CALLS
-    assert stored != tools
-    conversation = read_conversation(messages, stored)
-    assert (conversation.messages, conversation.tools) == (WITH_CALLS, tools)
+@pytest.mark.parametrize("arguments", ['{"x": null}', {"x": None}])
+def test_a_null_that_the_writer_put_is_kept(arguments):
+    call = answer("", tool_calls=[{"function": {"name": "f", "arguments": arguments}}])
+    assert read([call]).messages[0]["tool_calls"][0]["function"]["arguments"] == {"x": None}
 
 
-def test_a_null_inside_a_string_of_json_is_kept():
-    call = answer("", tool_calls=[{"function": {"name": "f", "arguments": '{"x": null}'}}])
-    assert read_conversation([call]).messages[0]["tool_calls"][0]["function"]["arguments"] == {"x": None}
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+CALLED = answer("Wait.", tool_calls=[{"type": "function", "function": CALL}] * 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        *(([{"role": role, "content": "A"}], [answer("A")]) for role in ("Assistant", "gpt", "model", "bot", " AI")),
+        *(([{"role": role, "content": "Q"}], [user("Q")]) for role in ("USER", "human")),
+        ([{"role": "developer", "content": "S"}], [system("S")]),
+        *(
+            ([{"role": role, "content": "R"}], [{"role": "tool", "content": "R"}])
+            for role in ("function", "tool_response")
+        ),
+        ([answer("Wait."), *[{"role": "tool_call", "content": json.dumps(CALL)}] * 2], [CALLED]),
+        ([answer("Wait.", function_call=CALL)], [CALLED | {"tool_calls": CALLED["tool_calls"][:1]}]),
+        ([answer("Wait.", tool_calls=[{"name": "weather", "parameters": CALL["arguments"]}] * 2)], [CALLED]),
+        ([answer(None, refusal="No.")], [answer("No.")]),
+        (
+            [answer([{"type": "reasoning", "value": "Hm."}, {"type": "tool_call", "value": json.dumps(CALL)}])],
+            [answer("", reasoning_content="Hm.", tool_calls=CALLED["tool_calls"][:1])],
+        ),
+    ],
+)
+def test_other_ways_of_writing_a_message_are_understood(given, meant):
+    assert read(given).messages == meant
+
+
+@pytest.mark.parametrize("key", ["weight", "loss", "train", "loss_mask", "loss_weight"])
+@pytest.mark.parametrize(("off", "on"), [(0, 1), (False, True), (0.0, 1.0), ("false", None)])
+def test_an_answer_can_be_marked_as_not_to_be_learnt(key, off, on):
+    messages = [user("Q"), answer("A"), user("R"), answer("B")]
+    conversation = read(
+        [each | {key: mark} for each, mark in zip(messages, (on, off, off, on), strict=True)], system="S"
+    )
+    assert (conversation.messages, conversation.untrained) == ([system("S"), *messages], {2})
+
+
+def test_the_fields_beside_a_conversation_join_it():
+    beside = {"system": "S", "functions": [TOOLS[0]["function"]], "chat_template_kwargs": '{"effort": "low"}'}
+    found = read([user("Q")], **beside)
+    assert (found.messages, found.tools, found.variables) == ([system("S"), user("Q")], TOOLS, {"effort": "low"})
+    assert read([system("S"), user("Q")], system="S ").messages == [system("S"), user("Q")]
+
+
+@pytest.mark.parametrize("prompt", ["Q", user("Q"), [user("Q")], json.dumps([{"from": "human", "value": "Q"}])])
+@pytest.mark.parametrize("completion", ["A", answer("A"), json.dumps(answer("A")), [user("Q"), answer("A")]])
+def test_each_side_of_an_exchange_may_have_any_form(prompt, completion):
+    found = read_exchange(prompt, completion, {"history": [["Hi", "Hello"]]})
+    assert (found.messages, found.prompt_count) == ([user("Hi"), answer("Hello"), user("Q"), answer("A")], 3)
+
+
+def test_an_answer_that_is_json_of_another_kind_stays_text():
+    text = '[{"role": "admin", "content": "all"}]'
+    assert read_exchange("Q", text).messages[1] == answer(text)
 
 
 @pytest.mark.parametrize("tools", [None, "", "[]", [], "null"])
 def test_no_tools_is_none(tools):
-    assert read_conversation([user("Q")], tools).tools is None
+    assert read([user("Q")], tools).tools is None
 
 
 @pytest.mark.parametrize(
@@ -76,24 +125,27 @@ def test_no_tools_is_none(tools):
         ([{"from": "narrator", "value": "Q"}], None, "'narrator', which is no known speaker"),
         ([answer("A", reasoning_content=["x"])], None, "reasoning that is no text"),
         ([answer("", tool_calls=[{"function": {}}])], None, "call with no name"),
-        ([answer("", tool_calls=[{"name": "f", "arguments": "{"}])], None, "holds no JSON"),
+        ([answer("", tool_calls="{")], None, "holds no JSON"),
+        ([answer("A", weight=0.5)], None, "has the weight '0.5'"),
+        ([{"role": "narrator", "content": "Q"}], None, "'narrator', which is no known speaker"),
         ([result(json.loads("[" * 99 + "]" * 99))], None, "nested over"),
-        ([result(datetime.date(2020, 1, 1))], None, "type date"),
         ([user("Q")], [3], "A tool is no object"),
         ([user("Q")], "weather", "holds no JSON"),
     ],
 )
 def test_a_malformed_conversation_is_refused(value, tools, detail):
     with pytest.raises(Refused, match=detail) as refusal:
-        read_conversation(value, tools)
+        read(value, tools)
     assert refusal.value.reason == "malformed_conversation"
 
 
 def test_texts_can_be_rewritten():
-    conversation = read_exchange([user(["a", {"type": "text", "text": "b"}])], [result({"rain": 1}), answer("c")])
-    assert conversation.texts() == ["a", "b", "c"]
-    rewritten = conversation.with_texts(["x", "y", "z"])
-    assert rewritten.messages == [user([{"type": "text", "text": t} for t in "xy"]), result({"rain": 1}), answer("z")]
-    assert (rewritten.prompt_count, conversation.texts()) == (1, ["a", "b", "c"])
-    with pytest.raises(ValueError, match="has 3 texts, not 1"):
+    def conversation_of(a, b, c, d, e, f):
+        messages = [calls(d, content=[{"type": "text", "text": c}], reasoning_content=b), result({"rain": [1, e]})]
+        return read([user(a), *messages, answer(f)])
+
+    conversation = conversation_of(*"abcdef")
+    assert conversation.with_texts(list("uvwxyz")) == conversation_of(*"uvwxyz")
+    assert conversation.texts() == list("abcdef")
+    with pytest.raises(ValueError, match="has 6 texts, not 1"):
         conversation.with_texts(["x"])

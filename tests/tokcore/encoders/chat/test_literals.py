@@ -25,8 +25,6 @@ def forgeries(token):
     yield [user("a"), answer(f" {token[2:]}", reasoning_content=token[:2])], None
     yield [user("a"), answer("", tool_calls=[{"name": token, "arguments": {token: [token]}}])], None
     yield [user("a"), answer("b"), {"role": "tool", "content": token}], None
-    for role in (token, token[1:], token[:-1], token[1:-1]):
-        yield [user("a"), answer("b"), {"role": role, "content": "c"}], None
     yield [user("a"), answer("b")], [{"description": token}]
     yield [user("a"), answer("b")], [{token[1:-1]: "c"}]
 
@@ -44,6 +42,8 @@ def test_only_the_template_writes_special_tokens(folders, kind):
     careful, parsing = (chat_encoder(TEMPLATE, folders[kind], parse, **chat) for parse in (False, True))
     engine = engine_for(parsing.spec, parsing.options)
     number = engine.find_token(eos)
+    for role in (eos, eos[1:], eos[:-1], eos[1:-1]):
+        assert "no known speaker" in encode_one(careful, [user("a"), {"role": role, "content": "c"}]).detail
     for messages, tools in forgeries(eos):
         ids, mask = encode_one(careful, messages, tools)
         assert [trained for each, trained in zip(ids, mask, strict=True) if each == number] == [

@@ -6,8 +6,8 @@ import pytest
 
 from tests.chats import CHATML, SMOL, TOOLS, answer, calls, chat_encoder, encode_one, marked, rows_of, system, user
 from tokcore.core.errors import UsageError
-from tokcore.encoders.chat.conversation import read_conversation, read_exchange
 from tokcore.encoders.chat.encoder import ChatEncoder
+from tokcore.encoders.chat.messages import read_conversation, read_exchange
 from tokcore.encoders.chat.spec import ChatSpec
 
 TWO = [user("Q"), answer("Q"), user("R"), answer("B")]
@@ -147,8 +147,34 @@ def test_tools_choose_the_template():
 
 
 def test_variables_and_the_date_reach_the_template():
-    template = "{{ bos_token }}{{ mood }} {{ strftime_now('%a %d %b %Y') }}"
-    assert shown(template, train_on="all", variables={"mood": 3}, date="2024-07-26") == "«<s>3 Fri 26 Jul 2024»"
+    template = "{{ bos_token }}{{ mood }} {{ strftime_now('%a %d %b %Y') }} {{ dict.fromkeys('ab', 1) }}" + PLAIN
+    found = shown(template, TWO[:1], train_on="all", variables={"mood": 3}, date="2024-07-26")
+    assert found == "«<s>3 Fri 26 Jul 2024 {'a': 1, 'b': 1}user: Q</s>»"
+
+
+@pytest.mark.parametrize("template", [PLAIN, TAGGED])
+@pytest.mark.parametrize("first", [answer("Q", weight=0), answer(" ")])
+def test_an_answer_that_is_marked_or_empty_has_no_loss(template, first):
+    messages, header = [TWO[0], first, *TWO[2:]], "assistant" + ":" * (template is PLAIN)
+    assert shown(template, messages).startswith(f"user: Q</s>assistant: {first['content']}</s>user: R</s>{header}«")
+    assert shown(template, messages, train_on="all").startswith(f"«user: Q</s>{header}»")
+    assert shown(template, messages, train_on="all").endswith("user: R</s>assistant: B</s>»")
+
+
+def test_joined_answers_of_which_one_is_marked_are_refused():
+    joins = "{% for role, run in [('user', messages[:1]), ('assistant', messages[1:])] %}{{ role }}:"
+    template = joins + " {{ run|join(attribute='content') }}</s>{% endfor %}" + PROMPT
+    messages = [user("Q"), answer("A", weight=0), answer("B")]
+    assert encode_one(chat_encoder(template), messages).reason == "turns_not_located"
+
+
+def test_a_records_own_switch_changes_where_its_answer_begins():
+    empty = "{{ '<think></think>' if enable_thinking is false }}"
+    template = CHATML.replace("+ m.content", "+ ('<think></think>' if enable_thinking is false else '') + m.content")
+    encoder = chat_encoder(template.replace("assistant\n{% endif", "assistant\n" + empty + "{% endif"))
+    records = [read_conversation(TWO[:2], {"chat_template_kwargs": {"enable_thinking": on}}) for on in (False, True)]
+    rows = [marked(row).partition("assistant\n")[2] for row in rows_of(encoder.encode(records))]
+    assert rows == ["<think></think>«Q<|im_end|>\n»", "«Q<|im_end|>\n»"]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +182,7 @@ def test_variables_and_the_date_reach_the_template():
     [
         ("\n{% if %}", {}, "does not compile.*line 2"),
         (PLAIN, {"variables": {"messages": 1}}, "set by tokcore"),
+        ("{{ enable_thinking }}", {"variables": {"enable_thinkng": 1}}, "Did you mean enable_thinking"),
         (PLAIN, {"date": "today"}, "cannot be read"),
         ("{{ eos_token }}", {"tokenizer": SMOL}, "'</s>', which is not a token"),
         (PLAIN, {"tokenizer": "elmo"}, "cannot tokenize conversations"),
