@@ -96,6 +96,49 @@ def test_case_punctuation_and_wrapping_hide_no_copy(cli, tokenizer):
     assert lines_dropped(cli) == [2, 3, 4, 5, 8]
 
 
+@pytest.mark.parametrize("tokenizer", ["bytes", GPT2, BERT])
+def test_signs_in_formulas_and_code_count(cli, tokenizer):
+    signs = ["+", "-", "*", "/", "%", "<", ">", "<=", "==", "!=", "&", "|", "^", "**", "-=", "=", "≤", "÷"]
+    texts = [f"def pick(low, high):\n    return low {sign} high if low else high" for sign in signs]
+    texts += [f"so we find that x{sign}y is what is left" for sign in "+-*/"]
+    copies = [texts[0].upper(), "So, we find that x * y is what is left."]
+    make_of_records(cli, "a", [*texts, *copies], "--tokenizer", tokenizer)
+    cli("export", "a", "--near-dedup", "--output", "out")
+    assert lines_dropped(cli) == [len(texts) + 1, len(texts) + 2]
+
+
+def test_a_minus_counts_but_the_punctuation_of_prose_does_not(cli):
+    texts = [
+        "the answer to this one is 5",
+        "the answer to this one is -5",
+        "a well known ferry and or barge is 50 full",
+    ]
+    copies = [
+        "The answer to this one is \u22125.",
+        "A well-known ferry and/or barge is 50% full!",
+        "> A *well known* ferry - and, or barge -- is **50** full",
+        "* a well known\n* ferry and or\n======\n+ barge is (50) full",
+        "a well known: * ferry and or barge. * Is 50 full",
+    ]
+    make_of_records(cli, "a", texts + copies, "--tokenizer", "bytes")
+    cli("export", "a", "--near-dedup", "--output", "out")
+    assert lines_dropped(cli) == [4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("options", [("--chat-field", "m", "--train-on", "all"), ("--parse-special-tokens",)])
+def test_a_shared_system_prompt_makes_no_copies_of_conversations_with_no_mask(cli, options):
+    system, said = pages(1, 600)[0], pages(12, 20, 1)
+    exchanges = [*zip(said[:6], said[6:], strict=True), (said[0].replace(" ", ", ", 1), said[6])]
+    roles, records = ("system", "user", "assistant"), []
+    for each in exchanges:
+        chat = [{"role": r, "content": c} for r, c in zip(roles, (system, *each), strict=True)]
+        text = "".join("<|im_start|>{role}\n{content}<|im_end|>\n".format(**message) for message in chat)
+        records.append({"m": chat, "text": text})
+    make_of_records(cli, "a", records, *options, "--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    cli("export", "a", "--near-dedup", "--output", "out")
+    assert lines_dropped(cli) == [7]
+
+
 def test_short_texts_are_copies_only_of_themselves(cli):
     texts = ["yes", "no", "C++", "C#", "!!!", "???", "🙂", "🙁", "one two three four", "one two three five", "好"]
     cli("export", make(cli, "a", [*texts, *texts], "--max-length", 30, "--pad"), "--near-dedup", "--output", "out")

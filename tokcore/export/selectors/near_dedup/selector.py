@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tokcore.core.columns import TRAINED
+from tokcore.core.columns import IDS, LENGTH, TARGET, TRAINED, TYPE_IDS
+from tokcore.core.ragged import Ragged
 from tokcore.export.options import ExportOptions
 from tokcore.export.selectors.near_dedup.candidates import REASON, gather_pairs, link_bucket, sign_piece
 from tokcore.export.selectors.near_dedup.comparing import compare_pairs, send_shingles
@@ -13,7 +14,7 @@ from tokcore.export.selectors.near_dedup.deciding import (
     settle_piece,
     tell_fates,
 )
-from tokcore.export.selectors.near_dedup.shingles import Shingler
+from tokcore.export.selectors.near_dedup.shingles import Shingler, have_turns
 from tokcore.export.selectors.selector import Selector
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.stage import Stage
@@ -22,7 +23,17 @@ from tokcore.export.words.lexicon import Lexicon, engine_of
 
 def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> Shingler:
     lexicon = Lexicon.of(engine_of(sources, "--near-dedup"))
-    return Shingler(lexicon, shape, has_masks=any(each.has(TRAINED) for each in sources))
+    has_masks = any(each.has(TRAINED) for each in sources)
+    return Shingler(lexicon, shape, has_masks, any(_has_bare_turns(each, lexicon) for each in sources))
+
+
+def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
+    """Conversations that were rendered beforehand and read as text, or of which every token is trained."""
+    if source.has(TYPE_IDS) or source.has(TARGET):
+        return False
+    if source.has(TRAINED) and source.manifest.options.get("train_on") != "all":
+        return False
+    return bool(have_turns(Ragged.from_arrow(source.sample[IDS]).head(source.sample[LENGTH].to_numpy()), lexicon).any())
 
 
 SELECTOR = Selector(

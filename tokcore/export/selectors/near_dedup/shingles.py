@@ -13,7 +13,8 @@ from tokcore.export.sources import Shape
 from tokcore.export.words.lexicon import Lexicon, distinct, hashes_of_rows, runs_in
 
 _WORDS = 5
-_QUESTION_TOKENS = 32
+_QUESTION_TOKENS, _TURN_TOKENS = 32, 16
+_FEWEST_MARKERS = 3  # A plain document has at most a BOS and an EOS.
 HASH_BITS, _PART_BITS = 44, 2
 
 
@@ -23,6 +24,7 @@ class Shingler(msgspec.Struct, frozen=True):
     lexicon: Lexicon
     shape: Shape
     has_masks: bool  # Of their own. Those that --labels adds tell nothing.
+    has_bare_turns: bool  # Whether some conversations have no mask to show their answers.
 
     @property
     def columns(self) -> list[str]:
@@ -32,7 +34,7 @@ class Shingler(msgspec.Struct, frozen=True):
     def parts_of(self, documents: pa.RecordBatch) -> list[Ragged]:
         """For each part, the hashes of each document's 5-grams. No row is empty."""
         parts = list(self._ids_by_part(documents))
-        shingles = [runs_in(self.lexicon.words_of(ids).hashes, _WORDS) for ids in parts]
+        shingles = [runs_in(self.lexicon.words_of(ids, with_signs=True).hashes, _WORDS) for ids in parts]
         # Too few words cannot show that two documents are alike. Such a one is like only those with the same ids.
         is_short = np.any(
             [(ids.lengths > 0) & (s.lengths == 0) for ids, s in zip(parts, shingles, strict=True)], axis=0
@@ -54,7 +56,10 @@ class Shingler(msgspec.Struct, frozen=True):
             yield ids
         if TRAINED in names and self.has_masks:
             is_answer = Ragged.from_arrow(documents[TRAINED]).head(lengths).values > 0
-            yield from (_only(ids, is_answer), _only(ids, _ends_of_questions(ids, is_answer)))
+            yield from (_only(ids, is_answer), _only(ids, _leading_to(ids, is_answer, _QUESTION_TOKENS)))
+        if self.has_bare_turns:
+            is_end = self.lexicon.is_marker[ids.values] & np.repeat(have_turns(ids, self.lexicon), ids.lengths)
+            yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS))
         if TARGET in names:
             target = Ragged.from_arrow(documents[TARGET])
             yield _only(target, target.values >= 0)
@@ -69,11 +74,15 @@ def _after_first(ids: Ragged, token: int | None) -> np.ndarray:
     return seen[:-1] > np.repeat(seen[ids.offsets[:-1]], ids.lengths)
 
 
-def _ends_of_questions(ids: Ragged, is_answer: np.ndarray) -> np.ndarray:
-    """The last few tokens before each answer."""
-    answers, places = offsets_of(is_answer), np.arange(len(is_answer))
-    reach = np.minimum(places + _QUESTION_TOKENS + 1, np.repeat(ids.offsets[1:], ids.lengths))
-    return ~is_answer & (answers[reach] > answers[places])
+def have_turns(ids: Ragged, lexicon: Lexicon) -> np.ndarray:
+    return ids.sums(lexicon.is_marker[ids.values]) >= _FEWEST_MARKERS
+
+
+def _leading_to(ids: Ragged, is_marked: np.ndarray, count: int) -> np.ndarray:
+    """The last `count` tokens before each marked stretch."""
+    marked, places = offsets_of(is_marked), np.arange(len(is_marked))
+    reach = np.minimum(places + count + 1, np.repeat(ids.offsets[1:], ids.lengths))
+    return ~is_marked & (marked[reach] > marked[places])
 
 
 def sets_of(parts: Sequence[Ragged]) -> Ragged:
