@@ -89,21 +89,10 @@ def export_warnings(manifest: Manifest, shown: Callable[[str], str] = str) -> It
                 f"Warning: {shown(source['path'])} has {source['share']:.1%} of the tokens, not {wanted:.1%}. A mix "
                 "takes whole documents, and these are long for its size. Give more --tokens, or shorter documents."
             )
-    yield from _unchecked_items(export.get("decontamination") or {})
-
-
-def _unchecked_items(found: Mapping[str, Any]) -> Iterator[str]:
-    if found.get("too_short"):
+    if (found := export.get("decontamination") or {}).get("wordless"):
         yield (
-            f"Warning: --decontaminate could not look for {found['too_short']:,} of {plural(found['items'], 'item')}, "
-            f"too short at under {found['fewest_words']} words. The first is {found['first_too_short']}. "
-            "A lower --decontaminate-ngram would."
-        )
-    if found.get("all_common"):
-        yield (
-            f"Warning: --decontaminate dropped nothing for {plural(found['all_common'], 'item')} whose words are in "
-            f"over {found['most_documents']:,} documents, and so count as stock phrases. The first is "
-            f"{found['first_all_common']}. If it has leaked that often, raise --decontaminate-common."
+            f"Warning: --decontaminate found no word to look for in {found['wordless']:,} of "
+            f"{plural(found['items'], 'item')}. The first is {found['first_wordless']}."
         )
 
 
@@ -111,11 +100,10 @@ def decontamination_note(manifest: Manifest) -> str | None:
     found = (manifest.export or {}).get("decontamination")
     if not found:
         return None
-    common = found["partly_common"] + found["all_common"]
     parts = {
-        "shorter than that and matched whole": found["matched_whole"],
-        "too short to look for": found["too_short"],
-        "with common phrases that did not count": common,
+        "short": "with a short question, found beside its answer or as a whole message",
+        "wordless": "with no words",
+        "partly_common": "with common phrases that did not count",
     }
     head = f"against {plural(found['items'], 'item')}, by runs of {plural(found['ngram'], 'word')}"
-    return "; ".join([head, *(f"{count:,} {name}" for name, count in parts.items() if count)])
+    return "; ".join([head, *(f"{found[key]:,} {name}" for key, name in parts.items() if found.get(key))])

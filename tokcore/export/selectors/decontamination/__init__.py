@@ -1,1 +1,1 @@
-"""--decontaminate: drops the documents that share a run of words with an item of a benchmark."""
+"""--decontaminate: drops the documents that hold an item of a benchmark. docs/mixing.md has the rules."""

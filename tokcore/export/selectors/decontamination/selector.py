@@ -1,24 +1,25 @@
-"""Finds the items' runs in the documents, counts in how many each is, and then judges by those that are rare."""
+"""Finds the items in the documents, counts how many have each doubtful match, and then judges."""
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.columns import IDS, LENGTH, TARGET
-from tokcore.core.ragged import Ragged, places_in_rows
-from tokcore.export.documents import NUMBER, ids_of, read_rows, tokens_in
+from tokcore.core.columns import IDS, TARGET, TRAINED
+from tokcore.core.ragged import places_in_rows
+from tokcore.export.documents import NUMBER, read_rows, tokens_in
 from tokcore.export.everything import Ranking
 from tokcore.export.exchange import KEY, Exchange, by_key
 from tokcore.export.ordering import edges_of_equals
 from tokcore.export.plan import ExportPlan
-from tokcore.export.selectors.decontamination.items import FEWEST_WORDS, Items, read_items
+from tokcore.export.selectors.decontamination.index import Items
+from tokcore.export.selectors.decontamination.items import read_items
+from tokcore.export.selectors.decontamination.matching import matches_in
 from tokcore.export.selectors.selector import Selector, prepared, survivors
 from tokcore.export.stage import Stage, Tick
-from tokcore.export.words.lexicon import Words, distinct, hashes_of_rows, runs_in
 
 REASON = "contaminated"
 _USUAL_MOST, _ONE_IN = 10, 100_000  # A run in more documents than both of these is a stock phrase.
@@ -26,29 +27,8 @@ _DOCUMENT = "_document"
 _VERDICTS = pa.schema({"row": pa.int64(), "evidence": pa.string()})
 
 
-class _Hits(NamedTuple):
-    words: Words
-    rows: np.ndarray  # For each hit: the document in its batch,
-    places: np.ndarray  # the word at which it starts there,
-    runs: np.ndarray  # and the run that it is.
-
-
-def _hits_in(documents: pa.RecordBatch, plan: ExportPlan, items: Items) -> Iterator[_Hits]:
-    texts = [ids_of(documents, plan.shape).head(documents[LENGTH].to_numpy())]
-    if TARGET in plan.shape.columns:
-        target = Ragged.from_arrow(documents[TARGET])
-        texts.append(target.head(target.sums(target.values >= 0)))
-    for words in map(items.lexicon.words_of, texts):
-        for size in reversed(items.runs.distinct_sizes):
-            own = runs_in(words.hashes, size)
-            places, runs = items.runs.find(own.values)
-            if len(places):
-                rows = np.searchsorted(own.offsets, places, side="right") - 1
-                yield _Hits(words, rows, places - own.offsets[rows], runs)
-
-
 def _read(plan: ExportPlan, split: str, number: int, wanted: np.ndarray) -> Iterator[pa.RecordBatch]:
-    columns = [IDS, *[TARGET] * (TARGET in plan.shape.columns)]
+    columns = [IDS, *(name for name in (TARGET, TRAINED) if name in plan.shape.columns)]
     return read_rows(plan.piece(split, number), plan.shape, columns, np.flatnonzero(wanted))
 
 
@@ -58,11 +38,15 @@ def match_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
     def sightings() -> Iterator[pa.RecordBatch]:
         for documents in _read(plan, split, number, survivors(plan, REASON, split, number)):
-            for hits in _hits_in(documents, plan, items):
-                is_suspect[documents[NUMBER].to_numpy()[hits.rows] - piece.first] = True
-                # By its words, so that the copies of one leaked page do not make its runs common.
-                found = items.runs.hashes[hits.runs], hashes_of_rows(hits.words.hashes)[hits.rows]
-                yield _enough_of(pa.record_batch(list(found), [KEY, _DOCUMENT]), _most_documents(plan))
+            found, identities = matches_in(documents, plan.shape, items)
+            is_leak = np.zeros(len(documents), bool)
+            for matches in found:
+                is_suspect[documents[NUMBER].to_numpy()[matches.rows] - piece.first] = True
+                is_leak[matches.rows] |= matches.is_sure
+            for matches in found:  # The pages that hold a whole item do not make its words a stock phrase.
+                if len((doubtful := matches.where(~is_leak[matches.rows])).rows):
+                    seen = pa.record_batch({KEY: doubtful.hashes, _DOCUMENT: identities[doubtful.rows]})
+                    yield _enough_of(seen, _most_documents(plan))
             tick(tokens_in(documents))
 
     exchange.write(Ranking(plan).place_of(split, number), sightings(), partial(by_key, exchange.count))
@@ -96,23 +80,25 @@ def count_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     plan.save(common, "common", split, number)
 
 
-def find_ignored(plan: ExportPlan) -> None:
+def find_stock_phrases(plan: ExportPlan) -> None:
     common = b"".join(plan.for_each(lambda task: plan.load(bytes, "common", *task), plan.tasks()))
-    plan.save(prepared(plan, REASON, Items).runs.mostly_within(np.frombuffer(common, np.uint64)).tobytes(), "ignored")
+    plan.save(prepared(plan, REASON, Items).index.stock_phrases(np.frombuffer(common, np.uint64)).tobytes(), "stock")
+
+
+def _stock_phrases(plan: ExportPlan) -> np.ndarray:
+    return np.frombuffer(plan.load(bytes, "stock"), np.uint64)
 
 
 def judge_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    items, first = prepared(plan, REASON, Items), plan.piece(split, number).first
-    is_ignored, runs = np.frombuffer(plan.load(bytes, "ignored"), bool), items.runs
+    items, first, stock = prepared(plan, REASON, Items), plan.piece(split, number).first, _stock_phrases(plan)
     evidence: dict[int, str] = {}
     for documents in _read(plan, split, number, np.frombuffer(plan.load(bytes, "suspects", split, number), bool)):
         rows = documents[NUMBER].to_numpy() - first
-        for hits in _hits_in(documents, plan, items):
-            counted = np.flatnonzero(~is_ignored[hits.runs])
-            for hit in counted[np.unique(hits.rows[counted], return_index=True)[1]]:
-                row, run = hits.rows[hit], hits.runs[hit]
-                quote = hits.words.quote(row, hits.places[hit], runs.sizes[run])
-                evidence.setdefault(int(rows[row]), f'{items.names[runs.items[run]]} has "{quote}"')
+        for matches in matches_in(documents, plan.shape, items)[0]:
+            counted = matches if matches.is_sure else matches.where(~np.isin(matches.hashes, stock))
+            for match in np.unique(counted.rows, return_index=True)[1]:
+                if (row := int(rows[counted.rows[match]])) not in evidence:
+                    evidence[row] = counted.evidence(match, items)
         tick(0)
     plan.save_table(pa.record_batch([list(evidence), list(evidence.values())], _VERDICTS), "leaks", split, number)
 
@@ -129,21 +115,15 @@ def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa
 
 
 def _findings(plan: ExportPlan) -> dict[str, Any]:
-    """What the check could not do is never passed over in silence."""
-    items, is_ignored = prepared(plan, REASON, Items), np.frombuffer(plan.load(bytes, "ignored"), bool)
-    owners = items.runs.items
-    all_common = np.setdiff1d(owners, owners[~is_ignored])
+    items = prepared(plan, REASON, Items)
     found = {
         "items": len(items.names),
-        "ngram": plan.options.ngram,
-        "fewest_words": min(plan.options.ngram, FEWEST_WORDS),
-        "matched_whole": items.matched_whole,
-        "too_short": len(items.too_short),
-        "first_too_short": next(iter(items.too_short), None),
+        "ngram": items.size,
+        "short": items.short,
+        "wordless": len(items.wordless),
+        "first_wordless": next(iter(items.wordless), None),
         "most_documents": _most_documents(plan),
-        "partly_common": len(distinct(owners[is_ignored])) - len(all_common),
-        "all_common": len(all_common),
-        "first_all_common": items.names[all_common[0]] if len(all_common) else None,
+        "partly_common": len(items.index.items_with(_stock_phrases(plan))),
     }
     return {"decontamination": found}
 
@@ -154,7 +134,7 @@ SELECTOR = Selector(
     _all_but_leaks,
     stages=[
         Stage("MatchItems", match_piece, reads_tokens=True),
-        Stage("CountMatches", count_bucket, find_ignored),
+        Stage("CountMatches", count_bucket, find_stock_phrases),
         Stage("JudgeMatches", judge_piece),
     ],
     evidence=_evidence,
