@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from tokcore.export.options import ExportOptions
-from tokcore.export.selectors import dedup, mixing, no_tokens
+from tokcore.export.selectors import dedup, mixing, no_tokens, too_long
 from tokcore.export.selectors.selector import Selector
 
 
@@ -22,6 +22,7 @@ SELECTORS: list[Selector | Compiled] = [
     dedup.HELD_OUT,
     dedup.DUPLICATE,
     no_tokens.SELECTOR,
+    too_long.SELECTOR,
     Compiled("decontamination", lambda options: bool(options.decontaminate)),
     Compiled("near_dedup", lambda options: options.near_dedup),
     mixing.SELECTOR,
