@@ -99,7 +99,7 @@ def growth(bench):
     figures, out = [], bench.scratch / "out"
     for megabytes in (100, 1000):
         write_crowd(text := bench.scratch / f"crowd-{megabytes}.txt", megabytes)
-        command, peak = [*near_dedup(tokenized(bench, text)), out, "--json", "--quiet"], 0
+        command, peak = [*near_dedup(tokenized(bench, text, "--tokenizer", "bytes")), out, "--json", "--quiet"], 0
         start = time.perf_counter()
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
             while process.poll() is None:

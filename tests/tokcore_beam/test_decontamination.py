@@ -252,7 +252,8 @@ def test_items_with_no_words_are_named(cli):
 
 
 def test_the_items_define_the_export_and_a_bad_one_fails_it(cli):
-    make_of_records(cli, "a", [{"text": PAGES[n], "t": ITEMS[n]} for n in range(3)], "--target-field", "t")
+    records = [{"text": page, "t": target} for page, target in zip(PAGES, ITEMS[:3] + PAGES[:37], strict=True)]
+    make_of_records(cli, "a", records, "--target-field", "t")
     export(cli, write_jsonl("items.jsonl", ITEMS[:1]))
     assert export(cli, "./items.jsonl", "--json").json["up_to_date"]
     export(cli, write_jsonl("items.jsonl", ITEMS[:2]))
@@ -260,4 +261,4 @@ def test_the_items_define_the_export_and_a_bad_one_fails_it(cli):
     write("items.jsonl", json.dumps({"text": ITEMS[2]}) + '\n{"text": "cut')
     assert "items.jsonl, line 2: not valid JSON" in export(cli, "items.jsonl", code=1).err
     assert "No input files" in export(cli, "missing", code=1).err
-    assert manifest_of("out")["counts"]["written"] == 1
+    assert manifest_of("out")["counts"]["written"] == 38

@@ -33,7 +33,7 @@ TINY = Limits(piece_bytes=2000, most_pieces=5, memory_bytes=6000, prefetch_bytes
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     home = tmp_path_factory.mktemp("source")
-    return tokcore_beam.run(input=write_lines(home / "a.txt", TEXTS * 2), output=home / "out").output
+    return tokcore_beam.run(input=write_lines(home / "a.txt", TEXTS * 2), output=home / "out", tokenizer="bytes").output
 
 
 def export(source, output, limits=TINY, times=1, **given):
@@ -62,15 +62,15 @@ def export(source, output, limits=TINY, times=1, **given):
 
 @pytest.mark.parametrize("options", [{"shuffle": 1, "pack": 50, "pack_mode": "best-fit"}, {"format": "nanogpt"}])
 def test_every_stage_may_run_twice_and_on_any_number_of_pieces(source, tmp_path, options):
-    export(source, tmp_path / "once", Limits(), dedup=True, **options)
-    most_files = export(source, tmp_path / "twice", times=2, dedup=True, **options)
+    export(source, tmp_path / "once", Limits(), dedup=True, no_eos=True, **options)
+    most_files = export(source, tmp_path / "twice", times=2, dedup=True, no_eos=True, **options)
     assert files_in(tmp_path / "twice", "train*/*") == files_in(tmp_path / "once", "train*/*")
     assert ids_in(tmp_path / "twice") == ids_in(tmp_path / "once")
     assert 10 < most_files <= 11 * TINY.most_pieces + 3
 
 
 def test_dedup_keeps_the_first_and_packing_loses_no_token(source, tmp_path):
-    export(source, tmp_path, dedup=True, pack=64)
+    export(source, tmp_path, dedup=True, pack=64, no_eos=True)
     assert "".join(map("".join, packed_texts(tmp_path, encoding="latin-1"))) == "".join(TEXTS).encode().decode(
         "latin-1"
     )
