@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import manifest_of, sentences, texts_in
+from tests.support import manifest_of, sentences, texts_in, write
 from tokcore import load_tokenizer
 from tokcore.core.columns import TEXT
 from tokcore.core.errors import InputError, StorageError, UsageError
@@ -88,6 +88,34 @@ def test_a_large_file_is_looked_up_once_and_only_the_hub_sees_the_token(hub, mon
     assert read(f"{DATASET}/a.txt") == texts
     assert sum("/resolve/" in target for target, _ in hub.requests) == lookups
     assert len(fetches()) > 2 and not any(fetches())
+
+
+@pytest.mark.parametrize(
+    "names", [("train-0.txt", "test-0.txt"), ("train/0.txt", "validation/0.txt"), ("a_train.txt", "a.dev.txt")]
+)
+def test_one_pattern_may_not_mix_splits(cli, hub, names):
+    hub.push({f"en/{name}": name for name in names})
+    run = ("run", "--tokenizer", "bytes", "--output", "out", "--input")
+    assert "would mix a dataset's splits" in cli(*run, f"{DATASET}/en", code=1).err
+    cli(*run, *(f"{DATASET}/en/{name[:-4]}*" for name in names))
+    assert texts_in("out") == list(names)
+
+
+def test_nor_in_a_downloaded_copy_where_other_names_are_no_sign(tmp_path):
+    folder = str(tmp_path)
+    for name in ("train-00000-of-00001.txt", "test/latest.txt"):
+        write(f"{folder}/{name}", "x")
+    assert len(find_files([folder], "out").files) == 2
+    write(f"{folder}/test-00000-of-00001.txt", "x")
+    with pytest.raises(InputError, match="would mix"):
+        find_files([folder], "out")
+
+
+def test_the_beginning_of_a_split_is_read_only_by_its_name(hub):
+    hub.push({"en/partial-train/0000.txt": "first"}, "refs/convert/parquet")
+    with pytest.raises(InputError, match="only the beginning"):
+        read(f"{DATASET}@refs/convert/parquet/en")
+    assert read(f"{DATASET}@refs/convert/parquet/en/partial-train") == ["first"]
 
 
 def test_refusals_name_their_cure(hub, monkeypatch):

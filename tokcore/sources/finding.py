@@ -11,6 +11,7 @@ from tokcore import storage
 from tokcore.core.errors import InputError, cause_of
 from tokcore.core.units import InputFile
 from tokcore.shards.folder import PRIVATE
+from tokcore.sources.hub_splits import refuse_mixed_splits, refuse_partial_splits
 from tokcore.sources.non_data import refuse_non_data
 from tokcore.sources.saved_datasets import not_of_the_dataset
 from tokcore.storage import hub, web
@@ -57,6 +58,10 @@ def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
         listing.skipped.extend(each.path for each in found if each.path in left_out)
         found = [_as_given(each, pattern, commit) for each in found if each.path not in left_out]
         refuse_non_data(pattern, [each.path for each in found], patterns)
+        below_root = [each.path[len(each.root) + 1 :] for each in found]
+        refuse_partial_splits(pattern, below_root)
+        if output:  # A vocabulary or a list of benchmarks may well cover all the splits.
+            refuse_mixed_splits(pattern, below_root)
         for each in found:
             target = storage.link_target(each.path)
             if (identity := target or each.path) not in seen:
