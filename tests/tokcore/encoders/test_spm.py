@@ -1,3 +1,4 @@
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -94,3 +95,14 @@ def test_through_the_pipeline(cli, name):
     assert ids_in("out") == library.encode(texts, add_eos=True)
     assert manifest_of("out")["tokenizer"]["spec"]["engine_version"] == sentencepiece.__version__
     assert load_tokenizer(path_of(name)).decode(ids_in("out")[0]).endswith("</s>")
+
+
+def test_a_model_file_whose_model_numbers_its_pieces_otherwise_is_refused(tmp_path):
+    path = shutil.copy(BPE, tmp_path)
+    library = sentencepiece.SentencePieceProcessor(path)
+    vocab = [[library.id_to_piece(number), 0.0] for number in range(len(library))]
+    write(tmp_path / "tokenizer.json", json.dumps({"model": {"vocab": vocab}}))
+    assert load_tokenizer(path).encode("the fox") == library.encode("the fox")
+    write(tmp_path / "tokenizer.json", json.dumps({"model": {"vocab": [["<first>", 0.0], *vocab]}}))
+    with pytest.raises(TokcoreError, match="Give the folder"):
+        load_tokenizer(path)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokcore import storage
 from tokcore.core.errors import UsageError, cause_of
 from tokcore.encoders.corrections import Draft, Json, steps_in
 from tokcore.encoders.families import CONVERTED, FAMILIES
@@ -39,7 +40,9 @@ def read_model(name: str, place: Place) -> Model:
     config = ModelConfig.at(place)
     spec = TokenizerSpec.of(name, family, paths, config.settings(FAMILIES[family].config_keys))
     # Whoever names a .model over the tokenizer.json beside it asks for sentencepiece's ids, not the model's.
-    if not config.describes_a_tokenizer or (family == "sentencepiece" and "tokenizer.json" in place.names):
+    if is_by_itself := family == "sentencepiece" and "tokenizer.json" in place.names:
+        _refuse_renumbered(spec, place.folder)
+    if is_by_itself or not config.describes_a_tokenizer:
         return Model(spec, config, {role: spec.settings[role] for role in ROLES if role in spec.settings})
     try:
         return _followed(spec, config)
@@ -52,6 +55,26 @@ def read_model(name: str, place: Place) -> Model:
             f"{name}: a file of the tokenizer lacks a setting, or has one of the wrong type ({cause_of(error)}). "
             "Fetch or save it again."
         ) from error
+
+
+def _refuse_renumbered(spec: TokenizerSpec, folder: str) -> None:
+    """XLM-R and mBART shift their pieces' ids, so those of the .model would be nonsense to the model."""
+    from google.protobuf.message import DecodeError
+
+    from tokcore.encoders.spm_proto import parse_model
+
+    try:
+        vocab = msgspec.json.decode(storage.read_bytes(f"{folder}/tokenizer.json"))["model"]["vocab"]
+        ids = vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
+        pieces = parse_model(spec.source(False, False).files["*.model"]).pieces
+    except (DecodeError, FileNotFoundError, KeyError, TypeError, ValueError):
+        return  # It shows nothing, and a damaged .model is refused when it is loaded.
+    sample = range(0, len(pieces), len(pieces) // 100 + 1)
+    if sum(ids.get(pieces[number].spelling, number) != number for number in sample) > 0.9 * len(sample):
+        raise UsageError(
+            f"{spec.name} numbers its pieces otherwise than the tokenizer.json beside it, so its ids are not the "
+            "model's. Give the folder. For sentencepiece's own ids, copy the file to a folder of its own."
+        )
 
 
 def _followed(spec: TokenizerSpec, config: ModelConfig) -> Model:
