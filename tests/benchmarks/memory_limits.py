@@ -1,4 +1,4 @@
-"""Runs tokcore on four inputs that could exhaust memory, and prints each run's peak. Needs 3 GB of disk.
+"""Runs tokcore on inputs that could exhaust memory, and prints each run's peak. Needs 3 GB of disk.
 
 python tests/benchmarks/memory_limits.py [CASE...]
 """
@@ -7,12 +7,14 @@ import gzip
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 LIMIT = GIGABYTE = 10**9
+ROOT = Path(__file__).parents[2]
 
 
 def megabyte_of_lines(length):
@@ -55,8 +57,29 @@ def tiny_files(folder):
     return 0
 
 
+def chinese_record(folder):
+    """48 MB in one line."""
+    characters = [*map(chr, range(0x4E00, 0x4E00 + 3000)), *"，，。" * 100]
+    (folder / "line.txt").write_text("".join(random.Random(0).choices(characters, k=16_000_000)), "utf-8")
+    return 0
+
+
+def english_record(folder):
+    """50 MB in one line."""
+    words = re.findall("[a-z]+", (ROOT / "README.md").read_text("utf-8"))
+    (folder / "line.txt").write_text(" ".join(random.Random(0).choices(words, k=15_000_000))[: 50 * 10**6])
+    return 0
+
+
 # Each writes its input, and gives the number of records that must be rejected.
-CASES = {case.__name__: case for case in (large_gzip, endless_line, huge_row_group, tiny_files)}
+CASES = {
+    case.__name__: case
+    for case in (large_gzip, endless_line, huge_row_group, tiny_files, chinese_record, english_record)
+}
+OPTIONS = {
+    "chinese_record": ["--tokenizer", "google-bert/bert-base-uncased"],
+    "english_record": ["--tokenizer", ROOT / "tests/vectors/sentencepiece/bpe320.model"],
+}
 
 
 def measure(name):
@@ -64,7 +87,8 @@ def measure(name):
         (source := Path(scratch, "in")).mkdir()
         # In a process of its own, since a child's peak starts from that of its parent.
         rejects = subprocess.check_output([sys.executable, __file__, "--make", name, source], text=True).strip()
-        command = ["run", "--input", source, "--output", f"{scratch}/out", "--dtype", "uint16", "--max-length", "256"]
+        command = ["run", "--input", source, "--output", f"{scratch}/out", "--dtype", "uint16"]
+        command += OPTIONS.get(name, ["--tokenizer", "bytes", "--max-length", "256"])
         command += ["--workers", "2", "--max-rejects", rejects, "--json", "--quiet"]
         with subprocess.Popen([sys.executable, "-m", "tokcore_beam", *command], stdout=subprocess.PIPE) as process:
             output = process.stdout.read()

@@ -10,8 +10,9 @@ from sentencepiece import SentencePieceProcessor
 
 from tests import kernel_cases as cases
 from tests.model_folders import trained
-from tests.support import VECTORS, model, sentences, write
+from tests.support import GPT2, VECTORS, model, reference, sentences, write
 from tokcore import load_tokenizer
+from tokcore.core.engine_use import in_job
 
 
 def shrink(monkeypatch, size):
@@ -77,3 +78,12 @@ def test_a_library_that_searches_otherwise_gets_the_whole_text(monkeypatch):
     shrink(monkeypatch, 1000)
     monkeypatch.setattr("tokcore.encoders.kernels.spm_unigram.UnigramSearch.encode", lambda *_: ([7], 0.0))
     assert load_tokenizer(path).encode(text) == SentencePieceProcessor(str(path)).encode(text)
+
+
+def test_a_huge_record_takes_the_kernel_however_small_the_job(monkeypatch):
+    monkeypatch.setattr("tokcore.encoders.hf.fastest._TOO_LONG", 5000)
+    encoder = load_tokenizer(model(GPT2))
+    for texts, is_kernel in ((["ab" * 2000] * 2, False), (["ab" * 4000], True)):
+        with in_job(0) as uses:
+            assert encoder.encode_batch(texts).to_pylist() == [reference(GPT2)(text).ids for text in texts]
+        assert any("kernel" in use.name for use in uses) == is_kernel

@@ -20,6 +20,7 @@ _WORTH_ACCELERATING = 1 << 15  # Loading fastokens takes longer than encoding a 
 _WORTH_A_CALL = 1 << 12  # So does a pass through all of a kernel's stages.
 _BYTES_A_THREAD = 1 << 18  # For a library, which takes many times a text's size while it works.
 _WORTH_JOINING = 400  # In a text, at most.
+_TOO_LONG = 16 << 20  # In a text. A library needs more memory for it than loading a kernel takes.
 # Bytes in a job. With GPT-2's pattern the kernel is slower to start than fastokens, and has caught up by here.
 BEYOND_FASTOKENS = 256 << 20
 _TOO_LITTLE = "there was too little text to repay a faster engine"
@@ -46,10 +47,12 @@ class Fastest:
         return joiner_for(self._definition, self._parse, self._vocab_size)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
-        size = len(Ragged.from_bytes(texts).values)
+        records = Ragged.from_bytes(texts)
+        size = len(records.values)
         with self._loading:
             self._seen += size
-            kernel = self.kernels.engine if size >= _WORTH_A_CALL and self._wants_kernel() else None
+            is_too_long = size > _TOO_LONG and records.lengths.max() > _TOO_LONG and self.kernels.plan
+            kernel = self.kernels.engine if is_too_long or (size >= _WORTH_A_CALL and self._wants_kernel()) else None
         if kernel:
             return kernel.encode_bare(texts)
         return Ragged.stacked([*map(self._with_a_library, slices_of(texts, _BYTES_A_THREAD * engine_threads()))])

@@ -33,18 +33,13 @@ def in_windows(
 
     It gets a window's start and stop, and the `offsets` of the rows' parts from that start.
     """
-    parts, lengths = [], np.zeros(len(offsets) - 1, np.int64)
+    joined, lengths = bytearray(), np.zeros(len(offsets) - 1, np.int64)
     for start, stop in windows:
         first, last = np.searchsorted(offsets, start, "right") - 1, np.searchsorted(offsets, stop)
         done = work(start, stop, offsets[first : last + 1].clip(start, stop) - start)
         lengths[first:last] += done.lengths
-        parts.append(done.values)
-    values = np.empty(lengths.sum(), parts[0].dtype)
-    end = len(values)
-    while parts:  # Each is freed as it is copied, so that the whole is never held twice.
-        part = parts.pop()
-        values[end - len(part) : end], end = part, end - len(part)
-    return Ragged(values, offsets_of(lengths))
+        joined += done.values.data  # It grows in place. Joining at the end would hold the whole twice.
+    return Ragged(np.frombuffer(joined, done.values.dtype), offsets_of(lengths))
 
 
 def from_arrow(strings: pa.Array) -> Ragged:
