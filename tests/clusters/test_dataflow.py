@@ -205,7 +205,7 @@ def test_the_flex_launcher_writes_a_job_that_commits_and_then_an_empty_one(api, 
     launch = runpy.run_path(str(ROOT / "configs/dataflow/launcher.py"))["launch"]
     inputs = [gcs.put("a.txt", "ab\n"), gcs.put("b c.txt", "c\n")]
     given = [f"--input={shlex.join(inputs)}", f"--output={gcs.url}/out", "--max_length=4", "--split="]
-    given += ["--pad=true", "--eos=false"]
+    given += ["--tokenizer=bytes", "--pad=true", "--eos=false"]
     added = ["--runner=DataflowRunner", "--project=my-project", "--region=us-central1", "--job_name=nightly", *cloud]
     added += ["--labels=goog-dataflow-provided-template-type=flex", "--new_flag_of_the_service=1"]
     graphs = []

@@ -129,7 +129,8 @@ def test_a_users_step_travels_with_the_job_and_so_does_its_traceback(flink, job,
     assert failed.returncode == 1 and 'assert not fail, "as asked"' in failed.stderr
     assert ".jsonl, line 1: the step clean.py:scrub raised AssertionError" in failed.stderr
     until(lambda: flink.newest_job()["state"] == "CANCELED", "the job to be cancelled")
-    assert spawn(*job, "--step", step, "--runner", "DirectRunner", "--output", tmp_path / "local").returncode == 0
+    local = [tmp_path / "local" if each == out else each for each in job]
+    assert spawn(*local, "--step", step, "--runner", "DirectRunner").returncode == 0
     assert spawn(*job, "--step", step, "--no-wait").returncode == 0
     shutil.rmtree(own)
     until(lambda: flink.newest_job()["state"] == "FINISHED", "the job's end")
@@ -158,7 +159,8 @@ def test_a_step_a_template_and_a_kernel_give_a_local_runs_bytes(flink, chats, ou
     done = spawn(*RUN, *flink.own_workers, "--input", chats.folder, "--output", out, *chats.options)
     assert done.returncode == 0, done.stderr
     assert_same(out, chats.local)
-    assert "Unigram_kernel" in json.dumps(flink.get(f"jobs/{flink.newest_job()['jid']}/accumulators"))
+    accumulators = f"jobs/{flink.newest_job()['jid']}/accumulators"  # Flink may answer from its cache at first.
+    until(lambda: "Unigram_kernel" in json.dumps(flink.get(accumulators)), "the kernel's counter")
 
 
 @pytest.fixture
@@ -173,11 +175,12 @@ def shared_commit(flink, monkeypatch):
 def test_workers_share_a_commit_that_moves_and_sweeps(cli, flink, shared_commit, out):
     for name in "abc":
         write(f"in/{name}.txt", f"{name} old\n" * 50_000)
-    cli("run", "--input", "in", "--output", out)
+    run = ("run", "--input", "in", "--tokenizer", "bytes", "--max-shrink", "50%", "--output")
+    cli(*run, out)
     write("in/a.txt", "new\n" * 70_000)
     Path("in/b.txt").unlink()
-    cli("run", "--input", "in", "--output", "local")
-    assert cli("run", "--input", "in", "--output", out, *shared_commit, "--json").json["units"]["reused"] == 1
+    cli(*run, "local")
+    assert cli(*run, out, *shared_commit, "--json").json["units"]["reused"] == 1
     assert "Sweep" in json.dumps(flink.get(f"jobs/{flink.newest_job()['jid']}"))
     assert files_in(out) == files_in("local")
 

@@ -17,6 +17,7 @@ from tokcore_beam.runners.service import Ending
 CLOUD = ["--runner=DataflowRunner", "--input=gs://b/in", "--output=gs://b/out"]
 COMPLETE = [*CLOUD, "--project=p", "--region=r", "--temp_location=gs://b/temp"]
 FLINK = ["--runner=FlinkRunner"]
+RUN = ("run", "--tokenizer", "bytes")
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ FLINK = ["--runner=FlinkRunner"]
     [
         (["--runner=FlinkRuner"], "Did you mean FlinkRunner?"),
         ([*COMPLETE, "--input=a.txt"], "cannot reach a.txt"),
-        ([*COMPLETE, "--output=out"], "cannot reach out"),
+        ([each.replace("gs://b/out", "out") for each in COMPLETE], "cannot reach out"),
         ([*CLOUD, "--project", "p"], "needs --region REGION --temp_location gs://BUCKET/temp,"),
         ([*CLOUD, "--project=p", "--region=r", "--temp_location=/tmp"], "--temp_location /tmp is no folder in a"),
         ([*COMPLETE, "--workers=2", "--num_workers", "3"], "--workers sets --num_workers"),
@@ -41,12 +42,12 @@ def test_a_job_that_cannot_succeed_is_refused_before_any_work(cli, monkeypatch, 
     monkeypatch.delenv("CLOUDSDK_COMPUTE_REGION", raising=False)
     monkeypatch.setattr("tokcore_beam.runners.dataflow.find_spec", lambda name: None)
     paths = [] if "--runner=DataflowRunner" in arguments else ["--input", write("a.txt", "x"), "--output", "out"]
-    assert said in cli("run", *paths, *arguments, code=2).err
+    assert said in cli(*RUN, *paths, *arguments, code=2).err
     assert not (tmp_path / "out").exists()
 
 
 def test_a_flink_that_is_down_is_named_and_the_folder_stays_free(cli):
-    job = ["run", "--input", write("a.txt", "x"), "--output", "out"]
+    job = [*RUN, "--input", write("a.txt", "x"), "--output", "out"]
     assert "No Flink answers at http://127.0.0.1:9." in cli(*job, *FLINK, "--flink_master=127.0.0.1:9", code=1).err
     cli(*job)
     assert not imports_beam(*job, *FLINK, "--flink_master=127.0.0.1:9")
@@ -54,7 +55,7 @@ def test_a_flink_that_is_down_is_named_and_the_folder_stays_free(cli):
 
 def test_a_commit_on_a_new_worker_does_not_miss_the_lease_that_it_gave_up(cli, monkeypatch, tmp_path):
     monkeypatch.setattr("tokcore_beam.runners.cluster_workers._LEASE_CHECK_SECONDS", -1)
-    cli("run", "--input", write("a.txt", "x\ny"), "--output", "out", *AS_CLUSTER)
+    cli(*RUN, "--input", write("a.txt", "x\ny"), "--output", "out", *AS_CLUSTER)
     assert texts_in("out") == ["x", "y"]
     assert not (tmp_path / "out/_tokcore/lease.json").exists()
 
@@ -99,7 +100,7 @@ def test_a_retry_skips_finished_units_and_still_commits(cli, monkeypatch):
         return build(pipeline, supervision, *parts)
 
     monkeypatch.setattr(run_graph, "build", after_a_first_attempt)
-    cli("run", "--input", write("a.txt", "x\ny"), "--output", "out", *AS_CLUSTER)
+    cli(*RUN, "--input", write("a.txt", "x\ny"), "--output", "out", *AS_CLUSTER)
     assert texts_in("out") == ["x", "y"]
 
 

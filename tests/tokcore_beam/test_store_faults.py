@@ -11,10 +11,11 @@ from tokcore import storage
 from tokcore.sources import finding, opening
 
 pytestmark = pytest.mark.slow
+RUN = ("run", "--tokenizer", "bytes")
 
 
 def job_on(store):
-    return "run", "--input", f"{store.url}/in", "--output", "out", "--json"
+    return *RUN, "--input", f"{store.url}/in", "--output", "out", "--json"
 
 
 def put_encoded(gcs, path, text):
@@ -106,7 +107,7 @@ def test_an_object_that_changes_after_the_plan_fails_the_run(cli, store, monkeyp
 
 
 def test_a_shard_that_s3_does_not_delete_fails_the_run_and_verify(cli, s3):
-    run = ("run", "--input", write("a.txt", "old"), "--output", f"{s3.url}/out")
+    run = (*RUN, "--input", write("a.txt", "old"), "--output", f"{s3.url}/out")
     cli(*run)
     (stale,) = (name for name in s3.files("out/train") if name.endswith(".bin"))
     write("a.txt", "newer")
@@ -121,7 +122,7 @@ def test_a_shard_that_s3_does_not_delete_fails_the_run_and_verify(cli, s3):
 
 
 def test_a_run_stopped_in_its_sweep_has_published_and_the_next_one_sweeps(cli, monkeypatch):
-    run = ("run", "--input", write("a.txt", "old"), "--output", "out")
+    run = (*RUN, "--input", write("a.txt", "old"), "--output", "out")
     cli(*run)
     old = files_in("out", "train/*")
     write("a.txt", "newer")
@@ -140,7 +141,7 @@ def test_a_run_stopped_in_its_sweep_has_published_and_the_next_one_sweeps(cli, m
 
 
 def test_verify_tells_a_stale_shard_from_a_users_file_and_from_an_unfinished_runs(cli):
-    run = ("run", "--input", write("a.txt", "old"), "--output", "out")
+    run = (*RUN, "--input", write("a.txt", "old"), "--output", "out")
     cli(*run)
     old = files_in("out", "train/*.bin")
     write("a.txt", "newer")
@@ -164,4 +165,4 @@ def test_verify_tells_a_stale_shard_from_a_users_file_and_from_an_unfinished_run
 def test_a_refused_conditional_write_is_named(cli, s3, status, code, said):
     error = f"<Error><Code>{code}</Code><Message>No</Message></Error>".encode()
     s3.answer = lambda method, target, headers, body: "If-None-Match" in headers and (status, {}, error)
-    assert said in cli("run", "--input", write("a.txt", "x"), "--output", f"{s3.url}/out", code=1).err
+    assert said in cli(*RUN, "--input", write("a.txt", "x"), "--output", f"{s3.url}/out", code=1).err

@@ -56,6 +56,7 @@ def test_a_fault_of_the_engine_fails_the_run_and_rejects_no_record(cli, monkeypa
         raise RuntimeError("no threads left")
 
     arguments = ["run", "--input", str(write_lines("a.txt", ["a", "b"])), "--output", "out", "--max-rejects", "100%"]
+    arguments += ["--tokenizer", "bytes"]
     with monkeypatch.context() as patch:
         patch.setattr("tokcore.encoders.utf8.ByteEngine.encode_bare", broken)
         assert main(arguments) == 1
