@@ -51,7 +51,19 @@ def main():
         counts = peak_of("run", "--input", text, "--output", source)[0]["counts"]
         print(f"{counts['written']:,} documents, {counts['tokens'] * 4 / 1e9:.2f} GB of ids")
         for mode in ("concat", "best-fit"):
-            how = ("--dedup", "--shuffle", 1, "--pack", 2048, "--pack-mode", mode, "--workers", 2, "--overwrite")
+            how = (
+                "--dedup",
+                "--shuffle",
+                1,
+                "--pack",
+                2048,
+                "--pack-mode",
+                mode,
+                "--no-eos",
+                "--workers",
+                2,
+                "--overwrite",
+            )
             result, peak = peak_of("export", source, "--output", out, *how)
             if result["counts"]["dropped"] != {"duplicate": repeats}:
                 sys.exit(f"Expected {repeats:,} duplicates, and got {result['counts']['dropped']}.")

@@ -43,7 +43,7 @@ def test_an_export_counts_what_it_took(cli, files):
     cli(*RUN)
     cli("run", "--input", "books", "--output", "again", "--min-words", 3)
     for _ in ("first", "again"):
-        cli("export", "out", "again", "--output", "mix", "--dedup", "--pack", 64)
+        cli("export", "out", "again", "--output", "mix", "--dedup", "--pack", 64, "--no-eos")
         assert recorded("mix", "inputs") == [*map(figures, TEXTS), (0, 0)]
         assert recorded("mix", "by_input") == [figures(*TEXTS), (0, 0)]
 

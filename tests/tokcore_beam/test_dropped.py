@@ -173,7 +173,7 @@ def test_an_export_lists_its_drops_with_their_kept_twins_however_it_is_cut_up(cl
     make(cli, "b", texts[200:])
     cli("export", "a", "b", "--output", "whole", "--dedup")
     shrink(monkeypatch)
-    cli("export", "a", "b", "--output", "out", "--dedup", "--shuffle", 1, "--pack", 16)
+    cli("export", "a", "b", "--output", "out", "--dedup", "--shuffle", 1, "--pack", 16, "--no-eos")
     assert files_in("out", "_tokcore/dropped/*") == files_in("whole", "_tokcore/dropped/*")
     repeats = [(i, text) for i, text in enumerate(texts) if texts.index(text) < i]
     assert listed(cli) == [("ab"[i // 200] + ".txt", i % 200 + 1, "duplicate", text) for i, text in repeats]

@@ -1,6 +1,5 @@
 """Ways in which a dataset could go wrong, or mislead, with nobody told."""
 
-import hashlib
 import json
 import os
 import resource
@@ -15,7 +14,6 @@ import tokcore
 from tests.exporting import make, shrink
 from tests.support import (
     GPT2,
-    ROOT,
     files_in,
     manifest_of,
     model,
@@ -71,7 +69,10 @@ def test_a_label_tells_duplicates_apart_but_a_kept_field_of_that_name_does_not(c
     write_jsonl("in/a.jsonl", [{"text": "same", "label": number} for number in (0, 1, 1)])
     for flag, written in (("--label-field", 2), ("--keep-field", 1)):
         cli(*RUN, flag, "label", "--overwrite")
-        assert cli("export", "out", "--output", "unique", "--dedup", "--json").json["counts"]["written"] == written
+        assert (
+            cli("export", "out", "--output", f"unique{written}", "--dedup", "--json").json["counts"]["written"]
+            == written
+        )
 
 
 def test_an_export_stays_current_while_its_shards_would_be_the_same_and_inspect_tells_of_changes(cli):
@@ -86,21 +87,8 @@ def test_an_export_stays_current_while_its_shards_would_be_the_same_and_inspect_
     assert not cli(*export).json["up_to_date"]
 
 
-@pytest.mark.parametrize(("split", "stands"), [((), True), (("--split", "val=0.5"), False)])
-def test_an_export_with_the_first_releases_fingerprint_stands_unless_it_may_leak(cli, split, stands):
-    export = ("export", make(cli, "a", sentences(20), *split), "--output", "out", "--dedup", "--json")
-    cli(*export)
-    manifest, released = manifest_of("out"), manifest_of(ROOT / "tests/released/format-1/packed")["export"]
-    manifest["export"]["options"] = {name: manifest["export"]["options"][name] for name in released["options"]}
-    about = {name: manifest["export"][name] for name in released if name != "rows"}
-    about["sources"] = [{name: each[name] for name in released["sources"][0]} for each in about["sources"]]
-    content = json.dumps([about, [manifest_of("a")["shards"]]], sort_keys=True, separators=(",", ":"))
-    write("out/manifest.json", json.dumps(manifest | {"fingerprint": hashlib.sha256(content.encode()).hexdigest()}))
-    assert cli(*export).json["up_to_date"] is stands
-
-
 def test_an_interruption_while_nanogpts_files_are_swapped_says_so(cli, monkeypatch):
-    export = ("export", make(cli, "a", ["old"]), "--output", "out", "--format", "nanogpt")
+    export = ("export", make(cli, "a", ["old"]), "--output", "out", "--format", "nanogpt", "--no-eos")
     cli(*export)
     make(cli, "a", ["newer"])
 
@@ -128,7 +116,15 @@ main(sys.argv[1:])
 
 @pytest.mark.parametrize("command", [("export", "a"), ("run", "--input", "a.txt")])
 def test_nanogpts_files_are_swept_after_a_kill_in_the_commit_that_replaced_them(cli, command):
-    cli("export", make(cli, "a", sentences(30), "--split", "val=0.3"), "--output", "out", "--format", "nanogpt")
+    cli(
+        "export",
+        make(cli, "a", sentences(30), "--split", "val=0.3"),
+        "--output",
+        "out",
+        "--format",
+        "nanogpt",
+        "--no-eos",
+    )
     write("out/mine.bin", "not tokcore's")
     replace = [*command, "--output", "out", "--overwrite"]
     assert subprocess.run([sys.executable, "-c", KILLED_AFTER_THE_MANIFEST, *replace], check=False).returncode == 9
@@ -187,15 +183,14 @@ def test_the_summary_names_the_tokenizer_and_a_special_token_that_most_records_s
     shown = cli(*job).out
     assert "50,257 ids" in shown and "most records spell <|endoftext|>, which stayed text; --parse-special" in shown
     assert "note" not in cli(*job, "--parse-special-tokens").out
-    assert "--eos" not in cli("export", "out", "--output", "packed", "--pack", 8).out
     write_jsonl("in/b.jsonl", ["plain"] * 8)
     assert "note" not in cli(*job).out
-    assert "--eos" in cli("export", "out", "--output", "packed", "--pack", 8).out
+    assert "was added" in cli("export", "out", "--output", "packed", "--pack", 8).out
 
 
 def test_one_record_cannot_fill_two_splits(cli):
     write("in/a.txt", "one\nrecord")
     shown = cli(*RUN, "--records", "file", "--split", "val=0.1").out
-    shown += cli("export", "out", "--output", "nano", "--format", "nanogpt").out
+    shown += cli("export", "out", "--output", "nano", "--format", "nanogpt", "--no-eos").out
     assert shown.count("val is empty, since a split takes whole records and there is 1: add records") == 2
     assert "share" not in shown

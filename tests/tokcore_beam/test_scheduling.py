@@ -312,7 +312,7 @@ def test_kills_at_random_moments(tmp_path):
 
 
 def test_overwriting_a_nanogpt_export_removes_its_files(cli, night):
-    cli("export", "out", "--output", "nano", "--format", "nanogpt")
+    cli("export", "out", "--output", "nano", "--format", "nanogpt", "--no-eos")
     cli("verify", "nano")
     assert "tokcore export" in cli(*RUN, "--output", "nano", code=1).err
     cli(*RUN, "--output", "nano", "--overwrite")

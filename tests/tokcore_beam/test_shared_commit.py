@@ -176,7 +176,7 @@ def test_one_workers_commit_that_died_in_its_sweep_sweeps_when_it_is_repeated(cl
 
 
 def test_the_graph_replaces_a_nanogpt_export_and_spares_other_peoples_files(cli, change, monkeypatch):
-    cli("export", "out", "--output", "nano", "--format", "nanogpt")
+    cli("export", "out", "--output", "nano", "--format", "nanogpt", "--no-eos")
     theirs = {"mine.bin": b"1", "train/mine.bin": b"2", "_tokcore/work/note.tmp": b"3", "_tokcore/pages/a.jsonl": b"4"}
     for name, content in theirs.items():
         write(f"nano/{name}", content)

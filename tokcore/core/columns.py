@@ -82,6 +82,10 @@ def step_field(name: str) -> str:
     return _STEP_FIELD + name
 
 
+def is_step_field(name: str) -> bool:
+    return name.startswith(_STEP_FIELD)
+
+
 def beside(name: str) -> str:
     """The column that holds a well-known field beside a conversation or a prompt, such as `system`."""
     return _BESIDE + name

@@ -32,6 +32,7 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
     trained: int | None = field(default_factory=lambda: None)  # Tokens with a loss. None if there are no labels.
     changed: dict[str, int] = {}  # Records whose text a step changed, by step.
     left_out: dict[str, int] = {}  # The parts of written conversations that their template left out, by kind.
+    rewriters: tuple[str, ...] = ()  # The user's own steps that gave texts back, changed or not, and so may mask.
     # These are for the checks before a commit, and stay out of the manifest.
     spelt: dict[str, int] = {}  # About how many written records spell a special token, by token.
     spread: tuple[int, ...] = ()  # How the written records' keys are spread; see `splits.spread_of`.
@@ -52,6 +53,7 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
             None if self.trained is None and other.trained is None else (self.trained or 0) + (other.trained or 0),
             _merge(self.changed, other.changed),
             _merge(self.left_out, other.left_out),
+            tuple(sorted({*self.rewriters, *other.rewriters})),
             _merge(self.spelt, other.spelt),
             tuple(map(sum, zip_longest(self.spread, other.spread, fillvalue=0))),
         )
@@ -95,8 +97,10 @@ class Reject(msgspec.Struct, frozen=True, omit_defaults=True):
     file: str = ""
     discreet: str | None = None  # `detail` without what it cites of the record, if it cites any.
 
-    def without_quotes(self) -> "Reject":
-        return msgspec.structs.replace(self, detail=self.discreet or self.detail, excerpt="", discreet=None)
+    def logged(self, hides_text: bool) -> "Reject":
+        if hides_text:
+            return Reject(self.line, self.reason, self.discreet or self.detail, "", self.file)
+        return msgspec.structs.replace(self, discreet=None)
 
     def describe(self) -> str:
         return f"{self.file}, line {self.line}: {self.detail}"

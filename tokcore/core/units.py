@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-EDITION = 1  # Goes up when a correction changes the records of some files. `run/earlier.py` finds those.
+EDITION = 2  # Goes up when a correction changes the records of some files. `run/earlier.py` finds those.
 BY_CONTENT = "sha256:"  # Begins the version of a file on the web that can only be fetched whole.
 
 

@@ -10,12 +10,13 @@ import pyarrow as pa
 from tokcore.core.columns import IDS, LABELS, MASK, NO_LOSS, POSITION_IDS, SEQ_LENGTHS
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged
+from tokcore.shards.decoded import as_values
 
 
 def columns_of_arrow(records: pa.RecordBatch, is_array: Callable[[str], bool], rows_are_padded: bool) -> dict[str, Any]:
     padded = rows_are_padded or MASK in records.schema.names
     return {
-        name: _as_arrays(records[name], padded and name != SEQ_LENGTHS) if is_array(name) else records[name].to_pylist()
+        name: _as_arrays(records[name], padded and name != SEQ_LENGTHS) if is_array(name) else as_values(records[name])
         for name in records.schema.names
     }
 

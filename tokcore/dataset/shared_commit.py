@@ -51,7 +51,8 @@ class SharedCommit(msgspec.Struct, frozen=True):
 
     def _published(self) -> Manifest | None:
         published = find_manifest(self.folder)
-        return published if published and published.fingerprint == self.fingerprint else None
+        # The second half may stand for what a user's steps read, which no plan knows.
+        return published if published and published.fingerprint[:32] == self.fingerprint[:32] else None
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:

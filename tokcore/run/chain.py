@@ -12,7 +12,7 @@ from tokcore.dataset.publishing import store_tokenizer
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.options import RunRequest, WriteOptions
-from tokcore.run.recipe import Recipe
+from tokcore.run.recipe import RULES, Recipe
 from tokcore.run.splits import DrawSplits
 from tokcore.run.tuning.exchanges import JoinInput, JoinMessages
 from tokcore.run.tuning.settings import Tuning
@@ -55,6 +55,8 @@ class Chain:
     def recipe(self) -> Recipe:
         groups = (self.options, self.filtering, self.tokenizing, self.writing)
         settled = {"field_types": self.field_types, **self.tuning.as_options()}
+        if self.tuning.chat or self.options.fields_beside or (self.writing.split and self.listed):
+            settled[RULES] = 2
         return Recipe.of(self.tokenizer, *groups, steps=[step.record for step in self.listed], **settled)
 
     def stored_in(self, folder: Folder) -> "Chain":
@@ -67,7 +69,7 @@ class Chain:
 
 
 def fields_of(steps: Iterable[Step]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for step in steps for name in step.fields))
+    return tuple(dict.fromkeys(name for step in steps for name in (*step.fields, *step.rare_fields)))
 
 
 def require_fields(files: Sequence[InputFile], request: RunRequest, steps: Sequence[Step]) -> None:

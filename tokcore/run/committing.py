@@ -10,6 +10,7 @@ import msgspec
 from tokcore import storage
 from tokcore.core.counts import Counts
 from tokcore.core.errors import InputError, TokcoreError, plural
+from tokcore.core.notes import Notes
 from tokcore.dataset import lease, pages
 from tokcore.dataset.inputs import joined_totals
 from tokcore.dataset.manifest import LISTS, Manifest
@@ -25,8 +26,10 @@ from tokcore.run.rejects import read_log, write_log
 from tokcore.run.sections import Section
 from tokcore.run.spelt_tokens import require_decision
 from tokcore.run.splits import require_likely_shares
+from tokcore.run.step_reads import fingerprint_with
 from tokcore.shards.entry import StoredFile
 from tokcore.shards.folder import Folder
+from tokcore.steps.exclude import uses_of_lists
 
 Parts = Sequence[Part] | Sequence[SavedPart]
 
@@ -113,16 +116,19 @@ def assemble(
     log = write_log(folder, logs) if logs else None
     _require_fit(folder, counts, log, limit)
     require_decision(counts, recipe.options["parse_special_tokens"])
+    notes = Notes.joined(part.notes for part in parts)
+    excluded = uses_of_lists(notes.matches)
     tokenizer, tokenizer_files = store_tokenizer(folder, recipe.tokenizer)
     manifest = Manifest(
         made_by=made_by,
-        fingerprint=fingerprint,
+        fingerprint=fingerprint_with(fingerprint, notes),
         format=recipe.options["format"],
         dtype=recipe.options["dtype"],
         width=tokenizer.width,
         tokenizer=tokenizer,
         options=recipe.options | {"parse_special_tokens": bool(recipe.options["parse_special_tokens"])},
         counts=counts.as_published(),
+        excluded=excluded or msgspec.UNSET,
         rejected_log=log,
         inputs=[],
         shards=[],

@@ -16,7 +16,9 @@ from tokcore.shards.folder import Folder
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import StepRecord, step_differences
 
-_NOT_PLAIN_TEXT = ("chat_field", "prompt_field", "target_field")  # These jobs put in special tokens of their own.
+_NOT_PLAIN_TEXT = ("chat_field", "completion_field", "target_field")  # These jobs put in special tokens of their own.
+# An option that tokcore sets for the jobs whose records once came out otherwise, so that such work is not reused.
+RULES = "rules"
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -47,9 +49,12 @@ class Recipe(msgspec.Struct, frozen=True):
         # Through its group, since a manifest may say 0 words where the group says no limit.
         old, new = _defining(published.options | flatten(published.recorded(WordLimits))), _defining(self.options)
         for name in dict.fromkeys([*new, *old]):
-            if name != "steps":
+            if name not in ("steps", RULES):
                 title = "the fields' types" if name == "field_types" else flag(name)
                 found += describe_change(title, old.get(name), new.get(name))
+        may_move = new.get("chat_field") or new.get("completion_field") or published.counts.changed
+        if old.get("split") and RULES in new and RULES not in old and (may_move or not new.get("steps")):
+            found.append("its splits were drawn by an earlier rule, so some held-out records would move to train")
         return found
 
 

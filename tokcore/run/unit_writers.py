@@ -24,6 +24,7 @@ class Destination(NamedTuple):
     definition: str
     limit: RejectLimit
     rejected_already: int = 0  # In the units that are reused.
+    hides_rejects: bool = True  # Whether they are logged without their text, which a step might have masked.
 
 
 class UnitWriters:
@@ -44,6 +45,8 @@ class UnitWriters:
             self._open[block.unit] = UnitWriter(folder, options, block.unit, definition)
         if self._destination.options.split and IDS in block.records.schema.names:
             block = self._with_spread(block)
+        if block.rejects:
+            block = replace(block, rejects=[each.logged(self._destination.hides_rejects) for each in block.rejects])
         was_last = self._open[block.unit].add(block)
         self._count_rejects(block)
         if was_last:

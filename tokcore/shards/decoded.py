@@ -4,6 +4,7 @@ This gives for one record what `for_trainers` gives for many. Arrow is left out 
 more than the whole read.
 """
 
+import json
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -76,7 +77,15 @@ def _plain_values(values: pa.Array) -> tuple[Getter, int]:
     if pa.types.is_integer(values.type) and not values.null_count:
         numbers = _small(values.to_numpy()).data  # A memoryview gives Python's own ints, and soonest.
         return lambda row, _: numbers[row], numbers.nbytes
+    if isinstance(values.type, pa.JsonType):
+        return lambda row, _: as_values(values.slice(row, 1))[0], values.get_total_buffer_size()
     return lambda row, _: values[row].as_py(), values.get_total_buffer_size()
+
+
+def as_values(field: pa.Array) -> list[Any]:
+    """Arrow gives a column of the type JSON as text."""
+    found = field.to_pylist()
+    return [each and json.loads(each) for each in found] if isinstance(field.type, pa.JsonType) else found
 
 
 def _ids(rows: Ragged) -> tuple[Getter, int]:

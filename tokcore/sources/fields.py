@@ -1,5 +1,6 @@
 """Makes records of named fields, by the same rules for JSON, CSV and Parquet."""
 
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
@@ -23,6 +24,7 @@ from tokcore.sources.template import Template
 MISSING: Any = object()
 WHOLE_RECORD = "\0"  # As a name, it stands for a JSON record itself, whose keys may differ from line to line.
 _MOST_NAMES_SHOWN = 20
+_NAME = re.compile(r"[^\W\d][\w.-]*")
 
 
 class Field(NamedTuple):
@@ -62,8 +64,9 @@ class Field(NamedTuple):
         reason = "missing_label" if self.role == "label" else "missing_field"
         return reject(line, reason, f"{finding} {self.cure}", excerpt)
 
-    def not_among(self, names: Iterable[str], noun: str = "field") -> str:
-        names = [printable(name[:40]) for name in names]
+    def not_among(self, names: Iterable[str], noun: str = "field", are_data: bool = False) -> str:
+        """A JSON object may have anything for a key, so one that looks like no name counts as the record's content."""
+        names = [cited(each[:40]) if are_data and not _NAME.fullmatch(each) else printable(each[:40]) for each in names]
         listed = ", ".join(names[:_MOST_NAMES_SHOWN]) + (", ..." if len(names) > _MOST_NAMES_SHOWN else "")
         hint = suggestion(self.name, names[:1000])
         return f"no {noun} {self.name!r}; it has {listed or 'none'}.{hint}"
@@ -230,7 +233,9 @@ def _value(field: Field, value: Any, cell: bool) -> Any:
             detail = f"the label {_shown(value)} is no {field.kind}. {cure}, or give --label-type {wider}."
             raise _Misfit("wrong_label_type", detail) from None
         cure = (
-            "Mend it, or keep only its parts, as in --keep-field a.b" if isinstance(value, list | dict) else "Mend it"
+            "Mend it, keep its parts, as in --keep-field a.b, or have --overwrite infer the type anew"
+            if isinstance(value, list | dict)
+            else "Mend it"
         )
         detail = f"the field {field.name!r} is {_shown(value)}, but {field.kind} in the first records. {cure}."
         raise _Misfit("wrong_type", detail) from None

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokcore.core.errors import cited
+
 _INDEX = re.compile(r"0|-?[1-9][0-9]{0,8}")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
@@ -60,6 +62,15 @@ def with_strings(value: Any, change: Callable[[str], str]) -> Any:
     return [with_strings(each, change) for each in value] if isinstance(value, list) else value
 
 
+def strings_in(value: Any) -> list[str]:
+    """In the order in which `with_strings` meets them."""
+    if isinstance(value, dict):
+        return [text for key, each in value.items() for text in (key, *strings_in(each))]
+    if isinstance(value, list):
+        return [text for each in value for text in strings_in(each)]
+    return [value] if isinstance(value, str) else []
+
+
 def names_inside(name: str, value: Any, depth: int = 2) -> Iterator[str]:
     """For messages: the dotted names within a value or an Arrow type. A list's first item stands for all."""
     if isinstance(value, pa.DataType):
@@ -83,5 +94,5 @@ def not_text(name: str, value: Any, flag: str) -> str:
     is_chat = listed and {f"{name}.0.role", f"{name}.0.from"}.intersection(inner)
     return (
         f"{name!r} is {'a list' if listed else 'an object'}, not a string. Give {flag} a part of it, such as "
-        f"{likely[:80]!r}{', or read the conversation with --chat-field' if is_chat else ''}."
+        f"{cited(repr(likely[:80]))}{', or read the conversation with --chat-field' if is_chat else ''}."
     )

@@ -5,6 +5,7 @@ each. Values that share no shape, such as a list in one record and a number in t
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from functools import cache, reduce
 from typing import Any
@@ -61,8 +62,11 @@ def _merged(one: Shape, other: Shape) -> Shape:
 def _is_regular(shape: Shape) -> bool:
     if isinstance(shape, str):
         return shape in SCALARS
-    parts = shape if isinstance(shape, list) else shape.values()
-    return 0 < len(parts) <= _MOST_KEYS and all(map(_is_regular, parts))
+    if isinstance(shape, list):
+        return _is_regular(shape[0])
+    # A key that is no name, such as an address, is data. Steps must be able to mask it, and no type may hold it.
+    are_names = all(re.fullmatch(r"[^\W\d][\w -]*", key) for key in shape)
+    return 0 < len(shape) <= _MOST_KEYS and are_names and all(map(_is_regular, shape.values()))
 
 
 @cache

@@ -49,6 +49,7 @@ class Exclude(BuiltInStep[Excluded]):
     name = "exclude"
     options_type = Excluded
     version = "2"
+    hides = "records"
 
     def __init__(self, options: Excluded, folder: str = "") -> None:
         super().__init__(options, folder)

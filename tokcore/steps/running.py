@@ -8,10 +8,12 @@ from functools import partial
 
 from tokcore import storage
 from tokcore.core.blocks import Block
+from tokcore.core.counts import Counts
 from tokcore.core.errors import StepError
 from tokcore.core.per_process import PerProcess
 from tokcore.steps.context import checkpoint
-from tokcore.steps.step import Apply, Step
+from tokcore.steps.reach import with_others_masked
+from tokcore.steps.step import Apply, BuiltInStep, Step
 
 
 class RunnableStep:
@@ -22,9 +24,17 @@ class RunnableStep:
     def __call__(self, block: Block, check: Callable[[], None] = lambda: None) -> Block:
         outside = checkpoint.set(check)
         try:
-            result = self._apply.get()(replace(block, step=self.step.name))
+            result = self._applied(replace(block, step=self.step.name))
+            if self.step.reach != "text" and self.step.name in result.trail.changed:  # It has given texts back.
+                result = with_others_masked(self.step, self._applied, block, result)
         finally:
             checkpoint.reset(outside)
+        if self.step.name in result.trail.changed and not isinstance(self.step, BuiltInStep):
+            result = replace(result, counts=result.counts + Counts(rewriters=(self.step.name,)))
+        return replace(result, step=block.step)
+
+    def _applied(self, block: Block) -> Block:
+        result = self._apply.get()(block)
         if _accounted_for(result) != _accounted_for(block) or (result.unit, result.number) != (
             block.unit,
             block.number,
@@ -33,7 +43,7 @@ class RunnableStep:
                 f"The step {self.step.use} added or removed records uncounted. "
                 "Change a block only with its methods keep and with_texts."
             )
-        return replace(result, step=block.step)
+        return result
 
 
 def _accounted_for(block: Block) -> int:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, Literal
 
 import msgspec
 
@@ -34,6 +34,8 @@ class Step(abc.ABC):
     files: Mapping[str, StepFile] = {}  # By option. Their content counts in the definition, and they travel.
     extras: Sequence[str] = ()  # Those of tokcore's that it needs. A cluster's workers get them too.
     holds_gil = False  # If so, a local run prefers processes to threads.
+    # Whether what it rewrites is rewritten in a record's other strings too. With None, `reach.py` finds that out.
+    reach: Literal["text", "all"] | None = "text"
 
     @abc.abstractmethod
     def set_up(self, files: Mapping[str, str]) -> Apply:
@@ -58,6 +60,7 @@ class BuiltInStep(Step, Generic[Group]):
 
     options_type: ClassVar[type[Options]]
     version = ""  # Give it a new one whenever the same options could give another result.
+    hides: ClassVar[Literal["nothing", "text", "records"]] = "nothing"  # What no log or report may then show.
 
     def __init__(self, options: Group, folder: str = "") -> None:
         self.options = options

@@ -13,6 +13,8 @@ from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_flags import is_switch
 
 _FLAG = re.compile(r"--[a-z]|-h$")
+# A script may end a call with other values for these, and the last counts. No record is lost or changed by that.
+_OVERRIDABLE = {"--output", "--workers", "--runner", "--max-rejects", "--max-shrink"}
 _ESCAPE = re.compile(r"(\\\\?)([nt])(?=([a-z]*))")
 
 
@@ -99,7 +101,7 @@ def _single_valued(known: Mapping[str, Option]) -> set[str]:
 
 
 def _refuse_repeats(own: Sequence[str], known: Mapping[str, Option]) -> None:
-    for name in sorted(_single_valued(known)):
+    for name in sorted(_single_valued(known) - _OVERRIDABLE):
         values = list(dict.fromkeys(each.partition("=")[2] for each in own if each.startswith(f"{name}=")))
         if len(values) > 1:
             join = "--text-template '" + " ".join(f"{{{each}}}" for each in values) + "'"

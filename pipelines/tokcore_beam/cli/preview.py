@@ -115,7 +115,9 @@ def _print_examples(found: "Preview") -> None:
         rows: list[Row] = []
         for each in examples:
             place = f"near byte {each.near_byte:,}" if each.line is None else f"line {each.line}"
-            text = quoted(each.text[:_QUOTED_CHARS]) + " ..." * (len(each.text) > _QUOTED_CHARS)
+            text = "not quoted, since a step may mask or exclude it"
+            if each.text is not None:
+                text = quoted(each.text[:_QUOTED_CHARS]) + " ..." * (len(each.text) > _QUOTED_CHARS)
             rows.append((f"{short(each.source)}, {place}:", text))
             rows += [(" ", each.detail)] if each.detail else []
         print_rows(f"{'Rejected' if reason in found.counts.rejected else 'Dropped'} as {reason}", rows)

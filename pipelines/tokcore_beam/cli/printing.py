@@ -101,6 +101,8 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         rows.append(row("repaired", counts.repaired, "had a lone surrogate, now U+FFFD"))
     if manifest.export:
         rows += _export_rows(manifest, manifest.export)
+        if counts.truncated:
+            rows.append(row("truncated", counts.truncated, "were cut after their last answer that fits in a row"))
     elif limits := _limits(manifest.options):
         rows.append(row("truncated", counts.truncated, limits))
     if counts.left_out:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from tokcore.core.engine_use import EngineUse
 from tokcore.core.errors import plural
 from tokcore.run.options import RunRequest
+from tokcore.steps.exclude import exclusion_rows
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.printing import (
     Row,
@@ -53,6 +54,7 @@ def _print_summary(job: "RunJob", result: RunResult) -> None:
         units = ("units", f"{len(found.pending):,} processed, {found.reused:,} reused, {found.removed:,} removed")
         pace = ("time", duration(seconds) + (f", {size(todo / seconds)}/s" if todo >= 1e6 else ""))
         rows = _engine_rows(result.engines) + ledger_rows(job.folder, manifest)
+        rows += [*exclusion_rows(manifest), *(("redone", f"since the step {each}") for each in found.changed_reads)]
         if found.pending:
             rows += summary_length_rows(job.folder, manifest)
         print_rows(f"{title}: {contents(manifest)}", [tokenizer_row(manifest), *rows, source, units, pace])

@@ -74,7 +74,9 @@ class RunJob(DatasetJob[RunResult]):
         by_etag = units_by_etag(self._units, published)
         folder = self.folder if published else self.folder.for_first_run()
         del published  # It can take gigabytes.
-        look = partial(survey, self.folder, recipe=recipe, published=receipts, reuse=not request.rebuild)
+        look = partial(
+            survey, self.folder, recipe=recipe, published=receipts, reuse=not request.rebuild, steps=self._steps
+        )
         self.survey = look(by_etag or self._units)
         if by_etag and (self.survey.pending or self.survey.renewed):
             self.survey = look(self._units)  # A dataset keeps its ETags only for as long as there is nothing to do.

@@ -8,6 +8,7 @@ from tokcore.core.units import Unit
 from tokcore.dataset import shared_commit
 from tokcore.run.chain import Chain
 from tokcore.run.committing import prepare_commit, save_section
+from tokcore.run.discretion import hides_rejects
 from tokcore.run.options import RejectLimit
 from tokcore.run.planning import RunPlan, is_finished, pending_units, sections_of
 from tokcore.run.unit_writers import Destination
@@ -38,7 +39,8 @@ def build(
         chain.tokenizer.spec, chain.tokenizing, chain.tuning, supervision, job_bytes
     )
     limit = RejectLimit(plan.max_rejects)
-    destination = Destination(plan.folder, chain.writing, plan.recipe.definition, limit, plan.rejected_already)
+    hides = hides_rejects([step.record for step in chain.listed])
+    destination = Destination(plan.folder, chain.writing, plan.recipe.definition, limit, plan.rejected_already, hides)
     receipts = blocks | "WriteShards" >> beam.ParDo(WriteUnits(destination, supervision))
     if not supervision.repeats_work or plan.files_to_commit < shared_commit.WORTH_SHARING:
         return receipts

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import tokcore
 from tests.support import write_jsonl
 
 TURNS = [[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}], [], None]
@@ -43,6 +44,14 @@ def test_a_map_is_an_object(cli):
 def test_values_with_no_one_shape_have_the_type_json(cli, values):
     column = kept(cli, saved(values))
     assert column.type == pa.json_() and list(map(json.loads, column.to_pylist())) == values
+    cli("export", "out", "--output", "copy", "--shuffle", 1, "--format", "bin")
+    for data in map(tokcore.open_dataset, ("out", "copy")):
+        for found in (
+            [each["f"] for each in data],
+            [data[n]["f"] for n in range(len(data))],
+            next(data.batches(2))["f"],
+        ):
+            assert sorted(found, key=str) == sorted(values, key=str)
 
 
 @pytest.mark.parametrize(("usual", "odd"), [({"a": 1}, {"a": 1, "b": 2}), ([1], [1.5]), ("a", ["a"]), (["a"], "a")])

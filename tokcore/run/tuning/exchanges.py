@@ -12,7 +12,7 @@ from tokcore.core.columns import ASIDES, CHAT, COMPLETION, PROMPT, TEXT, beside,
 from tokcore.encoders.chat.conversation import Conversation, is_plain
 from tokcore.encoders.chat.messages import as_text, is_text, read_conversation, read_exchange, system_prompts
 from tokcore.encoders.chat.refusals import PART_LOST, Refused
-from tokcore.sources.nesting import with_strings
+from tokcore.sources.nesting import strings_in, with_strings
 from tokcore.sources.values import ANY, convert_column, is_absent, values_of_any
 from tokcore.steps.step import Apply, Step
 
@@ -164,9 +164,7 @@ def _asides_of(exchange: Exchange) -> list[str]:
         return []
     if not exchange.tools and not exchange.variables and all(map(is_plain, exchange.messages)):
         return []
-    found: dict[str, str] = {}
-    with_strings(_without_texts(exchange), lambda text: found.setdefault(text, text))
-    return [text for text in found if text and text not in _STRUCTURE]
+    return [text for text in dict.fromkeys(strings_in(_without_texts(exchange))) if text and text not in _STRUCTURE]
 
 
 def _without_texts(conversation: Conversation) -> list[Any]:

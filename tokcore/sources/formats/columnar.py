@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.counts import Reject, reject
-from tokcore.core.errors import cause_of, cited
+from tokcore.core.errors import cause_of, cited, with_citations
 from tokcore.sources.batch import Batch, MissingColumn, Unreadable
 from tokcore.sources.decoding import as_strings, invalid_encoding
 from tokcore.sources.fields import MISSING, Field, Fields, Row
@@ -149,7 +149,7 @@ def _require_text(field: Field, kind: pa.DataType) -> None:
     if not field.is_text or kind in (*_TEXT_TYPES, pa.null()):
         return
     if is_list(kind) or pa.types.is_struct(kind):
-        raise Unreadable(f"cannot be read so: its column {not_text(field.name, kind, field.flag)}")
+        raise Unreadable(f"cannot be read so: its column {with_citations(not_text(field.name, kind, field.flag))}")
     if field.role != "template" or pa.types.is_nested(kind):
         raise Unreadable(f"has {kind} in its column {field.name!r}, not text. Check {field.flag}.")
 

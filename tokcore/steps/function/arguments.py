@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -27,6 +27,7 @@ class Arguments(NamedTuple):
     files: dict[str, StepFile]
     fields: dict[str, str]  # Each keyword, and the input field that it is given.
     assume_stable: bool  # Whether servers, programs and environment variables never change its results.
+    reach: Literal["text", "all"] | None
 
 
 def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
@@ -46,6 +47,9 @@ def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
     given = {key if key == "fields" else key.replace("-", "_"): value for key, value in call.options.items()}
     fields = _keywords_of(_field_names(given.pop("fields", ())), named, takes_any)
     is_stable = _converted("assume_stable", given.pop("assume_stable", False), bool, call.untyped)
+    reach = None if "reach" in named else given.pop("reach", None)
+    if reach not in (None, "text", "all"):
+        raise UsageError(f"cannot take reach={reach}. Give reach=text, or reach=all.")
     for key in [*given, *fields]:
         if key == first.name or (key in given and key in fields):
             raise UsageError(f"would get {key} twice. Rename its parameter, or leave one out.")
@@ -60,7 +64,7 @@ def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
     files = {key: _file(key, given[key], call.folder) for key in given if types[key] in (Path, Path | None)}
     options = {key: _converted(key, given[key], types[key], call.untyped) for key in given if key not in files}
     takes_block = re.search(r"\bBlock\b", str(first.annotation)) is not None
-    return Arguments(takes_block, options, files, fields, is_stable)
+    return Arguments(takes_block, options, files, fields, is_stable, reach)
 
 
 def _file(key: str, path: Any, folder: str) -> StepFile:

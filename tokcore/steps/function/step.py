@@ -16,6 +16,7 @@ from tokcore.core.blocks import Block
 from tokcore.core.columns import step_field
 from tokcore.core.errors import StepError, UsageError, cause_of
 from tokcore.core.notes import Notes, Read
+from tokcore.core.options import that_are_set
 from tokcore.core.per_process import PerProcess
 from tokcore.sources.values import values_of_any
 from tokcore.steps.context import checkpoint
@@ -38,8 +39,8 @@ class FunctionStep(Step):
         function = self._function.get()
         try:
             arguments = fit_arguments(function, call)
-            self._takes_block, self._options, self.files, self._keywords, self.assume_stable = arguments
-            self._settings = _as_json(self._options)
+            self._takes_block, self._options, self.files, self._keywords, self.assume_stable, self.reach = arguments
+            self._settings = _as_json(self._options) | that_are_set({"reach": self.reach})
         except UsageError as error:
             raise UsageError(f"The step {self.use} {error}") from None
         self.fields = list(self._keywords.values())
@@ -88,7 +89,7 @@ class FunctionStep(Step):
             except (Exception, SystemExit) as error:
                 raise blamed(StepError, self._at(block, row), error, _CURE) from error
             if isinstance(result, str):
-                texts[row], changed = result, changed or result is not text
+                texts[row], changed = result, True
             elif result is None or isinstance(result, bool | np.bool_):
                 wanted[row] = bool(result)
             else:

@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 from tokcore.core.errors import DatasetError, UsageError, plural, suggestion
 from tokcore.dataset.drop_lists import DropList, read_list
 from tokcore.dataset.manifest import Manifest
+from tokcore.run.discretion import NoText
 from tokcore.run.receipts import receipts_of
 from tokcore.shards.folder import Folder
-from tokcore.tools.dropped.texts import ExportedTexts, NoText, SourceTexts
+from tokcore.tools.dropped.texts import ExportedTexts, SourceTexts
 
 _FILES_NAMED = 3
 

@@ -16,6 +16,7 @@ from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.manifest import Manifest, find_manifest
 from tokcore.dataset.opening import own_encoder, reader_of
 from tokcore.encoders.encoder import FramedEncoder
+from tokcore.run.discretion import Discretion, NoText
 from tokcore.run.recipe import steps_in
 from tokcore.shards.folder import Folder
 from tokcore.shards.reader import ShardReader
@@ -27,10 +28,6 @@ from tokcore.sources.stored import as_it_is_now, is_same
 _DIFFERS = "the source no longer gives that record, so it has changed since it was read"
 
 
-class NoText(Exception):
-    """The message says why."""
-
-
 class SourceTexts:
     """Of a run. It reads forward only, so rows must be asked for in their list's order."""
 
@@ -39,10 +36,12 @@ class SourceTexts:
         # A user's pipeline can read two files of one name.
         names = Counter(file.name for file in manifest.inputs)
         self._files = {file.name: file for file in manifest.inputs if names[file.name] == 1}
+        self._discretion = Discretion(steps_in(manifest.options), manifest.counts, bool(manifest.options.get("edited")))
         self._cursor: _Cursor | None = None
         self._at: tuple[str, str] | None = None
 
     def text_of(self, listed: DropList, row: Mapping[str, Any]) -> str:
+        self._discretion.require_quotable(row["reason"])
         if row["source"] not in self._files:
             raise NoText("several input files have that name")
         if row["place"] is None:
@@ -55,7 +54,7 @@ class SourceTexts:
         text = texts_as_read(record)[0].as_py() or ""
         if (record[LINE][0].as_py() + listed.line_offset, len(text.encode())) != (row["line"], row["text_bytes"]):
             raise NoText(_DIFFERS)
-        return text
+        return self._discretion.masked(text)
 
     def _read(self, file: InputFile, listed: DropList) -> Generator[pa.RecordBatch, None, None]:
         try:

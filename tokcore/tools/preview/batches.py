@@ -19,7 +19,6 @@ from tokcore.run.dropping import dropped_rows
 from tokcore.tools.preview.sampling import Piece
 
 EXAMPLES = 3  # Of each reason.
-_EXAMPLE_CHARS = 1000
 _ALIKE = 1.05  # Pieces are joined if their weights differ by less than this factor.
 
 
@@ -28,14 +27,14 @@ class Example(msgspec.Struct, frozen=True):
     line: int | None  # None in the middle of a file, where the lines before have not been counted.
     near_byte: int | None
     reason: str
-    text: str  # Its beginning.
+    text: str | None  # Its beginning. None where a step may mask or exclude it.
     detail: str | None = None  # What is wrong with a rejected record.
 
 
-def example_in(piece: Piece, path: str, line: int, reason: str, text: str, detail: str | None = None) -> Example:
+def example_in(piece: Piece, path: str, line: int, reason: str, text: str | None, detail: str | None = None) -> Example:
     assert piece.block.unit
     known_line, near_byte = (line, None) if piece.has_lines else (None, piece.block.unit.start)
-    return Example(path, known_line, near_byte, reason, text[:_EXAMPLE_CHARS], detail)
+    return Example(path, known_line, near_byte, reason, text, detail)
 
 
 class Batch:

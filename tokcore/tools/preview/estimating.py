@@ -20,6 +20,7 @@ from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.resolving import resolve_tokenizer
 from tokcore.encoders.threads import EngineThreads
 from tokcore.run.chain import Chain, require_fields
+from tokcore.run.discretion import Discretion, NoText, hides_rejects
 from tokcore.run.tuning.settings import settle_tuning
 from tokcore.shards.folder import Folder
 from tokcore.sources.finding import find_files
@@ -36,6 +37,7 @@ from tokcore.tools.preview.tally import Stopwatch
 from tokcore.tools.preview.trial import Trial
 
 _START_SECONDS = 2.0  # For a local run to import Beam, plan and commit.
+_EXAMPLE_CHARS = 1000
 _TIMED_UNITS, _TIMED_FILES, _TIMED_BLOCKS = 4, 32, 3
 
 
@@ -62,10 +64,13 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
         with in_job(size):
             for trial in trials:
                 trial.encoder.warm_up(threads)
-        examples, step_seconds = _try_out(sample, [RunnableStep(step) for step in chain.steps], trials)
+        records_of_steps = [step.record for step in steps]
+        hides = hides_rejects(records_of_steps)
+        examples, step_seconds = _try_out(sample, [RunnableStep(step) for step in chain.steps], trials, hides)
         shared_seconds = step_seconds + _reading_seconds(units, chain.reading, sample)
         workers = min(workers, len(units))
         estimates = [_estimate(trial, shared_seconds, workers) for trial in trials]
+    discretion = Discretion(records_of_steps, estimates[0].counts)
     records = sum(len(piece.block.records) for piece in sample.pieces)
     return Preview(
         files=len(files),
@@ -78,7 +83,7 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
         seconds=estimates[0].seconds,
         workers=workers,
         tokenizers=estimates,
-        examples=examples,
+        examples=[_quotable(each, discretion, hides) for each in examples],
     )
 
 
@@ -91,14 +96,16 @@ def _trial(request: PreviewRequest, options: EncodeOptions, size: int, stack: co
     return trial
 
 
-def _try_out(sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[Trial]) -> tuple[list[Example], float]:
+def _try_out(
+    sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[Trial], hides: bool
+) -> tuple[list[Example], float]:
     """Gives examples of what is lost with the first tokenizer, and the steps' CPU seconds for the whole input."""
     examples, stopwatch = [], Stopwatch()
     for piece in sample.pieces:
         counts = piece.block.counts
         for trial in trials:
             trial.tally.add(Counts(rejected=counts.rejected, repaired=counts.repaired), piece.weight)
-        for each in piece.block.rejects[:EXAMPLES]:
+        for each in (each.logged(hides) for each in piece.block.rejects[:EXAMPLES]):
             examples.append(example_in(piece, each.file, each.line, each.reason, each.excerpt, each.detail))
     for batch in batches_of(sample.pieces):
         size = batch.block.records.nbytes
@@ -107,8 +114,17 @@ def _try_out(sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[Tri
         for trial in trials:
             results = trial.add(block, size, batch.weight)
             for result in results if trial is trials[0] else ():
-                examples += [*batch.drops_in(result), *map(batch.rejected, result.rejects)]
+                examples += [*batch.drops_in(result), *(batch.rejected(each.logged(hides)) for each in result.rejects)]
     return _a_few_of_each(examples), stopwatch.seconds
+
+
+def _quotable(example: Example, discretion: Discretion, hides_rejects: bool) -> Example:
+    text = None
+    if not (example.detail and hides_rejects):
+        with contextlib.suppress(NoText):
+            discretion.require_quotable(example.reason)
+            text = discretion.masked(example.text or "")[:_EXAMPLE_CHARS]
+    return msgspec.structs.replace(example, text=text)
 
 
 def _after_steps(batch: Batch, steps: Sequence[RunnableStep]) -> Block:

@@ -20,9 +20,10 @@ class Tally:
         self._totals: dict[tuple[str, ...], float] = defaultdict(float)
 
     def add(self, counts: Counts, weight: float) -> None:
-        counts = msgspec.structs.replace(counts, spread=())
         self._plain += counts
         for name, value in msgspec.structs.asdict(counts).items():
+            if isinstance(value, tuple):
+                continue
             for key, count in value.items() if isinstance(value, dict) else [("", value or 0)]:
                 self._totals[name, key] += count * weight
 
@@ -32,7 +33,7 @@ class Tally:
         def total(name: str, key: str, seen: Any) -> Any:
             if isinstance(seen, dict):
                 return {each: total(name, each, count) for each, count in seen.items()}
-            return seen and max(round(self._totals[name, key]), 1)
+            return seen if isinstance(seen, tuple) else seen and max(round(self._totals[name, key]), 1)
 
         counts = Counts(**{name: total(name, "", seen) for name, seen in msgspec.structs.asdict(self._plain).items()})
         return msgspec.structs.replace(counts, read=counts.written + counts.total_dropped + counts.total_rejected)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from tokcore import storage
 from tokcore.core.counts import Counts
 from tokcore.core.errors import UsageError, as_tokcore_errors
-from tokcore.core.options import build, pick, read_job_file
+from tokcore.core.options import build, overlaid, pick, read_job_file
 from tokcore.dataset.manifest import Manifest, read_manifest
 from tokcore.run.options import RunRequest
 from tokcore.run.recipe import steps_in
@@ -94,4 +94,6 @@ def _dataset_and_steps(request: VerifyRequest) -> tuple[str, Sequence[StepCall] 
     dataset = dataset or values.get("output")
     if not isinstance(dataset, str):
         raise UsageError("Give the dataset's folder or URL, or a job file that has an output.")
-    return dataset, request.stepping.steps or (pick(StepOptions, values).steps if job else None)
+    given = {"steps": request.stepping.steps, "no_steps": request.no_steps}
+    steps = pick(StepOptions, overlaid(StepOptions, values, given)).steps
+    return dataset, steps if job or steps else None

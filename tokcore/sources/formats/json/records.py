@@ -35,7 +35,7 @@ def parse_record(number: int, line: bytes, fields: Fields) -> Row | Reject:
     found = [look_up(record, field.name) for field in fields.all]
     for field, value in zip(fields.all, found, strict=True):
         if value is MISSING and field.required:
-            return field.missing(number, field.not_among(_names(record)), line)
+            return field.missing(number, field.not_among(_names(record), are_data=True), line)
     return Row(number, found, line)
 
 
