@@ -15,7 +15,7 @@ TOKCORE = [sys.executable, "-m", "tokcore_beam"]
 # Beam's in-memory runner, by a name that sends it down the path of a cluster.
 AS_CLUSTER = ["--runner", "apache_beam.runners.portability.fn_api_runner.FnApiRunner", "--environment_type=LOOPBACK"]
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
-_WORDS = ["the", "a", "river", "stone", "quietly", "über", "naïve", "中文", "1984", "x", "don't", "well-kept", "🙂"]
+_WORDS = ["the", "a", "river", "stone", "quietly", "über", "naïve", "中", "1984", "x", "don't", "well-kept", "🙂"]
 
 
 def vectors(name):

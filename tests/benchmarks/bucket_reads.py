@@ -28,7 +28,7 @@ def make_datasets(folder, megabytes, tiny_records):
     for name, count, mean in (("documents", megabytes * 250, 1000), ("tiny", tiny_records, 5)):
         lines = (rng.randbytes(rng.randrange(1, 2 * mean)).translate(LETTERS) + b"\n" for _ in range(count))
         (folder / f"{name}.txt").write_bytes(b"".join(lines))
-        tokcore_beam.run(input=folder / f"{name}.txt", output=folder / name, eos_token=".")
+        tokcore_beam.run(tokenizer="bytes", input=folder / f"{name}.txt", output=folder / name, eos_token=".")
     exports = {
         "packed": ("documents", {"pack": 2048, "labels": True}),
         "parquet": ("documents", {"format": "parquet"}),

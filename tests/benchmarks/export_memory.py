@@ -48,7 +48,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         text, source, out = (Path(scratch, name) for name in ("text.txt", "source", "out"))
         repeats = write_text(text, options.gigabytes * 1e9 / 4, options.mean_length)
-        counts = peak_of("run", "--input", text, "--output", source)[0]["counts"]
+        counts = peak_of("run", "--input", text, "--tokenizer", "bytes", "--output", source)[0]["counts"]
         print(f"{counts['written']:,} documents, {counts['tokens'] * 4 / 1e9:.2f} GB of ids")
         for mode in ("concat", "best-fit"):
             how = (

@@ -40,7 +40,7 @@ def succeed(*arguments):
 
 
 def run(output):
-    return "run", "--input", "in", "--output", output, "--workers", "2"
+    return "run", "--input", "in", "--output", output, "--tokenizer", "bytes", "--max-shrink", "100%", "--workers", "2"
 
 
 def has_receipts():

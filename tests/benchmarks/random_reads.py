@@ -28,10 +28,10 @@ def make_sources(folder, records, length):
             print(json.dumps({"text": text, "class": rng.randrange(3)}), file=file)
     lines = (rng.randbytes(1 + rng.randrange(60)).translate(LETTERS) + b"\n" for _ in range(10 * records))
     (folder / "lines.txt").write_bytes(b"".join(lines))
-    tokcore_beam.run(input=folder / "lines.txt", output=folder / "lines")
+    tokcore_beam.run(tokenizer="bytes", input=folder / "lines.txt", output=folder / "lines")
     padding = {"max_length": length, "pad": True}
     for name, options in {"plain": {}, "padded": padding, "classes": padding | {"label_field": "class"}}.items():
-        tokcore_beam.run(input=folder / "input.jsonl", output=folder / name, eos_token=".", **options)
+        tokcore_beam.run(tokenizer="bytes", input=folder / "input.jsonl", output=folder / name, eos_token=".", **options)
 
 
 def kinds(length):

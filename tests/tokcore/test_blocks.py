@@ -50,4 +50,4 @@ def test_a_step_changes_a_record_once_however_often_it_sets_the_texts():
     assert "changed" not in msgspec.to_builtins(block.with_texts(block.texts).counts)
     block = block.with_texts(["a", "B", "c", "d"]).keep([False, True, True, True]).with_texts(["BB", "C", "d"])
     assert msgspec.to_builtins(block.counts)["changed"] == {block.step: 2}
-    assert msgspec.to_builtins(Counts()).keys() == set(Counts.__struct_fields__) - {"changed"}
+    assert tuple(msgspec.to_builtins(Counts())) == Counts.__struct_fields__[: Counts.__struct_fields__.index("changed")]

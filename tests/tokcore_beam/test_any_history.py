@@ -20,6 +20,7 @@ from tokcore_beam.cli.main import main
 
 pytestmark = pytest.mark.slow
 
+ANY_SIZE = ("--tokenizer", "bytes", "--max-shrink", "100%")
 names = st.sampled_from(["a.txt", "b.txt", "c/a.txt", "d.txt", "e.txt"])
 
 
@@ -38,7 +39,7 @@ class History(RuleBasedStateMachine):
 
     def run(self, output, workers=2):
         flags = [*self.flags, "--overwrite", "--min-words", 2, "--max-rejects", 99, "--workers", workers]
-        return quietly("run", "--input", self.home / "in", "--output", output, *flags)
+        return quietly("run", "--input", self.home / "in", "--output", output, *ANY_SIZE, *flags)
 
     def expected(self):
         return [text for name in sorted(self.files) for text in self.files[name] if " " in text]

@@ -221,7 +221,7 @@ def test_kept_lists_and_objects_come_through_whole(cli, export, source, format):
     data = tokcore.open_dataset("out")
     in_batches = [dict(zip(b, each, strict=True)) for b in data.batches(7) for each in zip(*b.values(), strict=True)]
     for records in (data, data.shuffled(1), data.__getitems__(range(150)), in_batches):
-        found = [{name: each[name] for name in fields(0)} | {"odd": json.loads(each["odd"])} for each in records]
+        found = [{name: each[name] for name in fields(0)} for each in records]
         assert sorted(found, key=lambda each: each["n"]) == [fields(n) for n in range(150)]
     if format == "parquet":
         assert duckdb.sql("select turns[2].content, meta.tags from 'out/train/*.parquet' where n = 2").fetchall() == [

@@ -19,6 +19,7 @@ from tests.support import (
     model,
     sentences,
     texts_in,
+    with_a_tokenizer,
     write,
     write_jsonl,
 )
@@ -126,7 +127,7 @@ def test_nanogpts_files_are_swept_after_a_kill_in_the_commit_that_replaced_them(
         "--no-eos",
     )
     write("out/mine.bin", "not tokcore's")
-    replace = [*command, "--output", "out", "--overwrite"]
+    replace = with_a_tokenizer([*command, "--output", "out", "--overwrite"])
     assert subprocess.run([sys.executable, "-c", KILLED_AFTER_THE_MANIFEST, *replace], check=False).returncode == 9
     assert Path("out/train.bin").exists()
     cli(*replace)
@@ -155,7 +156,7 @@ def own_pipeline(change):
         blocks = (
             pipeline | ReadBlocks("a.jsonl", label_field="label") | "First" >> FilterByWords(min_words=2, max_words=9)
         )
-        _ = blocks | beam.Map(change) | FilterByWords(max_words=11, max_word_chars=50) | Tokenize() | WriteShards("out")
+        _ = blocks | beam.Map(change) | FilterByWords(max_words=11, max_word_chars=50) | Tokenize("bytes") | WriteShards("out")
 
 
 def test_a_pipelines_dataset_records_all_its_filters_and_is_sampled_rightly(cli):
@@ -176,15 +177,14 @@ def test_text_that_a_transform_changed_is_no_fault(cli):
     assert "does not say whether" in cli("verify", "out", "--sample", 9).err
 
 
-def test_the_summary_names_the_tokenizer_and_a_special_token_that_most_records_spell(cli):
-    write_jsonl("in/a.jsonl", [f"<b>{text}<|endoftext|>\n" for text in sentences(9)] + ["plain"] * 8)
-    assert "these ids are bytes" in cli(*RUN).out
+def test_plain_text_in_which_most_records_spell_a_special_token_is_refused(cli):
+    write_jsonl("in/a.jsonl", [f"<b>{text}<|endoftext|>\n" for text in sentences(9)] + ["plain"] * 7)
     job = (*RUN, "--overwrite", "--tokenizer", model(GPT2))
-    shown = cli(*job).out
-    assert "50,257 ids" in shown and "most records spell <|endoftext|>, which stayed text; --parse-special" in shown
-    assert "note" not in cli(*job, "--parse-special-tokens").out
+    assert "Most records spell a special token, such as <|endoftext|>" in cli(*job, code=1).err
+    assert "a run would stop, since most records spell" in cli("preview", *job[1:]).out
+    assert "50,257 ids" in cli(*job, "--parse-special-tokens").out
     write_jsonl("in/b.jsonl", ["plain"] * 8)
-    assert "note" not in cli(*job).out
+    cli(*job)
     assert "was added" in cli("export", "out", "--output", "packed", "--pack", 8).out
 
 

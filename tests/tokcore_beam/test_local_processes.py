@@ -66,7 +66,7 @@ def test_processes_write_what_one_thread_does_and_are_gone_afterwards(cli):
 
 def test_a_function_with_no_file_reaches_the_processes():
     launcher = os.getpid()
-    tokcore_beam.run(input="in", output="out", workers=2, steps=[lambda text: f"{os.getpid() == launcher} {text}"])
+    tokcore_beam.run(tokenizer="bytes", input="in", output="out", workers=2, steps=[lambda text: f"{os.getpid() == launcher} {text}"])
     assert texts_in("out") == [f"False {text}" for seed in range(8) for text in sentences(12, seed)]
 
 
@@ -78,7 +78,7 @@ def test_a_workers_error_is_the_one_message(cli):
 
 def test_a_steps_traceback_and_prints_come_from_a_worker(capfd):
     with pytest.raises(Exception, match=r"txt, line 1: the step steps.py:fail raised ZeroDivisionError") as caught:
-        tokcore_beam.run(input="in", output="out", workers=2, steps="steps.py:fail")
+        tokcore_beam.run(tokenizer="bytes", input="in", output="out", workers=2, steps="steps.py:fail")
     assert "return 1 / 0" in caught.value.__notes__[0]
     printed = capfd.readouterr().err
     assert "working in" in printed and f"working in {os.getpid()}" not in printed
@@ -95,7 +95,7 @@ LAUNCH = """
 import tokcore_beam, tokcore_beam.runners.local
 
 tokcore_beam.runners.local.WORTH_A_PROCESS = 1
-tokcore_beam.run(input="large", output="out", workers=2, steps=["steps.py:stay"])
+tokcore_beam.run(tokenizer="bytes", input="large", output="out", workers=2, steps=["steps.py:stay"])
 """
 
 

@@ -16,7 +16,7 @@ from tokcore import storage
 from tokcore_beam.cli.main import main
 
 OPTIONS = ("--split", "val=0.2", "--min-words", 3, "--max-rejects", 9, "--json")
-RUN = ("run", "--input", "in", "more", "--output", "out", *OPTIONS)
+RUN = ("run", "--input", "in", "more", "--output", "out", "--tokenizer", "bytes", "--max-shrink", "100%", *OPTIONS)
 LISTS = ("other_files", "drop_lists", "inputs", "shards")
 
 

@@ -32,7 +32,7 @@ from tokcore.run.writing import UnitWriter
 from tokcore.shards.folder import Folder
 from tokcore.sources import reading
 
-RUN = ("run", "--input", "in", "--output", "out", "--json")
+RUN = ("run", "--input", "in", "--output", "out", "--json", "--max-shrink", "50%")
 
 
 @pytest.fixture

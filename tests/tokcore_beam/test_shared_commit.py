@@ -50,12 +50,12 @@ def made(tmp_path_factory):
         shrink_units(patch)
         lower_limits(patch, shards=3, entries=2)
         old = fill(home, range(4))
-        tokcore_beam.run(input=home / "in", output=home / "out")
+        tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "out")
         new = fill(home, range(2, 6))
-        tokcore_beam.run(input=home / "in", output=home / "clean")
+        tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "clean")
         patch.setattr(run_job, "commit", die)
         with pytest.raises(Crash):
-            tokcore_beam.run(input=home / "in", output=home / "out")
+            tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "out")
     return SimpleNamespace(
         home=home, old=old, new=new, run=("run", "--input", home / "in", "--output", "out", "--json")
     )

@@ -25,6 +25,7 @@ from tests.support import (
     write_lines,
 )
 
+JOB = 'input = "in"\noutput = "out"\ntokenizer = "bytes"\n'
 RUN = ("run", "--input", "in", "--output", "out", "--json")
 CLEAN = """
 from __future__ import annotations
@@ -97,14 +98,15 @@ def steps(*each):
 
 
 @pytest.mark.parametrize("runner", [(), AS_CLUSTER])
-def test_steps_run_in_order_and_before_the_word_filter_and_the_split(cli, runner):
+def test_steps_run_in_order_and_between_the_split_and_the_word_filter(cli, runner):
     records = [{"text": f"secret {n}", "author": "bot" if n % 4 == 0 else "me"} for n in range(40)]
     write_jsonl("in/a.jsonl", [*records, {"text": "short"}])
     chain = steps("clean.py:not_by fields=author", "clean.py:scrub 'mark=secret a'", "clean.py:scrub mark=X")
     counts = cli(*RUN, *chain, "--min-words", 3, "--split", "val=0.5", *runner).json["counts"]
     assert counts["dropped"] == {"not_by": 10, "too_few_words": 1}
     expected = [f"X a {n}" for n in range(40) if n % 4]
-    assert texts_in("out", "val") == [text for text in expected if hashlib.sha256(text.encode()).digest()[0] < 128]
+    as_read = {text: text.replace("X a", "secret").encode() for text in expected}
+    assert texts_in("out", "val") == [text for text in expected if hashlib.sha256(as_read[text]).digest()[0] < 128]
     assert sorted(texts_in("out") + texts_in("out", "val")) == sorted(expected)
     assert list(tokcore.open_dataset("out")[0]) == ["input_ids"]
 
@@ -181,7 +183,7 @@ def test_a_job_file_names_the_same_steps_from_anywhere(cli, monkeypatch):
     cli(*RUN, *steps(*flags, "clean.py:banned words=banned.txt"))
     tables = ['"clean.py:not_by"\nfields = ["author"]', '"clean.py:scrub"\nmark = "X"', '"words"\nmax-words = 2']
     tables.append('"clean.py:banned"\nwords = "banned.txt"')
-    write("job.toml", 'input = "in"\noutput = "out"\n' + "".join(f"[[steps]]\nuse = {each}\n" for each in tables))
+    write("job.toml", JOB + "".join(f"[[steps]]\nuse = {each}\n" for each in tables))
     monkeypatch.chdir("in")
     assert cli("run", "../job.toml", "--json").json["units"]["reused"] == 1
     assert texts_in("../out") == ["a X"]
@@ -346,7 +348,7 @@ def test_sigterm_ends_a_slow_step_and_frees_the_folder(seconds):
 
 def test_only_a_job_that_the_user_gives_has_its_code_run(cli):
     write("marks.py", "open('ran', 'w').close()\ndef upper(text):\n    return text.upper()")
-    write("job.toml", 'input = "in"\noutput = "out"\n[[steps]]\nuse = "marks.py:upper"')
+    write("job.toml", JOB + '[[steps]]\nuse = "marks.py:upper"')
     write_lines("in/a.txt", sentences(30))
     cli("run", "job.toml")
     os.remove("ran")

@@ -42,7 +42,7 @@ def test_two_tokenizers_in_one_pipeline_with_their_files_staged(tmp_path):
 def test_files_keep_their_order(tmp_path, small_units):
     texts = sentences(400)
     with pipeline(direct_num_workers=2) as own:
-        _ = own | ReadBlocks(write_lines(tmp_path / "a.txt", texts)) | Tokenize() | WriteShards(tmp_path / "out")
+        _ = own | ReadBlocks(write_lines(tmp_path / "a.txt", texts)) | Tokenize("bytes") | WriteShards(tmp_path / "out")
     assert texts_in(tmp_path / "out") == texts
     with pytest.raises(TokcoreError, match="overwrite=True"):
         WriteShards(tmp_path / "out")
@@ -52,11 +52,11 @@ def test_files_keep_their_order(tmp_path, small_units):
 def test_a_lost_block_fails_the_run(tmp_path, small_units, lost):
     with pytest.raises(Exception, match="did not reach its writer"), pipeline() as own:
         blocks = own | ReadBlocks(write_lines(tmp_path / "a.txt", sentences(90))) | beam.Filter(lambda b: not lost(b))
-        _ = blocks | Tokenize() | WriteShards(tmp_path / "out")
+        _ = blocks | Tokenize("bytes") | WriteShards(tmp_path / "out")
     assert not (tmp_path / "out/manifest.json").exists()
 
 
 @pytest.mark.parametrize(("elements", "message"), [([], "No record"), ([1], "take strings")])
 def test_no_strings_is_an_error(tmp_path, elements, message):
     with pytest.raises(Exception, match=message), pipeline() as own:
-        _ = own | beam.Create(elements) | Tokenize() | WriteShards(tmp_path / "out")
+        _ = own | beam.Create(elements) | Tokenize("bytes") | WriteShards(tmp_path / "out")

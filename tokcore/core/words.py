@@ -49,11 +49,12 @@ def _count_enough(text: Ragged, enough: int, glance: int) -> np.ndarray:
     """The first `glance` bytes of a long record mostly settle it."""
     if len(text.values) <= 3 * glance * len(text):
         return _count_all(text)
-    counts = _count_all(text.head(np.minimum(text.lengths, glance)))
-    # The cut may split a space, and so invent one word.
-    unsure = np.flatnonzero((counts <= enough) & (text.lengths > glance))
-    if len(unsure):
-        counts[unsure] = _count_enough(text.spans(text.offsets[unsure], text.offsets[unsure + 1]), enough, 6 * glance)
+    counts, unsure = np.zeros(len(text), np.int64), np.arange(len(text))
+    while len(unsure):
+        starts, lengths = text.offsets[unsure], text.lengths[unsure]
+        counts[unsure] = _count_all(text.spans(starts, starts + np.minimum(lengths, glance)))
+        # The cut may split a space, and so invent one word.
+        unsure, glance = unsure[(counts[unsure] <= enough) & (lengths > glance)], 6 * glance
     return counts
 
 

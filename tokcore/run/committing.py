@@ -115,7 +115,8 @@ def assemble(
     logs = [log for part in parts for log in part.reject_logs]
     log = write_log(folder, logs) if logs else None
     _require_fit(folder, counts, log, limit)
-    require_decision(counts, recipe.options["parse_special_tokens"])
+    parses = recipe.options.get("parse_special_tokens")
+    require_decision(counts, parses)
     notes = Notes.joined(part.notes for part in parts)
     excluded = uses_of_lists(notes.matches)
     tokenizer, tokenizer_files = store_tokenizer(folder, recipe.tokenizer)
@@ -126,7 +127,7 @@ def assemble(
         dtype=recipe.options["dtype"],
         width=tokenizer.width,
         tokenizer=tokenizer,
-        options=recipe.options | {"parse_special_tokens": bool(recipe.options["parse_special_tokens"])},
+        options=recipe.options | {"parse_special_tokens": bool(parses)},
         counts=counts.as_published(),
         excluded=excluded or msgspec.UNSET,
         rejected_log=log,

@@ -59,7 +59,7 @@ def test_every_format_gives_the_same_verdicts(cli, suffix):
 def test_a_job_file_and_a_command_line_define_the_same_dataset(cli):
     write_jsonl("in/a.jsonl", [{"text": "a", "m": {"n": 1}}, {"text": "b", "m": {"n": 3}}])
     write("job.toml", '[[steps]]\nuse = "where"\nfield = "m.n"\nequals = [2, 1, true]\nmin = 0')
-    assert cli("run", "job.toml", *RUN[1:]).json["counts"]["written"] == 1
+    assert cli("run", "job.toml", "--tokenizer", "bytes", *RUN[1:]).json["counts"]["written"] == 1
     assert cli(*RUN, "--step", "where field=m.n equals=1,2,true min=0.0").json["bytes_processed"] == 0
 
 
