@@ -11,9 +11,9 @@ import textwrap
 from pkgutil import resolve_name
 from types import ModuleType
 
-from tests.support import GPT2, ROOT, model, write
+from tests.support import GPT2, ROOT, model, with_a_tokenizer, write
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]}
 BLOCK = re.compile(r"(<!-- (?:not run: .+|needs trainers) -->\n)? *```(\w*)\n((?s:.*?)) *```\n")
 SHELL_TOOLS = ("cp", "echo", "mkdir", "printf")  # Lines that install things or start a trainer are passed over.
 
@@ -65,6 +65,7 @@ class Reader:
         for line in code.replace("\\\n", " ").splitlines():
             command, *arguments = shlex.split(line, comments=True) or [""]
             if command == "tokcore":
+                assert with_a_tokenizer(arguments) == arguments, line
                 self.printed += self.cli(*arguments).out
                 self.done += 1
             elif command == "cd":

@@ -82,7 +82,18 @@ def measure(store, command, path, release=None):
     store.requests.clear()
     environment = os.environ | ({"PYTHONPATH": f"{release}{os.pathsep}{release}/pipelines"} if release else {})
     with tempfile.TemporaryDirectory() as home:
-        job = ["run", "--input", f"{store.url}/{path}", "--output", "out", "--tokenizer", "bytes", "--dtype", "uint16", "--quiet"]
+        job = [
+            "run",
+            "--input",
+            f"{store.url}/{path}",
+            "--output",
+            "out",
+            "--tokenizer",
+            "bytes",
+            "--dtype",
+            "uint16",
+            "--quiet",
+        ]
         started = time.perf_counter()
         subprocess.run([*command, *job], cwd=home, env=environment, check=True)
         seconds = time.perf_counter() - started

@@ -31,7 +31,9 @@ def make_sources(folder, records, length):
     tokcore_beam.run(tokenizer="bytes", input=folder / "lines.txt", output=folder / "lines")
     padding = {"max_length": length, "pad": True}
     for name, options in {"plain": {}, "padded": padding, "classes": padding | {"label_field": "class"}}.items():
-        tokcore_beam.run(tokenizer="bytes", input=folder / "input.jsonl", output=folder / name, eos_token=".", **options)
+        tokcore_beam.run(
+            tokenizer="bytes", input=folder / "input.jsonl", output=folder / name, eos_token=".", **options
+        )
 
 
 def kinds(length):

@@ -1,6 +1,5 @@
 """What an export holds."""
 
-import json
 import struct
 from collections import Counter
 from pathlib import Path

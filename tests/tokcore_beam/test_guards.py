@@ -156,7 +156,13 @@ def own_pipeline(change):
         blocks = (
             pipeline | ReadBlocks("a.jsonl", label_field="label") | "First" >> FilterByWords(min_words=2, max_words=9)
         )
-        _ = blocks | beam.Map(change) | FilterByWords(max_words=11, max_word_chars=50) | Tokenize("bytes") | WriteShards("out")
+        _ = (
+            blocks
+            | beam.Map(change)
+            | FilterByWords(max_words=11, max_word_chars=50)
+            | Tokenize("bytes")
+            | WriteShards("out")
+        )
 
 
 def test_a_pipelines_dataset_records_all_its_filters_and_is_sampled_rightly(cli):

@@ -66,7 +66,9 @@ def test_processes_write_what_one_thread_does_and_are_gone_afterwards(cli):
 
 def test_a_function_with_no_file_reaches_the_processes():
     launcher = os.getpid()
-    tokcore_beam.run(tokenizer="bytes", input="in", output="out", workers=2, steps=[lambda text: f"{os.getpid() == launcher} {text}"])
+    tokcore_beam.run(
+        tokenizer="bytes", input="in", output="out", workers=2, steps=[lambda text: f"{os.getpid() == launcher} {text}"]
+    )
     assert texts_in("out") == [f"False {text}" for seed in range(8) for text in sentences(12, seed)]
 
 

@@ -33,7 +33,8 @@ def test_a_small_input_gives_the_counts_and_size_of_a_run_and_nothing_is_written
     write("mine.py", "def shout(text):\n    print(text)\n    return 'river river' not in text\n")
     write_jsonl("in/a.jsonl", [{"text": text, "label": len(text) % 3} for text in sentences(3000)])
     write("in/b.jsonl.gz", gzip.compress(b'{"text": "one two \\ud800", "label": 1}\n{broken\n'))
-    job = "input = 'in'\noutput = 'out'\ntokenizer = 'bytes'\nmin_words = 3\nmax_length = 40\npad = true\nlabel_field = 'label'\n"
+    job = "input = 'in'\noutput = 'out'\ntokenizer = 'bytes'\nmin_words = 3\n"
+    job += "max_length = 40\npad = true\nlabel_field = 'label'\n"
     write("job.toml", job + "max_rejects = 1\nsplit = 'val=0.2'\nsteps = ['mine.py:shout', 'mask_pii']\n")
     before = files_in(".")
     found = cli("preview", "job.toml", "--json").json

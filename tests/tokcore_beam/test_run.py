@@ -118,7 +118,17 @@ def test_a_job_file_is_relative_to_itself_and_flags_override_it(cli):
     write("jobs/a.txt", "one\none two\none two three\n")
     write("jobs/job.toml", 'input = "a.txt"\noutput = "out"\nmin-words = 3\nmax_length = 5\npad = true\n')
     assert "--tokenizer is required" in cli("run", "jobs/job.toml", code=2).err
-    cli("run", "jobs/job.toml", "--tokenizer=bytes", "--min_words=2", "--no-pad", "--max-length", 9, "--runner", "DirectRunner")
+    cli(
+        "run",
+        "jobs/job.toml",
+        "--tokenizer=bytes",
+        "--min_words=2",
+        "--no-pad",
+        "--max-length",
+        9,
+        "--runner",
+        "DirectRunner",
+    )
     assert ids_in("jobs/out") == [[byte + 1 for byte in text] for text in (b"one two", b"one two t")]
 
 

@@ -4,9 +4,11 @@ import gzip
 import os
 from pathlib import Path
 
+import apache_beam as beam
 import pytest
 
 from tests.support import files_in, manifest_of, sentences, write, write_jsonl, write_lines
+from tokcore_beam import ReadBlocks, Tokenize, WriteShards
 
 OUT = ("--tokenizer", "bytes", "--output", "out")
 RUN = ("run", "--input", "in", *OUT)
@@ -65,3 +67,15 @@ def test_records_that_have_lost_their_text_are_a_loss(cli):
     cli(*RUN)
     write_jsonl("in/a.jsonl", [*sentences(5), *[{"text": None}] * 5])
     assert "by 50% of those written" in cli(*RUN, code=1).err
+
+
+def test_a_users_own_pipeline_is_guarded_too(cli, published):
+    def run(**options):
+        with beam.Pipeline(runner="FnApiRunner") as pipeline:
+            _ = pipeline | ReadBlocks("in") | Tokenize("bytes") | WriteShards("out", overwrite=True, **options)
+
+    os.remove("in/1.txt")
+    with pytest.raises(Exception, match="from 40 records to 30"):
+        run()
+    run(max_shrink="25%")
+    assert manifest_of("out")["counts"]["written"] == 30

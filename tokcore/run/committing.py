@@ -13,7 +13,7 @@ from tokcore.core.errors import InputError, TokcoreError, plural
 from tokcore.core.notes import Notes
 from tokcore.dataset import lease, pages
 from tokcore.dataset.inputs import joined_totals
-from tokcore.dataset.manifest import LISTS, Manifest
+from tokcore.dataset.manifest import LISTS, Manifest, find_manifest
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.dataset.paging import is_too_long, stays_unpaged
 from tokcore.dataset.publishing import publish, store_tokenizer
@@ -24,11 +24,13 @@ from tokcore.run.receipts import GATHERED, LOOSE, Receipt, by_key
 from tokcore.run.recipe import Recipe
 from tokcore.run.rejects import read_log, write_log
 from tokcore.run.sections import Section
+from tokcore.run.shrinking import Input, guard_for
 from tokcore.run.spelt_tokens import require_decision
 from tokcore.run.splits import require_likely_shares
 from tokcore.run.step_reads import fingerprint_with
 from tokcore.shards.entry import StoredFile
 from tokcore.shards.folder import Folder
+from tokcore.sources.options import ReadOptions
 from tokcore.steps.exclude import uses_of_lists
 
 Parts = Sequence[Part] | Sequence[SavedPart]
@@ -96,7 +98,9 @@ def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
     return msgspec.structs.replace(manifest, by_input=by_input)
 
 
-def commit_unplanned(folder: Folder, recipe: Recipe | None, receipts: list[Receipt], limit: RejectLimit) -> None:
+def commit_unplanned(
+    folder: Folder, recipe: Recipe | None, receipts: list[Receipt], limit: RejectLimit, max_shrink: str | None
+) -> None:
     """For a user's own pipeline, where the receipts are all that is known. Files are in the order of their paths."""
     if recipe is None:
         raise InputError(f"No record reached WriteShards, so nothing was published in {folder.root}.")
@@ -104,6 +108,9 @@ def commit_unplanned(folder: Folder, recipe: Recipe | None, receipts: list[Recei
     content = hashlib.sha256("".join(shard.path for each in ordered for shard in each.shards).encode())
     with lease.hold(folder) as run:
         manifest = assemble(folder, recipe, [Part(ordered)], limit, content.hexdigest(), "pipeline")
+        now = Input(manifest.inputs, manifest.recorded(ReadOptions))
+        shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_recipe=False)
+        shrink.require_within(manifest.counts.read, manifest.counts.written)
         publish(folder, manifest, run)
 
 

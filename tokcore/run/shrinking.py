@@ -1,7 +1,7 @@
 """Refuses a job that would lose much of the published dataset, as when a mounted folder comes up empty."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from tokcore import storage
 from tokcore.core.errors import DatasetError, InputError
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.manifest import Manifest
-from tokcore.run.options import DEFAULT_SHRINK, RunRequest, shrink_share
+from tokcore.run.options import DEFAULT_SHRINK, shrink_share
 from tokcore.run.receipts import receipts_of
 from tokcore.shards.folder import Folder
 from tokcore.sources.options import ReadOptions
@@ -44,36 +44,39 @@ class ShrinkGuard(NamedTuple):
         return before - now <= shrink_share(self.limit) * before
 
 
+class Input(NamedTuple):
+    files: Sequence[InputFile]
+    reading: ReadOptions
+    given: Sequence[str] = ()  # The paths as the user named them.
+
+
 def guard_for(
-    request: RunRequest, files: Sequence[InputFile], published: Manifest | None, same_recipe: bool
+    published: Manifest | None, now: Input, limit: str | None, overwrite: bool, same_recipe: bool
 ) -> ShrinkGuard:
     """Other options may write fewer records on purpose, and other input may have fewer."""
     if published is None:
         return ShrinkGuard()
-    sizes = {file.path: file.size for file in files}
+    sizes = {file.path: file.size for file in now.files}
     lost: list[str] = []
-    with contextlib.suppress(
-        DatasetError
-    ):  # The run repairs a damaged page of the manifest, and the counts still hold.
+    with contextlib.suppress(DatasetError):  # A run repairs a damaged page of the manifest. The counts still hold.
         lost += islice((file.path for file in published.inputs if sizes.get(file.path, -1) < file.size), _LOOK_UPS)
-    if request.overwrite and not request.max_shrink and not _reads_the_same(request, sizes, published, lost):
-        return ShrinkGuard()
-    hint = (
-        f"{lost[0]} is {'smaller than it was' if lost[0] in sizes else 'no longer among the input'}. " if lost else ""
+        if overwrite and not limit and not _reads_the_same(published, now, sizes.keys(), lost):
+            return ShrinkGuard()
+    hint = "".join(
+        f"{path} is {'smaller than it was' if path in sizes else 'no longer among the input'}. " for path in lost[:1]
     )
-    written = published.counts.written if same_recipe or request.max_shrink else 0
-    return ShrinkGuard(published.counts.read, written, request.max_shrink, hint)
+    return ShrinkGuard(published.counts.read, published.counts.written if same_recipe or limit else 0, limit, hint)
 
 
-def _reads_the_same(request: RunRequest, sizes: dict[str, int], published: Manifest, lost: list[str]) -> bool:
+def _reads_the_same(published: Manifest, now: Input, paths: Set[str], lost: list[str]) -> bool:
     """A shell expands a glob to the files that are left, so only a file that is there and left out shows a choice."""
-    if published.made_by != "run" or any(path not in sizes and storage.stat(path) for path in lost):
+    if published.export or any(path not in paths and storage.stat(path) for path in lost):
         return False
     before = published.recorded(ReadOptions)
-    if any(getattr(before, name) != getattr(request.reading, name) for name in _CUTS_RECORDS):
+    if any(getattr(before, name) != getattr(now.reading, name) for name in _CUTS_RECORDS):
         return False
-    given = set(map(storage.absolute, request.input))
-    return any(each.path in given for each in published.by_input) or len(lost) < min(len(published.inputs), _LOOK_UPS)
+    given = set(map(storage.absolute, now.given))
+    return any(each.path in given for each in published.by_input) or any(f.path in paths for f in published.inputs)
 
 
 def foresee(guard: ShrinkGuard, folder: Folder, published: Manifest, units: Sequence[Unit], reading: Reading) -> None:

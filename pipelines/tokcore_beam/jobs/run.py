@@ -18,7 +18,7 @@ from tokcore.run.earlier import units_by_etag
 from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.planning import RunPlan, require_rejects_within, require_same_recipe, survey, write_plan
 from tokcore.run.receipts import engines_in
-from tokcore.run.shrinking import foresee, guard_for
+from tokcore.run.shrinking import Input, foresee, guard_for
 from tokcore.run.tokenizing import BlockTokenizer
 from tokcore.run.tuning.settings import settle_tuning
 from tokcore.sources.finding import find_files
@@ -68,7 +68,8 @@ class RunJob(DatasetJob[RunResult]):
             require_same_recipe(self.folder, published, recipe, self.inputs.files)
         receipts = published.receipt_files if published else []
         same_recipe = bool(published and published.made_by == "run" and not recipe.differences(published))
-        shrink = guard_for(request, self.inputs.files, published, same_recipe)
+        now = Input(self.inputs.files, request.reading, request.input)
+        shrink = guard_for(published, now, request.max_shrink, request.overwrite, same_recipe)
         if self.dry_run and published:
             foresee(shrink, self.folder, published, self._units, chain.reading)
         by_etag = units_by_etag(self._units, published)

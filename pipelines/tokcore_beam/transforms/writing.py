@@ -20,7 +20,7 @@ from tokcore.dataset.lease import require_ours
 from tokcore.dataset.manifest import find_manifest
 from tokcore.encoders.options import EncodeOptions
 from tokcore.run.committing import commit_unplanned
-from tokcore.run.options import RejectLimit, WriteOptions
+from tokcore.run.options import RejectLimit, WriteOptions, shrink_share
 from tokcore.run.receipts import Receipt
 from tokcore.run.recipe import Recipe
 from tokcore.run.unit_writers import Destination, UnitWriters
@@ -39,12 +39,19 @@ class WriteShards(beam.PTransform):
     """
 
     def __init__(
-        self, output: str | os.PathLike[str], *, max_rejects: int | str = 0, overwrite: bool = False, **options: Any
+        self,
+        output: str | os.PathLike[str],
+        *,
+        max_rejects: int | str = 0,
+        overwrite: bool = False,
+        max_shrink: str | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
         self.folder = Folder(storage.absolute(output))
         self.options = build(WriteOptions, options)
-        self.limit = RejectLimit(max_rejects)
+        self.limit, self.max_shrink = RejectLimit(max_rejects), max_shrink
+        shrink_share(max_shrink)
         require_ours(self.folder)
         if find_manifest(self.folder) and not overwrite:
             raise DatasetError(f"{self.folder.root} already holds a dataset. Pass overwrite=True to replace it.")
@@ -54,7 +61,9 @@ class WriteShards(beam.PTransform):
             raise UsageError("WriteShards got strings, which have no ids. Put Tokenize before it.")
         write = _WriteWithRecipe(Destination(self.folder, self.options, uuid.uuid4().hex, self.limit))
         written = blocks | "Write" >> beam.ParDo(write)
-        return written | "Commit" >> Gather(partial(_commit, self.folder, self.limit), may_be_empty=True)
+        return written | "Commit" >> Gather(
+            partial(_commit, self.folder, self.limit, self.max_shrink), may_be_empty=True
+        )
 
 
 class WriteUnits(beam.DoFn):
@@ -115,11 +124,11 @@ def _mixed_error() -> UsageError:
     return UsageError("WriteShards got blocks from different Tokenize steps. Flatten first, then tokenize once.")
 
 
-def _commit(folder: Folder, limit: RejectLimit, elements: Iterable[bytes]) -> str:
+def _commit(folder: Folder, limit: RejectLimit, max_shrink: str | None, elements: Iterable[bytes]) -> str:
     written = [msgspec.json.decode(each, type=tuple[Recipe, Receipt]) for each in elements]
     shaping = EncodeOptions.__struct_fields__
     if len({(each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written}) > 1:
         raise _mixed_error()
     recipe = max((each for each, _ in written), key=lambda each: each.options["edited"], default=None)
-    commit_unplanned(folder, recipe, [receipt for _, receipt in written], limit)
+    commit_unplanned(folder, recipe, [receipt for _, receipt in written], limit, max_shrink)
     return folder.root
