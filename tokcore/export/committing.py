@@ -94,6 +94,6 @@ def _assemble(plan: ExportPlan) -> Manifest:
     outline = with_figures(outline, by_file.of if SOURCE in plan.shape.columns else lambda _: ())
     export = {"rows": rows, **(outline.export or {})}
     export["sources"] = [each | more for each, more in zip(export["sources"], source_figures(taken), strict=True)]
-    for selector in selectors_of(options):
+    for selector in selectors_of(options, plan.pieces):
         export |= selector.findings(plan) if selector.findings else {}
     return msgspec.structs.replace(outline, counts=counts, export=export, drop_lists=drop_lists(plan), shards=shards)

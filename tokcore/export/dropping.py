@@ -23,7 +23,7 @@ def verdicts_on(rows: np.ndarray, reason: str, evidence: pa.Array | None) -> pa.
 
 
 def save_verdicts(plan: ExportPlan, split: str, number: int, verdicts: Sequence[pa.RecordBatch]) -> None:
-    if selectors_of(plan.options):
+    if selectors_of(plan.options, plan.pieces):
         saved = pa.concat_batches(verdicts).sort_by("place").serialize().to_pybytes() if verdicts else b""
         plan.save(saved, "verdicts", split, number)
 
@@ -76,7 +76,7 @@ def _with_origins(plan: ExportPlan, span: Span, verdicts: pa.RecordBatch, rows: 
 
 
 def drop_lists(plan: ExportPlan) -> list[DropList]:
-    if not selectors_of(plan.options):
+    if not selectors_of(plan.options, plan.pieces):
         return []
     pieces = (plan.load_each(list[DropList], "lists", split, count) for split, count in plan.pieces.items())
     return [listed for split in pieces for piece in split for listed in piece]

@@ -32,7 +32,7 @@ _MOST_SHARDS = 100_000
 
 def prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> dict[str, bytes]:
     """The notes that selectors make for their stages, by reason."""
-    selectors = selectors_of(options)
+    selectors = selectors_of(options, {shard.split for each in sources for shard in each.manifest.shards})
     return {
         each.reason: msgspec.msgpack.encode(each.prepare(sources, options, shape)) for each in selectors if each.prepare
     }

@@ -23,7 +23,7 @@ def note_finished(plan: ExportPlan, stage: Stage) -> None:
 
 def progress_of(plan: ExportPlan, contents: FolderContents) -> Progress:
     """Up to the last finished stage whose files are all still there."""
-    names = [stage.name for stage in stages_of(plan.options) if stage.lasts]
+    names = [stage.name for stage in stages_of(plan) if stage.lasts]
     for count in range(len(names), 0, -1):
         if (note := plan.path(kind := f"finished-{names[count - 1]}")) in contents:
             sizes = {posixpath.join(HOME, name): size for name, size in plan.load(dict[str, int], kind).items()}

@@ -19,7 +19,7 @@ from tokcore.run.splits import TRAIN
 
 def save_survivors(plan: ExportPlan, reason: str, split: str, number: int) -> None:
     is_kept = np.ones(plan.sizes[split][number], bool)
-    for selector in takewhile(lambda each: each.reason != reason, selectors_of(plan.options)):
+    for selector in takewhile(lambda each: each.reason != reason, selectors_of(plan.options, plan.pieces)):
         is_kept &= selector.copies(plan, split, number) > 0
     plan.save(is_kept.tobytes(), f"before-{reason}", split, number)
 
@@ -30,7 +30,7 @@ def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int,
     copies, dropped = np.ones(len(piece), np.uint32), Counts()
     verdicts = []
     losses: dict[str, np.ndarray] = {}
-    for selector in selectors_of(plan.options):
+    for selector in selectors_of(plan.options, plan.pieces):
         wanted = selector.copies(plan, split, number).astype(np.uint32)
         is_dropped = (copies > 0) & (wanted == 0)
         copies *= wanted

@@ -89,7 +89,7 @@ class ExportJob(DatasetJob[ExportResult]):
         finished = progress_of(plan, contents)
         sweep_leftovers(folder, contents, finished.files)
         write_plan(plan, pieces, self.sources, wanted, self._notes)
-        stages = [stage for stage in stages_of(options) if stage.name not in finished.stages]
+        stages = [stage for stage in stages_of(plan) if stage.name not in finished.stages]
         self._resumed = finished.stages
         rounds = [
             Round(s.name, partial(s.tasks, plan), partial(_do, s, plan), partial(_finish, s, plan)) for s in stages

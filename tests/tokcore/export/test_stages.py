@@ -49,7 +49,7 @@ def export(source, output, limits=TINY, times=1, **given):
         pickled = pickle.dumps(plan)
         assert len(pickled) < 2000
         plan = pickle.loads(pickled)
-        for stage in stages_of(options):
+        for stage in stages_of(plan):
             for task in stage.tasks(plan)[::-1] * times:
                 stage.do(pickle.loads(pickled), *task, lambda tokens: None)
             most_files = max(most_files, len(storage.list_files(folder.at("_tokcore/work/export"))))

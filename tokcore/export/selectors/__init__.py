@@ -1,12 +1,12 @@
 """Selectors choose an export's documents. Each is a `Selector` in a module, and a line in the table here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pkgutil import resolve_name
 from typing import NamedTuple
 
 from tokcore.export.options import ExportOptions
 from tokcore.export.selectors import dedup, mixing, no_tokens, too_long
-from tokcore.export.selectors.selector import Selector
+from tokcore.export.selectors.selector import Selector, can_leak
 
 
 class Compiled(NamedTuple):
@@ -29,9 +29,11 @@ SELECTORS: list[Selector | Compiled] = [
 ]
 
 
-def selectors_of(options: ExportOptions) -> list[Selector]:
-    return [
+def selectors_of(options: ExportOptions, splits: Collection[str]) -> list[Selector]:
+    """`splits` are those that have documents."""
+    wanted = [
         resolve_name(f"{__name__}.{each.package}.selector:SELECTOR") if isinstance(each, Compiled) else each
         for each in SELECTORS
         if each.is_wanted(options)
     ]
+    return [each for each in wanted if can_leak(splits) or not each.needs_held_out]

@@ -1,60 +1,103 @@
-"""Finds equal documents. Only their SHA-256 digests and origins travel, each to the bucket of its digest."""
+"""Finds equal documents and prompts. Only their SHA-256 digests and origins travel, each to its digest's bucket."""
 
 import hashlib
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.columns import IDS, LABEL, LENGTH, column
-from tokcore.core.ragged import Ragged
-from tokcore.export.documents import NUMBER, names_of, origin_columns, read_piece, tokens_in
+from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED, column
+from tokcore.core.ragged import Ragged, runs_of
+from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_piece, tokens_in
 from tokcore.export.exchange import KEY, Exchange, by_key
-from tokcore.export.plan import ExportPlan, Task
+from tokcore.export.plan import ExportPlan, Piece, Task
+from tokcore.export.selectors.selector import can_leak, prepared
 from tokcore.export.stage import Stage, Tick
 from tokcore.run.splits import TRAIN
 
-_IDS_DIGEST, _REST, _PIECE, _IS_HELD_OUT = "_digest", "_rest", "_piece", "_is_held_out"
-_ORIGIN, _TWIN = "_origin", "_twin"
+HELD_OUT_REASON = "held_out"
+_DIGEST, _REST, _PIECE, _DATASET = "_digest", "_rest", "_piece", "_dataset"
+_ORIGIN, _TWIN, _KIND = "_origin", "_twin", "_kind"
 _ELSEWHERE = -1  # In place of a piece's number, for a held-out document among train's digests.
+_HELD_OUT_IDS, _HELD_OUT_PROMPT, _DUPLICATE = range(3)  # Of several kinds of repeat, the first is the evidence.
 
 
 def _held_out_tasks(plan: ExportPlan) -> list[Task]:
     return [task for task in plan.tasks() if task[0] != TRAIN]
 
 
-def _exchange(plan: ExportPlan, split: str) -> Exchange:
+def _exchange(plan: ExportPlan, name: str, split: str) -> Exchange:
     """The held-out pieces write into train's exchange too, and come first there."""
-    return Exchange(plan, "digests", split, len(_held_out_tasks(plan)) if split == TRAIN else 0)
+    return Exchange(plan, name, split, len(_held_out_tasks(plan)) if split == TRAIN else 0)
+
+
+def _split_by_prompt(plan: ExportPlan) -> list[int]:
+    return prepared(plan, HELD_OUT_REASON, list[int]) if can_leak(plan.pieces) else []
 
 
 def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    exchange = _exchange(plan, split)
-    rows = _digests(plan, split, number, number, tick)
-    exchange.write(exchange.more_writers + number, rows, partial(by_key, exchange.count))
+    def send(name: str, to: str, rows: Iterator[pa.RecordBatch]) -> None:
+        exchange = _exchange(plan, name, to)
+        writer = exchange.more_writers + number if to == split else _held_out_tasks(plan).index((split, number))
+        exchange.write(writer, rows, partial(by_key, exchange.count))
+
+    def quietly(_: int) -> None:
+        tick(0)
+
+    if split == TRAIN or plan.options.dedup:
+        send("digests", split, _digests(plan, split, number, number, tick))
     if split != TRAIN and TRAIN in plan.pieces:
-        exchange, rows = _exchange(plan, TRAIN), _digests(plan, split, number, _ELSEWHERE, lambda _: tick(0))
-        exchange.write(_held_out_tasks(plan).index((split, number)), rows, partial(by_key, exchange.count))
+        send("digests", TRAIN, _digests(plan, split, number, _ELSEWHERE, quietly if plan.options.dedup else tick))
+    if _split_by_prompt(plan):
+        send("prompts", TRAIN, _prompt_digests(plan, split, number, quietly))
+
+
+def _keyed(digests: pa.Array, documents: pa.RecordBatch, piece: int, origins: pa.Array | None) -> dict[str, Any]:
+    return {
+        KEY: np.frombuffer(digests.buffers()[1], "<u8")[::4],
+        _DIGEST: digests,
+        NUMBER: documents[NUMBER],
+        _PIECE: np.full(len(documents), piece, np.int16),
+        _ORIGIN: pa.nulls(len(documents), pa.string()) if origins is None else origins,
+    }
 
 
 def _digests(plan: ExportPlan, split: str, number: int, piece: int, tick: Tick) -> Iterator[pa.RecordBatch]:
     others = [*(name for name in plan.shape.columns if column(name).is_array), *[LABEL] * plan.shape.has_label]
-    own = plan.piece(split, number)
-    for documents in read_piece(own, plan.shape, [IDS, *others, *origin_columns(plan.shape)]):
+    others = others if plan.options.dedup else []
+    own, can_be_twins = plan.piece(split, number), plan.options.dedup or split != TRAIN
+    for documents in read_piece(own, plan.shape, [IDS, *others, *(origin_columns(plan.shape) if can_be_twins else ())]):
         of_ids = _sha256(_joined(documents[LENGTH].cast(pa.string()), documents[IDS]))
-        columns = {
-            KEY: np.frombuffer(of_ids.buffers()[1], "<u8")[::4],
-            _IDS_DIGEST: of_ids,
-            NUMBER: documents[NUMBER],
-            _PIECE: np.full(len(documents), piece, np.int16),
-            _ORIGIN: names_of(documents, own, split),
-        }
+        columns = _keyed(of_ids, documents, piece, names_of(documents, own, split) if can_be_twins else None)
         if others:
             columns[_REST] = _sha256(_joined(of_ids, *(_as_bytes(documents, name) for name in others)))
         yield pa.record_batch(columns)
         tick(tokens_in(documents))
+
+
+def _prompt_digests(plan: ExportPlan, split: str, number: int, tick: Tick) -> Iterator[pa.RecordBatch]:
+    """A prompt is what comes before the first trained token. A record that starts with one has none."""
+    own, is_held_out = plan.piece(split, number), split != TRAIN
+    for documents in read_piece(own, plan.shape, [IDS, TRAINED, *(origin_columns(plan.shape) if is_held_out else ())]):
+        lengths, datasets = documents[LENGTH].to_numpy(), _datasets_of(documents, own)
+        runs = runs_of(Ragged.from_arrow(documents[TRAINED]).head(lengths))
+        sizes = np.where(runs.lengths > 1, runs.values[runs.offsets[:-1]], 0)
+        digests = _sha256(ids_of(documents, plan.shape).head(sizes).to_bytes())
+        if is_held_out:
+            columns = _keyed(digests, documents, _ELSEWHERE, names_of(documents, own, split))
+            sizes *= np.isin(datasets, _split_by_prompt(plan))
+        else:
+            columns = _keyed(digests, documents, number, None)
+        yield pa.record_batch(columns | {_DATASET: datasets}).filter(sizes > 0)
+        tick(0)
+
+
+def _datasets_of(documents: pa.RecordBatch, piece: Piece) -> np.ndarray:
+    numbers, starts = zip(*((dataset, rows.start) for dataset, rows, _ in piece.by_dataset()), strict=True)
+    return np.array(numbers, np.int32)[np.searchsorted(starts, documents[NUMBER].to_numpy() - piece.first, "right") - 1]
 
 
 def _as_bytes(documents: pa.RecordBatch, name: str) -> pa.Array:
@@ -78,25 +121,58 @@ def _sha256(contents: pa.Array) -> pa.Array:
 
 
 def find_repeats(plan: ExportPlan, split: str, bucket: int, tick: Tick) -> None:
-    exchange = _exchange(plan, split)
-
     def repeats() -> Iterator[pa.RecordBatch]:
-        for batches in exchange.key_ranges(bucket):
-            seen, held_out = _Firsts(), _Firsts()
-            for rows in exchange.coalesced(batches):
-                is_elsewhere = rows[_PIECE].to_numpy() == _ELSEWHERE
-                held_out.add(rows[_IDS_DIGEST].filter(is_elsewhere), rows[_ORIGIN].filter(is_elsewhere))
-                rows = rows.filter(~is_elsewhere)
-                in_held_out = pc.index_in(rows[_IDS_DIGEST], held_out.digests)
-                is_held_out = in_held_out.is_valid().to_numpy(zero_copy_only=False)
-                is_repeat, in_seen = seen.add(rows[_REST if _REST in rows.schema.names else _IDS_DIGEST], rows[_ORIGIN])
-                found = is_held_out | is_repeat
-                twins = pc.coalesce(held_out.origins.take(in_held_out.filter(found)), seen.origins.take(in_seen[found]))
-                repeated = rows.select([NUMBER, _PIECE]).filter(found).append_column(_TWIN, twins)
-                yield repeated.append_column(_IS_HELD_OUT, pa.array(is_held_out[found]))
-                tick(0)
+        if split == TRAIN or plan.options.dedup:
+            yield from _repeated_ids(plan, _exchange(plan, "digests", split), bucket, tick)
+        if split == TRAIN and _split_by_prompt(plan):
+            yield from _repeated_prompts(_exchange(plan, "prompts", split), bucket, tick)
 
     Exchange(plan, "repeats", split).write(bucket, repeats(), lambda rows: rows[_PIECE].to_numpy())
+
+
+def _repeats(rows: pa.RecordBatch, twins: pa.Array, kind: int) -> pa.RecordBatch:
+    """Those of the rows that have a twin."""
+    found = rows.select([NUMBER, _PIECE]).append_column(_TWIN, twins).filter(twins.is_valid())
+    return found.append_column(_KIND, pa.array(np.full(len(found), kind, np.int8)))
+
+
+def _parted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+    """The held-out rows, and the split's own."""
+    is_elsewhere = rows[_PIECE].to_numpy() == _ELSEWHERE
+    return rows.filter(is_elsewhere), rows.filter(~is_elsewhere)
+
+
+def _repeated_ids(plan: ExportPlan, exchange: Exchange, bucket: int, tick: Tick) -> Iterator[pa.RecordBatch]:
+    for batches in exchange.key_ranges(bucket):
+        seen, held_out = _Firsts(), _Firsts()
+        for elsewhere, rows in map(_parted, exchange.coalesced(batches)):
+            held_out.add(elsewhere[_DIGEST], elsewhere[_ORIGIN])
+            yield _repeats(rows, held_out.origins.take(pc.index_in(rows[_DIGEST], held_out.digests)), _HELD_OUT_IDS)
+            if plan.options.dedup:
+                is_repeat, in_seen = seen.add(rows[_REST if _REST in rows.schema.names else _DIGEST], rows[_ORIGIN])
+                yield _repeats(rows.filter(is_repeat), seen.origins.take(in_seen[is_repeat]), _DUPLICATE)
+            tick(0)
+
+
+def _repeated_prompts(exchange: Exchange, bucket: int, tick: Tick) -> Iterator[pa.RecordBatch]:
+    """A prompt is not held out if its own source trains on it too.
+
+    Or else conversations that open with a greeting, and so have only a system prompt before it, would all go.
+    """
+    for batches, again in zip(exchange.key_ranges(bucket), exchange.key_ranges(bucket), strict=True):
+        held_out, owners, is_trained = _Firsts(), np.zeros(0, np.int32), np.zeros(0, bool)
+        for elsewhere, rows in map(_parted, exchange.coalesced(batches)):
+            is_repeat, _ = held_out.add(elsewhere[_DIGEST], elsewhere[_ORIGIN])
+            owners = np.append(owners, elsewhere[_DATASET].to_numpy()[~is_repeat])
+            is_trained = np.pad(is_trained, (0, len(owners) - len(is_trained)))
+            found = pc.index_in(rows[_DIGEST], held_out.digests)
+            places, datasets = found.drop_null().to_numpy(), rows[_DATASET].filter(found.is_valid()).to_numpy()
+            is_trained[places[owners[places] == datasets]] = True
+            tick(0)
+        digests, origins = held_out.digests.filter(~is_trained), held_out.origins.filter(~is_trained)
+        for _, rows in map(_parted, exchange.coalesced(again)):
+            yield _repeats(rows, origins.take(pc.index_in(rows[_DIGEST], digests)), _HELD_OUT_PROMPT)
+            tick(0)
 
 
 class _Firsts:
@@ -123,13 +199,14 @@ def all_but_repeats(plan: ExportPlan, split: str, number: int, *, of_held_out: b
     piece = plan.piece(split, number)
     wanted = np.ones(len(piece), bool)
     for rows in Exchange(plan, "repeats", split).read(number):
-        chosen = rows[_IS_HELD_OUT].to_numpy(zero_copy_only=False) == of_held_out
+        chosen = (rows[_KIND].to_numpy() != _DUPLICATE) == of_held_out
         wanted[rows[NUMBER].to_numpy()[chosen] - piece.first] = False
     return wanted
 
 
 def kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
     """Names the document that each of these rows of a piece repeats."""
-    repeats = pa.Table.from_batches(Exchange(plan, "repeats", split).read(number))
-    places = pc.index_in(pa.array(rows + plan.piece(split, number).first), repeats[NUMBER])
-    return pc.binary_join_element_wise("repeats", repeats[_TWIN].take(places).combine_chunks(), " ")
+    repeats = pa.concat_batches(list(Exchange(plan, "repeats", split).read(number))).sort_by(_KIND)
+    repeats = repeats.take(pc.index_in(pa.array(rows + plan.piece(split, number).first), repeats[NUMBER]))
+    verbs = pc.if_else(pc.equal(repeats[_KIND], _HELD_OUT_PROMPT), "has the prompt of", "repeats")
+    return pc.binary_join_element_wise(verbs, repeats[_TWIN], " ")

@@ -1,6 +1,6 @@
 """What a selector provides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Note
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.stage import Stage
+from tokcore.run.splits import TRAIN
 
 
 class Selector(NamedTuple):
@@ -31,6 +32,11 @@ class Selector(NamedTuple):
     findings: Callable[[ExportPlan], dict[str, Any]] | None = None  # For `export` in the manifest.
     sees_survivors: bool = False  # Whether its stages call `survivors`.
     samples: bool = False  # Whether it only draws a sample, so that its drops are no loss to warn of.
+    needs_held_out: bool = False  # Whether it is left out of an export that cannot leak.
+
+
+def can_leak(splits: Collection[str]) -> bool:
+    return TRAIN in splits and len(splits) > 1
 
 
 def survivors(plan: ExportPlan, reason: str, split: str, number: int) -> np.ndarray:
