@@ -206,6 +206,12 @@ def test_the_short_questions_of_a_file_that_is_one_record_are_found(cli):
     assert dropped_of(cli, [{"examples": examples}], texts) == [0]
 
 
+def test_an_answer_may_be_a_number_or_a_key(cli):
+    items = [{"q": "What is 17 times 23?", "a": 391}, {"q": "Can owls swim?", "a": {"Only badly": 1, "Very well": 0}}]
+    texts = ["What is 17 times 23? 391.", "Can owls swim? Only badly.", "What is 17 times 23? Guess."]
+    assert dropped_of(cli, items, [f"{PAGES[0]} {each} {PAGES[1]}" for each in texts]) == [0, 1]
+
+
 def test_a_question_with_a_row_for_each_answer_is_not_shared(cli):
     items = [{"q": ITEMS[0] + "?", "a": page} for page in PAGES[:16]]
     assert dropped_of(cli, items, [f"{PAGES[20]} {ITEMS[0]}", PAGES[21]]) == [0]

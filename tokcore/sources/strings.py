@@ -55,8 +55,14 @@ def _none_of(file: InputFile, wanted: Sequence[str], flag: str, names: Sequence[
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """An answer can also be a whole number, or a key with its score, as in {"the barn owl": 0}."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
+    elif type(value) is int:
+        yield str(value)
+    elif isinstance(value, list):
+        for each in value:
             yield from _strings(each)
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            yield from _strings(key if isinstance(each, int | float) and " " in str(key) else each)
