@@ -126,7 +126,7 @@ def test_a_large_dataset_of_version_1_stays_so_until_it_changes_and_a_small_one_
     cli(*RUN)
     assert files_in("plain") == files_in("out")
     for output in ("out", "small"):
-        cli("run", "--input", "more", "--output", output, *OPTIONS)
+        cli("run", "--input", "more", "--output", output, "--max-shrink", "100%", *OPTIONS)
     assert manifest_of("out")["format_version"] == 1
     assert files_in("out") == files_in("small")
 

@@ -22,7 +22,7 @@ from tokcore.sources.options import ReadOptions
 from tokcore.sources.reading import Reading
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
-from tokcore.steps.words import Words
+from tokcore.steps.words import SpacedWords, Words
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Chain:
             first.append(JoinInput())
         if self.writing.split:
             first.append(DrawSplits(self.writing))
-        return [*first, *self.listed, Words(self.filtering)]
+        return [*first, *self.listed, (SpacedWords if self.tokenizer.width > 1 else Words)(self.filtering)]
 
     @property
     def reading(self) -> Reading:

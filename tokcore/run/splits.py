@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,9 +31,6 @@ class DrawSplits(Step):
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
         return lambda block: with_draws(block, self._options)
-
-    def settings(self) -> dict[str, Any]:
-        return {}
 
 
 def with_draws(block: Block, options: WriteOptions) -> Block:

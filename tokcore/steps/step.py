@@ -41,9 +41,9 @@ class Step(abc.ABC):
     def set_up(self, files: Mapping[str, str]) -> Apply:
         """Called once in each process, with a local path for each file. Several threads call the result at once."""
 
-    @abc.abstractmethod
     def settings(self) -> dict[str, Any]:
         """Its options, but for the files, as JSON would hold them."""
+        return {}
 
     def fingerprint(self) -> str:
         """It must change whenever the same options could give another result."""

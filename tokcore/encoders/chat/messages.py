@@ -176,7 +176,7 @@ def _is_learnt(message: Message, where: str) -> bool:
         return True
     spelt = {key: str(weight).strip().lower().removesuffix(".0") for key, weight in weights.items()}
     for key, weight in spelt.items():
-        if weight not in ("0", "false", "1", "true", ""):
+        if weight not in ("0", "false", "1", "true", "", "nan"):
             raise malformed(
                 f"{where} has the {key} {quoted(weights[key])}, but a token is trained or not. Give 0 or 1."
             )

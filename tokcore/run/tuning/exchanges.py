@@ -55,9 +55,6 @@ class JoinMessages(Step):
     def set_up(self, files: Mapping[str, str]) -> Apply:
         return self._with_texts
 
-    def settings(self) -> dict[str, Any]:
-        return {}
-
     def _with_texts(self, block: Block) -> Block:
         records = block.records
         if TEXT in records.schema.names:  # --text-template has made the prompts.
@@ -81,9 +78,6 @@ class JoinInput(Step):
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
         return self._joined
-
-    def settings(self) -> dict[str, Any]:
-        return {}
 
     def _joined(self, block: Block) -> Block:
         records = block.records
