@@ -20,6 +20,8 @@ def test_the_wheel_is_pure_python_and_works_outside_the_checkout(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", where], text=True, **how).count(str(site)) == 2
     write(tmp_path / "a.txt", "from the wheel")
     subprocess.run(
-        [sys.executable, site / "bin/tokcore", "run", "--input", "a.txt", "--output", "out"], check=True, **how
+        [sys.executable, site / "bin/tokcore", "run", "--input", "a.txt", "--tokenizer", "bytes", "--output", "out"],
+        check=True,
+        **how,
     )
     assert texts_in(tmp_path / "out") == ["from the wheel"]

@@ -14,13 +14,18 @@ pytestmark = pytest.mark.slow
 
 RUN = ("run", "--input", "in", "--output", "out", "--json", "--workers", 3)
 STEPS = """
-import os, signal, time
+import functools, os, signal, time
 from pathlib import Path
+
+@functools.cache
+def sign_in():
+    with open("met", "a") as met:
+        print(f"{os.getpid():9}", file=met)
 
 def meet(text, others=1):
     '''Waits until so many other processes have come here too.'''
-    Path(f"{os.getpid()}.pid").touch()
-    while len(list(Path().glob("*.pid"))) <= others:
+    sign_in()
+    while os.path.getsize("met") <= 10 * others:  # What a step reads would enter the receipts.
         time.sleep(0.01)
     return True
 
@@ -50,7 +55,7 @@ def eight_files_that_are_worth_processes(tmp_path, small_units, monkeypatch):
 
 
 def workers_that_met():
-    return {int(path.stem) for path in Path().glob("*.pid")} - {os.getpid()}
+    return set(map(int, Path("met").read_text().split())) - {os.getpid()}
 
 
 def test_processes_write_what_one_thread_does_and_are_gone_afterwards(cli):

@@ -337,7 +337,9 @@ def test_sigterm_ends_a_slow_step_and_frees_the_folder(seconds):
     write("slow.py", f"import time\ndef wait(text):\n    print('begun', flush=True)\n    time.sleep({seconds})")
     write("in/a.txt", "x\n" * 100_000)
     with subprocess.Popen(
-        [*TOKCORE, *RUN, "--step", "slow.py:wait"], stderr=subprocess.PIPE, stdout=subprocess.DEVNULL
+        [*TOKCORE, *RUN, "--tokenizer", "bytes", "--step", "slow.py:wait"],
+        stderr=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
     ) as run:
         assert run.stderr.readline() == b"begun\n"
         run.send_signal(signal.SIGTERM)

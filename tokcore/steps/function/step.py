@@ -23,7 +23,7 @@ from tokcore.steps.context import checkpoint
 from tokcore.steps.function.arguments import fit_arguments
 from tokcore.steps.function.code import Code, blamed
 from tokcore.steps.function.named_files import named_files
-from tokcore.steps.function.watching import MOST_READS, Watcher, short_name, state_of
+from tokcore.steps.function.watching import MOST_READS, Watcher, as_written, short_name, state_of
 from tokcore.steps.options import StepCall
 from tokcore.steps.step import Apply, Step, place_of
 
@@ -70,7 +70,9 @@ class FunctionStep(Step):
         def watched(block: Block) -> Block:
             with watcher.watching():
                 block = apply(function, block) if block.records else block
-            return block.noting(Notes(reads=(*self.named, *watcher.reads())))
+            reads = watcher.reads()
+            named = (read for read in self.named if as_written(self.key, read.name) not in reads)
+            return block.noting(Notes(reads=(*named, *reads)))
 
         return watched
 
