@@ -29,7 +29,7 @@ def corpus(tmp_path_factory):
     """Files that are just large enough to be a unit each."""
     root = tmp_path_factory.mktemp("corpus")
     for seed in range(UNITS):
-        write_jsonl(root / f"text/{seed}.jsonl", sentences(4500, seed))
+        write_jsonl(root / f"text/{seed}.jsonl", sentences(4900, seed))
     options = ["--eos", "--min-words", 5, "--split", "val=0.1"]
     done = spawn("run", "--input", root / "text", "--output", root / "local", "--tokenizer", GPT2, "--json", *options)
     assert json.loads(done.stdout)["units"]["processed"] == UNITS
