@@ -2,11 +2,11 @@
 
 import itertools
 
-from tokcore.encoders.chat.encoder import ChatEncoder
-from tokcore.encoders.chat.messages import read_conversation
-from tokcore.encoders.chat.spec import ChatSpec
+from tokcore.chat.encoder import ChatEncoder
+from tokcore.chat.messages import read_conversation
+from tokcore.chat.settings import ChatSpec
+from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.encoders.options import EncodeOptions
-from tokcore.encoders.resolving import resolve_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (

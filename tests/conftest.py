@@ -56,7 +56,7 @@ def cli(tmp_path, monkeypatch, capsys):
     """Calls the command line in this process, from an empty folder, and requires the exit `code`, if not None."""
     monkeypatch.chdir(tmp_path)
     # Or a slow machine would add lines of progress to what a test reads.
-    monkeypatch.setattr("tokcore_beam.cli.progress._FIRST_LINE_SECONDS", 3600)
+    monkeypatch.setattr("tokcore_beam.cli.terminal._FIRST_LINE_SECONDS", 3600)
 
     def call(*arguments, code=0):
         capsys.readouterr()
@@ -71,5 +71,5 @@ def cli(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def small_units(monkeypatch):
     """Shrinks units, blocks and groups, so that a few kilobytes take every path that gigabytes do."""
-    monkeypatch.setattr("tokcore.sources.reading.UNIT_SIZES", UnitSizes(4000, 4000, small_file=1))
-    monkeypatch.setattr("tokcore.sources.reading.read_unit.__defaults__", (700,))
+    monkeypatch.setattr("tokcore.sources.reader.UNIT_SIZES", UnitSizes(4000, 4000, small_file=1))
+    monkeypatch.setattr("tokcore.sources.reader.read_unit.__defaults__", (700,))

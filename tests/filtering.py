@@ -5,9 +5,9 @@ from functools import cache
 import pyarrow as pa
 
 from tokcore.core.blocks import block_of_strings
-from tokcore.steps.loading import load_steps
+from tokcore.steps.execution import RunnableStep
+from tokcore.steps.loader import load_steps
 from tokcore.steps.options import read_step
-from tokcore.steps.running import RunnableStep
 
 # Each of datatrove's reasons, and the rule that tokcore names for it.
 RULES = {

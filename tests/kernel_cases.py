@@ -8,7 +8,7 @@ import sys
 import pyarrow as pa
 
 from tests.support import BERT, GPT2, model
-from tokcore.encoders.bpe_files import BYTE_CHARS, added_token
+from tokcore.encoders.files import BYTE_CHARS, added_token
 from tokcore.encoders.hf.reference import Reference
 
 T5, XLMR, PYTHIA = "google-t5/t5-small", "FacebookAI/xlm-roberta-base", "EleutherAI/pythia-70m"

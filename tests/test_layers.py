@@ -17,9 +17,10 @@ LAYERS = [
     "tokcore_beam.api",
     "tokcore_beam.jobs",
     "tokcore_beam.transforms tokcore_beam.runners",
-    "tokcore_beam.logs tokcore_beam.process",
+    "tokcore_beam.process",
     "tokcore.tools tokcore.export",
     "tokcore.run",
+    "tokcore.chat",
     "tokcore.steps tokcore.dataset tokcore.sources",
     "tokcore.encoders tokcore.shards",
     "tokcore.storage",
@@ -85,7 +86,7 @@ def test_the_library_works_without_beam():
 
 
 def test_no_code_outside_a_formats_module_compares_with_its_name():
-    homes = {name: home.partition(":")[0].removesuffix(".format") for name, home in formats.FORMATS.items()}
+    homes = {name: home.partition(":")[0] for name, home in formats.FORMATS.items()}
     homes |= {name: home.partition(":")[0] for name, home in shards.FORMATS.items() if name not in homes}
     found = [
         (module, test.lineno)

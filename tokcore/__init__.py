@@ -7,12 +7,12 @@ from tokcore.core.errors import TokcoreError
 
 if TYPE_CHECKING:
     from tokcore.core.blocks import Block
-    from tokcore.dataset.collator import Collator
+    from tokcore.dataset.batches import Collator
     from tokcore.dataset.reader import Dataset, open_dataset
     from tokcore.encoders.encoder import Encoder
-    from tokcore.encoders.loading import load_tokenizer
-    from tokcore.tools.tokenizer_dataset import TokenizerDataset
-    from tokcore.tools.verify.api import VerifyResult, verify
+    from tokcore.encoders.loader import load_tokenizer
+    from tokcore.tools.fate import TokenizerDataset
+    from tokcore.tools.verify import VerifyResult, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,14 +31,14 @@ __all__ = [
 # Imported on first use, so that `tokcore --help` does not wait for Arrow.
 _HOMES = {
     "Block": "tokcore.core.blocks",
-    "verify": "tokcore.tools.verify.api",
-    "VerifyResult": "tokcore.tools.verify.api",
-    "Collator": "tokcore.dataset.collator",
+    "verify": "tokcore.tools.verify",
+    "VerifyResult": "tokcore.tools.verify",
+    "Collator": "tokcore.dataset.batches",
     "Dataset": "tokcore.dataset.reader",
     "open_dataset": "tokcore.dataset.reader",
     "Encoder": "tokcore.encoders.encoder",
-    "load_tokenizer": "tokcore.encoders.loading",
-    "TokenizerDataset": "tokcore.tools.tokenizer_dataset",
+    "load_tokenizer": "tokcore.encoders.loader",
+    "TokenizerDataset": "tokcore.tools.fate",
 }
 
 

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokcore_beam.api import export, run
     from tokcore_beam.jobs.results import ExportResult, RunResult
-    from tokcore_beam.transforms.reading import ReadBlocks
-    from tokcore_beam.transforms.steps import FilterByWords
-    from tokcore_beam.transforms.tokenizing import Tokenize
+    from tokcore_beam.transforms.blocks import FilterByWords, ReadBlocks, Tokenize
     from tokcore_beam.transforms.writing import WriteShards
 
 __all__ = ["ExportResult", "FilterByWords", "ReadBlocks", "RunResult", "Tokenize", "WriteShards", "export", "run"]
@@ -23,9 +21,9 @@ _HOMES = {
     "export": "api",
     "RunResult": "jobs.results",
     "ExportResult": "jobs.results",
-    "FilterByWords": "transforms.steps",
-    "ReadBlocks": "transforms.reading",
-    "Tokenize": "transforms.tokenizing",
+    "FilterByWords": "transforms.blocks",
+    "ReadBlocks": "transforms.blocks",
+    "Tokenize": "transforms.blocks",
     "WriteShards": "transforms.writing",
 }
 

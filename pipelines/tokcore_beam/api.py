@@ -8,7 +8,7 @@ from tokcore.core.errors import as_tokcore_errors
 from tokcore.core.options import Options
 from tokcore.export.options import ExportRequest
 from tokcore.run.options import RunRequest
-from tokcore_beam import logs, process
+from tokcore_beam import process
 from tokcore_beam.jobs.call import Call, make_call
 from tokcore_beam.jobs.export import ExportJob
 from tokcore_beam.jobs.lifecycle import Job, Result, carry_out
@@ -47,12 +47,12 @@ def export(job_file: str | os.PathLike[str] | None = None, /, **options: Any) ->
 def perform(job: Job[Result], call: Call, progress: Progress = no_progress) -> Result:
     # Beam and pyarrow import pandas if they can, which adds a quarter to a short run. Only a user's step could need it.
     unused = () if job.runs_users_code else ("pandas",)
-    with logs.left_unconfigured(), process.not_importing(*unused), as_tokcore_errors():
+    with process.left_unconfigured(), process.not_importing(*unused), as_tokcore_errors():
         return carry_out(job, choose_runner(call.running, call.beam_arguments, progress))
 
 
 def _call(request: type[Options], job_file: str | os.PathLike[str] | None, options: dict[str, Any]) -> Call:
-    with logs.left_unconfigured():  # Checking one of Beam's rarer options imports Beam.
+    with process.left_unconfigured():  # Checking one of Beam's rarer options imports Beam.
         return make_call(request, None if job_file is None else os.fspath(job_file), options, {})
 
 

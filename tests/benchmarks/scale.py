@@ -36,7 +36,7 @@ def recipe():
 
 def made_up_files(count):
     """What `find_files` would give, by way of the same code."""
-    from tokcore.sources.finding import find_files
+    from tokcore.sources.files import find_files
 
     def listing(root):
         SimulatedStore.requests["list"] += count // PAGE + 1
@@ -50,22 +50,22 @@ def made_up_files(count):
 def plan(options, more=0):
     from tokcore.dataset import lease
     from tokcore.dataset.manifest import find_manifest
-    from tokcore.run import planning
-    from tokcore.run.shrinking import ShrinkGuard
-    from tokcore.sources.reading import plan_units
+    from tokcore.run.plan import survey, write_plan
+    from tokcore.run.shrinkage import ShrinkGuard
+    from tokcore.sources.reader import plan_units
 
     files = made_up_files(options.files + more)
     with lease.hold(OUTPUT) as run:
         published = find_manifest(OUTPUT)
-        found = planning.survey(OUTPUT, plan_units(files), recipe(), published.receipt_files if published else [])
+        found = survey(OUTPUT, plan_units(files), recipe(), published.receipt_files if published else [])
         folder = OUTPUT if published or options.staged else OUTPUT.for_first_run()
-        made = planning.write_plan(folder, run, recipe(), found, 0, ShrinkGuard(), [(CORPUS, len(files))])
+        made = write_plan(folder, run, recipe(), found, 0, ShrinkGuard(), [(CORPUS, len(files))])
     (options.home / "plan").write_bytes(msgspec.json.encode(made))
     return f"{len(found.pending):,} units to do, {found.reused:,} reused; {SimulatedStore.requests.total():,} requests"
 
 
 def saved_plan(options):
-    from tokcore.run.planning import RunPlan
+    from tokcore.run.plan import RunPlan
 
     return msgspec.json.decode((options.home / "plan").read_bytes(), type=RunPlan)
 
@@ -87,10 +87,10 @@ def real_shard(options):
 def work(options):
     """Stands in for the workers. Only the dataset's last shard gets any content."""
     from tokcore.core.counts import Counts
-    from tokcore.run.planning import pending_units
+    from tokcore.run.plan import pending_units
     from tokcore.run.receipts import Receipt, loose_path
-    from tokcore.shards.entry import Shard, StoredFile
-    from tokcore.shards.series import shard_stem
+    from tokcore.shards.folder import Shard, StoredFile
+    from tokcore.shards.format import shard_stem
 
     made, contents = saved_plan(options), real_shard(options)
     last = f"part-{options.files - 1:07d}.jsonl"
@@ -135,7 +135,7 @@ def commit(options):
     """The stages of `jobs/run_graph.py` and `transforms/publishing.py`."""
     from tokcore.dataset import lease
     from tokcore.run import committing
-    from tokcore.run.planning import sections_of
+    from tokcore.run.plan import sections_of
 
     workers = Workers(options.workers)
     with lease.hold(OUTPUT) as run:

@@ -167,13 +167,13 @@ def test_ctrl_c_cancels_the_job(cli, api, gcs, small_job, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tokcore_beam.runners.following.Meter.read", interrupt)
+    monkeypatch.setattr("tokcore_beam.runners.service.ProgressCounter.read", interrupt)
     assert "Cancelled Dataflow job tokcore-out-" in cli(*small_job, code=130).err
     assert api.state == "CANCELLED" and "_tokcore/lease.json" not in gcs.files("out")
 
 
 def test_a_job_out_of_sight_keeps_the_folder(cli, gcs, small_job, monkeypatch):
-    monkeypatch.setattr("tokcore_beam.runners.following._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("tokcore_beam.runners.service._PATIENCE_SECONDS", 0)
     monkeypatch.setattr("tokcore_beam.runners.dataflow._DataflowJob.ending", lambda job: 1 / 0)
     assert f"gcloud dataflow jobs cancel {dataflow_api.JOB_ID}" in cli(*small_job, code=1).err
     assert "_tokcore/lease.json" in gcs.files("out")

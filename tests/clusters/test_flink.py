@@ -167,7 +167,7 @@ def test_a_step_a_template_and_a_kernel_give_a_local_runs_bytes(flink, chats, ou
 def shared_commit(flink, monkeypatch):
     """Flags for a job in this process, whose commit has the stages that a large one would."""
     flink.resize(1)
-    monkeypatch.setattr("tokcore.dataset.shared_commit.WORTH_SHARING", 0)
+    monkeypatch.setattr("tokcore.dataset.commit.WORTH_SHARING", 0)
     on_flink = ["--runner", "FlinkRunner", "--flink_master", "localhost:8081", "--flink_job_server_jar", JAR]
     return [*on_flink, *flink.threaded_pool(), "--workers", 2]
 

@@ -17,8 +17,8 @@ import pytest
 from tests.model_folders import TEXTS, byte_bpe, configure, observed, pieces, token, word_end_bpe, word_pieces
 from tests.support import model, write, write_lines
 from tokcore import TokcoreError, load_tokenizer
-from tokcore.encoders.model_config import chat_settings
-from tokcore.encoders.model_config.choosing import CLASSES, model_types
+from tokcore.chat.settings import chat_settings
+from tokcore.encoders.model_config.classes import CLASSES, model_types
 
 transformers = pytest.importorskip("transformers")
 

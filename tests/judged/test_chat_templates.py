@@ -8,7 +8,7 @@ import pytest
 
 from tests.chats import CONVERSATIONS, encode_one, tools_for
 from tests.judged.trl_templates import NAMES, SOURCES, encoder_for, judge_for, twin_of, write_tokenizer
-from tokcore.encoders.chat.refusals import Refused
+from tokcore.chat.conversation import Refused
 
 # Made for images. They fail at a string or write nothing for it, so tokcore gives them text parts.
 NEED_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}

@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 from tests.chat_tokenizers import KINDS, write_tokenizers
 from tests.chats import PLAIN, SMOL, answer, chat_encoder, encode_one, rows_of, user
 from tests.support import model
-from tokcore.encoders.chat.completions import encode_completions
+from tokcore.chat.encoder import encode_completions
 from tokcore.encoders.encoder import FramedEncoder
+from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.encoders.options import EncodeOptions
-from tokcore.encoders.resolving import resolve_tokenizer
 
 T5 = "google-t5/t5-small"
 # A header, and an answer with its end. They meet at a line's end, after a space, before one, and at a special token.

@@ -11,7 +11,7 @@ from tests.filtering import step, verdicts
 from tests.pages import PLAIN
 from tests.support import AS_CLUSTER, spawn, texts_in, write, write_jsonl, write_lines
 from tokcore.core.errors import UsageError
-from tokcore.steps.fasttext_file import labels_in
+from tokcore.steps.fasttext import labels_in
 
 RUN = ("run", "--input", "in.jsonl", "--output", "out")
 WORDS = {"good": PLAIN, "spam": ["buy", "cheap", "now", "free", "win"], "größe": ["der", "Fluss", "läuft", "über"]}

@@ -13,8 +13,8 @@ import pytest
 from tests.chats import rows_of
 from tests.judged.test_chat_templates import NEED_PARTS, stretches, with_parts
 from tests.judged.trl_templates import SOURCES, encoder_for, judge_for, write_tokenizer
-from tokcore.encoders.chat.messages import read_conversation
-from tokcore.encoders.chat.refusals import Refused
+from tokcore.chat.conversation import Refused
+from tokcore.chat.messages import read_conversation
 
 CONVERSATIONS_A_TEMPLATE = 25
 ODD_ROLES = {"user": ["Human", "human"], "assistant": ["Assistant", "gpt", "model", "bot"], "tool": ["tool_response"]}

@@ -8,8 +8,7 @@ from tests.support import imports_beam, sentences, texts_in, write, write_lines
 from tokcore.core.errors import UsageError
 from tokcore_beam.cli import export, preview, run
 from tokcore_beam.cli.flags import parse
-from tokcore_beam.runners.beam_flags import COMMON
-from tokcore_beam.runners.beam_private import beam_flags, beam_switches
+from tokcore_beam.runners.beam_private import COMMON, beam_flags, beam_switches
 
 
 def test_help_does_not_import_beam():

@@ -1,7 +1,11 @@
 """The ledger: read = written + dropped + rejected."""
 
-from collections.abc import Mapping
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from itertools import zip_longest
+from typing import Literal
 
 import msgspec
 from msgspec import field
@@ -111,3 +115,107 @@ def reject(line: int, reason: str, detail: str, record: bytes | memoryview | str
     excerpt = head if isinstance(head, str) else bytes(head).decode(errors="backslashreplace")
     plain, discreet = with_citations(detail), without_citations(detail)
     return Reject(line, reason, plain, excerpt, discreet=None if plain == discreet else discreet)
+
+
+# Which engine encoded how much text. Engines that share a tokenizer give equal ids, so no dataset records this.
+
+
+class EngineUse(msgspec.Struct, frozen=True):
+    name: str
+    bytes: int
+    why_slow: str | None = None  # Why no faster engine ran.
+
+
+_job_bytes: ContextVar[int] = ContextVar("job_bytes", default=0)
+_uses: ContextVar[list[EngineUse] | None] = ContextVar("uses", default=None)
+
+
+@contextlib.contextmanager
+def in_job(size: int) -> Iterator[list[EngineUse]]:
+    """Engines that are called inside this learn the size of the job's input, and add what they did to the list."""
+    uses: list[EngineUse] = []
+    outer_size, outer_uses = _job_bytes.set(size), _uses.set(uses)
+    try:
+        yield uses
+    finally:
+        _job_bytes.reset(outer_size)
+        _uses.reset(outer_uses)
+
+
+def job_bytes() -> int:
+    return _job_bytes.get()
+
+
+def record_use(name: str, size: int, why_slow: str | None = None) -> None:
+    if size and (uses := _uses.get()) is not None:
+        uses.append(EngineUse(name, size, why_slow))
+
+
+def summed(uses: Iterable[EngineUse]) -> list[EngineUse]:
+    """The engine that did the most comes first."""
+    totals = Counter[tuple[str, str | None]]()
+    for use in uses:
+        totals[use.name, use.why_slow] += use.bytes
+    return [EngineUse(name, size, why_slow) for (name, why_slow), size in totals.most_common()]
+
+
+# What steps report beside their counts. It rides on blocks, and ends in each unit's receipt.
+
+
+class Read(msgspec.Struct, frozen=True, order=True, array_like=True):
+    """Something outside its arguments that a user's step depends on. `steps/function/watcher.py` has the kinds."""
+
+    step: str
+    kind: Literal["watched", "named", "file", "glob", "variable", "wrote", "unknown"]
+    name: str = ""
+    state: str = ""  # A hash, or empty if there is no such thing.
+
+
+class NearMiss(msgspec.Struct, frozen=True, order=True):
+    """A record whose id is nearly one in a list."""
+
+    listed_at: int  # The line in the list.
+    list_name: str
+    file: str
+    line: int
+
+
+class ListMatches(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Which ids of a list were found. It holds their lines in the list, and never the ids."""
+
+    field: str
+    sha256: str
+    listed: int
+    lines: tuple[int, ...] = ()
+    near: tuple[NearMiss, ...] = ()
+
+
+class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
+    reads: tuple[Read, ...] = ()
+    matches: tuple[ListMatches, ...] = ()
+
+    @classmethod
+    def joined(cls, notes: Iterable["Notes"]) -> "Notes":
+        """Sorted and without repeats, so that it does not show how the records were cut into blocks."""
+        reads, by_list = set[Read](), dict[tuple[str, str, int], list[ListMatches]]()
+        for each in notes:
+            reads.update(each.reads)
+            for found in each.matches:
+                by_list.setdefault((found.field, found.sha256, found.listed), []).append(found)
+        matches = []
+        for key, parts in sorted(by_list.items()):
+            lines = {line for part in parts for line in part.lines}
+            misses = sorted((miss for part in parts for miss in part.near), reverse=True)
+            first = {miss.listed_at: miss for miss in misses if miss.listed_at not in lines}
+            matches.append(ListMatches(*key, tuple(sorted(lines)), tuple(sorted(first.values()))))
+        # msgspec leaves a default out of JSON only if it is that very object.
+        return cls(tuple(sorted(reads)), tuple(matches)) if reads or matches else NO_NOTES
+
+    def after_lines(self, lines: int) -> "Notes":
+        """With true line numbers, given how many lines come before the unit."""
+        change = msgspec.structs.replace
+        matches = (change(m, near=tuple(change(n, line=n.line + lines) for n in m.near)) for m in self.matches)
+        return change(self, matches=tuple(matches))
+
+
+NO_NOTES = Notes()

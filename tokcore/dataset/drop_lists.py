@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokcore import storage
-from tokcore.core.trail import EITHER
-from tokcore.shards.entry import StoredFile
-from tokcore.shards.folder import PRIVATE, Folder, own_path
+from tokcore.core.blocks import EITHER
+from tokcore.shards.folder import PRIVATE, Folder, StoredFile, own_path
 
 SCHEMA = pa.schema(
     {

@@ -1,19 +1,24 @@
 """What an output folder holds, from one listing, in little enough memory for ten million files."""
 
 from array import array
-from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokcore import storage
-from tokcore.shards.entry import StoredFile
-from tokcore.shards.folder import staged
+from tokcore.dataset import pages
+from tokcore.dataset.manifest import LISTS, Manifest
+from tokcore.dataset.pages import Page, Paged
+from tokcore.shards.folder import PRIVATE, STAGED, Folder, StoredFile, staged
 
 Listing = Iterable[tuple[str, storage.Stat]]
 
 
-class Hashes:
+class HashedSet:
     """A set that keeps only a 64-bit hash of each member, in a tenth of a real one's memory."""
 
     def __init__(self, members: Iterable[Hashable]) -> None:
@@ -40,7 +45,7 @@ class Inventory:
                     self.paths.append(path)
                 yield path, found.size
 
-        self._files = Hashes(sized())
+        self._files = HashedSet(sized())
         self.count = len(self._files)
 
     def is_in_place(self, file: StoredFile) -> bool:
@@ -52,3 +57,95 @@ class Inventory:
     def has(self, file: StoredFile) -> bool:
         """Whether the file is whole, in its place or waiting for the commit."""
         return self.is_in_place(file) or self.is_waiting(file)
+
+
+# Cuts a bucket's folder into ranges of paths, so that many workers can each list one.
+
+Extent = tuple[str, str]  # The first and the last path that a page lists in one folder.
+_EXTENTS_A_SPAN = 4
+_MOST_READS_AN_EXTENT = 8
+_WITH_FILES = ("other_files", "drop_lists", "shards")
+
+
+class PathRange(msgspec.Struct):
+    """The paths from `start` to just before `end`, and where to find all the dataset's files among them."""
+
+    start: str
+    end: str | None
+    files: list[StoredFile] = []
+    pages: dict[str, list[Page]] = {}  # By the list that they belong to.
+
+    def holds(self, path: str) -> bool:
+        return self.start <= path and (self.end is None or path < self.end)
+
+    def wanted(self, folder: Folder) -> Iterator[StoredFile]:
+        yield from self.files
+        for name, own in self.pages.items():
+            yield from (file for file in _files_of(name, Paged(folder, own, LISTS[name])) if self.holds(file.path))
+
+    def listing(self, folder: Folder) -> Listing:
+        return storage.iter_between(folder.root, self.start, self.end)
+
+    def listing_with_staged(self, folder: Folder) -> Listing:
+        """The staged files come first, so that one which is moved meanwhile is seen in one place or the other."""
+        is_everything = not self.start and self.end is None
+        if is_everything or (self.start.startswith(f"{PRIVATE}/") and (self.end or "").startswith(f"{PRIVATE}/")):
+            return self.listing(folder)
+        end = f"{STAGED}/{self.end}" if self.end else f"{STAGED}0"  # "0" follows "/".
+        return chain(storage.iter_between(folder.root, f"{STAGED}/{self.start}", end), self.listing(folder))
+
+
+def _files_of(name: str, entries: Iterable[Any]) -> Iterable[StoredFile]:
+    if name == "shards":
+        return (file for shard in entries for file in shard.files)
+    return (each.file for each in entries) if name == "drop_lists" else entries if name == "other_files" else ()
+
+
+def extents_of(name: str, entries: Iterable[Any]) -> list[Extent]:
+    """Of one page of the list `name`."""
+    by_folder: dict[str, list[str]] = {}
+    for file in _files_of(name, entries):
+        by_folder.setdefault(file.path.rpartition("/")[0], []).append(file.path)
+    return [(min(paths), max(paths)) for paths in by_folder.values()]
+
+
+def cut_spans(
+    folder: Folder, manifest: Manifest, extents: Mapping[str, Sequence[Extent]], more_cuts: Iterable[str] = ()
+) -> list[PathRange]:
+    """Spans that cover every possible path once. `extents` is by the path of a page, and spares reading that page.
+
+    `more_cuts` lie among files that the manifest does not list, if those are many.
+    """
+    files = [
+        *(manifest.pages.files() if manifest.pages else ()),
+        *filter(None, (manifest.receipts, manifest.rejected_log)),
+    ]
+    reaches: list[tuple[Extent, str, Page]] = []
+    for name in _WITH_FILES:
+        if not isinstance(entries := getattr(manifest, name), Paged):
+            files += _files_of(name, entries)
+            continue
+        for number, page in enumerate(entries.pages):
+            found = extents.get(page.path) or extents_of(name, entries.page(number))
+            reaches += [(extent, name, page) for extent in found]
+    starts = [""]  # A local folder cannot be listed in parts.
+    if storage.lists_ranges(folder.root):
+        cuts = _cuts([extent for extent, _, _ in reaches])
+        cuts += sorted(file.path for file in files)[:: _EXTENTS_A_SPAN * pages.PAGE_ENTRIES][1:]
+        starts += sorted({*cuts, *map(staged, cuts), *more_cuts})
+    spans = [PathRange(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
+    for file in files:
+        spans[bisect_right(starts, file.path) - 1].files.append(file)
+    for (first, last), name, page in reaches:
+        for span in spans[bisect_right(starts, first) - 1 : bisect_right(starts, last)]:
+            if span.pages.setdefault(name, [])[-1:] != [page]:
+                span.pages[name].append(page)
+    return spans
+
+
+def _cuts(extents: Sequence[Extent]) -> list[str]:
+    """Names mostly sort as the input does. Where they do not, there are fewer spans, or each would read every page."""
+    cuts = sorted(first for first, _ in extents)[::_EXTENTS_A_SPAN]
+    while sum(bisect_right(cuts, b) - bisect_right(cuts, a) for a, b in extents) > _MOST_READS_AN_EXTENT * len(extents):
+        cuts = cuts[::2]
+    return cuts

@@ -1,6 +1,8 @@
 """manifest.json, which alone says what a dataset is."""
 
-from collections.abc import Iterator, Sequence
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import msgspec
@@ -9,12 +11,68 @@ from tokcore import storage
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, cause_of
 from tokcore.core.options import Group, pick
+from tokcore.core.units import InputFile
 from tokcore.dataset.drop_lists import DropList
-from tokcore.dataset.inputs import CountedFile, InputTotal
 from tokcore.dataset.pages import Paged, Pages
+from tokcore.encoders.encoder import FramedEncoder
+from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
-from tokcore.shards.entry import Shard, StoredFile, require_inside
-from tokcore.shards.folder import Folder
+from tokcore.shards import shard_format
+from tokcore.shards.folder import Folder, Shard, StoredFile, require_inside
+from tokcore.shards.reader import ShardReader
+
+# What a dataset got from each input file, and from each of the paths that the user gave.
+
+
+class CountedFile(InputFile, frozen=True, gc=False, omit_defaults=True):
+    """The figures are None where an earlier release did not keep them."""
+
+    records: int | None = None  # Written.
+    tokens: int | None = None
+
+    @classmethod
+    def of(cls, file: InputFile, figures: Sequence[int | None] = ()) -> "CountedFile":
+        return cls(file.name, file.path, file.size, file.version, file.target, file.commit, None, None, *figures)
+
+
+class InputTotal(msgspec.Struct, frozen=True):
+    """Consecutive files: those of one --input, or of one dataset that was exported."""
+
+    path: str
+    files: int
+    records: int | None
+    tokens: int | None
+
+
+def totals_of(files: Sequence[CountedFile], given: Iterable[tuple[str, int]]) -> list[InputTotal]:
+    """`given` has each path with its number of files."""
+    remaining = iter(files)
+    return [_total(path, list(islice(remaining, count))) for path, count in given]
+
+
+def joined_totals(paths: Sequence[str], parts: Iterable[InputTotal]) -> list[InputTotal]:
+    """One total for each path, from totals of some of its files."""
+    totals = {path: InputTotal(path, 0, 0, 0) for path in paths}
+    for part in parts:
+        both = (totals[part.path], part)
+        totals[part.path] = msgspec.structs.replace(_total(part.path, both), files=sum(each.files for each in both))
+    return list(totals.values())
+
+
+def totals_by_folder(files: Sequence[CountedFile]) -> list[InputTotal]:
+    """For a dataset that does not record which paths were given."""
+
+    def folder_of(file: CountedFile) -> str:
+        return posixpath.dirname(file.path)
+
+    return [_total(folder, list(inside)) for folder, inside in groupby(sorted(files, key=folder_of), folder_of)]
+
+
+def _total(path: str, files: Sequence[CountedFile | InputTotal]) -> InputTotal:
+    if any(file.records is None for file in files):
+        return InputTotal(path, len(files), None, None)
+    return InputTotal(path, len(files), sum(f.records or 0 for f in files), sum(f.tokens or 0 for f in files))
+
 
 ONE_FILE, PAGED = 1, 2  # The format's versions.
 MANIFEST = "manifest.json"
@@ -134,3 +192,14 @@ def read_manifest(folder: Folder) -> Manifest:
     if manifest := find_manifest(folder):
         return manifest
     raise DatasetError(f"{folder.root} holds no finished dataset: it has no {MANIFEST}. Give the --output of a run.")
+
+
+# Opens what a manifest describes: its shards, and its own copy of the tokenizer.
+
+
+def reader_of(folder: Folder, manifest: Manifest, shard: Shard) -> ShardReader:
+    return shard_format(manifest.format).reader(folder, shard, manifest.dtype, manifest.width)
+
+
+def own_encoder(folder: Folder, manifest: Manifest) -> FramedEncoder:
+    return FramedEncoder(manifest.tokenizer.spec_in(folder.root), manifest.recorded(EncodeOptions))

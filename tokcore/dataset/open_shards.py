@@ -1,20 +1,71 @@
 """One split's shards, with the readers that this process has open."""
 
-from collections.abc import Iterator
-from typing import Any
+import hashlib
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import msgspec
+import numpy as np
 import pyarrow as pa
 
 from tokcore import storage
 from tokcore.dataset.manifest import Manifest
-from tokcore.dataset.shard_index import ShardIndex
+from tokcore.dataset.order import Order
+from tokcore.dataset.pages import Paged, SplitSize
 from tokcore.shards import shard_format
-from tokcore.shards.budget import Budget, Kept
-from tokcore.shards.cache import BlockCache
+from tokcore.shards.cache import BlockCache, Budget, Kept
 from tokcore.shards.files import damaged
-from tokcore.shards.folder import Folder
+from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.for_trainers import for_trainers
 from tokcore.shards.reader import DECODED, RandomAccess, ShardReader
+
+# Which of a split's shards holds a record.
+
+
+class ShardIndex:
+    """All that the reader knows of a split's shards. They count from 0, in the order of their records."""
+
+    def __init__(self, folder: Folder, manifest: Manifest, split: str) -> None:
+        shards = self._shards = manifest.splits.get(split, [])
+        self._paged = shards if isinstance(shards, Paged) else None
+        # The first record of each page, or with no pages of each shard.
+        self._starts = _starts_of(
+            [page.splits[split] for page in self._paged.pages] if self._paged is not None else shards
+        )
+        self._starts_in_page: dict[int, array[int]] = {}
+        self.records = self._starts[-1]
+
+    @cached_property
+    def identity(self) -> str:
+        """Pickles hold this, so for the same shards it must be the same in every release."""
+        return hashlib.sha256(msgspec.json.encode(self._shards)).hexdigest()
+
+    @staticmethod
+    def split_names(manifest: Manifest) -> list[str]:
+        return list(manifest.splits)
+
+    def locate(self, record: int) -> tuple[int, int]:
+        """The number of the shard that holds a record, and the record's row in it. Every read calls this."""
+        number = bisect_right(self._starts, record) - 1
+        record -= self._starts[number]
+        if self._paged is None:
+            return number, record
+        if (starts := self._starts_in_page.get(number)) is None:
+            starts = self._starts_in_page[number] = array("q", _starts_of(self._paged.page(number)))
+        within = bisect_right(starts, record) - 1
+        return self._paged.starts[number] + within, record - starts[within]
+
+    def entry(self, number: int) -> Shard:
+        return self._shards[number]
+
+
+def _starts_of(parts: Iterable[Shard | SplitSize]) -> list[int]:
+    return [0, *accumulate(each.records for each in parts)]
+
 
 # So at most 8,192 shards are open. Each holds up to three memory maps, of the 65,530 that Linux allows a process.
 OPEN, _READER_BYTES = Budget(512 << 20), 64 << 10
@@ -72,3 +123,71 @@ class OpenShards:
             if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
                 raise  # The machine's fault, not the file's.
             raise damaged(entry.path) from error
+
+
+# Reads a view's records from an object store: in large ranges if they come in order, and else many at once.
+
+RANGE_BYTES = 8 << 20
+_RANGE_RECORDS = 1 << 19  # Or else a range of tiny records would need far more of the index than of the ids.
+_GROWTH = 16  # The next range is this many times what has been read in order, so a short look stays cheap.
+# Reading in order may step over records, as ranks and a DataLoader's workers do. Up to these limits, fetching
+# those too is quicker than another request.
+_MOST_STRIDE, _MOST_SKIPPED_BYTES = 16, 256 << 10
+
+
+class _Range(NamedTuple):
+    shard: int
+    rows: range
+    ids_of: Callable[[int], np.ndarray]
+
+
+class Fetcher:
+    """Threads may share one. They can only spoil its guess at what comes next."""
+
+    def __init__(self, shards: OpenShards, order: Order) -> None:
+        self._shards = shards
+        # Reading ahead stops at the view's ends.
+        self._ends = sorted((order.rows[0], order.rows[-1])) if order.rows and not order.shuffles else None
+        self._range: _Range | None = None
+        self._first = self._jump = self._equal_jumps = 0
+
+    def records(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        if not numbers:
+            return []
+        step = numbers[1] - numbers[0] if len(numbers) > 1 else 1
+        in_order = step and list(numbers) == list(range(numbers[0], numbers[0] + step * len(numbers), step))
+        if not in_order or not self._is_close(numbers[0], 1, abs(step)):
+            return list(storage.for_each(self._shards.folder.root, self._shards.record, numbers))
+        reach = self._reach(numbers)
+        return [self._record(number, reach) for number in numbers]
+
+    def _bytes_a_record(self, shard: int) -> float:
+        entry = self._shards.index.entry(shard)
+        return max(1.0, entry.bytes / entry.records)
+
+    def _is_close(self, near: int, wanted: int, among: int) -> bool:
+        skipped = (among - wanted) * self._bytes_a_record(self._shards.index.locate(near)[0])
+        return among <= _MOST_STRIDE * wanted and skipped <= _MOST_SKIPPED_BYTES
+
+    def _reach(self, numbers: Sequence[int]) -> int:
+        """The furthest record that is worth fetching now. Calls that begin equally far apart are taken to go on so."""
+        jump = numbers[0] - self._first
+        self._equal_jumps = self._equal_jumps + 1 if jump == self._jump else 0
+        self._first, self._jump = numbers[0], jump
+        span = abs(numbers[-1] - numbers[0]) + 1
+        turns_back = jump * (numbers[-1] - numbers[0]) < 0
+        if not self._ends or turns_back or abs(jump) > _MOST_STRIDE * len(numbers):
+            return numbers[-1]
+        if not self._is_close(numbers[0], span, abs(jump)):
+            return numbers[-1]
+        return min(max(numbers[-1] + jump * self._equal_jumps * _GROWTH, self._ends[0]), self._ends[1])
+
+    def _record(self, number: int, reach: int) -> dict[str, Any]:
+        shard, row = self._shards.index.locate(number)
+        reader, held = self._shards.reader(shard), self._range
+        if held is None or held.shard != shard or row not in held.rows:
+            most = min(_RANGE_RECORDS, int(RANGE_BYTES / self._bytes_a_record(shard)))
+            low, high = sorted((row, row + min(max(reach - number, -most), most)))
+            rows = range(max(low, 0), min(high + 1, reader.shard.records))
+            held = self._range = _Range(shard, rows, reader.fetch_ids(rows.start, rows.stop))
+        return reader.record(row, held.ids_of(row))

@@ -11,8 +11,7 @@ import msgspec
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, cause_of
-from tokcore.shards.entry import Shard, StoredFile
-from tokcore.shards.folder import PRIVATE, Folder, own_path
+from tokcore.shards.folder import PRIVATE, Folder, Shard, StoredFile, own_path
 
 PAGES = f"{PRIVATE}/pages"
 PAGE_ENTRIES = 1000  # On average.

@@ -8,12 +8,10 @@ from typing import Any, overload
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError
-from tokcore.dataset.batching import columns_of_arrow, columns_of_records, ready_to_stack
-from tokcore.dataset.fetching import Fetcher
+from tokcore.dataset.batches import columns_of_arrow, columns_of_records, ready_to_stack
 from tokcore.dataset.manifest import read_manifest
-from tokcore.dataset.open_shards import OpenShards
+from tokcore.dataset.open_shards import Fetcher, OpenShards, ShardIndex
 from tokcore.dataset.order import Order, Permutation
-from tokcore.dataset.shard_index import ShardIndex
 from tokcore.shards.cache import LEAST_BYTES
 from tokcore.shards.folder import Folder
 

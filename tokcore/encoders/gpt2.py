@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import regex
 
-from tokcore.encoders.arguments import as_strings
-from tokcore.encoders.bpe_files import BYTE_CHARS, read_bpe
-from tokcore.encoders.engine import Engine, EngineSource
-from tokcore.encoders.files import PathLike, read_file
+from tokcore.encoders.engine import Engine, EngineSource, as_strings
+from tokcore.encoders.files import BYTE_CHARS, PathLike, read_bpe, read_file
 from tokcore.encoders.hf.engine import HuggingFaceEngine
 from tokcore.encoders.pieces import PieceTokenizer
 from tokcore.storage import write_file

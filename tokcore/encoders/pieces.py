@@ -9,7 +9,7 @@ import numpy as np
 
 from tokcore.core.blocks import mend_surrogates
 from tokcore.core.errors import UsageError
-from tokcore.encoders.arguments import checked_ids
+from tokcore.encoders.engine import checked_ids
 
 
 def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokcore.encoders.bpe_files import BYTE_CHARS
 from tokcore.encoders.engine import Engine, UnencodableText
+from tokcore.encoders.files import BYTE_CHARS
 
 _LATIN_OF = {ord(char): byte for byte, char in BYTE_CHARS.items()}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -32,7 +32,7 @@ def spellings(engine: Engine) -> list[bytes]:
 
 def _from_definition(definition: Mapping[str, Any]) -> Iterator[tuple[int, bytes]]:
     """Of a tokenizer.json."""
-    from tokcore.encoders.hf.accelerator import byte_level_steps
+    from tokcore.encoders.hf.accelerators import byte_level_steps
 
     model, is_byte_level = definition["model"], bool(byte_level_steps(dict(definition)))
     vocab = model["vocab"]

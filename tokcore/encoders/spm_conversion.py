@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tokcore.encoders.corrections import Draft, Json
-from tokcore.encoders.engine import EngineSource
+from tokcore.encoders.engine import EngineSource, Json, UncorrectedTokenizer
 from tokcore.encoders.hf import steps
 from tokcore.encoders.hf.engine import HuggingFaceEngine
 from tokcore.encoders.hf.steps import SPACE
@@ -14,14 +13,14 @@ from tokcore.encoders.spm_engine import open_model
 from tokcore.encoders.spm_proto import CONTROL, NORMAL, UNIGRAM, USER_DEFINED, parse_model
 
 
-class Piece(NamedTuple):
+class SpmToken(NamedTuple):
     spelling: str
     score: float = 0.0
     kind: int = CONTROL
 
 
 class Pieces(NamedTuple):
-    pieces: list[Piece]
+    pieces: list[SpmToken]
     trainer: Any
     normalizer: Any
     unknown_id: int
@@ -30,7 +29,7 @@ class Pieces(NamedTuple):
     @classmethod
     def read(cls, data: bytes, name: str) -> "Pieces":
         model, stated = open_model(data, name), parse_model(data)
-        pieces = [Piece(piece.spelling, piece.score, piece.kind) for piece in stated.pieces]
+        pieces = [SpmToken(piece.spelling, piece.score, piece.kind) for piece in stated.pieces]
         ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
         named = {role: pieces[number].spelling for role, number in ids.items() if number >= 0}
         return cls(pieces, stated.trainer, stated.normalizer, model.unk_id(), named)
@@ -56,11 +55,11 @@ def load(source: EngineSource) -> HuggingFaceEngine:
     return HuggingFaceEngine.of(draft(source), source)
 
 
-def draft(source: EngineSource) -> Draft:
+def draft(source: EngineSource) -> UncorrectedTokenizer:
     """The settings come from the tokenizer's class. With `own_rules` it has none, and the model's own apply."""
     settings = source.settings
     model = Pieces.read(source.files["*.model"], source.name_of("*.model"))
-    first, last = ([*map(Piece, settings.get(key, ()))] for key in ("first", "last"))
+    first, last = ([*map(SpmToken, settings.get(key, ()))] for key in ("first", "last"))
     pieces = [*first, *model.pieces[settings.get("skipped", 0) :], *last]
     if settings["model_type"] == "BPE":
         model = model._replace(pieces=_renamed(pieces, settings.get("names", {})))
@@ -69,10 +68,10 @@ def draft(source: EngineSource) -> Draft:
         vocabulary = {"type": "Unigram", "unk_id": model.unknown_id, "vocab": [piece[:2] for piece in pieces]}
     vocabulary["byte_fallback"] = model.trainer.byte_fallback
     definition: Json = {"version": "1.0", "added_tokens": [], "post_processor": None, "model": vocabulary}
-    return Draft(definition | _steps(model, settings.get("legacy", True)), {})
+    return UncorrectedTokenizer(definition | _steps(model, settings.get("legacy", True)), {})
 
 
-def _renamed(pieces: list[Piece], names: Mapping[str, str]) -> list[Piece]:
+def _renamed(pieces: list[SpmToken], names: Mapping[str, str]) -> list[SpmToken]:
     """Models give new names to pieces that they kept spare."""
     kept = {piece.spelling for number, piece in enumerate(pieces) if str(number) not in names}
     free = {int(number): name for number, name in names.items() if name not in kept}

@@ -1,7 +1,9 @@
 """Any SentencePiece .model file, through the sentencepiece library."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +12,66 @@ from sentencepiece import SentencePieceProcessor
 
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, join_rows, offsets_of
-from tokcore.encoders import seams
-from tokcore.encoders.beginnings import reach_across_gaps
+from tokcore.core.runtime import engine_threads
+from tokcore.encoders import long_texts
 from tokcore.encoders.engine import EngineSource, Markers
+from tokcore.encoders.kernels.plan import are_switched_off
+from tokcore.encoders.long_texts import reach_across_gaps, windows_of
 from tokcore.encoders.pieces import pattern_of
-from tokcore.encoders.spm_proto import parse_model
-from tokcore.encoders.spm_windows import WindowedModel
-from tokcore.encoders.threads import engine_threads
+from tokcore.encoders.spm_proto import BPE, UNIGRAM, parse_model
+
+if TYPE_CHECKING:
+    from tokcore.encoders.kernels.spm_unigram import UnigramSearch
+
+# Encodes a huge text a window at a time, with the ids that sentencepiece gives the whole.
+#
+# The library takes up to fifty times a text's size. Windows end between two characters that no piece has side by side.
+
+
+class _Differs(Exception):
+    """This version of the library searches otherwise than the kernel."""
+
+
+class WindowedModel:
+    def __init__(self, model: SentencePieceProcessor) -> None:
+        self._model, self._stated = model, parse_model(model.serialized_model_proto())
+        spellings = [piece.spelling for piece in self._stated.pieces]
+        self._neighbours = {each[at : at + 2] for each in spellings for at in range(len(each) - 1)}
+        steps = self._stated.normalizer
+        steps.charsmap, steps.adds_space, steps.trims_spaces = b"", False, False
+        self._stated.ClearField("self_test")
+        self._of_normalized = SentencePieceProcessor(model_proto=self._stated.SerializeToString())
+
+    @cached_property
+    def _search(self) -> "UnigramSearch | None":
+        if self._stated.trainer.model_type != UNIGRAM or are_switched_off():
+            return None
+        try:
+            from tokcore.encoders.kernels.spm_unigram import UnigramSearch
+
+            return UnigramSearch(self._stated, self._model.unk_id())
+        except Exception:  # The library gives the same ids, so a numba that does not work costs only memory.
+            return None
+
+    def encode(self, text: bytes | str) -> np.ndarray:
+        if self._stated.trainer.model_type == BPE or self._search:
+            with contextlib.suppress(_Differs):
+                return np.concatenate([np.zeros(0, np.int32), *self._in_windows(text)])
+        return self._model.encode(text, out_type="numpy")
+
+    def _in_windows(self, text: bytes | str) -> Iterator[np.ndarray]:
+        normalized = np.frombuffer(self._model.normalize(text.encode() if isinstance(text, str) else text), np.uint8)
+        unknown, so_far, previous = self._model.unk_id(), 0.0, None
+        for start, stop in windows_of(normalized, lambda pair: pair not in self._neighbours):
+            window = normalized[start:stop].tobytes()
+            ids = self._of_normalized.encode(window, out_type="numpy")
+            if self._search:
+                if not np.array_equal(self._search.encode(window, 0.0)[0], ids):
+                    raise _Differs
+                ids, so_far = self._search.encode(window, so_far)
+            yield ids[1:] if previous == ids[0] == unknown else ids  # A run of unknown characters is one token.
+            previous = ids[-1]
+
 
 _USUAL_RULES = ("identity", "nfkc", "nfkc_cf", "nmt_nfkc", "nmt_nfkc_cf")
 _SHORT_TEXT = 100  # Bytes. Below this a list of ids is cheaper to get than an array.
@@ -73,10 +128,10 @@ class SentencePieceEngine:
 
     def _encode(self, texts: list[bytes] | list[str]) -> Ragged:
         size = sum(map(len, texts))
-        if size > seams.HUGE_TEXT and max(map(len, texts)) > seams.HUGE_TEXT:
+        if size > long_texts.HUGE_TEXT and max(map(len, texts)) > long_texts.HUGE_TEXT:
             whole = partial(self._model.encode, out_type="numpy")
             return Ragged.from_arrays(
-                [(self._windowed.encode if len(t) > seams.HUGE_TEXT else whole)(t) for t in texts]
+                [(self._windowed.encode if len(t) > long_texts.HUGE_TEXT else whole)(t) for t in texts]
             )
         if size < _SHORT_TEXT * len(texts):
             return Ragged.from_lists(self._model.encode(texts, num_threads=engine_threads()))

@@ -3,10 +3,8 @@
 from typing import Any
 
 from tokcore.core.errors import UsageError
-from tokcore.encoders.bpe_files import added_token, read_bpe, read_ids
-from tokcore.encoders.corrections import Draft
-from tokcore.encoders.engine import EngineSource
-from tokcore.encoders.files import lines_of
+from tokcore.encoders.engine import EngineSource, UncorrectedTokenizer
+from tokcore.encoders.files import added_token, lines_of, read_bpe, read_ids
 from tokcore.encoders.hf.engine import HuggingFaceEngine
 
 # transformers' classes and model types, in lower case and without "Tokenizer".
@@ -31,7 +29,7 @@ def load_wordpiece(source: EngineSource) -> HuggingFaceEngine:
     return HuggingFaceEngine.of(draft, source)
 
 
-def draft_bpe(source: EngineSource) -> Draft:
+def draft_bpe(source: EngineSource) -> UncorrectedTokenizer:
     stated = source.settings.get("tokenizer_class", "").lower().partition("tokenizer")[0]
     kind = stated or source.settings.get("model_type", "")
     files, name_of = source.files, source.name_of
@@ -47,10 +45,10 @@ def draft_bpe(source: EngineSource) -> Draft:
         definition["post_processor"] = {"type": "RobertaProcessing", **marks, **switches}
         for token in definition["added_tokens"]:
             token["lstrip"] = token["content"] == "<mask>"
-    return Draft(definition, source.settings)
+    return UncorrectedTokenizer(definition, source.settings)
 
 
-def draft_wordpiece(source: EngineSource) -> Draft:
+def draft_wordpiece(source: EngineSource) -> UncorrectedTokenizer:
     name, settings = source.name_of("vocab.txt"), source.settings
     lines = lines_of(source.files["vocab.txt"], name)
     vocab = {token: number for number, token in enumerate(lines)}
@@ -80,7 +78,7 @@ def draft_wordpiece(source: EngineSource) -> Draft:
             "vocab": vocab,
         },
     }
-    return Draft(definition, {**settings, "pad_token": tokens["pad"]})
+    return UncorrectedTokenizer(definition, {**settings, "pad_token": tokens["pad"]})
 
 
 def _added_tokens(source: EngineSource, vocab: dict[str, int]) -> list[dict[str, Any]]:

@@ -6,20 +6,16 @@ from tokcore import storage
 from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, InputError, plural
-from tokcore.dataset import shared_commit
+from tokcore.dataset.commit import WORTH_SHARING, SharedCommit, publish
 from tokcore.dataset.fixed_names import require_room
 from tokcore.dataset.manifest import Manifest, find_manifest
-from tokcore.dataset.publishing import publish
-from tokcore.dataset.shared_commit import SharedCommit
-from tokcore.export.by_source import Taken, source_figures
-from tokcore.export.dropping import drop_lists
-from tokcore.export.layout import ShardLayout
-from tokcore.export.measuring import measures
+from tokcore.export.layout import ShardLayout, measures
 from tokcore.export.plan import ExportPlan
 from tokcore.export.planning import with_figures
+from tokcore.export.selection import Taken, drop_lists, source_figures
 from tokcore.export.selectors import selectors_of
-from tokcore.run.by_input import FileTally
-from tokcore.shards.entry import Shard
+from tokcore.run.writer import FileTally
+from tokcore.shards.folder import Shard
 
 _FILES_A_PIECE = 16
 
@@ -48,7 +44,7 @@ def shared_commit_of(plan: ExportPlan) -> SharedCommit:
 
 def is_worth_sharing(plan: ExportPlan) -> bool:
     """Its shards are not counted yet, but they and the working files grow with the pieces."""
-    return not plan.options.target.fixed_name and _FILES_A_PIECE * len(plan.tasks()) >= shared_commit.WORTH_SHARING
+    return not plan.options.target.fixed_name and _FILES_A_PIECE * len(plan.tasks()) >= WORTH_SHARING
 
 
 def prepare_commit(plan: ExportPlan) -> None:

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from tokcore.core.columns import IDS, LENGTH, LINE, SOURCE, TRAINED, column, per_token
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, even_runs, leading_ones
-from tokcore.export.plan import Piece, Span
+from tokcore.export.plan import Piece, ShardSlice
 from tokcore.export.sources import Shape, unreadable
 from tokcore.shards import shard_format
+from tokcore.shards.files import DTYPES, narrowed
 from tokcore.shards.folder import Folder
-from tokcore.shards.ids import DTYPES, narrowed
 from tokcore.sources.values import arrow_type
 
 NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
@@ -107,7 +107,7 @@ def names_of(documents: pa.RecordBatch, piece: Piece, split: str) -> pa.Array:
     return pc.binary_join_element_wise(files, ", line ", documents[LINE].cast(pa.string()), " (", *record, ")", "")
 
 
-def _read_span(span: Span, shape: Shape, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _read_span(span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.RecordBatch]:
     reader = shard_format(span.format).reader(Folder(span.root), span.shard, span.dtype, shape.width)
     sizes = sizes_of(reader.read(span.start, span.stop, [LENGTH]), shape)
     fitting = shape.fittings[span.dataset] if shape.fittings else None

@@ -14,10 +14,9 @@ import pyarrow as pa
 from tokcore import storage
 from tokcore.export.options import ExportOptions
 from tokcore.export.sources import Shape, SourceDataset
-from tokcore.run.shrinking import ShrinkGuard
-from tokcore.shards.entry import Shard
-from tokcore.shards.folder import WORK, Folder, own_path
-from tokcore.shards.ids import DTYPES
+from tokcore.run.shrinkage import ShrinkGuard
+from tokcore.shards.files import DTYPES
+from tokcore.shards.folder import WORK, Folder, Shard, own_path
 
 HOME = f"{WORK}/export"
 _PART_BYTES, _MOST_PIECES = 1 << 20, 4096
@@ -46,7 +45,7 @@ class Limits(msgspec.Struct, frozen=True):
 LIMITS, UNGUARDED = Limits(), ShrinkGuard()
 
 
-class Span(msgspec.Struct, frozen=True):
+class ShardSlice(msgspec.Struct, frozen=True):
     root: str
     format: str
     dtype: str
@@ -62,7 +61,7 @@ class Piece(msgspec.Struct, frozen=True):
     """Consecutive documents of one split."""
 
     first: int  # The first one's number in the split.
-    spans: list[Span]
+    spans: list[ShardSlice]
 
     def __len__(self) -> int:
         return sum(span.stop - span.start for span in self.spans)
@@ -157,19 +156,19 @@ def name_prefix(number: int, sources: Sequence[SourceDataset]) -> str:
 
 
 def cut_pieces(sources: Sequence[SourceDataset], shape: Shape, limits: Limits) -> dict[str, list[Piece]]:
-    splits: dict[str, list[Span]] = {}
+    splits: dict[str, list[ShardSlice]] = {}
     for number, (folder, manifest, _) in enumerate(sources):
         prefix, firsts = name_prefix(number, sources), Counter[str]()
         for shard in manifest.shards:
             where = 0, shard.records, number, firsts[shard.split]
             splits.setdefault(shard.split, []).append(
-                Span(folder.root, manifest.format, manifest.dtype, prefix, shard, *where)
+                ShardSlice(folder.root, manifest.format, manifest.dtype, prefix, shard, *where)
             )
             firsts[shard.split] += shard.records
     return {split: _pieces(spans, shape, limits) for split, spans in splits.items()}
 
 
-def _pieces(shards: list[Span], shape: Shape, limits: Limits) -> list[Piece]:
+def _pieces(shards: list[ShardSlice], shape: Shape, limits: Limits) -> list[Piece]:
     def weight(shard: Shard) -> int:
         tokens = shard.records * shape.padded_to if shape.padded_to else shard.tokens
         return tokens * shape.width * 4 + shard.records * _RECORD_BYTES

@@ -12,18 +12,15 @@ from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import UsageError
 from tokcore.core.options import describe_change, flag, flatten, that_are_set
+from tokcore.dataset.commit import store_tokenizer, sweep
 from tokcore.dataset.fixed_names import FolderContents, claims_in, staged_in
-from tokcore.dataset.inputs import CountedFile, InputTotal, totals_of
-from tokcore.dataset.manifest import MANIFEST, Manifest
-from tokcore.dataset.publishing import store_tokenizer, sweep
-from tokcore.export.fitting import EVERY_FILE
+from tokcore.dataset.manifest import MANIFEST, CountedFile, InputTotal, Manifest, totals_of
 from tokcore.export.options import ExportOptions, ExportRequest
 from tokcore.export.plan import UNGUARDED, ExportPlan, Limits, Piece, cut_pieces, name_prefix
 from tokcore.export.selectors import selectors_of
-from tokcore.export.sources import Shape, SourceDataset, end_id_of
-from tokcore.export.tokenizers import difference_in_meaning
+from tokcore.export.sources import EVERY_FILE, Shape, SourceDataset, difference_in_meaning, end_id_of
 from tokcore.run.recipe import refuse_replacing
-from tokcore.run.shrinking import ShrinkGuard
+from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.shards import shard_format
 from tokcore.shards.folder import WORK, Folder, is_own_path
 

@@ -1,20 +1,196 @@
 """Applies the selectors to a piece, counts what they drop, and reads the documents that are left."""
 
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, takewhile
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
+from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.counts import Counts
+from tokcore.core.errors import plural
 from tokcore.core.ragged import places_in_rows
-from tokcore.export.by_source import Taken, taken_from
+from tokcore.dataset.drop_lists import SCHEMA, DropList, DropListWriter, drops
+from tokcore.dataset.manifest import Manifest
 from tokcore.export.documents import NUMBER, batch_edges, lengths_of, read_piece, sizes_of, with_column
-from tokcore.export.dropping import save_verdicts, verdicts_on
 from tokcore.export.epochs import COPY_SHIFT
-from tokcore.export.plan import ExportPlan
+from tokcore.export.plan import ExportPlan, Piece, ShardSlice
 from tokcore.export.selectors import selectors_of
+from tokcore.export.stage import Tick
 from tokcore.run.splits import TRAIN
+
+# What an export took from each source, and the warnings that follow from that.
+
+_SHARE_TOLERANCE = 0.01
+
+
+class Taken(msgspec.Struct, frozen=True):
+    documents: int = 0
+    losses: Counts = Counts()  # The drops, but for those of sampling.
+    available: int = 0  # Tokens of train that were left after the losses.
+    tokens: int = 0  # Those of train that were written.
+
+    def __add__(self, other: "Taken") -> "Taken":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
+        return Taken(*(mine + theirs for mine, theirs in pairs))
+
+
+def taken_from(
+    piece: Piece, tokens: np.ndarray, copies: np.ndarray, losses: Mapping[str, np.ndarray]
+) -> dict[int, Taken]:
+    """By source. Each array has an entry for each of the piece's documents."""
+    available = tokens * ~np.any([np.zeros(len(tokens), bool), *losses.values()], axis=0)
+    return {
+        source: Taken(
+            rows.stop - rows.start,
+            Counts(dropped={reason: int(is_lost[rows].sum()) for reason, is_lost in losses.items()}),
+            int(available[rows].sum()),
+            int((tokens[rows] * copies[rows]).sum()),
+        )
+        for source, rows, _ in piece.by_dataset()
+    }
+
+
+def source_figures(taken: Sequence[Taken]) -> list[dict[str, Any]]:
+    """For the manifest."""
+    total = sum(each.tokens for each in taken)
+    return [
+        {
+            "documents": each.documents,
+            "dropped": each.losses.dropped,
+            "tokens": each.tokens,
+            "share": round(each.tokens / max(total, 1), 6),
+            "epochs": round(each.tokens / max(each.available, 1), 6),
+        }
+        for each in taken
+    ]
+
+
+def figured_sources(manifest: Manifest) -> list[dict[str, Any]]:
+    """None of an export by the first release."""
+    return [each for each in (manifest.export or {}).get("sources", []) if "epochs" in each]
+
+
+def source_summaries(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """Each source's path, and what it gave. Of a single one that is not sampled, the ledger says all."""
+    sources = figured_sources(manifest)
+    for each in sources if len(sources) > 1 or "wanted_shares" in (manifest.export or {}) else ():
+        lost = Counts(dropped=each["dropped"]).losses()
+        taken = f"{plural(each['tokens'], 'token')}, {each['share']:.1%} of train, {epochs_of(each)}"
+        yield each["path"], taken + (f"; {lost}" if lost else "")
+
+
+def epochs_of(source: Mapping[str, Any]) -> str:
+    return "1 epoch" if source["epochs"] == 1 else f"{source['epochs']:.{3 if source['epochs'] < 0.1 else 2}f} epochs"
+
+
+def export_warnings(manifest: Manifest, shown: Callable[[str], str] = str) -> Iterator[str]:
+    export = manifest.export or {}
+    for number, source in enumerate(figured_sources(manifest)):
+        losses = Counts(dropped=source["dropped"])
+        if 2 * losses.total_dropped > source["documents"]:
+            yield (
+                f"Warning: {shown(source['path'])} lost over half of its {source['documents']:,} documents: "
+                f"{losses.losses()}. tokcore inspect --dropped shows them."
+            )
+        wanted = export["wanted_shares"][number] if "wanted_shares" in export else source["share"]
+        if abs(source["share"] - wanted) > _SHARE_TOLERANCE or (wanted and not source["tokens"]):
+            yield (
+                f"Warning: {shown(source['path'])} has {source['share']:.1%} of the tokens, not {wanted:.1%}. A mix "
+                "takes whole documents, and these are long for its size. Give more --tokens, or shorter documents."
+            )
+    if (found := export.get("decontamination") or {}).get("wordless"):
+        yield (
+            f"Warning: --decontaminate found no word to look for in {found['wordless']:,} of "
+            f"{plural(found['items'], 'item')}. The first is {found['first_wordless']}."
+        )
+
+
+def decontamination_note(manifest: Manifest) -> str | None:
+    found = (manifest.export or {}).get("decontamination")
+    if not found:
+        return None
+    parts = {
+        "short": "with a short question, found beside its answer or as a whole message",
+        "wordless": "with no words",
+        "partly_common": "with common phrases that did not count",
+    }
+    head = f"against {plural(found['items'], 'item')}, by runs of {plural(found['ngram'], 'word')}"
+    return "; ".join([head, *(f"{found[key]:,} {name}" for key, name in parts.items() if found.get(key))])
+
+
+# Lists the documents that selectors drop. Each shard of a source gets one list, however the pieces cut it.
+
+
+def verdicts_on(rows: np.ndarray, reason: str, evidence: pa.Array | None) -> pa.RecordBatch:
+    """Rows for a list, which have as yet only their place in the piece."""
+    given = {} if evidence is None else {"evidence": evidence}
+    return drops(len(rows), place=rows, reason=pa.repeat(reason, len(rows)), **given)
+
+
+def save_verdicts(plan: ExportPlan, split: str, number: int, verdicts: Sequence[pa.RecordBatch]) -> None:
+    if selectors_of(plan.options, plan.pieces):
+        saved = pa.concat_batches(verdicts).sort_by("place").serialize().to_pybytes() if verdicts else b""
+        plan.save(saved, "verdicts", split, number)
+
+
+def list_drops(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """A shard's list is written by the piece that has its first record."""
+    piece, lists = plan.piece(split, number), []
+    firsts = accumulate((span.stop - span.start for span in piece.spans), initial=piece.first)
+    for span, rows, first in zip(piece.spans, _drops_by_span(plan, split, number), firsts, strict=False):
+        if span.start:
+            continue
+        with contextlib.closing(DropListWriter(plan.folder)) as writer:
+            for each in rows:
+                writer.write(each)
+            later, done = number, span.stop
+            while done < span.shard.records:
+                later += 1
+                for each in next(_drops_by_span(plan, split, later)):
+                    writer.write(each)
+                done = plan.piece(split, later).spans[0].stop
+                tick(0)
+            if listed := writer.finish(f"{split}-{first:013d}"):
+                lists.append(msgspec.structs.replace(listed, dataset=span.dataset, shard=span.shard.path))
+        tick(0)
+    plan.save(lists, "lists", split, number)
+
+
+def _drops_by_span(plan: ExportPlan, split: str, number: int) -> Iterator[Iterator[pa.RecordBatch]]:
+    saved = plan.load(bytes, "verdicts", split, number)
+    verdicts = pa.ipc.read_record_batch(pa.py_buffer(saved), SCHEMA) if saved else drops(0)
+    places, before = verdicts["place"].to_numpy(), 0
+    for span in plan.piece(split, number).spans:
+        after = before + span.stop - span.start
+        start, stop = np.searchsorted(places, [before, after])
+        yield _with_origins(plan, span, verdicts[start:stop], places[start:stop] - before + span.start)
+        before = after
+
+
+def _with_origins(
+    plan: ExportPlan, span: ShardSlice, verdicts: pa.RecordBatch, rows: np.ndarray
+) -> Iterator[pa.RecordBatch]:
+    """`rows` are the documents' numbers in the span's shard."""
+    if not len(rows):
+        return
+    origins = {name: column for name, column in (("source", SOURCE), ("line", LINE)) if column in plan.shape.columns}
+    for documents in read_piece(Piece(span.start, [span]), plan.shape, list(origins.values())):
+        first = documents[NUMBER][0].as_py()
+        start, stop = np.searchsorted(rows, [first, first + len(documents)])
+        found, these = documents.take(rows[start:stop] - first), verdicts[start:stop]
+        known = {name: found[column] for name, column in origins.items()}
+        yield drops(len(found), place=found[NUMBER], reason=these["reason"], evidence=these["evidence"], **known)
+
+
+def drop_lists(plan: ExportPlan) -> list[DropList]:
+    if not selectors_of(plan.options, plan.pieces):
+        return []
+    pieces = (plan.load_each(list[DropList], "lists", split, count) for split, count in plan.pieces.items())
+    return [listed for split in pieces for piece in split for listed in piece]
 
 
 def save_survivors(plan: ExportPlan, reason: str, split: str, number: int) -> None:

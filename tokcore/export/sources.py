@@ -2,11 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.columns import (
@@ -21,20 +23,135 @@ from tokcore.core.columns import (
     TRAINED,
     TYPE_IDS,
     column,
+    per_token,
 )
-from tokcore.core.errors import DatasetError, UsageError
+from tokcore.core.errors import DatasetError, TokcoreError, UsageError
 from tokcore.core.options import flag
-from tokcore.core.ragged import Ragged
-from tokcore.dataset.manifest import Manifest, find_manifest, read_manifest
-from tokcore.dataset.opening import own_encoder, reader_of
-from tokcore.encoders.engine import Engine
-from tokcore.export.fitting import EVERY_FILE, Fitting
+from tokcore.core.ragged import Ragged, join_padded, whole_answers
+from tokcore.dataset.manifest import Manifest, find_manifest, own_encoder, read_manifest, reader_of
+from tokcore.encoders.encoder import engine_for
+from tokcore.encoders.engine import Engine, UnencodableText
+from tokcore.encoders.options import EncodeOptions
+from tokcore.encoders.spelling import spellings
 from tokcore.export.options import ExportOptions
-from tokcore.export.tokenizers import difference_in_meaning
 from tokcore.shards import shard_format
-from tokcore.shards.entry import Shard
-from tokcore.shards.folder import PRIVATE, Folder
-from tokcore.sources.shapes import common_shape, is_shape
+from tokcore.shards.folder import PRIVATE, Folder, Shard
+from tokcore.sources.values import common_shape, is_shape
+
+# Whether the ids of two datasets mean the same, however their tokenizers' files were saved.
+
+# One vocabulary can serve tokenizers that differ in how they treat case, accents, digits or spaces.
+_PROBES = [
+    "The Quick Brown Fox doesn't jump, e.g. over 1234567 well-kept DOGS.",
+    "  Two spaces,  a\ttab and\n\nlines \n",
+    "Über naïve café, ﬁve Ａ, 中文字, русский, 🙂",
+    "def f(x_1):\n    return {'a': x_1 ** 2}",
+]
+
+
+def difference_in_meaning(first: tuple[Folder, Manifest], second: tuple[Folder, Manifest]) -> str | None:
+    """A phrase for a message, or None if there is no difference."""
+    a, b = first[1].tokenizer, second[1].tokenizer
+    if (a.vocab_size, a.width) != (b.vocab_size, b.width):
+        return f"{a.spec.name} has {a.vocab_size:,} ids, and {b.spec.name} has {b.vocab_size:,}"
+    if a.sha256 == b.sha256:
+        return None
+    names = f"{a.spec.name} and {b.spec.name}" if a.spec.name != b.spec.name else f"two versions of {a.spec.name}"
+    try:
+        engines = [engine_for(each.tokenizer.spec_in(folder.root), EncodeOptions()) for folder, each in (first, second)]
+    except TokcoreError as error:
+        return f"{names} have other files, which cannot be compared ({str(error).partition('. ')[0]})"
+    definitions = [definition for each in engines if (definition := getattr(each, "definition", None))]
+    mine, theirs = (
+        map(_tokens, definitions) if len(definitions) == 2 else (dict(enumerate(spellings(e))) for e in engines)
+    )
+    if mine != theirs:
+        number = min(number for number, _ in mine.items() ^ theirs.items())
+        return f"id {number} is {mine.get(number)!r} and {theirs.get(number)!r} in {names}"
+    if len({(each.markers.before, each.markers.after) for each in engines}) > 1:
+        return f"{names} put other markers around a text"
+    for text in _PROBES:
+        if _ids(engines[0], text) != _ids(engines[1], text):
+            return f"{names} give other ids for {text!r}"
+    return None
+
+
+def _tokens(definition: Mapping[str, Any]) -> dict[int, Any]:
+    """Of a tokenizer.json. Unlike `spellings`, it tells special tokens apart."""
+    vocab = definition["model"]["vocab"]
+    pairs = vocab.items() if isinstance(vocab, dict) else ((piece, number) for number, (piece, _) in enumerate(vocab))
+    added = {token["id"]: token["content"] for token in definition.get("added_tokens") or []}
+    return {number: piece for piece, number in pairs} | added
+
+
+def _ids(engine: Engine, text: str) -> list[Any] | None:
+    try:
+        return engine.encode_bare(pa.array([text])).values.tolist()
+    except UnencodableText:
+        return None
+
+
+# What joining asks of each record: a plain document must end in a marker, and an example must fit in one row.
+#
+# An example is a conversation, or a prompt with its completion. Records are fitted as they are read, so that every
+# stage of an export sees the same tokens.
+
+# Two columns that can be asked for, if the source has a `JoinRules`. An example that is too long is left as it is.
+IS_CUT, IS_TOO_LONG = "_tokcore_is_cut", "_tokcore_is_too_long"
+EVERY_FILE = ""
+
+
+class JoinRules(msgspec.Struct, frozen=True, omit_defaults=True):
+    """For the records of one source."""
+
+    row: int | None = None  # The most tokens that an example may have.
+    examples: tuple[str, ...] = ()  # How the names of the input files that gave examples begin.
+    eos: int | None = None  # What to add to each plain document.
+    may_have_eos: bool = False  # A document's own text can end in that token, which is then not doubled.
+    full_length: int | None = None  # A document of this length was truncated to fill whole rows, and gets no EOS.
+
+    def needs(self, lengths: np.ndarray) -> list[str]:
+        """The columns that `applied_to` must be given, for records of these lengths."""
+        needed = {
+            TRAINED: self._may_cut(lengths),
+            SOURCE: self.examples not in ((), (EVERY_FILE,)),
+            IDS: self.may_have_eos,
+        }
+        return [name for name, is_needed in needed.items() if is_needed]
+
+    def applied_to(self, records: pa.RecordBatch, wanted: Collection[str]) -> pa.RecordBatch:
+        """Those of the columns `wanted` that there are, without padding."""
+        lengths, is_example = records[LENGTH].to_numpy().astype(np.int64), self._are_examples(records)
+        kept, is_too_long = lengths, np.zeros(len(records), bool)
+        if self.row and self._may_cut(lengths):
+            whole = whole_answers(Ragged.from_arrow(records[TRAINED]).head(lengths), self.row)
+            # Nothing comes before the first token, so an answer that ends there teaches nothing.
+            is_too_long = is_example & (lengths > self.row) & (whole <= 1)
+            kept = np.where(is_example & ~is_too_long, whole, lengths)
+        added = (~is_example & self._lack_eos(records, lengths)).astype(np.int64)
+        columns = {name: records[name] for name in records.schema.names if name in wanted}
+        for name in per_token(columns):
+            values = Ragged.from_arrow(records[name]).head(kept)
+            columns[name] = join_padded([values], self.eos if name == IDS else 1, added).to_arrow()
+        marks = {IS_CUT: kept < lengths, IS_TOO_LONG: is_too_long}
+        return pa.record_batch(columns | marks | {LENGTH: pa.array(kept + added, pa.int32())})
+
+    def _may_cut(self, lengths: np.ndarray) -> bool:
+        return bool(self.row and lengths.max() > self.row)
+
+    def _are_examples(self, records: pa.RecordBatch) -> np.ndarray:
+        if self.examples in ((), (EVERY_FILE,)):
+            return np.full(len(records), bool(self.examples))
+        files = records[SOURCE].cast(pa.string())
+        return np.any([pc.starts_with(files, each).to_numpy(zero_copy_only=False) for each in self.examples], axis=0)
+
+    def _lack_eos(self, records: pa.RecordBatch, lengths: np.ndarray) -> np.ndarray:
+        lacks = (lengths > 0) & (lengths != self.full_length) & (self.eos is not None)
+        if self.may_have_eos:
+            ids = Ragged.from_arrow(records[IDS])
+            lacks[lacks] = ids.values[(ids.offsets[:-1] + lengths - 1)[lacks]] != self.eos
+        return lacks
+
 
 _SAMPLE_RECORDS = 16
 _MARKER_OPTIONS = ("no_special_tokens", "add_prefix_space")
@@ -118,7 +235,7 @@ class Shape(msgspec.Struct, frozen=True):
     eos_id: int | None
     pad_id: int | None  # For packed rows. None leaves them short.
     has_label: bool = False  # A kept field can be called `label` too.
-    fittings: list[Fitting] = []  # One for each source, or none if no record can change.
+    fittings: list[JoinRules] = []  # One for each source, or none if no record can change.
     widened: dict[str, str] = {}  # The type of each kept list or object whose sources give it other keys.
 
     @property
@@ -201,7 +318,7 @@ def shape_of(sources: Sequence[SourceDataset], options: ExportOptions) -> Shape:
         eos_id=end_id if options.target.eos_first else eos_id,
         pad_id=_pad_id(first, end_id, options) if options.pack and not options.no_pad else None,
         has_label=bool(first.manifest.options.get("label_field")),
-        fittings=fittings if any(each != Fitting() for each in fittings) else [],
+        fittings=fittings if any(each != JoinRules() for each in fittings) else [],
         widened={name: kind for name, kind in widened.items() if name in columns},
     )
 
@@ -226,9 +343,9 @@ def _end_id(source: SourceDataset, options: ExportOptions) -> int | None:
     return tokenizer.eos_id
 
 
-def _fitting_of(source: SourceDataset, options: ExportOptions) -> Fitting:
+def _fitting_of(source: SourceDataset, options: ExportOptions) -> JoinRules:
     made_with = source.manifest.options
-    fitting = Fitting(options.pack, source.examples) if options.pack and source.examples else Fitting()
+    fitting = JoinRules(options.pack, source.examples) if options.pack and source.examples else JoinRules()
     if not (options.adds_eos and source.has_plain_documents and source.end_id is None):
         return fitting
     limit = made_with.get("max_length")

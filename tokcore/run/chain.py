@@ -6,23 +6,22 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from tokcore.chat.exchanges import JoinInput, JoinMessages
+from tokcore.chat.settings import Tuning
 from tokcore.core.errors import UsageError
 from tokcore.core.units import InputFile
-from tokcore.dataset.publishing import store_tokenizer
+from tokcore.dataset.commit import store_tokenizer
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.recipe import RULES, Recipe
 from tokcore.run.splits import DrawSplits
-from tokcore.run.tuning.exchanges import JoinInput, JoinMessages
-from tokcore.run.tuning.settings import Tuning
 from tokcore.shards.folder import Folder
-from tokcore.sources.inferring import missing_fields, none_has
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reading import Reading
+from tokcore.sources.reader import Reading, missing_fields, none_has
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
-from tokcore.steps.words import SpacedWords, Words
+from tokcore.steps.words import SpacedWords, WordFilter
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Chain:
             first.append(JoinInput())
         if self.writing.split:
             first.append(DrawSplits(self.writing))
-        return [*first, *self.listed, (SpacedWords if self.tokenizer.width > 1 else Words)(self.filtering)]
+        return [*first, *self.listed, (SpacedWords if self.tokenizer.width > 1 else WordFilter)(self.filtering)]
 
     @property
     def reading(self) -> Reading:

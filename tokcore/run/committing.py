@@ -8,32 +8,25 @@ from typing import Any
 import msgspec
 
 from tokcore import storage
-from tokcore.core.counts import Counts
+from tokcore.core.counts import Counts, Notes
 from tokcore.core.errors import InputError, TokcoreError, plural
-from tokcore.core.notes import Notes
 from tokcore.dataset import lease, pages
-from tokcore.dataset.inputs import joined_totals
-from tokcore.dataset.manifest import LISTS, Manifest, find_manifest
+from tokcore.dataset.commit import is_too_long, publish, stays_unpaged, store_tokenizer
+from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, joined_totals
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
-from tokcore.dataset.paging import is_too_long, stays_unpaged
-from tokcore.dataset.publishing import publish, store_tokenizer
-from tokcore.run.gathering import Part, SavedPart, gather
 from tokcore.run.options import RejectLimit
-from tokcore.run.planning import RunPlan, sections_of
-from tokcore.run.receipts import GATHERED, LOOSE, Receipt, by_key
+from tokcore.run.plan import RunPlan, fingerprint_with, sections_of
+from tokcore.run.receipts import GATHERED, LOOSE, Receipt, by_key, read_log, write_log
 from tokcore.run.recipe import Recipe
-from tokcore.run.rejects import read_log, write_log
-from tokcore.run.sections import Section
-from tokcore.run.shrinking import Input, guard_for
-from tokcore.run.spelt_tokens import require_decision
+from tokcore.run.sections import SavedPart, Section, SectionTotals, gather
+from tokcore.run.shrinkage import Input, guard_for
 from tokcore.run.splits import require_likely_shares
-from tokcore.run.step_reads import fingerprint_with
-from tokcore.shards.entry import StoredFile
-from tokcore.shards.folder import Folder
+from tokcore.run.tokenization import require_decision
+from tokcore.shards.folder import Folder, StoredFile
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.exclude import uses_of_lists
 
-Parts = Sequence[Part] | Sequence[SavedPart]
+Parts = Sequence[SectionTotals] | Sequence[SavedPart]
 
 
 def commit(plan: RunPlan, fresh: Iterable[bytes] = ()) -> None:
@@ -50,9 +43,9 @@ def commit(plan: RunPlan, fresh: Iterable[bytes] = ()) -> None:
 def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
     """In memory, until there prove to be enough shards for pages."""
     folder, at_hand, sections = plan.folder, by_key(fresh), sections_of(plan)
-    parts, shards = list[Part](), 0
+    parts, shards = list[SectionTotals](), 0
 
-    def part_of(section: Section) -> Part:
+    def part_of(section: Section) -> SectionTotals:
         return gather(folder, section, plan.given, at_hand)
 
     while not is_too_long(shards) and (section := next(sections, None)):
@@ -107,7 +100,7 @@ def commit_unplanned(
     ordered = sorted(receipts, key=lambda each: (each.unit.files[0].path, each.unit.start) if each.unit else ("", 0))
     content = hashlib.sha256("".join(shard.path for each in ordered for shard in each.shards).encode())
     with lease.hold(folder) as run:
-        manifest = assemble(folder, recipe, [Part(ordered)], limit, content.hexdigest(), "pipeline")
+        manifest = assemble(folder, recipe, [SectionTotals(ordered)], limit, content.hexdigest(), "pipeline")
         now = Input(manifest.inputs, manifest.recorded(ReadOptions))
         shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_recipe=False)
         shrink.require_within(manifest.counts.read, manifest.counts.written)
@@ -160,12 +153,18 @@ def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, tokenizer_file
     return msgspec.structs.replace(manifest, receipts=receipts, **lists)
 
 
-def _list(folder: Folder, part: Part | SavedPart, name: str) -> Sequence[Any]:
-    return getattr(part, name) if isinstance(part, Part) else Paged(folder, getattr(part.pages, name), LISTS[name])
+def _list(folder: Folder, part: SectionTotals | SavedPart, name: str) -> Sequence[Any]:
+    return (
+        getattr(part, name)
+        if isinstance(part, SectionTotals)
+        else Paged(folder, getattr(part.pages, name), LISTS[name])
+    )
 
 
-def _receipt_lines(folder: Folder, part: Part | SavedPart) -> Iterable[bytes]:
-    return part.receipts if isinstance(part, Part) else storage.read_lines(folder.at(part.pages.receipts[0].path))
+def _receipt_lines(folder: Folder, part: SectionTotals | SavedPart) -> Iterable[bytes]:
+    return (
+        part.receipts if isinstance(part, SectionTotals) else storage.read_lines(folder.at(part.pages.receipts[0].path))
+    )
 
 
 def _require_fit(folder: Folder, counts: Counts, log: StoredFile | None, limit: RejectLimit) -> None:

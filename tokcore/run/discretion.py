@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from tokcore.core.blocks import block_of_strings
 from tokcore.core.counts import Counts
 from tokcore.steps import BUILT_IN
-from tokcore.steps.loading import built_in_step
+from tokcore.steps.loader import built_in_step
 from tokcore.steps.options import StepCall
 from tokcore.steps.step import StepRecord
 

@@ -17,10 +17,9 @@ from tokcore.dataset.manifest import Manifest
 from tokcore.run.receipts import Receipt, receipts_of
 from tokcore.run.recipe import Recipe, steps_in
 from tokcore.shards.folder import Folder
-from tokcore.sources.opening import correction_of
+from tokcore.sources.detection import correction_of, may_be_corrected
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.sniffing import may_be_corrected
-from tokcore.sources.stored import as_it_is_now
+from tokcore.sources.streams import as_it_is_now
 
 
 def is_earlier(receipt: Receipt) -> bool:

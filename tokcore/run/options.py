@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from msgspec.structs import force_setattr
 
+from tokcore.chat.options import TuningOptions
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Count, Inputs, Name, Options, OutputFolder, flag, option
 from tokcore.encoders.options import EncodeOptions
-from tokcore.run.tuning.options import TuningOptions
 from tokcore.shards import RUN_FORMATS
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.options import StepOptions, WordLimits

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from tokcore import storage
-from tokcore.core.counts import Counts
-from tokcore.core.engine_use import EngineUse, summed
-from tokcore.core.notes import NO_NOTES, Notes
+from tokcore.core.counts import NO_NOTES, Counts, EngineUse, Notes, Reject, summed
+from tokcore.core.errors import InputError
 from tokcore.core.units import Unit
 from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.manifest import Manifest
 from tokcore.dataset.pages import PAGES
-from tokcore.shards.entry import Shard, StoredFile
-from tokcore.shards.folder import PRIVATE, WORK, Folder, own_path
+from tokcore.run.options import RejectLimit
+from tokcore.shards.folder import PRIVATE, WORK, Folder, Shard, StoredFile, own_path
+from tokcore.sources.reader import lines_before
 
 LOOSE = f"{WORK}/receipts"  # A file a unit, until a commit gathers them.
 GATHERED = f"{PRIVATE}/receipts"
@@ -97,3 +97,32 @@ class _Keyed(msgspec.Struct):
 
 def by_key(receipts: Iterable[bytes]) -> dict[str, bytes]:
     return {msgspec.json.decode(each, type=_Keyed).key: each for each in receipts}
+
+
+# The log of rejected records, and the error for too many of them.
+
+_reject_decoder = msgspec.json.Decoder(Reject)
+
+
+def write_log(folder: Folder, unit_logs: Iterable[tuple[StoredFile, int]]) -> StoredFile:
+    """Joins the units' logs. Each comes with the lines before its unit, which make its line numbers true."""
+
+    def lines() -> Iterator[bytes]:
+        for log, offset in unit_logs:
+            for each in read_log(folder, log):
+                entry = {"file": each.file, "line": each.line + offset, "reason": each.reason}
+                yield msgspec.json.encode(entry | {"detail": each.detail, "excerpt": each.excerpt})
+
+    return folder.write_lines(f"{PRIVATE}/rejected", lines())
+
+
+def read_log(folder: Folder, log: StoredFile) -> Iterator[Reject]:
+    return map(_reject_decoder.decode, storage.read_lines(folder.at(log.path)))
+
+
+def stopped_by(example: Reject, unit: Unit | None, rejected: int, limit: RejectLimit) -> InputError:
+    """The error for a run that stops early. The example's line number still counts from its unit's start."""
+    example = msgspec.structs.replace(example, line=example.line + (lines_before(unit) if unit else 0))
+    if limit.certainly_exceeded(1):
+        return InputError(f"{example.describe()} To skip such records, give --max-rejects N or P%.")
+    return InputError(f"{example.describe()} That makes {rejected:,} rejected, over --max-rejects {limit.text}.")

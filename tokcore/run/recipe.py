@@ -9,9 +9,8 @@ import msgspec
 from tokcore.core.errors import DatasetError
 from tokcore.core.options import Options, describe_change, flag, flatten, that_are_set
 from tokcore.dataset.manifest import Manifest
-from tokcore.encoders.corrections import Corrections
-from tokcore.encoders.families import CONVERTED
-from tokcore.encoders.spec import TokenizerRecord
+from tokcore.encoders.engine import Corrections
+from tokcore.encoders.spec import CONVERTED, TokenizerRecord
 from tokcore.shards.folder import Folder
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import StepRecord, step_differences

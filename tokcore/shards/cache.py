@@ -1,27 +1,31 @@
-"""A local cache of blocks of remote files, which any number of processes can share.
-
-It is one file of equal slots, so it cannot outgrow its limit, and nothing is ever deleted. A slot holds a hash of its
-block's name and bytes. One that a crash or another process left half written fails that hash, and counts as a miss.
-That is why no process needs a lock.
-
-After the header come sets of up to 256 slots. A block's name picks its set, and a set begins with a table that has
-each slot's tag and the time at which it was filled.
-"""
+"""What readers keep: blocks of remote files on disk, and opened or decoded things in memory."""
 
 import contextlib
 import hashlib
 import os
 import struct
+import threading
 import time
 import warnings
-from collections.abc import Callable
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
 from itertools import groupby
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from tokcore import storage
 from tokcore.core.errors import UsageError, cause_of
+
+# A local cache of blocks of remote files, which any number of processes can share.
+#
+# It is one file of equal slots, so it cannot outgrow its limit, and nothing is ever deleted. A slot holds a hash of its
+# block's name and bytes. One that a crash or another process left half written fails that hash, and counts as a miss.
+# That is why no process needs a lock.
+#
+# After the header come sets of up to 256 slots. A block's name picks its set, and a set begins with a table that has
+# each slot's tag and the time at which it was filled.
 
 FILE_NAME = "tokcore-blocks-1.cache"
 BLOCK = 64 << 10
@@ -120,3 +124,51 @@ def _read(file: BinaryIO, at: int, size: int) -> bytes:
 def _write(file: BinaryIO, at: int, data: bytes) -> None:
     file.seek(at)
     file.write(data)
+
+
+# Keeps what was slow to open or decode, within a limit that holds for the whole process.
+
+
+class Budget:
+    """Bytes that several `Kept` share. What has been kept longest goes first, so a hit needs no bookkeeping."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+        self._entries: deque[tuple[weakref.ref[Kept], Hashable, int]] = deque()
+        self._new_locks()
+        if hasattr(os, "register_at_fork"):  # A forked worker must not wait for a thread that it does not have.
+            os.register_at_fork(after_in_child=self._new_locks)
+
+    def _new_locks(self) -> None:
+        self._lock = threading.Lock()
+        self._loading: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+    def lock_for(self, key: Hashable) -> Any:
+        with self._lock:
+            return self._loading.setdefault(key, threading.Lock())
+
+    def charge(self, owner: "Kept", key: Hashable, size: int) -> None:
+        with self._lock:
+            self._entries.append((weakref.ref(owner), key, size))
+            self.used += size
+            while self.used > self.limit and len(self._entries) > 1:
+                reference, oldest, freed = self._entries.popleft()
+                self.used -= freed
+                if (kept := reference()) is not None:
+                    kept.pop(oldest, None)
+
+
+class Kept(dict[Hashable, Any]):
+    """A dict that loses its entries when the budget runs out. Use it as `kept.get(key) or kept.load(key, make)`."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+
+    def load(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
+        """`make` gives the value and its bytes. Of several threads that want it, one makes it."""
+        with self._budget.lock_for((id(self), key)):
+            if (value := self.get(key)) is None:
+                value, size = make()
+                self[key] = value
+                self._budget.charge(self, key, size)
+            return value

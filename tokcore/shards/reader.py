@@ -11,14 +11,11 @@ import pyarrow.compute as pc
 from tokcore import storage
 from tokcore.core.columns import IDS, LINE, column
 from tokcore.core.ragged import Ragged, bits_of
-from tokcore.shards.budget import Budget, Kept
-from tokcore.shards.cache import BlockCache
-from tokcore.shards.decoded import DecodedTable
-from tokcore.shards.entry import Shard
+from tokcore.shards.cache import BlockCache, Budget, Kept
 from tokcore.shards.files import ShardFile
-from tokcore.shards.folder import Folder, is_own_path
+from tokcore.shards.folder import Folder, Shard, is_own_path
 from tokcore.shards.for_trainers import derived_from, needed_for_trainers, sources_for_trainers
-from tokcore.shards.tables import TableReader
+from tokcore.shards.tables import DecodedTable, TableReader
 
 DECODED = Budget(256 << 20)
 

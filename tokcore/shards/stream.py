@@ -8,10 +8,9 @@ import pyarrow as pa
 
 from tokcore.core.columns import IDS, LENGTH, OFFSET
 from tokcore.core.ragged import Ragged, offsets_of
-from tokcore.shards.entry import Shard
-from tokcore.shards.folder import Folder
+from tokcore.shards.files import IdFile
+from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.format import Advice, Written
-from tokcore.shards.ids import IdFile
 from tokcore.shards.reader import RandomAccess, ShardReader
 from tokcore.shards.writer import MAIN, SIDECAR, ShardWriter
 

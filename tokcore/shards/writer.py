@@ -9,10 +9,9 @@ import pyarrow.compute as pc
 from tokcore import storage
 from tokcore.core.columns import IDS, LENGTH, column
 from tokcore.core.ragged import Ragged, runs_of
-from tokcore.shards.entry import Shard
-from tokcore.shards.folder import PRIVATE, Folder, own_path
+from tokcore.shards.files import narrowed
+from tokcore.shards.folder import PRIVATE, Folder, Shard, own_path
 from tokcore.shards.for_trainers import trained_tokens
-from tokcore.shards.ids import narrowed
 from tokcore.shards.tables import TableWriter
 
 # The files that a shard can have. Their hashes go into its name in the alphabetical order of these words.

@@ -1,8 +1,9 @@
 """Makes records of named fields, by the same rules for JSON, CSV and Parquet."""
 
+import json
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -16,10 +17,126 @@ from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import cited, printable, suggestion
 from tokcore.sources import values
 from tokcore.sources.batch import Batch
-from tokcore.sources.classes import Classes
-from tokcore.sources.nesting import not_text, with_strings
-from tokcore.sources.options import ReadOptions
-from tokcore.sources.template import Template
+from tokcore.sources.options import ReadOptions, TextTemplate
+
+# Dotted names: `a.b` is b inside a, `a.0` is the first item of the list a, and `a.-1` is its last.
+
+_INDEX = re.compile(r"0|-?[1-9][0-9]{0,8}")
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+def index_in(key: str) -> int | None:
+    return int(key) if _INDEX.fullmatch(key) else None
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, _LISTS) and not pa.types.is_map(kind)
+
+
+def type_inside(kind: pa.DataType, key: str) -> pa.DataType | None:
+    if pa.types.is_struct(kind) and kind.get_field_index(key) >= 0:
+        return kind.field(key).type
+    return kind.value_type if is_list(kind) and index_in(key) is not None else None
+
+
+def reach(column: pa.Array, keys: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
+    """The values at `keys` inside a column, and the rows that are null because a list was too short."""
+    too_short = np.zeros(len(column), bool)
+    for key in keys:
+        if not is_list(column.type):
+            column = pc.struct_field(column, [key])
+            continue
+        index, lengths = int(key), pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+        ends, absent = np.cumsum(lengths), (index >= lengths) | (index < -lengths)
+        too_short |= absent & column.is_valid().to_numpy(zero_copy_only=False)
+        items = column.flatten()
+        items = items.cast(without_views(items.type))
+        column = items.take(pa.array((ends if index < 0 else ends - lengths) + index, mask=absent))
+    return column, too_short
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """Arrow cannot pick values out of string views, which Polars writes."""
+    if pa.types.is_struct(kind):
+        return pa.struct([each.with_type(without_views(each.type)) for each in kind])
+    if is_list(kind) and without_views(kind.value_type) != kind.value_type:
+        return pa.large_list(without_views(kind.value_type))
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
+def with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with each of its strings changed, the keys of its objects included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {change(key): with_strings(each, change) for key, each in value.items()}
+    return [with_strings(each, change) for each in value] if isinstance(value, list) else value
+
+
+def strings_in(value: Any) -> list[str]:
+    """In the order in which `with_strings` meets them."""
+    if isinstance(value, dict):
+        return [text for key, each in value.items() for text in (key, *strings_in(each))]
+    if isinstance(value, list):
+        return [text for each in value for text in strings_in(each)]
+    return [value] if isinstance(value, str) else []
+
+
+def names_inside(name: str, value: Any, depth: int = 2) -> Iterator[str]:
+    """For messages: the dotted names within a value or an Arrow type. A list's first item stands for all."""
+    if isinstance(value, pa.DataType):
+        value = (
+            [value.value_type]
+            if is_list(value)
+            else {f.name: f.type for f in value}
+            if pa.types.is_struct(value)
+            else None
+        )
+    inner = value.items() if isinstance(value, dict) else enumerate(value[:1]) if isinstance(value, list) else ()
+    for key, each in inner if depth else ():
+        yield from list(names_inside(f"{name}.{key}", each, depth - 1)) or [f"{name}.{key}"]
+
+
+def not_text(name: str, value: Any, flag: str) -> str:
+    """What to say of a list or an object, or of its Arrow type, where `flag` wants text."""
+    listed = is_list(value) if isinstance(value, pa.DataType) else isinstance(value, list)
+    inner = list(names_inside(name, value)) or [f"{name}.{0 if listed else 'text'}"]
+    likely = next((each for each in inner if each.endswith((".content", ".text", ".value"))), inner[0])
+    is_chat = listed and {f"{name}.0.role", f"{name}.0.from"}.intersection(inner)
+    return (
+        f"{name!r} is {'a list' if listed else 'an object'}, not a string. Give {flag} a part of it, such as "
+        f"{cited(repr(likely[:80]))}{', or read the conversation with --chat-field' if is_chat else ''}."
+    )
+
+
+# Turns class labels into ids from 0, by `--label-names`.
+
+
+class Classes:
+    """A label is one of the names. Unless a name is itself a number, it may also be the id, as on the Hub."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self._ids = {_spelling(name): number for number, name in enumerate(names)}
+        if not any(spelling.lstrip("-").isdecimal() for spelling in self._ids):
+            self._ids |= {str(number): number for number in range(len(names))}
+
+    def id_of(self, label: Any) -> int | None:
+        return None if label is None else self._ids.get(_spelling(label))
+
+    def ids_of(self, labels: pa.Array) -> pa.Array:
+        """For a column of JSON text. A label that is no class comes out as null."""
+        distinct = pc.dictionary_encode(labels)
+        ids = [self.id_of(json.loads(label)) for label in distinct.dictionary.to_pylist()]
+        return pa.array(ids, pa.int64()).take(distinct.indices)
+
+
+def _spelling(label: Any) -> str:
+    """3, 3.0 and " 3" are one label, as are true and "True": the same table is saved in all these ways."""
+    text = values.convert(label, "string").strip()
+    parsed = values.parse_cell(text)
+    return values.as_json(parsed) if isinstance(parsed, int) and not values.is_code(text) else text
+
 
 MISSING: Any = object()
 WHOLE_RECORD = "\0"  # As a name, it stands for a JSON record itself, whose keys may differ from line to line.
@@ -87,7 +204,7 @@ class _Misfit(Exception):
 
 class Fields:
     def __init__(self, options: ReadOptions, types: Mapping[str, str], step_fields: Sequence[str] = ()) -> None:
-        self._template = Template(options.text_template) if options.text_template else None
+        self._template = TextTemplate(options.text_template) if options.text_template else None
         parts = self._template.names if self._template else []
         named = (
             *((name, f"{TEXT}:{name}", "template", "string") for name in parts),
@@ -183,7 +300,7 @@ class Fields:
         return pa.record_batch(columns, schema=self.schema)
 
 
-def _filled(template: Template, columns: list[pa.Array]) -> pa.Array:
+def _filled(template: TextTemplate, columns: list[pa.Array]) -> pa.Array:
     """Where every field is blank the text is empty, so that the template's own words do not become a record."""
     by_name = dict(zip(template.names, columns, strict=True))
     texts = pc.binary_join_element_wise(*(by_name[each] if is_name else each for each, is_name in template.pieces), "")

@@ -5,12 +5,21 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tokcore.sources.batch import Batch
-from tokcore.sources.chunks import HEAD_BYTES, InputStream, peek, skip
-from tokcore.sources.compression import compression_of, decompress, suffix_of
-from tokcore.sources.decoding import can_start_at_any_line, encoding_of, to_utf8
 from tokcore.sources.fields import Fields
 from tokcore.sources.lines import line_start
 from tokcore.sources.options import ReadOptions
+from tokcore.sources.streams import (
+    HEAD_BYTES,
+    InputStream,
+    can_start_at_any_line,
+    compression_of,
+    decompress,
+    encoding_of,
+    peek,
+    skip,
+    suffix_of,
+    to_utf8,
+)
 
 
 class OpenFile:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from tokcore.core.blocks import BLOCK_BYTES
 from tokcore.core.counts import Reject, reject
 from tokcore.core.ragged import cut_bytes, find_byte
-from tokcore.sources.chunks import InputStream
+from tokcore.sources.streams import InputStream
 
 _LINE_END = re.compile(rb"\r\n?|\n")
 _SCAN_BYTES = 1 << 16

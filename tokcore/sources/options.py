@@ -11,7 +11,32 @@ from tokcore.core.columns import LABEL, LABELS, POSITION_IDS, is_reserved
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, flag, option
 from tokcore.sources.formats import FORMATS
-from tokcore.sources.template import Template
+
+# Parses `--text-template`, which makes one text of several fields. `--help` imports this, so it needs no Arrow.
+
+_PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]|[^{}]+")
+_BRACKETED_INDEX = re.compile(r"\[(-?[0-9]+)\]")
+
+
+class TextTemplate:
+    def __init__(self, text: str) -> None:
+        self.pieces: list[tuple[str, bool]] = []  # Each with whether it is a field's name.
+        for piece in _PIECE.finditer(text):
+            name = piece[1]
+            if piece[0] in ("{", "}") or (name is not None and not name.strip()):
+                fault = f"a lone {piece[0]}" if name is None else "braces with no name"
+                raise UsageError(
+                    f"--text-template has {fault} at character {piece.start() + 1}. "
+                    "Write a field as {title}, and a brace as {{ or }}."
+                )
+            if name is None:
+                self.pieces.append((piece[0][0] if piece[0] in ("{{", "}}") else piece[0], False))
+            else:
+                self.pieces.append((_BRACKETED_INDEX.sub(r".\1", name.strip()), True))
+        self.names = list(dict.fromkeys(piece for piece, is_name in self.pieces if is_name))
+        if not self.names:
+            raise UsageError("--text-template names no field. Put each in braces, as in '{title}: {body}'.")
+
 
 LabelType = Literal["int", "float", "string"]
 
@@ -96,7 +121,7 @@ class ReadOptions(Options, frozen=True, kw_only=True):
                 "--separator is one line, so give it without line ends. For blank lines, give --records paragraph."
             )
         if self.text_template:
-            Template(self.text_template)
+            TextTemplate(self.text_template)
         has_labels = self.reads_conversations or self.target_field
         for name in self.keep_field:
             is_taken = self.label_field if name == LABEL else has_labels and name in (LABELS, POSITION_IDS)
@@ -121,7 +146,7 @@ class ReadOptions(Options, frozen=True, kw_only=True):
         for key in () if self.chat_field else _BESIDE_PROMPTS.get(own.lower(), ()):
             names[key] = outer + dot + (key.upper() if own.isupper() else key.title() if own.istitle() else key)
         taken = {main, self.completion_field, self.target_field, self.pair_field, self.tools_field, *self.ignore_field}
-        taken.update(Template(self.text_template).names if self.text_template else ())
+        taken.update(TextTemplate(self.text_template).names if self.text_template else ())
         names = {key: name for key, name in names.items() if name not in taken}
         return names | ({"tools": self.tools_field} if self.tools_field else {})
 

@@ -7,9 +7,9 @@ from tokcore.core.blocks import BLOCK_BYTES, mend_surrogates
 from tokcore.core.columns import LINE, TEXT
 from tokcore.core.errors import InputError, printable
 from tokcore.core.units import InputFile
+from tokcore.sources.detection import field_names, read_file
 from tokcore.sources.fields import WHOLE_RECORD, Fields
-from tokcore.sources.formats.csv.layout import numbered
-from tokcore.sources.opening import field_names, read_file
+from tokcore.sources.formats.csv_rows import numbered
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.values import values_of_any
 

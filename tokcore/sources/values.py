@@ -4,7 +4,9 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from decimal import Decimal
+from functools import cache, reduce
 from typing import Any
 
 import msgspec
@@ -13,11 +15,98 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.ragged import cut_bytes, find_byte
-from tokcore.sources import shapes
+
+# The types of kept fields that hold lists or objects.
+#
+# Such a type is written as JSON in the shape of its values: `[{"role":"string"}]` is a list of objects with one string
+# each. Values that share no shape, such as a list in one record and a number in the next, have the type `json`.
+
+JSON = "json"
+SCALARS = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "string": pa.string()}
+UNKNOWN = "any"  # The shape of a null, which fits every other.
+_MOST_KEYS, _DEEPEST = 100, 16  # An object with more keys is a table of data, whose next key nobody can foresee.
+
+Shape = str | list[Any] | dict[str, Any]
+
+
+def is_shape(kind: str) -> bool:
+    return kind.startswith(("[", "{"))
+
+
+def shape_of(value: Any, scalar_type: Callable[[Any], str], depth: int = 0) -> Shape:
+    if not isinstance(value, list | dict):
+        return kind if (kind := scalar_type(value)) in (*SCALARS, UNKNOWN) else JSON
+    if depth > _DEEPEST:
+        return JSON
+    if isinstance(value, dict):
+        return {str(key): shape_of(each, scalar_type, depth + 1) for key, each in value.items()}
+    return [_all_merged(shape_of(each, scalar_type, depth + 1) for each in value)]
+
+
+def common_shape(kinds: Iterable[str]) -> str:
+    """The type that holds values of all these."""
+    shape = _all_merged(json.loads(kind) if is_shape(kind) else kind for kind in kinds)
+    return json.dumps(shape, separators=(",", ":")) if _is_regular(shape) else JSON
+
+
+def _all_merged(shapes: Iterable[Shape]) -> Shape:
+    return reduce(_merged, [UNKNOWN, *shapes])
+
+
+def _merged(one: Shape, other: Shape) -> Shape:
+    if UNKNOWN in (one, other):
+        return other if one == UNKNOWN else one
+    if isinstance(one, list) and isinstance(other, list):
+        return [_merged(one[0], other[0])]
+    if isinstance(one, dict) and isinstance(other, dict):
+        keys = one | other
+        return (
+            JSON if len(keys) > _MOST_KEYS else {k: _merged(one.get(k, UNKNOWN), other.get(k, UNKNOWN)) for k in keys}
+        )
+    if one in ("int", "float") and other in ("int", "float"):
+        return one if one == other else "float"
+    return one if one == other else JSON
+
+
+def _is_regular(shape: Shape) -> bool:
+    if isinstance(shape, str):
+        return shape in SCALARS
+    if isinstance(shape, list):
+        return _is_regular(shape[0])
+    # A key that is no name, such as an address, is data. Steps must be able to mask it, and no type may hold it.
+    are_names = all(re.fullmatch(r"[^\W\d][\w -]*", key) for key in shape)
+    return 0 < len(shape) <= _MOST_KEYS and are_names and all(map(_is_regular, shape.values()))
+
+
+@cache
+def parsed_shape(kind: str) -> Shape:
+    return json.loads(kind)
+
+
+def arrow_type_of(shape: Shape) -> pa.DataType:
+    if isinstance(shape, list):
+        return pa.list_(arrow_type_of(shape[0]))
+    if isinstance(shape, dict):
+        return pa.struct([(key, arrow_type_of(each)) for key, each in shape.items()])
+    return SCALARS[shape]
+
+
+def fitted(value: Any, shape: Shape, convert: Callable[[Any, str], Any]) -> Any:
+    """Raises ValueError if a part of the value has no place in the shape. Arrow would leave that part out."""
+    if value is None:
+        return None
+    if isinstance(shape, list) and isinstance(value, list):
+        return [fitted(each, shape[0], convert) for each in value]
+    if isinstance(shape, dict) and isinstance(value, dict) and all(str(key) in shape for key in value):
+        return {str(key): fitted(each, shape[str(key)], convert) for key, each in value.items()}
+    if isinstance(shape, str) and not isinstance(value, list | dict):
+        return convert(value, shape)
+    raise ValueError(shape)
+
 
 SUGGESTED = "suggested"  # While planning, a field is read as the name of the type that each value suggests.
 ANY = "any"  # A field for steps, which holds JSON text so that every value keeps its own type.
-_ARROW_TYPES = {**shapes.SCALARS, shapes.JSON: pa.json_(), SUGGESTED: pa.string(), ANY: pa.string()}
+_ARROW_TYPES = {**SCALARS, JSON: pa.json_(), SUGGESTED: pa.string(), ANY: pa.string()}
 _EXACT_FLOATS = 2**53
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][+-]?[0-9]++)?")
@@ -28,15 +117,15 @@ _PLAIN_CELLS = {"int": r"^-?[0-9]{1,18}$", "float": r"^-?[0-9]{1,15}(\.[0-9]{1,3
 
 
 def is_type(kind: str) -> bool:
-    return kind in _ARROW_TYPES or shapes.is_shape(kind)
+    return kind in _ARROW_TYPES or is_shape(kind)
 
 
 def is_nested(kind: str) -> bool:
-    return kind == shapes.JSON or shapes.is_shape(kind)
+    return kind == JSON or is_shape(kind)
 
 
 def arrow_type(kind: str) -> pa.DataType:
-    return _ARROW_TYPES[kind] if kind in _ARROW_TYPES else shapes.arrow_type_of(shapes.parsed_shape(kind))
+    return _ARROW_TYPES[kind] if kind in _ARROW_TYPES else arrow_type_of(parsed_shape(kind))
 
 
 def is_absent(value: Any) -> bool:
@@ -48,7 +137,7 @@ def suggested_type(value: Any) -> str:
     if is_absent(value):
         return "any"
     if isinstance(value, list | dict):
-        return json.dumps(shapes.shape_of(value, suggested_type))
+        return json.dumps(shape_of(value, suggested_type))
     if isinstance(value, bool):
         return "bool"
     if isinstance(value, int):
@@ -72,8 +161,8 @@ def suggested_label_type(cell: str) -> str:
 def common_type(suggestions: Counter[str], is_label: bool) -> str:
     """A few stray words must not turn numeric labels into strings. They are rejected later, with the cure."""
     kinds = set(suggestions) - {"any"}
-    if any(map(shapes.is_shape, kinds)):
-        return "string" if is_label else shapes.common_shape(suggestions)
+    if any(map(is_shape, kinds)):
+        return "string" if is_label else common_shape(suggestions)
     if is_label and 3 * suggestions["string"] <= suggestions["int"] + suggestions["float"]:
         kinds.discard("string")
     if kinds == {"int", "float"}:
@@ -84,7 +173,7 @@ def common_type(suggestions: Counter[str], is_label: bool) -> str:
 def convert(value: Any, kind: str) -> Any:
     """Raises ValueError unless the type can hold the value without loss. A string holds anything, as JSON text."""
     if is_nested(kind):
-        return as_json(value) if kind == shapes.JSON else shapes.fitted(value, shapes.parsed_shape(kind), convert)
+        return as_json(value) if kind == JSON else fitted(value, parsed_shape(kind), convert)
     if kind == "string":
         value = _plain(value) if not isinstance(value, str | int | float | list | dict) else value
         return value if isinstance(value, str) else as_json(value)

@@ -2,7 +2,7 @@
 
 # By name, so that a job imports only the libraries of the steps that it uses.
 BUILT_IN = {
-    "words": "tokcore.steps.words:Words",
+    "words": "tokcore.steps.words:WordFilter",
     "where": "tokcore.steps.where:Where",
     "exclude": "tokcore.steps.exclude:Exclude",
     "language": "tokcore.steps.language:Language",

@@ -12,9 +12,7 @@ from tokcore.core.blocks import Block
 from tokcore.core.options import Count, Options, Positive, option
 from tokcore.core.words import has_word_longer_than
 from tokcore.steps.step import Apply, BuiltInStep
-from tokcore.steps.text.characters import SPACES, decimal_digits
-from tokcore.steps.text.lines import split_lines
-from tokcore.steps.text.spans import Spans, Texts
+from tokcore.steps.text.spans import SPACES, Spans, Texts, decimal_digits, split_lines
 from tokcore.steps.text.words import count_sentences
 
 _PHRASES = {  # By the option that looks for them.

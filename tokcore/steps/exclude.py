@@ -14,14 +14,13 @@ import pyarrow.compute as pc
 
 from tokcore.core.blocks import Block
 from tokcore.core.columns import step_field
-from tokcore.core.counts import Reject
+from tokcore.core.counts import ListMatches, NearMiss, Notes, Reject
 from tokcore.core.errors import InputError, plural
-from tokcore.core.notes import Matches, NearMiss, Notes
 from tokcore.core.options import Name, Options, option
 from tokcore.dataset.manifest import ListUse, Manifest
-from tokcore.steps.field_values import Values, comparable, values_of
 from tokcore.steps.id_files import ids_in
 from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.where import Values, comparable, values_of
 
 # For Arrow, which runs them in linear time.
 _ADDRESS = r"""[^\s<>()\[\],;:"/@]+@[^\s<>()\[\],;:"/@?]+"""
@@ -80,7 +79,7 @@ class Exclude(BuiltInStep[Excluded]):
         name = posixpath.basename(self.options.ids)
         near = [NearMiss(line, name, *block.origin(row)) for key, row in firsts.items() for line in listed.loose[key]]
         matched = tuple(np.unique(lines[lines > 0]).tolist())
-        matches = Matches(self.options.field, self.files["ids"].sha256, len(listed.exact), matched, tuple(near))
+        matches = ListMatches(self.options.field, self.files["ids"].sha256, len(listed.exact), matched, tuple(near))
         return self.drop(block, {self.options.field: excluded}).noting(Notes(matches=(matches,)))
 
     def _without_unknown(self, block: Block) -> Block:
@@ -138,7 +137,7 @@ def _with_addresses_inside(values: Values) -> Values:
     return Values(texts, np.append(values.rows, rows[np.asarray(is_address)]), values.records)
 
 
-def uses_of_lists(matches: Sequence[Matches]) -> list[ListUse]:
+def uses_of_lists(matches: Sequence[ListMatches]) -> list[ListUse]:
     """`matches` are those of the whole dataset. Refuses an id that matched no record, but nearly matched one."""
     for each in matches:
         for miss in each.near:

@@ -9,9 +9,7 @@ from tokcore.core.blocks import Block
 from tokcore.core.options import Count, Options, option
 from tokcore.steps.options import Ratio, Share
 from tokcore.steps.step import Apply, BuiltInStep
-from tokcore.steps.text.characters import ENDS_SENTENCE
-from tokcore.steps.text.lines import are_repeats, split_at_newlines
-from tokcore.steps.text.spans import Texts, share
+from tokcore.steps.text.spans import ENDS_SENTENCE, Texts, are_repeats, share, split_at_newlines
 from tokcore.steps.text.words import words_of
 
 _TINY = 1e-9  # Nothing is divided by 0.

@@ -11,9 +11,7 @@ from tokcore.core.errors import UsageError
 from tokcore.core.options import Count, Name, Options, Positive, option
 from tokcore.steps.options import Ratio, Share, require_order
 from tokcore.steps.step import Apply, BuiltInStep
-from tokcore.steps.text.characters import LETTER, NOT_A_MARK
-from tokcore.steps.text.lines import split_lines
-from tokcore.steps.text.spans import share
+from tokcore.steps.text.spans import LETTER, NOT_A_MARK, share, split_lines
 from tokcore.steps.text.words import contents_of, count_distinct, split
 
 _STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")

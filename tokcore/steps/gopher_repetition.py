@@ -9,9 +9,8 @@ from tokcore.core.blocks import Block
 from tokcore.core.options import Options, option
 from tokcore.steps.options import Ratio
 from tokcore.steps.step import Apply, BuiltInStep
-from tokcore.steps.text.lines import are_repeats, split_at_newlines
 from tokcore.steps.text.ngrams import NGrams
-from tokcore.steps.text.spans import share
+from tokcore.steps.text.spans import are_repeats, share, split_at_newlines
 from tokcore.steps.text.words import split
 
 

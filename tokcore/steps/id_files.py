@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 
 from tokcore.core.errors import UsageError
-from tokcore.sources.decoding import encoding_of
-from tokcore.steps.field_values import BLANKS
+from tokcore.sources.streams import encoding_of
+from tokcore.steps.where import BLANKS
 
 _DELIMITERS = "\t;,|"
 _LINES_BEFORE_HEADER = 10

@@ -13,9 +13,8 @@ from msgspec.structs import force_setattr
 from tokcore.core.blocks import Block
 from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Name, Options, Positive, option
-from tokcore.steps.extras import import_extra
 from tokcore.steps.options import Share
-from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.step import Apply, BuiltInStep, import_extra
 
 _MOST_CHARS = 1_000_000  # CLD2 works out its percentages in 32 bits.
 _THEIR_CODES = {"he": ["iw"], "jv": ["jw"], "nb": ["no"], "fil": ["tl"], "zh": ["zh", "zh-hant"], "zh-hans": ["zh"]}

@@ -1,15 +1,88 @@
 """What a step provides, and what the manifest records of it."""
 
 import abc
+import hashlib
+import os
+import posixpath
+import re
+import shutil
+import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Literal
+from importlib import import_module
+from types import ModuleType
+from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 
+from tokcore import storage
 from tokcore.core.blocks import Block
+from tokcore.core.errors import InputError, UsageError, cause_of
 from tokcore.core.options import Group, Options, describe_change, flatten, options_of, that_are_set
-from tokcore.sources.reading import lines_before
-from tokcore.steps.files import StepFile
+from tokcore.shards.folder import WORK, Folder, own_path
+from tokcore.sources.reader import lines_before
+
+# A file that a step reads, such as a word list or a model, and its way to the workers.
+
+
+class StepFile(NamedTuple):
+    path: str
+    sha256: str
+    is_private: bool = False  # Then its copy in the output is encrypted, since a failed run leaves that there.
+    key: bytes = b""  # Of such a copy. It travels with the job, and is never stored.
+
+    @classmethod
+    def at(cls, given: str, folder: str) -> "StepFile":
+        path = storage.absolute(given if "://" in given else os.path.join(folder, os.path.expanduser(given)))
+        if not storage.stat(path):
+            raise UsageError(f"There is no file {path}. Check the path.")
+        return cls(path, storage.sha256_of(path))
+
+    @property
+    def _name(self) -> str:
+        return re.sub(r"[^\w.-]", "_", posixpath.basename(self.path), flags=re.ASCII)
+
+    def stored_in(self, folder: Folder) -> "StepFile":
+        """A copy among the run's working files, where every worker can read it. The commit sweeps it."""
+        if self.is_private:
+            key = os.urandom(32)
+            # Under a name of its own, since two steps may share a file but not a key.
+            target = f"{own_path(f'{WORK}/step', uuid.uuid4().hex)}/private"
+            folder.write(target, _xor(self.read(), key))
+            return StepFile(folder.at(target), self.sha256, True, key)
+        target = f"{own_path(f'{WORK}/step', self.sha256)}/{self._name}"
+        with folder.draft() as draft, storage.open_read(self.path) as file:
+            shutil.copyfileobj(file, draft, 1 << 20)
+            if draft.sha256 != self.sha256:
+                raise self._changed()
+            draft.keep(folder.at(target))
+        return StepFile(folder.at(target), self.sha256)
+
+    def read(self) -> bytes:
+        data = storage.read_bytes(self.path)
+        data = _xor(data, self.key) if self.key else data
+        if hashlib.sha256(data).hexdigest() != self.sha256:
+            raise self._changed()
+        return data
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.path} changed while it was read. Run again once it is complete.")
+
+    def on_disk(self, scratch: str) -> str:
+        """Its own path if that is local, and otherwise that of a copy in the folder `scratch`."""
+        if not storage.is_remote(self.path):
+            return self.path
+        target = os.path.join(scratch, f"{self.sha256[:12]}-{self._name}")
+        with storage.explained("read", self.path):
+            storage.filesystem(self.path).get_file(self.path, target)
+        return target
+
+
+def _xor(data: bytes, key: bytes) -> bytes:
+    """SHAKE-256 of a key that is used once is a stream cipher, and the standard library has no other."""
+    stream = hashlib.shake_256(key).digest(len(data))
+    return (np.frombuffer(data, np.uint8) ^ np.frombuffer(stream, np.uint8)).tobytes()
+
 
 Apply = Callable[[Block], Block]
 
@@ -34,7 +107,7 @@ class Step(abc.ABC):
     files: Mapping[str, StepFile] = {}  # By option. Their content counts in the definition, and they travel.
     extras: Sequence[str] = ()  # Those of tokcore's that it needs. A cluster's workers get them too.
     holds_gil = False  # If so, a local run prefers processes to threads.
-    # Whether what it rewrites is rewritten in a record's other strings too. With None, `reach.py` finds that out.
+    # Whether what it rewrites is rewritten in a record's other strings too. With None, `execution.py` finds that out.
     reach: Literal["text", "all"] | None = "text"
 
     @abc.abstractmethod
@@ -108,3 +181,16 @@ def step_differences(old: Sequence[StepRecord], new: Sequence[StepRecord]) -> li
         changed += [f"file {name}" for name in was.files | step.files if was.files.get(name) != step.files.get(name)]
         found += [f"the {part} of the step {step.use} has changed" for part in changed]
     return found
+
+
+# The libraries that only some steps need.
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"The extra {extra} is missing ({cause_of(error)}). "
+            f"Install it with `pip install '.[{extra}]'` in tokcore's checkout."
+        ) from None

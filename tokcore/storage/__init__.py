@@ -1,15 +1,18 @@
 """Files on a local disk or in an object store, by path or URL."""
 
-from tokcore.storage.between import iter_between, lists_ranges
 from tokcore.storage.clients import EXTRAS, explained, filesystem, is_remote, service_of, without_secrets
-from tokcore.storage.drafts import Draft, write_file
 from tokcore.storage.files import (
+    Draft,
     Stat,
     absolute,
     for_each,
+    iter_between,
     iter_files,
     iter_objects,
+    last_linked,
+    link_target,
     list_files,
+    lists_ranges,
     modified_at,
     move,
     open_read,
@@ -20,8 +23,8 @@ from tokcore.storage.files import (
     sha256_of,
     stat,
     sync_folder,
+    write_file,
 )
-from tokcore.storage.links import last_linked, link_target
 from tokcore.storage.object_stores import create_object
 from tokcore.storage.ranges import RangedFile, open_ranges, reading_ahead
 

@@ -5,10 +5,13 @@ import hashlib
 import io
 import os
 import stat as stat_modes
+import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from tokcore.core.errors import UsageError
@@ -17,12 +20,13 @@ from tokcore.storage.clients import (
     CONCURRENT_REQUESTS,
     explained,
     filesystem,
+    is_directory_bucket,
     is_remote,
     patiently,
     refuse_secrets,
     service_of,
 )
-from tokcore.storage.object_stores import copy_object, list_objects, remove_objects
+from tokcore.storage.object_stores import _gcs_pages, _s3_pages, copy_object, list_objects, remove_objects
 from tokcore.storage.ranges import read_ahead
 
 # GCS's generation comes before its ETag, which an edit of the metadata changes too.
@@ -226,3 +230,125 @@ def for_each(store: str, action: Callable[[Item], Result], items: Iterable[Item]
     with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
         while batch := list(islice(pending, 32 * CONCURRENT_REQUESTS)):
             yield from pool.map(action, batch)
+
+
+# Files that appear whole or not at all.
+
+_WRITE_BACK_BYTES = 4 << 20
+
+
+class Draft:
+    """A file that is written locally, and hashed on the way, before it gets its name."""
+
+    def __init__(self, path: str | None = None) -> None:
+        """`path` must be on the target's disk. Drafts for an object store need none."""
+        self.path = path or os.path.join(tempfile.gettempdir(), f"tokcore-{uuid.uuid4().hex}.tmp")
+        self.size = 0
+        self._hash = hashlib.sha256()
+        self._written_back = 0
+        # One that is bound for a store is soon uploaded and deleted, and need never leave the page cache.
+        self._writes_back = bool(path) and hasattr(os, "posix_fadvise")
+        with explained("write", self.path):
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            self._file = open(self.path, "xb")  # noqa: SIM115
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    @property
+    def closed(self) -> bool:
+        return self._file.closed
+
+    def write(self, data: Any) -> int:
+        with explained("write", self.path):
+            written = self._file.write(data)
+        self._hash.update(data)
+        self.size += written
+        if self._writes_back and self.size - self._written_back >= _WRITE_BACK_BYTES:
+            # Has the disk start now, while encoding goes on, so that the closing sync finds little left.
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._written_back = self.size
+        return written
+
+    def keep(self, target: str) -> None:
+        """Puts the file at `target`, whole and durable."""
+        try:
+            with explained("write", target):
+                if is_remote(target):
+                    self._file.close()
+                    filesystem(target).put_file(self.path, target)
+                else:
+                    self._file.flush()
+                    os.fsync(self._file.fileno())
+                    self._file.close()
+                    move(self.path, target)
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            os.remove(self.path)
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
+
+def write_file(path: str | os.PathLike[str], data: bytes) -> str:
+    """The file appears whole or not at all."""
+    target = absolute(path)
+    beside = os.path.join(os.path.dirname(target), f".tokcore-{uuid.uuid4().hex}.tmp")
+    with Draft(None if is_remote(target) else beside) as draft:
+        draft.write(data)
+        draft.keep(target)
+    return os.fspath(path)
+
+
+# Symbolic links, which can make one path mean another file from one day to the next.
+
+
+def link_target(path: str) -> str | None:
+    """Where an absolute path really leads, if there is a link anywhere in it. Bytes that are not UTF-8 are escaped."""
+    if is_remote(path) or (real := os.path.realpath(path)) == path:
+        return None
+    return os.fsencode(real).decode(errors="backslashreplace")
+
+
+def last_linked(path: str) -> float:
+    """When the newest of the links on the way to a local file was made or moved. 0 if there is none."""
+    links = [each for each in (Path(path), *Path(path).parents) if each.is_symlink()]
+    times = (max(link.lstat().st_ctime, last_linked(str(link.parent.resolve() / link.readlink()))) for link in links)
+    return max(times, default=0.0)
+
+
+# Lists a range of names, so that several workers can each list a part of one large folder.
+
+
+def iter_between(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
+    """As `iter_files`, from the relative path `start` to just before `end`. Not every store can skip the others."""
+    found = _objects(folder, start, end) if lists_ranges(folder) else iter_files(folder)
+    return ((name, stat) for name, stat in found if start <= name and (end is None or name < end))
+
+
+def lists_ranges(folder: str) -> bool:
+    return bool(service_of(folder)) and not is_directory_bucket(folder)
+
+
+def _objects(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
+    store = filesystem(folder)
+    bucket, _, above = (store._strip_protocol(folder).rstrip("/") + "/").partition("/")
+    with explained("list", folder):
+        if service_of(folder) == "s3":
+            # S3 starts only after a name, and knows no end.
+            found = _s3_pages(store, bucket, above, **({"StartAfter": above + start[:-1]} if start[:-1] else {}))
+            found = takewhile(lambda each: end is None or each[0] < above + end, found)
+        else:
+            found = _gcs_pages(store, bucket, above, startOffset=above + start or None, endOffset=end and above + end)
+        for name, info in found:
+            if not name.endswith("/"):
+                yield name[len(above) :], Stat(int(info["size"]), "")

@@ -1,10 +1,9 @@
 """tokcore elmo"""
 
 from tokcore.core.errors import UsageError, plural
-from tokcore.tools.elmo.options import ElmoRequest
+from tokcore.tools.options import ElmoRequest
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.printing import duration, print_json, print_rows, short
-from tokcore_beam.cli.progress import perform
+from tokcore_beam.cli.terminal import duration, perform, print_json, print_rows, short
 from tokcore_beam.jobs.call import Call
 
 

@@ -10,7 +10,7 @@ from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Option, Options, flag, options_of
 from tokcore_beam.jobs.call import Call, Display, make_call
 from tokcore_beam.runners.base import RunnerOptions
-from tokcore_beam.runners.beam_flags import is_switch
+from tokcore_beam.runners.beam_private import is_switch
 
 _FLAG = re.compile(r"--[a-z]|-h$")
 # A script may end a call with other values for these, and the last counts. No record is lost or changed by that.

@@ -7,7 +7,7 @@ from msgspec import Meta
 from tokcore.core.errors import UsageError, plural
 from tokcore.core.options import Count, Name, Options, option
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.printing import (
+from tokcore_beam.cli.terminal import (
     Row,
     contents,
     histogram_rows,
@@ -50,7 +50,7 @@ def main(call: Call) -> None:
     from tokcore.dataset.manifest import read_manifest
     from tokcore.dataset.pages import size_of
     from tokcore.shards.folder import Folder
-    from tokcore.tools.inspecting import Lengths, describe_record, input_totals
+    from tokcore.tools.inspection import Lengths, describe_record, input_totals
     from tokcore_beam.cli.origins import input_rows, print_dropped
 
     options: InspectOptions = call.options
@@ -68,7 +68,7 @@ def main(call: Call) -> None:
     lengths = {} if whole else tally.summary()
     page = options.html and storage.absolute(options.html)
     if page:
-        from tokcore.tools.report.page import write_report
+        from tokcore.tools.report import write_report
 
         write_report(page, folder, manifest, split, tally)
     tokenizer = manifest.tokenizer

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import tokcore
 from tokcore.core.errors import TokcoreError, UsageError, as_tokcore_errors, cause_of, printable, suggestion
-from tokcore_beam import logs
+from tokcore_beam import process
 from tokcore_beam.cli.flags import parse
 from tokcore_beam.process import take_over
 
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
         if name not in COMMANDS:
             raise UsageError(f"Unknown command {name}.{suggestion(name, COMMANDS)} See tokcore --help.")
         command = import_module(f"tokcore_beam.cli.{name}").COMMAND
-        with logs.left_unconfigured(), as_tokcore_errors():
+        with process.left_unconfigured(), as_tokcore_errors():
             call = parse(name, COMMANDS[name], command, _with_values(arguments[1:]))
             debug, as_json = call.display.debug, call.display.json
             return command.main(call) or 0
@@ -103,7 +103,7 @@ def console() -> NoReturn:
     if "--debug" in sys.argv:
         logging.basicConfig(level=logging.INFO)
     else:
-        logs.show_only_steps()
+        process.show_only_steps()
     code = main(sys.argv[1:])
     try:
         sys.stdout.flush()

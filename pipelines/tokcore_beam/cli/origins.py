@@ -8,9 +8,9 @@ import msgspec
 from tokcore.core.errors import plural
 from tokcore.dataset.manifest import Manifest
 from tokcore.shards.folder import Folder
-from tokcore.tools.dropped.listing import Drop, find_drops, find_unlisted, require_reason
-from tokcore.tools.inspecting import Counted, input_totals, largest, uncounted_note
-from tokcore_beam.cli.printing import Row, print_rows, quoted, short, tally
+from tokcore.tools.dropped import Drop, find_drops, find_unlisted, require_reason
+from tokcore.tools.inspection import Counted, input_totals, largest, uncounted_note
+from tokcore_beam.cli.terminal import Row, print_rows, quoted, short, tally
 
 _MOST_INPUTS = 8
 

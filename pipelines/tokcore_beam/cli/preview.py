@@ -7,23 +7,23 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from tokcore.core.errors import plural
-from tokcore.encoders.threads import EngineThreads
+from tokcore.core.runtime import EngineThreads
 from tokcore.run.options import RejectLimit
-from tokcore.tools.preview.options import PreviewRequest
+from tokcore.tools.options import PreviewRequest
 from tokcore_beam import process
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.printing import Row, duration, print_json, print_rows, quoted, short, size
+from tokcore_beam.cli.terminal import Row, duration, print_json, print_rows, quoted, short, size
 from tokcore_beam.jobs.call import Call
 
 if TYPE_CHECKING:
-    from tokcore.tools.preview.result import Preview
+    from tokcore.tools.preview import Preview
 
 _WORTH_A_NOTE = 0.02  # Of the input, out of the sample's reach.
 _QUOTED_CHARS = 100
 
 
 def main(call: Call) -> None:
-    from tokcore.tools.preview.estimating import preview
+    from tokcore.tools.preview import preview
     from tokcore_beam.runners.local import usable_cores
 
     # One thread, since the CPU time that idle threads spend waiting would count as work.
@@ -83,7 +83,7 @@ def _output_rows(found: "Preview") -> Iterator[Row]:
 
 
 def _notes(found: "Preview", request: PreviewRequest) -> Iterator[str]:
-    from tokcore.run.spelt_tokens import commonly_spelt
+    from tokcore.run.tokenization import commonly_spelt
 
     counts = found.counts
     if RejectLimit(request.max_rejects).exceeded(counts.total_rejected, counts.read):

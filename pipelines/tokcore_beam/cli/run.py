@@ -2,16 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from tokcore.core.engine_use import EngineUse
+from tokcore.core.counts import EngineUse
 from tokcore.core.errors import plural
 from tokcore.run.options import RunRequest
 from tokcore.steps.exclude import exclusion_rows
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.printing import (
+from tokcore_beam.cli.terminal import (
     Row,
     contents,
     duration,
     ledger_rows,
+    perform,
     print_json,
     print_rows,
     print_warnings,
@@ -20,7 +21,6 @@ from tokcore_beam.cli.printing import (
     summary_length_rows,
     tokenizer_row,
 )
-from tokcore_beam.cli.progress import perform
 from tokcore_beam.jobs.call import Call
 from tokcore_beam.jobs.results import RunResult
 

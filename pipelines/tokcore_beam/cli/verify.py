@@ -4,16 +4,16 @@ import contextlib
 import sys
 
 from tokcore.core.errors import plural, printable
-from tokcore.tools.verify.options import VerifyRequest
+from tokcore.tools.options import VerifyRequest
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.printing import contents, print_json, print_warnings, short
+from tokcore_beam.cli.terminal import contents, print_json, print_warnings, short
 from tokcore_beam.jobs.call import Call
 
 _MOST_FAULTS_SHOWN = 20
 
 
 def main(call: Call) -> int:
-    from tokcore.tools.verify.api import carry_out
+    from tokcore.tools.verify import carry_out
 
     with contextlib.redirect_stdout(sys.stderr):  # A step's prints must not get into the result.
         result, folder, manifest = carry_out(call.options)

@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tokcore.core.errors import plural
-from tokcore.tools.vocab.options import VocabRequest
+from tokcore.tools.options import VocabRequest
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.printing import duration, print_json, print_rows, short
-from tokcore_beam.cli.progress import perform
+from tokcore_beam.cli.terminal import duration, perform, print_json, print_rows, short
 from tokcore_beam.jobs.call import Call
 
 if TYPE_CHECKING:
-    from tokcore.tools.vocab.tallies import Summary
+    from tokcore.tools.vocab import Summary
 
 
 def main(call: Call) -> None:

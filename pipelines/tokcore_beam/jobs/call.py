@@ -6,8 +6,7 @@ from typing import Annotated, Any, NamedTuple
 from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Options, flag, option, options_of, overlaid, pick, read_job_file
 from tokcore_beam.runners.base import RunnerOptions
-from tokcore_beam.runners.beam_flags import COMMON
-from tokcore_beam.runners.beam_private import beam_flags
+from tokcore_beam.runners.beam_private import COMMON, beam_flags
 
 
 class Display(Options, frozen=True, kw_only=True):

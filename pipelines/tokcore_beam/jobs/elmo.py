@@ -9,9 +9,9 @@ from filelock import FileLock, Timeout
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError
-from tokcore.sources.reading import plan_units
-from tokcore.tools.elmo.options import ElmoRequest
-from tokcore.tools.elmo.script import Script, Written, find_shards, notes_folder
+from tokcore.sources.reader import plan_units
+from tokcore.tools.elmo import Script, WrittenFiles, find_shards, notes_folder
+from tokcore.tools.options import ElmoRequest
 from tokcore_beam.jobs.lifecycle import Ending, Job
 from tokcore_beam.runners.base import Runner, Size, Work
 from tokcore_beam.transforms.supervision import Supervision
@@ -21,7 +21,7 @@ _PIECE_BYTES = 1 << 12  # Each kept line becomes a file, so even this little inp
 
 class ElmoResult(NamedTuple):
     script: Script
-    written: Written
+    written: WrittenFiles
     seconds: float
 
 

@@ -7,10 +7,10 @@ import apache_beam as beam
 
 from tokcore.core.units import Unit
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reading import Reading
-from tokcore.tools.elmo.script import Part, Script
+from tokcore.sources.reader import Reading
+from tokcore.tools.elmo import KeptLines, Script
+from tokcore_beam.transforms.blocks import read_units
 from tokcore_beam.transforms.flow import ForEach, Gather, Spread
-from tokcore_beam.transforms.reading import read_units
 from tokcore_beam.transforms.supervision import Supervision
 
 
@@ -26,6 +26,6 @@ def build(pipeline: beam.Pipeline, supervision: Supervision, script: Script, uni
     )
 
 
-def _write_bins(script: Script, supervision: Supervision, part: Part) -> Iterator[int]:
+def _write_bins(script: Script, supervision: Supervision, part: KeptLines) -> Iterator[int]:
     yield from script.write_bins(part)
     supervision.advance(part.input_bytes)

@@ -8,10 +8,9 @@ from typing import Any
 import msgspec
 
 from tokcore import storage
+from tokcore.dataset.commit import publish
 from tokcore.dataset.fixed_names import is_swapping, require_room
 from tokcore.dataset.manifest import find_manifest
-from tokcore.dataset.publishing import publish
-from tokcore.export.by_source import export_warnings
 from tokcore.export.committing import commit
 from tokcore.export.options import ExportRequest
 from tokcore.export.plan import LIMITS, ExportPlan, Task
@@ -25,10 +24,10 @@ from tokcore.export.planning import (
     sweep_leftovers,
     write_plan,
 )
-from tokcore.export.resuming import note_finished, progress_of
+from tokcore.export.selection import export_warnings
 from tokcore.export.sources import open_sources, settled, shape_of
 from tokcore.export.stage import Stage
-from tokcore.export.stages import stages_of
+from tokcore.export.stages import note_finished, progress_of, stages_of
 from tokcore.shards.folder import is_foreign_file
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
 from tokcore_beam.jobs.results import ExportResult

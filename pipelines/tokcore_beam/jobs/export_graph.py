@@ -6,7 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from tokcore.dataset.shared_commit import SharedCommit
+from tokcore.dataset.commit import SharedCommit
 from tokcore.export.committing import is_worth_sharing, prepare_commit, shared_commit_of
 from tokcore.export.plan import ExportPlan
 from tokcore_beam.runners.base import Round

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tokcore.core.counts import Counts
-from tokcore.core.engine_use import EngineUse
+from tokcore.core.counts import Counts, EngineUse
 
 Status = Literal["committed", "submitted", "planned"]
 

@@ -5,27 +5,26 @@ from functools import partial
 from typing import Any
 
 from tokcore import storage
-from tokcore.core.engine_use import EngineUse, in_job
+from tokcore.chat.settings import settle_tuning
+from tokcore.core.counts import EngineUse, in_job
+from tokcore.core.runtime import EngineThreads
 from tokcore.core.units import Unit
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
-from tokcore.encoders.resolving import resolve_tokenizer
-from tokcore.encoders.threads import EngineThreads
-from tokcore.run.by_input import files_by_path
+from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.run.chain import Chain, require_fields
 from tokcore.run.committing import commit
 from tokcore.run.earlier import units_by_etag
 from tokcore.run.options import RejectLimit, RunRequest
-from tokcore.run.planning import RunPlan, require_rejects_within, require_same_recipe, survey, write_plan
+from tokcore.run.plan import RunPlan, require_rejects_within, require_same_recipe, survey, write_plan
 from tokcore.run.receipts import engines_in
-from tokcore.run.shrinking import Input, foresee, guard_for
-from tokcore.run.tokenizing import BlockTokenizer
-from tokcore.run.tuning.settings import settle_tuning
-from tokcore.sources.finding import find_files
-from tokcore.sources.inferring import settle_types
-from tokcore.sources.reading import plan_units
+from tokcore.run.shrinkage import Input, foresee, guard_for
+from tokcore.run.tokenization import BlockTokenizer
+from tokcore.run.writer import files_by_path
+from tokcore.sources.files import find_files
+from tokcore.sources.reader import plan_units, settle_types
 from tokcore.steps import BUILT_IN
-from tokcore.steps.loading import load_steps
+from tokcore.steps.loader import load_steps
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
 from tokcore_beam.jobs.results import RunResult, Units
 from tokcore_beam.runners.base import Runner, Size, Work

@@ -5,19 +5,17 @@ from functools import partial
 import apache_beam as beam
 
 from tokcore.core.units import Unit
-from tokcore.dataset import shared_commit
+from tokcore.dataset import commit
 from tokcore.run.chain import Chain
 from tokcore.run.committing import prepare_commit, save_section
 from tokcore.run.discretion import hides_rejects
 from tokcore.run.options import RejectLimit
-from tokcore.run.planning import RunPlan, is_finished, pending_units, sections_of
-from tokcore.run.unit_writers import Destination
+from tokcore.run.plan import RunPlan, is_finished, pending_units, sections_of
+from tokcore.run.writer import Destination
+from tokcore_beam.transforms.blocks import apply_step, read_units, tokenize_blocks
 from tokcore_beam.transforms.flow import ForEach, Gather, Spread
 from tokcore_beam.transforms.publishing import Publish
-from tokcore_beam.transforms.reading import read_units
-from tokcore_beam.transforms.steps import apply_step
 from tokcore_beam.transforms.supervision import Supervision
-from tokcore_beam.transforms.tokenizing import tokenize_blocks
 from tokcore_beam.transforms.writing import WriteUnits
 
 
@@ -42,7 +40,7 @@ def build(
     hides = hides_rejects([step.record for step in chain.listed])
     destination = Destination(plan.folder, chain.writing, plan.recipe.definition, limit, plan.rejected_already, hides)
     receipts = blocks | "WriteShards" >> beam.ParDo(WriteUnits(destination, supervision))
-    if not supervision.repeats_work or plan.files_to_commit < shared_commit.WORTH_SHARING:
+    if not supervision.repeats_work or plan.files_to_commit < commit.WORTH_SHARING:
         return receipts
     return (
         receipts

@@ -11,10 +11,10 @@ import msgspec
 
 from tokcore import storage
 from tokcore.core.errors import UsageError
-from tokcore.sources.finding import find_files
-from tokcore.sources.reading import plan_reading, plan_units
-from tokcore.tools.vocab.options import VocabRequest
-from tokcore.tools.vocab.tallies import Best, Summary, write_vocabulary
+from tokcore.sources.files import find_files
+from tokcore.sources.reader import plan_reading, plan_units
+from tokcore.tools.options import VocabRequest
+from tokcore.tools.vocab import Best, Summary, write_vocabulary
 from tokcore_beam.jobs.lifecycle import Ending, Job
 from tokcore_beam.runners.base import Runner, Size, Work
 from tokcore_beam.transforms.supervision import Supervision

@@ -8,28 +8,28 @@ import apache_beam as beam
 
 from tokcore.core.blocks import Block
 from tokcore.core.units import Unit
-from tokcore.sources.reading import Reading
-from tokcore.tools.vocab.options import VocabRequest
-from tokcore.tools.vocab.tallies import Tally, count_block, keep_commonest
+from tokcore.sources.reader import Reading
+from tokcore.tools.options import VocabRequest
+from tokcore.tools.vocab import WordCounts, count_block, keep_commonest
+from tokcore_beam.transforms.blocks import read_units
 from tokcore_beam.transforms.flow import ForEach, Spread
-from tokcore_beam.transforms.reading import read_units
 from tokcore_beam.transforms.supervision import Supervision
 
 
 class _AddTallies(beam.CombineFn):
-    def create_accumulator(self) -> Tally:
-        return Tally()
+    def create_accumulator(self) -> WordCounts:
+        return WordCounts()
 
-    def add_input(self, total: Tally, tally: Tally) -> Tally:
+    def add_input(self, total: WordCounts, tally: WordCounts) -> WordCounts:
         return total.add(tally)
 
-    def merge_accumulators(self, tallies: Iterable[Tally]) -> Tally:
-        return Tally.of_all(tallies)
+    def merge_accumulators(self, tallies: Iterable[WordCounts]) -> WordCounts:
+        return WordCounts.of_all(tallies)
 
-    def compact(self, total: Tally) -> Tally:
+    def compact(self, total: WordCounts) -> WordCounts:
         return total.add_up()
 
-    def extract_output(self, total: Tally) -> Tally:
+    def extract_output(self, total: WordCounts) -> WordCounts:
         return total.add_up()
 
 
@@ -47,6 +47,6 @@ def build(
     )
 
 
-def _count(request: VocabRequest, supervision: Supervision, block: Block) -> Iterator[tuple[int, Tally]]:
+def _count(request: VocabRequest, supervision: Supervision, block: Block) -> Iterator[tuple[int, WordCounts]]:
     yield from count_block(request, block)
     supervision.advance(block.input_bytes)

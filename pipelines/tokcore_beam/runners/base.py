@@ -9,7 +9,7 @@ from tokcore.core.options import Name, Options, Positive, option
 from tokcore_beam.transforms.supervision import Supervision
 
 if TYPE_CHECKING:
-    from tokcore.encoders.threads import EngineThreads
+    from tokcore.core.runtime import EngineThreads
     from tokcore.shards.folder import Folder
 
 # Given the total, it shows progress for as long as it is entered, and gives a function to report the amount done.

@@ -14,11 +14,18 @@ from tokcore.dataset import lease
 from tokcore.storage import without_secrets
 from tokcore_beam import process
 from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, Work
-from tokcore_beam.runners.cluster_workers import commit_and_release, supervision_of
 from tokcore_beam.runners.dataflow import Dataflow
 from tokcore_beam.runners.flink import Flink
-from tokcore_beam.runners.following import Meter, OutOfReach, follow, root_cause
-from tokcore_beam.runners.service import Service, Submitted
+from tokcore_beam.runners.service import (
+    OutOfReach,
+    ProgressCounter,
+    Service,
+    Submitted,
+    commit_and_release,
+    follow,
+    root_cause,
+    supervision_of,
+)
 from tokcore_beam.runners.shipping import extras_for, ship
 
 _SERVICES = {
@@ -45,7 +52,7 @@ class ClusterRunner(Runner):
         self._extras.update(extras)
 
     def execute(self, work: Work) -> str | None:
-        job, meter = None, Meter(work)
+        job, meter = None, ProgressCounter(work)
         try:
             # Beam reads the shipped files while it submits. A runner that starts its own workers may do so later.
             with tempfile.TemporaryDirectory(prefix="tokcore-") as shipment:

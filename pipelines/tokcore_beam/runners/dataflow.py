@@ -10,7 +10,7 @@ from tokcore import storage
 from tokcore.core.errors import UsageError
 from tokcore.storage import hub
 from tokcore_beam.runners.base import Work
-from tokcore_beam.runners.service import Ending, Service, Submitted, counted_bytes, job_name_of
+from tokcore_beam.runners.service import FinalState, Service, Submitted, counted_bytes, job_name_of
 
 _ENDINGS = ("DONE", "FAILED", "CANCELLED", "DRAINED", "UPDATED")
 _REQUIRED = {"project": "PROJECT", "region": "REGION", "temp_location": "gs://BUCKET/temp"}
@@ -103,14 +103,14 @@ class _DataflowJob(Submitted):
         self.name = f"Dataflow job {name} ({page})"
         self.how_to_cancel = f"To stop it: gcloud dataflow jobs cancel {self._id} --project {project} --region {region}"
 
-    def ending(self) -> Ending | None:
+    def ending(self) -> FinalState | None:
         state = self._result.state
         if state not in _ENDINGS:
             return None
         if state != "FAILED":
-            return Ending(state)
+            return FinalState(state)
         messages, _ = self._client.list_messages(self._id, minimum_importance="JOB_MESSAGE_ERROR")
-        return Ending(state, "\n".join(message.message_text for message in messages))
+        return FinalState(state, "\n".join(message.message_text for message in messages))
 
     def cancel(self) -> bool:
         if self._result.state in _ENDINGS:

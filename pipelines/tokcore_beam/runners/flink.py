@@ -12,9 +12,7 @@ from tokcore.core.errors import TokcoreError, UsageError
 from tokcore.storage import without_secrets
 from tokcore_beam.runners.base import Work
 from tokcore_beam.runners.beam_private import FLINK_METRICS, take_flink_job_id
-from tokcore_beam.runners.cluster_workers import PROGRESS_COUNTER
-from tokcore_beam.runners.following import OutOfReach
-from tokcore_beam.runners.service import Ending, Service, Submitted, job_name_of
+from tokcore_beam.runners.service import PROGRESS_COUNTER, FinalState, OutOfReach, Service, Submitted, job_name_of
 
 _ENDINGS = {"FINISHED": "DONE", "FAILED": "FAILED", "CANCELED": "CANCELLED"}
 _TIMEOUT_SECONDS = 30
@@ -98,13 +96,13 @@ class _FlinkJob(Submitted):
         self.how_to_cancel = f"To stop it: flink cancel {job_id}"
         self._url = f"{master}/v1/jobs/{job_id}"
 
-    def ending(self) -> Ending | None:
+    def ending(self) -> FinalState | None:
         state = _ENDINGS.get(_call(f"{self._url}/status")["status"])
         if state != "FAILED":
-            return Ending(state) if state else None
+            return FinalState(state) if state else None
         failures = _call(f"{self._url}/exceptions")["exceptionHistory"]["entries"]
         log = failures[0]["stacktrace"] if failures else ""
-        return Ending(state, log, " ".join(advice for sign, advice in _ADVICE.items() if sign in log))
+        return FinalState(state, log, " ".join(advice for sign, advice in _ADVICE.items() if sign in log))
 
     def cancel(self) -> bool:
         if self.ending():

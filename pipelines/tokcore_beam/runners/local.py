@@ -1,22 +1,283 @@
 """Runs a job on this machine's cores: on threads, or in several processes where threads would wait for the GIL."""
 
+import contextlib
+import ctypes
+import math
+import mmap
 import os
+import signal
+import sys
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokcore.core.errors import UsageError
-from tokcore.encoders.threads import EngineThreads
+from tokcore.core.errors import TokcoreError, UsageError
+from tokcore.core.runtime import EngineThreads, PerProcess
 from tokcore_beam import process
-from tokcore_beam.runners.base import Progress, Runner, Size, Work
+from tokcore_beam.runners.base import Graph, Progress, Round, Runner, Size, Work
 from tokcore_beam.runners.beam_private import import_beam_for_a_local_run
-from tokcore_beam.runners.local_processes import WorkerProcesses
-from tokcore_beam.runners.local_rounds import run_rounds_on_threads
-from tokcore_beam.runners.local_sharing import PATIENCE_SECONDS, Cancellation, Counter, TicketLanes
-from tokcore_beam.runners.local_threads import run_on_threads
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.transforms.supervision import Guard, Item, Supervision
+
+# What the workers of a local run share, be they threads or processes: a few counters, and the first error.
+
+PATIENCE_SECONDS = 5  # With a step that is still busy with one record when the run has to stop.
+
+
+class Cell(NamedTuple):
+    """A 64-bit integer and its lock. Both may be of the kind that processes share."""
+
+    number: Any
+    lock: Any
+
+
+class Counter:
+    def __init__(self, cell: Cell | None = None) -> None:
+        self._cell = PerProcess.holding(cell or Cell(ctypes.c_int64(), threading.Lock()))
+
+    @property
+    def value(self) -> int:
+        return self._cell.get().number.value
+
+    def add(self, amount: int) -> int:
+        """Gives the sum."""
+        number, lock = self._cell.get()
+        with lock:
+            number.value += amount
+            return number.value
+
+    def raise_flag(self) -> None:
+        """Takes no lock, which a killed process may have left locked."""
+        self._cell.get().number.value = 1
+
+
+class _Stopped(BaseException):
+    """Ends a worker whose run has failed elsewhere. It is no Exception, so that nothing on its way catches it."""
+
+
+class Cancellation(Guard):
+    """Keeps the first error, and has every worker wind down.
+
+    No error reaches Beam, which would return at once while its other threads went on writing.
+    """
+
+    def __init__(self, flag: Counter) -> None:
+        self._flag, self._errors = flag, PerProcess[list[BaseException]].holding([])
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self._flag.value)
+
+    def check(self) -> None:
+        if self._flag.value:
+            raise _Stopped
+
+    def fail(self, error: BaseException) -> None:
+        self._errors.get().append(error)
+        self._flag.raise_flag()
+
+    def raise_first_error(self) -> None:
+        if errors := self._errors.get():
+            raise errors[0]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            yield
+        except _Stopped:
+            pass
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.fail(error)
+
+
+@dataclass(frozen=True)
+class TicketLanes:
+    """A lane draws a number, and skips to the item with that number."""
+
+    count: int
+    across_processes: Counter | None = None  # There is only one, so such a graph may have only one Spread.
+    # Beam keeps only pickles of a graph, so the queues' counters are kept alive here.
+    _counters: list[Counter] = field(default_factory=list)
+
+    def new_queue(self) -> Callable[[Iterable[Item]], Iterator[Item]]:
+        self._counters.append(self.across_processes or Counter())
+        return partial(_drawn, self._counters[-1])
+
+
+def _drawn(tickets: Counter, items: Iterable[Item]) -> Iterator[Item]:
+    wanted = tickets.add(1)
+    for number, item in enumerate(items, 1):
+        if number == wanted:
+            yield item
+            wanted = tickets.add(1)
+
+
+# Runs a graph on threads of this process, with no download and no socket.
+
+
+def run_on_threads(graph: Graph, supervision: Supervision, beam_arguments: list[str]) -> list[Any]:
+    """Gives the graph's results, once every thread has ended."""
+    import apache_beam as beam
+    from apache_beam.options.pipeline_options import PipelineOptions
+    from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+    # Beam's DirectRunner would download Prism, and its other modes listen on every interface.
+    threads = supervision.lanes.count if supervision.lanes else 1
+    options = PipelineOptions(beam_arguments, direct_running_mode="in_memory", direct_num_workers=threads)
+    pipeline, results = beam.Pipeline(FnApiRunner(), options), PerProcess[list[Any]].holding([])
+    _ = graph(pipeline, supervision) | "Collect" >> beam.Map(lambda result: results.get().append(result))
+    pipeline.run().wait_until_finish()
+    return results.get()
+
+
+# Runs rounds on a pool of threads or processes.
+#
+# Beam's local runner could not share rounds between processes, and takes longer to start each than a small one lasts.
+
+
+def run_rounds(rounds: Sequence[Round], submit: Callable[[Round, Any], Future[None]], guard: Guard) -> None:
+    """Ends only when every item that was submitted has. The first error goes to `guard`."""
+    for each in rounds:
+        for item in as_completed([submit(each, item) for item in each.items()]):
+            with guard.watching():
+                item.result()
+        guard.check()
+        each.finish()
+
+
+def do_item(do: Callable[[Supervision, Any], None], supervision: Supervision, item: Any) -> None:
+    with supervision.guard.watching():
+        supervision.guard.check()
+        do(supervision, item)
+
+
+def run_rounds_on_threads(rounds: Sequence[Round], supervision: Supervision, threads: int) -> list[Any]:
+    with ThreadPoolExecutor(threads) as pool:
+        run_rounds(rounds, lambda each, item: pool.submit(do_item, each.do, supervision, item), supervision.guard)
+    return []
+
+
+# Several processes. Each runs the same graph and takes its items by one shared count, or does items of rounds.
+
+_ORPHAN_CHECK_SECONDS = 0.05
+
+
+class _Cells(NamedTuple):
+    stop: Cell
+    done: Cell
+    rejects: Cell
+    tickets: Cell
+
+    @classmethod
+    def mapped(cls, path: str, locks: Sequence[Any]) -> "_Cells":
+        """The numbers live in a small file that every process maps into its memory."""
+        with open(path, "r+b") as file:
+            memory = mmap.mmap(file.fileno(), 0)
+        return cls(*(Cell(ctypes.c_int64.from_buffer(memory, 8 * place), lock) for place, lock in enumerate(locks)))
+
+
+class WorkerProcesses:
+    """loky starts them afresh, and unlike multiprocessing it does not run the caller's main module again."""
+
+    def __init__(self, lanes: Sequence[int], threads_a_call: int, beam_arguments: list[str]) -> None:
+        """`lanes` has the number of threads for each process."""
+        import loky
+
+        context = loky.backend.get_context("loky")
+        locks = [context.Lock() for _ in _Cells._fields]
+        self._file = tempfile.NamedTemporaryFile(prefix="tokcore-", suffix=".tmp")  # noqa: SIM115
+        self._file.truncate(8 * len(locks))
+        cells = _Cells.mapped(self._file.name, locks)
+        self.cancellation: Cancellation = _PoolCancellation(Counter(cells.stop))
+        self.done = Counter(cells.done)
+        self._lanes, self._shared = lanes, (threads_a_call, beam_arguments)
+        # PYTHONSAFEPATH keeps a file such as random.py in the current folder from hiding Python's own at start-up.
+        self._pool = loky.ProcessPoolExecutor(
+            len(lanes),
+            context=context,
+            initializer=_start,
+            initargs=(self._file.name, locks, os.getpid()),
+            env={"PYTHONSAFEPATH": "1"},
+        )
+
+    def run(self, graph: Graph) -> list[Any]:
+        """Gives the results of all the processes, once all have ended."""
+        results = []
+        with self._file, self._pool as pool:
+            for share in as_completed([pool.submit(_run_share, graph, n, *self._shared) for n in self._lanes]):
+                with self.cancellation.watching():
+                    results += share.result()
+        return results
+
+    def run_rounds(self, rounds: Sequence[Round]) -> list[Any]:
+        with self._file, self._pool as pool:
+            run_rounds(rounds, lambda each, item: pool.submit(_do_item, each.do, item), self.cancellation)
+        return []
+
+
+class _PoolCancellation(Cancellation):
+    def fail(self, error: BaseException) -> None:
+        from loky import BrokenProcessPool
+
+        if isinstance(error, BrokenProcessPool):
+            cause = error
+            error = TokcoreError(
+                "A worker process was killed, or crashed. If memory ran out, use fewer --workers. Run again to go on."
+            )
+            error.__cause__ = cause
+        super().fail(error)
+
+
+_cells: _Cells  # In a worker. Locks can be handed over only when a process starts.
+
+
+def _start(path: str, locks: Sequence[Any], launcher: int) -> None:
+    global _cells  # noqa: PLW0603
+    _cells = _Cells.mapped(path, locks)
+    process.take_over()
+    process.show_only_steps()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which has us stop.
+    os.dup2(2, 1)  # The launcher's stdout is for its result.
+    sys.stdout = sys.stderr
+    threading.Thread(target=_end_with, args=(launcher,), daemon=True).start()
+
+
+def _end_with(launcher: int) -> None:
+    """Ends this worker if its launcher is killed, which frees the output at once, or if it is too slow to stop."""
+    told_to_stop = math.inf
+    while os.getppid() == launcher and time.monotonic() - told_to_stop < PATIENCE_SECONDS:
+        time.sleep(_ORPHAN_CHECK_SECONDS)
+        if _cells.stop.number.value:
+            told_to_stop = min(told_to_stop, time.monotonic())
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _run_share(graph: Graph, lanes: int, threads_a_call: int, beam_arguments: list[str]) -> list[Any]:
+    import_beam_for_a_local_run()
+    cancellation = Cancellation(Counter(_cells.stop))
+    supervision = Supervision(
+        guard=cancellation,
+        advance=Counter(_cells.done).add,
+        add_rejects=Counter(_cells.rejects).add,
+        lanes=TicketLanes(lanes, Counter(_cells.tickets)),
+        engine_threads=EngineThreads(threads_a_call, threads_a_call * lanes),
+    )
+    results = run_on_threads(graph, supervision, beam_arguments)
+    cancellation.raise_first_error()
+    return results
+
+
+def _do_item(do: Callable[[Supervision, Any], None], item: Any) -> None:
+    cancellation = Cancellation(Counter(_cells.stop))
+    do_item(do, Supervision(cancellation, Counter(_cells.done).add), item)
+    cancellation.raise_first_error()
+
 
 THREADS_A_PROCESS = 2  # More would wait for the GIL on short records.
 WORTH_A_PROCESS = 16 << 20  # Bytes of input: about what one gets through in the time that it takes to start.

@@ -1,16 +1,44 @@
-"""Blocks as Beam elements: their coder, their counters, and making them from a user's strings."""
+"""Blocks as Beam elements, and the transforms that read, filter and tokenize them."""
 
+import os
 import pickle
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
+from apache_beam.options.pipeline_options import GoogleCloudOptions
 from apache_beam.transforms.window import GlobalWindows
 
+from tokcore import storage
+from tokcore.chat.settings import PLAIN, Tuning
 from tokcore.core.blocks import BLOCK_BYTES, Block, block_of_strings
-from tokcore.core.counts import Counts
+from tokcore.core.counts import Counts, in_job
 from tokcore.core.errors import UsageError
+from tokcore.core.options import build, flatten, that_are_set
+from tokcore.core.runtime import EngineThreads, PerProcess
+from tokcore.core.units import Unit
+from tokcore.dataset.commit import store_tokenizer
+from tokcore.encoders.encoder import FramedEncoder
+from tokcore.encoders.loader import resolve_tokenizer
+from tokcore.encoders.options import EncodeOptions
+from tokcore.encoders.spec import TokenizerSpec
+from tokcore.run.options import TokenizeOptions
+from tokcore.run.tokenization import BlockTokenizer
+from tokcore.shards.folder import Folder
+from tokcore.sources.files import find_files
+from tokcore.sources.options import ReadOptions
+from tokcore.sources.reader import Reading, plan_reading, plan_units, read_unit
+from tokcore.steps.execution import RunnableStep
+from tokcore.steps.options import WordLimits
+from tokcore.steps.step import Step
+from tokcore.steps.words import WordFilter
+from tokcore_beam.transforms.flow import ForEach, Spread
+from tokcore_beam.transforms.supervision import UNSUPERVISED, Guard, Supervision
+
+# Blocks as Beam elements: their coder, their counters, and making them from a user's strings.
 
 _NOTHING = Counts()
 
@@ -81,3 +109,128 @@ def as_blocks(elements: beam.PCollection) -> beam.PCollection:
     if not elements.is_bounded or not isinstance(elements.windowing.windowfn, GlobalWindows):
         raise UsageError("tokcore's transforms need a bounded PCollection in the global window.")
     return elements | "BatchStrings" >> beam.ParDo(_BatchStrings()).with_output_types(Block)
+
+
+# From files to blocks.
+
+
+class ReadBlocks(beam.PTransform):
+    """Reads files, folders or globs as blocks. `options` are the reading options of `tokcore run`.
+
+    The files are listed now, and the list is part of the graph.
+    """
+
+    def __init__(self, input: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], **options: Any) -> None:
+        super().__init__()
+        given = [input] if isinstance(input, str | os.PathLike) else input
+        files = find_files(os.fspath(each) for each in given).files
+        chosen = build(ReadOptions, options)
+        if chosen.reads_conversations:
+            raise UsageError("ReadBlocks does not read conversations or prompts. Use tokcore_beam.run for those.")
+        self.reading = plan_reading(files, chosen, {})
+        self.units = plan_units(files)
+
+    def expand(self, pipeline: beam.pvalue.PBegin) -> beam.PCollection:
+        return pipeline | "ReadUnits" >> Spread(self.units.copy) | "Read" >> read_units(self.reading)
+
+
+def read_units(reading: Reading, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
+    """From a PCollection of units to their blocks."""
+    return ForEach(partial(_read, reading=reading), supervision, Block)
+
+
+def _read(unit: Unit, reading: Reading) -> Iterator[Block]:
+    for block in read_unit(unit, reading):
+        count(block.counts)
+        yield block.vouched_for()
+
+
+# tokcore's steps as transforms.
+
+
+class FilterByWords(beam.PTransform):
+    """Drops blank records and those outside the limits, and counts them by reason. Takes strings or blocks."""
+
+    def __init__(
+        self, *, min_words: int | None = None, max_words: int | None = None, max_word_chars: int | None = None
+    ) -> None:
+        super().__init__()
+        self.limits = build(
+            WordLimits, {"min_words": min_words, "max_words": max_words, "max_word_chars": max_word_chars}
+        )
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        filtered = as_blocks(elements) | apply_step(WordFilter(self.limits))
+        return filtered | "Note" >> beam.Map(_note_limits, self.limits).with_output_types(Block)
+
+
+def _note_limits(block: Block, limits: WordLimits) -> Block:
+    """After several filters the manifest has the strictest of each limit."""
+    noted = dict(block.recipe.get("filtering", {}))
+    for name, limit in that_are_set(flatten(limits)).items():
+        noted[name] = (max if name == "min_words" else min)(limit, noted.get(name, limit))
+    return block.made_with(filtering=noted)
+
+
+def apply_step(step: Step, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
+    return ForEach(partial(_apply, RunnableStep(step), supervision.guard), supervision, Block)
+
+
+def _apply(step: RunnableStep, guard: Guard, block: Block) -> Iterator[Block]:
+    result = step(block, guard.check)
+    count(result.counts, block.counts)
+    yield result
+
+
+# From blocks of text to blocks with ids.
+
+
+class Tokenize(beam.PTransform):
+    """Adds the column `input_ids`. Takes strings or blocks; `options` are the tokenizing options of `tokcore run`.
+
+    If the pipeline has a `temp_location`, the tokenizer's files are copied there for the workers.
+    """
+
+    def __init__(self, tokenizer: str | os.PathLike[str], **options: str | int | bool | None) -> None:
+        super().__init__()
+        self.options = build(TokenizeOptions, {"tokenizer": tokenizer, **options})
+        self.tokenizer = FramedEncoder(resolve_tokenizer(self.options.tokenizer), self.options).record
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        spec = self.tokenizer.spec
+        if shared := elements.pipeline.options.view_as(GoogleCloudOptions).temp_location:
+            folder = Folder(storage.absolute(shared))
+            spec = store_tokenizer(folder, self.tokenizer)[0].spec_in(folder.root)
+        return as_blocks(elements) | tokenize_blocks(spec, self.options)
+
+
+def tokenize_blocks(
+    spec: TokenizerSpec,
+    options: EncodeOptions,
+    tuning: Tuning = PLAIN,
+    supervision: Supervision = UNSUPERVISED,
+    job_bytes: int = 0,
+) -> beam.PTransform:
+    """For a tokenizer whose files are already where the workers can read them."""
+    tokenizer = PerProcess(partial(_load, spec, options, tuning, supervision.engine_threads, job_bytes))
+    # A job on a cluster commits on a worker, so only counters can show its engines.
+    return ForEach(partial(_tokenize, tokenizer, job_bytes > 0), supervision, Block)
+
+
+def _load(
+    spec: TokenizerSpec, options: EncodeOptions, tuning: Tuning, threads: EngineThreads | None, job_bytes: int
+) -> BlockTokenizer:
+    spec.require_same_engine()
+    encoder = FramedEncoder(spec, options)
+    if threads:
+        with in_job(job_bytes):
+            encoder.warm_up(threads)
+    return BlockTokenizer(encoder, tuning, job_bytes)
+
+
+def _tokenize(tokenizer: PerProcess[BlockTokenizer], counts_engines: bool, block: Block) -> Iterator[Block]:
+    for part in tokenizer.get()(block):
+        count(part.counts, block.counts)
+        for use in part.engines if counts_engines else ():
+            Metrics.counter("tokcore.engines", re.sub(r"\W+", "_", use.name)).inc(use.bytes)
+        yield part.vouched_for(block.is_vouched_for)

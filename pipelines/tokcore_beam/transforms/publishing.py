@@ -6,7 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from tokcore.dataset.shared_commit import SharedCommit
+from tokcore.dataset.commit import SharedCommit
 from tokcore_beam.transforms.flow import ForEach, Gather, Spread
 from tokcore_beam.transforms.supervision import Supervision
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
-    from tokcore.encoders.threads import EngineThreads
+    from tokcore.core.runtime import EngineThreads
 
 Item = TypeVar("Item")
 

@@ -23,7 +23,7 @@ from tokcore.run.committing import commit_unplanned
 from tokcore.run.options import RejectLimit, WriteOptions, shrink_share
 from tokcore.run.receipts import Receipt
 from tokcore.run.recipe import Recipe
-from tokcore.run.unit_writers import Destination, UnitWriters
+from tokcore.run.writer import Destination, UnitWriters
 from tokcore.shards.folder import Folder
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.options import WordLimits

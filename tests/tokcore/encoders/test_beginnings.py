@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.model_folders import FOLDERS, trained
 from tests.support import BERT, GPT2, VECTORS, model, write
 from tokcore import load_tokenizer
-from tokcore.encoders.bpe_files import added_token
+from tokcore.encoders.files import added_token
 
 TOKENIZERS = {
     "bytes": lambda: "bytes",
@@ -29,7 +29,7 @@ PARTS = ["the ", "red", " ", "  ", "\n", "\u0301", "ͺ", "ﬁ", "'s", "12", "中
 
 @pytest.fixture
 def short_is_long(monkeypatch):
-    monkeypatch.setattr("tokcore.encoders.beginnings.LONG_TEXT", 100)
+    monkeypatch.setattr("tokcore.encoders.long_texts.LONG_TEXT", 100)
 
 
 def largest_text(encoder, monkeypatch, *columns):

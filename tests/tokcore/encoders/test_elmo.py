@@ -53,7 +53,7 @@ def test_eos_truncation_padding_and_decoding():
 @pytest.mark.parametrize("format", ["bin", "parquet"])
 @pytest.mark.parametrize("padded", [True, False])
 def test_through_the_pipeline(cli, monkeypatch, format, padded):
-    monkeypatch.setattr("tokcore.run.tokenizing._IDS_IN_A_BLOCK", 9000)
+    monkeypatch.setattr("tokcore.run.tokenization._IDS_IN_A_BLOCK", 9000)
     source = write_jsonl("a.jsonl", [case["text"] for case in PLAIN])
     flags = ["--max-words", 8, "--format", format, *["--max-length", 8, "--pad"] * padded]
     counts = cli("run", "--input", source, "--output", "out", "--tokenizer", "elmo", *flags, "--json").json["counts"]

@@ -11,7 +11,7 @@ import sentencepiece
 from tests.model_folders import FOLDERS, configure, token
 from tests.support import VECTORS, ids_in, manifest_of, write, write_lines
 from tokcore import TokcoreError, load_tokenizer
-from tokcore.encoders.model_config.following import Model
+from tokcore.encoders.loader import ConfiguredTokenizer
 
 BPE = VECTORS / "sentencepiece/bpe320.model"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 499723\n"
@@ -139,7 +139,7 @@ def test_a_changed_configuration_is_refused_if_the_job_would_feel_it(cli, tmp_pa
 def as_the_first_release(monkeypatch, cli, *job):
     """It took the spec from the files alone."""
     with monkeypatch.context() as patch:
-        patch.setattr("tokcore.encoders.model_config.following._followed", Model)
+        patch.setattr("tokcore.encoders.loader._followed", ConfiguredTokenizer)
         cli(*job)
 
 

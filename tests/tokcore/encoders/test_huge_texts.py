@@ -12,12 +12,12 @@ from tests import kernel_cases as cases
 from tests.model_folders import trained
 from tests.support import GPT2, VECTORS, model, reference, sentences, write
 from tokcore import load_tokenizer
-from tokcore.core.engine_use import in_job
+from tokcore.core.counts import in_job
 
 
 def shrink(monkeypatch, size):
-    monkeypatch.setattr("tokcore.encoders.seams.HUGE_TEXT", size)
-    monkeypatch.setattr("tokcore.encoders.seams.WINDOW_BYTES", size)
+    monkeypatch.setattr("tokcore.encoders.long_texts.HUGE_TEXT", size)
+    monkeypatch.setattr("tokcore.encoders.long_texts.WINDOW_BYTES", size)
 
 
 def long_texts():
@@ -81,7 +81,7 @@ def test_a_library_that_searches_otherwise_gets_the_whole_text(monkeypatch):
 
 
 def test_a_huge_record_takes_the_kernel_however_small_the_job(monkeypatch):
-    monkeypatch.setattr("tokcore.encoders.hf.fastest._TOO_LONG", 5000)
+    monkeypatch.setattr("tokcore.encoders.hf.accelerators._TOO_LONG", 5000)
     encoder = load_tokenizer(model(GPT2))
     for texts, is_kernel in ((["ab" * 2000] * 2, False), (["ab" * 4000], True)):
         with in_job(0) as uses:

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import write, write_lines
 from tokcore import TokcoreError, load_tokenizer
-from tokcore.encoders.bpe_files import BYTE_CHARS, Bpe, added_token
 from tokcore.encoders.engine import UnencodableText
+from tokcore.encoders.files import BYTE_CHARS, Bpe, added_token
 from tokcore.encoders.hf.reference import Reference
 from tokcore.encoders.tfds import Tokenizer, TokenTextEncoder
 

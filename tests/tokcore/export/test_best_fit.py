@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.exporting import best_fit_decreasing
 from tokcore.core.ragged import places_in_rows
-from tokcore.export.best_fit import RowLookup, pack
+from tokcore.export.packing import RowLookup, pack
 
 
 def rooms_left(items, size):

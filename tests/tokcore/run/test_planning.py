@@ -12,16 +12,16 @@ from tokcore.dataset import lease
 from tokcore.dataset.manifest import find_manifest
 from tokcore.run.committing import commit
 from tokcore.run.options import WriteOptions
-from tokcore.run.planning import pending_units, survey, write_plan
+from tokcore.run.plan import pending_units, survey, write_plan
 from tokcore.run.recipe import Recipe
-from tokcore.run.shrinking import ShrinkGuard
-from tokcore.run.tokenizing import BlockTokenizer
-from tokcore.run.writing import UnitWriter
+from tokcore.run.shrinkage import ShrinkGuard
+from tokcore.run.tokenization import BlockTokenizer
+from tokcore.run.writer import UnitWriter
 from tokcore.shards.folder import Folder
-from tokcore.sources.finding import find_files
+from tokcore.sources.detection import may_split
+from tokcore.sources.files import find_files
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reading import Reading, read_unit
-from tokcore.sources.sniffing import may_split
+from tokcore.sources.reader import Reading, read_unit
 
 SIZES = UnitSizes(usual=1000, largest=1000, small_file=100, group_bytes=400, group_files=8)
 RECIPE = Recipe.of(load_tokenizer().record, WriteOptions())

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from tokcore.core.errors import InputError
 from tokcore.core.units import Unit
-from tokcore.sources.finding import find_files
+from tokcore.sources.files import find_files
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reading import lines_before, plan_reading, read_unit
+from tokcore.sources.reader import lines_before, plan_reading, read_unit
 
 
 @dataclass

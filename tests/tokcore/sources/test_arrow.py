@@ -8,7 +8,7 @@ import pytest
 from tests.support import sentences, write
 from tests.tokcore.sources.helpers import read, refusal
 from tokcore.core.errors import InputError
-from tokcore.sources.finding import find_files
+from tokcore.sources.files import find_files
 
 
 def ipc(columns, new=pa.ipc.new_stream, rows=None, **options):

@@ -9,7 +9,7 @@ from tests.support import write, write_jsonl
 from tests.tokcore.sources.helpers import read, refusal
 from tokcore.core.units import InputFile
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reading import plan_reading
+from tokcore.sources.reader import plan_reading
 
 
 def labelled(tmp_path, cells, **options):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import write
 from tokcore.core.errors import InputError
-from tokcore.sources.finding import find_files
+from tokcore.sources.files import find_files
 
 
 @pytest.fixture

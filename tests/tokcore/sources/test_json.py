@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support import write, write_jsonl, write_lines
 from tests.tokcore.sources.helpers import read, refusal
-from tokcore.sources.formats.json import lines as jsonl
+from tokcore.sources.formats import json as jsonl
 
 GOOD = '{"text": "good"}'
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support import write_lines
 from tests.tokcore.sources.helpers import read
-from tokcore.sources.formats.json import kernel
-from tokcore.sources.formats.json import lines as jsonl
+from tokcore.sources.formats import json as jsonl
+from tokcore.sources.formats import json_kernel
 
 NAMES = ["text", "é"]
 ODDITIES = r"""
@@ -22,7 +22,7 @@ ODDITIES += [" ", "\t", "\0", "\x1f", "\x7f", "[" * 70]
 
 def columns_of(lines):
     starts = np.cumsum([0, *(len(line.encode()) + 1 for line in lines[:-1])])
-    return kernel.strings_in("\n".join([*lines, ""]).encode(), starts, NAMES)
+    return json_kernel.strings_in("\n".join([*lines, ""]).encode(), starts, NAMES)
 
 
 def random_text(rng):
@@ -71,10 +71,10 @@ def test_a_damaged_line_is_given_up_or_read_as_python_and_arrow_do():
 
 @pytest.mark.parametrize("odd", ['{"text": null}', '{"text": "\\ud800"}', '{"other": 1}', '{"text": "a"}{}', ""])
 def test_a_file_reads_the_same_with_it(tmp_path, monkeypatch, odd):
-    rng, results, strings_in = random.Random(2), [], kernel.strings_in
+    rng, results, strings_in = random.Random(2), [], json_kernel.strings_in
     path = write_lines(tmp_path / "a.jsonl", [odd if number == 50 else random_line(rng) for number in range(100)])
     without = read(path, keep_field=("é",), recorded={"é": "string"})
     monkeypatch.setattr(jsonl, "KERNEL_BYTES", range(1 << 20))
-    monkeypatch.setattr(kernel, "strings_in", lambda *given: results.append(strings_in(*given)) or results[-1])
+    monkeypatch.setattr(json_kernel, "strings_in", lambda *given: results.append(strings_in(*given)) or results[-1])
     assert repr(read(path, keep_field=("é",), recorded={"é": "string"})) == repr(without)
     assert results and (odd or all(results))

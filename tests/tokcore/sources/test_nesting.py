@@ -10,7 +10,7 @@ from tests.support import write, write_jsonl
 from tests.tokcore.sources.helpers import read, refusal
 from tests.tokcore.sources.test_arrow import ipc
 from tokcore.core.errors import UsageError
-from tokcore.sources.formats.json import lines
+from tokcore.sources.formats import json as lines
 from tokcore.sources.options import ReadOptions
 
 

@@ -8,8 +8,8 @@ import pytest
 from tests.support import sentences, write
 from tests.tokcore.sources.helpers import read, refusal
 from tokcore.core.errors import InputError
-from tokcore.sources.chunks import InputStream
 from tokcore.sources.formats import parquet
+from tokcore.sources.streams import InputStream
 
 
 def save(path, columns, **how):

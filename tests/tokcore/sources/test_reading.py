@@ -10,9 +10,9 @@ from tests.tokcore.sources.test_compression import DATA, PACKERS
 from tokcore import storage
 from tokcore.core.errors import InputError, StorageError
 from tokcore.core.units import Unit
-from tokcore.sources.finding import find_files
+from tokcore.sources.files import find_files
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reading import Reading, read_unit
+from tokcore.sources.reader import Reading, read_unit
 
 
 def blocks_of(path):

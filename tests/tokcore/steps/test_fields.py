@@ -12,7 +12,7 @@ import pytest
 from tests.support import AS_CLUSTER, manifest_of, texts_in, write, write_jsonl
 from tokcore.core.errors import UsageError
 from tokcore.steps.id_files import ids_in
-from tokcore.steps.loading import built_in_step
+from tokcore.steps.loader import built_in_step
 from tokcore.steps.options import StepCall
 
 RUN = ("run", "--input", "in", "--output", "out", "--json")

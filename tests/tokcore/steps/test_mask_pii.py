@@ -3,7 +3,7 @@ import pytest
 
 from tests.filtering import verdicts
 from tests.support import BERT, ids_in, manifest_of, model, write_jsonl
-from tokcore.steps.addresses import mask_emails, mask_ips
+from tokcore.steps.mask_pii import mask_emails, mask_ips
 
 MASKED = {
     "Write to jo.lee+x@mail.example.co.uk.": "Write to E.",

@@ -20,7 +20,7 @@ from tokcore.core.blocks import block_of_strings
 from tokcore.core.errors import UsageError
 from tokcore.core.options import options_of
 from tokcore.steps import BUILT_IN
-from tokcore.steps.text import characters, ngrams
+from tokcore.steps.text import ngrams, spans
 from tokcore.steps.text.words import count_sentences
 
 FILTERS = ("gopher_repetition", "gopher_quality", "c4", "fineweb_quality")
@@ -65,8 +65,8 @@ def test_a_block_is_freed_without_the_garbage_collector(name):
 def test_the_table_of_characters_is_unicodes():
     known = [chr(code) for code in range(sys.maxunicode) if unicodedata.ucd_3_2_0.category(chr(code)) not in "Cn Cs"]
     data = np.frombuffer("".join(known).encode(), np.uint8)
-    kinds = characters.kinds_of(data, np.flatnonzero(data >= 0xC0))[data & 0xC0 != 0x80]
-    for kind, has in ((characters.LETTER, str.isalpha), (characters.SPACE, str.isspace)):
+    kinds = spans.kinds_of(data, np.flatnonzero(data >= 0xC0))[data & 0xC0 != 0x80]
+    for kind, has in ((spans.LETTER, str.isalpha), (spans.SPACE, str.isspace)):
         assert (kinds & kind != 0).tolist() == list(map(has, known))
 
 

@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 from tokcore import storage
 from tokcore.core.columns import TEXT
 from tokcore.core.units import UnitSizes
-from tokcore.sources import reading
-from tokcore.sources.chunks import InputStream
-from tokcore.sources.finding import find_files
+from tokcore.sources import reader
+from tokcore.sources.files import find_files
 from tokcore.sources.options import ReadOptions
+from tokcore.sources.streams import InputStream
 from tokcore.storage import ranges
 
 
 def read(units):
-    blocks = (block for unit in units for block in reading.read_unit(unit, reading.Reading(ReadOptions())))
+    blocks = (block for unit in units for block in reader.read_unit(unit, reader.Reading(ReadOptions())))
     return [text for block in blocks for text in block.records[TEXT].to_pylist()]
 
 
@@ -30,7 +30,7 @@ def test_small_files_take_one_request_each_and_wait_together(store):
     texts = [f"file {number:02}" for number in range(12)]
     for text in texts:
         store.put(f"in/{text}.txt", text)
-    units = reading.plan_units(find_files([f"{store.url}/in"]).files)
+    units = reader.plan_units(find_files([f"{store.url}/in"]).files)
     store.requests.clear()
     everyone = threading.Barrier(len(texts), timeout=30)
     store.fault = lambda *_: everyone.wait() and None  # No request is answered until all have come.
@@ -40,13 +40,13 @@ def test_small_files_take_one_request_each_and_wait_together(store):
 
 @pytest.mark.parametrize("kind", ["txt", "parquet"])
 def test_a_large_file_is_fetched_about_once(store, monkeypatch, kind):
-    monkeypatch.setattr(reading, "UNIT_SIZES", UnitSizes(4 << 20, 4 << 20))
+    monkeypatch.setattr(reader, "UNIT_SIZES", UnitSizes(4 << 20, 4 << 20))
     rng = random.Random(0)
     texts = [rng.randbytes(500).hex() for _ in range(11_000)]
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table({"id": range(len(texts)), "text": texts}), sink, 1500, compression="none")
     content = "\n".join(texts).encode() if kind == "txt" else sink.getvalue().to_pybytes()
-    units = reading.plan_units(find_files([store.put(f"a.{kind}", content)]).files)
+    units = reader.plan_units(find_files([store.put(f"a.{kind}", content)]).files)
     store.requests.clear()
     assert read(units) == texts
     assert len(units) == 3 and len(store.requests) <= 8 * len(units)
@@ -70,7 +70,7 @@ def test_any_reads_give_the_files_bytes(reads, start, length):
 def test_an_answer_that_breaks_off_is_asked_for_again(s3, monkeypatch):
     from aiobotocore.response import StreamingBody
 
-    units, real = reading.plan_units(find_files([s3.put("a.txt", "whole")]).files), StreamingBody.read
+    units, real = reader.plan_units(find_files([s3.put("a.txt", "whole")]).files), StreamingBody.read
 
     def fail_once(*_, **__):
         monkeypatch.setattr(StreamingBody, "read", real)

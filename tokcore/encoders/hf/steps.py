@@ -1,8 +1,8 @@
 """The steps of a tokenizer.json, as short expressions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from tokcore.encoders.corrections import Json
+from tokcore.encoders.engine import Json
 
 SPACE = "▁"
 NFC, NFKD, LOWERCASE, STRIP_ACCENTS = ({"type": name} for name in ("NFC", "NFKD", "Lowercase", "StripAccents"))
@@ -68,3 +68,28 @@ def template(single: str, pair: str, token_of: Callable[[str], tuple[str, int]])
 
     layouts = {"single": [*map(item, single.split())], "pair": [*map(item, pair.split())]}
     return {"type": "TemplateProcessing", **layouts, "special_tokens": tokens}
+
+
+# Whether added tokens can compete for the same characters of a text.
+
+
+def can_overlap(some: Collection[str], others: Collection[str]) -> bool:
+    return bool(some and others) and (_can_start_inside(some, others) or _can_start_inside(others, some))
+
+
+def _can_start_inside(inner: Collection[str], outer: Collection[str]) -> bool:
+    whole, beginnings = tuple(inner), {token[:end] for token in inner for end in range(1, len(token))}
+    firsts = {token[:1] for token in inner}
+    endings = {token[start:] for token in outer for start, first in enumerate(token) if first in firsts}
+    return any(ending in beginnings or ending.startswith(whole) for ending in endings)
+
+
+# The patterns by which well-known models cut text into words.
+
+_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+QWEN2 = rf"(?i:{_CONTRACTIONS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+QWEN3_5 = QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+CLIP = rf"<\|startoftext\|>|<\|endoftext\|>|{_CONTRACTIONS}|[\p{{L}}]+|[\p{{N}}]|[^\s\p{{L}}\p{{N}}]+"

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tokcore.core.compiling import inlined, kernel, u
-from tokcore.core.instructions import load8, store8
+from tokcore.core.jit import inlined, kernel, load8, store8, u
 from tokcore.core.ragged import Ragged
 from tokcore.encoders.kernels.rows import from_strings, splice
 from tokcore.encoders.kernels.trie import NOTHING, ROOT, build_trie, longest_match
@@ -40,7 +39,7 @@ class Parts(NamedTuple):
         return np.unique(np.searchsorted(self.firsts, np.flatnonzero(self.tokens == HAND_OVER), "right") - 1)
 
 
-class AddedTokens:
+class AddedTokenFinder:
     """Finds the leftmost token, and of those the longest."""
 
     def __init__(self, ids: Mapping[str, int]) -> None:

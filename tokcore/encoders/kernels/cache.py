@@ -15,11 +15,10 @@ from itertools import pairwise
 import numpy as np
 from numpy import ndarray
 
-from tokcore.core.compiling import inlined, kernel, u
-from tokcore.core.instructions import load8, prefetch, store8
+from tokcore.core.jit import inlined, kernel, load8, prefetch, store8, u
 from tokcore.core.ragged import Ragged
-from tokcore.encoders import seams
-from tokcore.encoders.kernels.rows import Words, in_windows, splice
+from tokcore.encoders import long_texts
+from tokcore.encoders.kernels.rows import WordBounds, in_windows, splice
 
 _SHORT, _LONGEST = 15, 255  # Bytes in a word.
 _INLINE = 3  # Ids in a slot.
@@ -42,20 +41,20 @@ class WordCache:
         self._ring = np.zeros(8 << bits, np.int32)
         self._head, self._growth = 0, most_ids_a_byte
 
-    def encode(self, words: Words, compute: Callable[[Ragged], Ragged]) -> Ragged:
+    def encode(self, words: WordBounds, compute: Callable[[Ragged], Ragged]) -> Ragged:
         """The ids of each row. `compute` gives those of the words that are not remembered, as a row for each."""
         text, edges, firsts = words
-        if len(text) <= seams.HUGE_TEXT:
+        if len(text) <= long_texts.HUGE_TEXT:
             return self._encode(words, compute)
 
         def window(start: int, stop: int, own_firsts: ndarray) -> Ragged:
-            own = Words(text[edges[start] : edges[stop]], edges[start : stop + 1] - edges[start], own_firsts)
+            own = WordBounds(text[edges[start] : edges[stop]], edges[start : stop + 1] - edges[start], own_firsts)
             return self._encode(own, compute)
 
-        cuts = np.searchsorted(edges, np.arange(0, len(text), seams.WINDOW_BYTES, dtype=edges.dtype)).tolist()
+        cuts = np.searchsorted(edges, np.arange(0, len(text), long_texts.WINDOW_BYTES, dtype=edges.dtype)).tolist()
         return in_windows(firsts, pairwise(sorted({*cuts, len(edges) - 1})), window)
 
-    def _encode(self, words: Words, compute: Callable[[Ragged], Ragged]) -> Ragged:
+    def _encode(self, words: WordBounds, compute: Callable[[Ragged], Ragged]) -> Ragged:
         text, edges, firsts = words
         ids = np.empty(len(text) * self._growth + _SLOT, np.int32)
         places, missed = np.empty(len(edges), np.int64), np.empty(len(edges), np.int64)

@@ -3,10 +3,15 @@
 import sys
 from collections.abc import Callable
 
+import msgspec
 import numpy as np
 from numpy import ndarray
 
-from tokcore.core.compiling import kernel
+from tokcore.core.jit import kernel
+from tokcore.core.ragged import Ragged
+from tokcore.encoders.files import BYTE_CHARS
+from tokcore.encoders.hf.reference import Reference
+from tokcore.encoders.kernels.plan import Step
 from tokcore.encoders.kernels.rows import character_at
 
 UNSEEN = 0
@@ -44,3 +49,50 @@ def _mark_unseen(text: ndarray, kinds: ndarray, groups: ndarray) -> None:
         if size > 1 and kinds[code] == UNSEEN:
             groups[code // _GROUP] = True
         at += size
+
+
+# Asks the installed tokenizers library what it does with characters, since its versions know different Unicodes.
+#
+# 1.x runs a step only inside a whole tokenizer. So each probe is a tiny tokenizer whose ids give the answer away.
+
+BYTE_LETTERS = [BYTE_CHARS[byte] for byte in range(256)]
+_BYTES_AS_THEY_ARE = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+
+
+def _tokenizer(normalizer: Step | None, pre_tokenizer: Step, model: Step) -> Reference:
+    steps = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": model}
+    return Reference(msgspec.json.encode({"version": "1.0", "added_tokens": [], **steps}).decode(), False)
+
+
+def _byte_model(merges: list[tuple[str, str]]) -> Step:
+    tokens = [*BYTE_LETTERS, *map("".join, merges)]
+    return {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": merges}
+
+
+class NormalizerProbe:
+    def __init__(self, normalizer: Step) -> None:
+        self._tokenizer = _tokenizer(normalizer, _BYTES_AS_THEY_ARE, _byte_model([]))
+
+    def normalize(self, texts: list[str]) -> Ragged:
+        """The bytes of each normalized text, as int32."""
+        return self._tokenizer.encode_bare(texts)
+
+
+class WordCounter:
+    def __init__(self, pre_tokenizer: Step) -> None:
+        self._tokenizer = _tokenizer(None, pre_tokenizer, {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"})
+
+    def count(self, texts: list[str]) -> ndarray:
+        return self._tokenizer.encode_bare(texts).lengths
+
+
+class JoinProbe:
+    """Tells whether a byte-level pre-tokenizer keeps a character in one word with the text `before` it."""
+
+    def __init__(self, pre_tokenizer: Step, before: str) -> None:
+        self._before, last = before, BYTE_LETTERS[before.encode()[-1]]
+        self._tokenizer = _tokenizer(None, pre_tokenizer, _byte_model([(last, each) for each in BYTE_LETTERS]))
+
+    def joins(self, characters: list[str]) -> ndarray:
+        ids = self._tokenizer.encode_bare([self._before + each for each in characters])
+        return ids.sums(ids.values >= len(BYTE_LETTERS)) > 0

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from numpy import ndarray
 
-from tokcore.core.compiling import inlined, kernel, u
+from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged, offsets_of
 
 
-class Words(NamedTuple):
+class WordBounds(NamedTuple):
     """Each word starts where the one before it ends. None is empty."""
 
     text: ndarray

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from tokcore.core.compiling import kernel, u
+from tokcore.core.jit import kernel, u
 from tokcore.encoders.kernels.rows import character_at, from_strings
 from tokcore.encoders.kernels.trie import DEAD_END, NOTHING, ROOT, build_trie, child
 from tokcore.encoders.spm_proto import BYTE, NORMAL, USER_DEFINED

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from tokcore.core.compiling import inlined, kernel, u
+from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged
 from tokcore.encoders.kernels.plan import require
 

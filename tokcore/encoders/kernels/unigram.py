@@ -6,11 +6,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from tokcore.core.compiling import inlined, kernel, u
+from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.kernels.cutting import cut_by_pairs, cut_with
 from tokcore.encoders.kernels.plan import MARKER, Plan, require
-from tokcore.encoders.kernels.rows import Words, character_at, encode_with, from_arrow
+from tokcore.encoders.kernels.pretokenizers import cut_by_pairs, cut_with
+from tokcore.encoders.kernels.rows import WordBounds, character_at, encode_with, from_arrow
 from tokcore.encoders.kernels.trie import DEAD_END, NOTHING, ROOT, build_trie, child
 
 _UNKNOWN_PENALTY = 10.0
@@ -33,7 +33,7 @@ class Unigram:
         self._trie = build_trie(from_arrow(reachable), np.arange(len(pieces)))
         self._is_cut = np.tile(np.arange(256) == ord(" "), 256).view(np.uint8)
 
-    def cut(self, texts: Ragged) -> Words:
+    def cut(self, texts: Ragged) -> WordBounds:
         return cut_with(texts, None, cut_by_pairs, self._is_cut)
 
     def encode(self, words: Ragged) -> Ragged:

@@ -3,13 +3,12 @@
 import numpy as np
 from numpy import ndarray
 
-from tokcore.core.compiling import kernel
+from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.kernels.characters import CharacterTable
-from tokcore.encoders.kernels.cutting import ALONE, BLANK, LETTER, NO_CUTS, cut_by_kinds, cut_with, rule_table
+from tokcore.encoders.kernels.characters import CharacterTable, WordCounter
 from tokcore.encoders.kernels.plan import Plan
-from tokcore.encoders.kernels.probes import WordCounter
-from tokcore.encoders.kernels.rows import Words, character_at, encode_with, from_strings
+from tokcore.encoders.kernels.pretokenizers import ALONE, BLANK, LETTER, NO_CUTS, cut_by_kinds, cut_with, rule_table
+from tokcore.encoders.kernels.rows import WordBounds, character_at, encode_with, from_strings
 from tokcore.encoders.kernels.trie import NOTHING, ROOT, build_trie, child, longest_match
 
 
@@ -31,7 +30,7 @@ class WordPiece:
         self._table = CharacterTable(lambda characters: by_count[counter.count([f"a{each}a" for each in characters])])
         self._rule = rule_table(_starts_word)
 
-    def cut(self, texts: Ragged) -> Words:
+    def cut(self, texts: Ragged) -> WordBounds:
         return cut_with(texts, self._table, cut_by_kinds, self._table.kinds, self._rule, False, NO_CUTS)
 
     def encode(self, words: Ragged) -> Ragged:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokcore.encoders.bpe_files import BYTE_CHARS
-from tokcore.encoders.corrections import Corrections, Json, steps_in
-from tokcore.encoders.hf.overlaps import can_overlap
-from tokcore.encoders.hf.steps import CHARSMAP, SPACE, replace
+from tokcore.encoders.engine import Corrections, Json, steps_in
+from tokcore.encoders.files import BYTE_CHARS
+from tokcore.encoders.hf.steps import CHARSMAP, SPACE, can_overlap, replace
 
 _NO_MARKERS = ([("A", 0)], [("A", 0), ("B", 1)])
 _FOR_UNKNOWN_TEXT = ("unk_token", "fuse_unk")

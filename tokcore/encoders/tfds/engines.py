@@ -1,20 +1,172 @@
 """The three encoders for whole blocks. Tests hold each equal to its readable class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.errors import UsageError
-from tokcore.core.ragged import Ragged, cut_bytes
+from tokcore.core.ragged import Ragged, cut_bytes, offsets_of
 from tokcore.encoders.engine import EngineSource, Markers
-from tokcore.encoders.tfds.byte import ByteTextEncoder
-from tokcore.encoders.tfds.saving import Saved
-from tokcore.encoders.tfds.splitting import Bracketing, Splitter, lowercased, places_in
-from tokcore.encoders.tfds.subword import UNDERSCORE, SubwordTextEncoder
-from tokcore.encoders.tfds.token import TokenTextEncoder
-from tokcore.encoders.tfds.word_table import LONGEST, WordTable
+from tokcore.encoders.tfds.encoders import (
+    UNDERSCORE,
+    ByteTextEncoder,
+    Saved,
+    SubwordTextEncoder,
+    Tokenizer,
+    TokenTextEncoder,
+)
+
+# What `Tokenizer.tokenize` does, in the UTF-8 bytes of many texts at once.
+
+OPEN, CLOSE = 0xFE, 0xFF  # Put around reserved tokens. UTF-8 has neither.
+_DROPPED, _WORD, _OTHER, _RESERVED = range(4)
+
+
+class Tokens(NamedTuple):
+    data: np.ndarray  # Token i is data[starts[i] : ends[i]].
+    starts: np.ndarray
+    ends: np.ndarray
+    offsets: np.ndarray  # Divide the tokens among the texts.
+
+    def strings(self, which: np.ndarray | slice = slice(None)) -> pa.Array:
+        return cut_bytes(self.data, self.starts[which], self.ends[which]).view(pa.large_string())
+
+
+def lowercased(texts: pa.Array) -> pa.Array:
+    """As `str.lower`. Beyond ASCII, Arrow has another Unicode version and no rule for a final sigma."""
+    lowered, is_wide = pc.ascii_lower(texts), pc.invert(pc.string_is_ascii(texts))
+    if not is_wide.true_count:
+        return lowered
+    wide = pa.array(list(map(str.lower, texts.filter(is_wide).to_pylist())), texts.type)
+    return pc.replace_with_mask(lowered, is_wide, wide)
+
+
+class Bracketing:
+    """Puts OPEN and CLOSE around reserved tokens. RE2, like Python, takes the leftmost and then the first listed."""
+
+    def __init__(self, reserved: Sequence[str]) -> None:
+        self._pattern = "|".join("".join(f"\\x{byte:02x}" for byte in token.encode()) for token in reserved)
+        self.is_possible = "" not in reserved
+        try:
+            self.apply(pa.array(["?"]))
+        except pa.ArrowInvalid:  # Too many tokens for RE2.
+            self.is_possible = False
+
+    def apply(self, texts: pa.Array) -> tuple[Ragged, np.ndarray, np.ndarray]:
+        """The texts' bytes with the brackets, and the places of each OPEN and each CLOSE."""
+        if not self._pattern:
+            return Ragged.from_bytes(texts), np.zeros(0, np.int64), np.zeros(0, np.int64)
+        bracketed = b"%c\\0%c" % (OPEN, CLOSE)
+        text = Ragged.from_bytes(pc.replace_substring_regex(texts.cast(pa.large_binary()), self._pattern, bracketed))
+        brackets = np.flatnonzero(text.values >= OPEN)
+        return text, brackets[::2], brackets[1::2]
+
+
+def places_in(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Every index from each start up to its end."""
+    packed = offsets_of(ends - starts)
+    return np.repeat(starts - packed[:-1], ends - starts) + np.arange(packed[-1])
+
+
+class Splitter:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._bracketing = tokenizer, Bracketing(tokenizer._reserved.tokens)
+
+    def split(self, texts: pa.Array) -> Tokens:
+        if not self._bracketing.is_possible:
+            lists = pa.array(map(self._tokenizer.tokenize, texts.to_pylist()), pa.large_list(pa.large_string()))
+            flat = Ragged.from_bytes(lists.flatten())
+            return Tokens(flat.values, flat.offsets[:-1], flat.offsets[1:], lists.offsets.to_numpy())
+        text, opens, closes = self._bracketing.apply(texts)
+        kinds = _is_word(text.values).view(np.uint8)
+        if not self._tokenizer.alphanum_only:
+            kinds = _OTHER - kinds
+        kinds[places_in(opens, closes)] = _RESERVED
+        kinds[opens] = kinds[closes] = _DROPPED
+        is_edge = np.ones(len(kinds) + 1, bool)
+        np.not_equal(kinds[1:], kinds[:-1], out=is_edge[1:-1])
+        is_edge[text.offsets] = True
+        is_kept = kinds != _DROPPED
+        starts, ends = np.flatnonzero(is_edge[:-1] & is_kept), np.flatnonzero(is_edge[1:] & is_kept) + 1
+        return Tokens(text.values, starts, ends, np.searchsorted(starts, text.offsets))
+
+
+def _is_word(data: np.ndarray) -> np.ndarray:
+    """Whether each byte belongs to a character that `\\w` matches."""
+    # Subtraction wraps around, so one comparison tests a range.
+    is_word = ((data | 0x20) - np.uint8(ord("a")) < 26) | (data - np.uint8(ord("0")) < 10) | (data == ord("_"))
+    is_wide = data - np.uint8(0x80) < OPEN - 0x80
+    if is_wide.any():
+        codes = np.frombuffer(data[is_wide].tobytes().decode().encode("utf-32-le"), "<u4")
+        is_word[is_wide] = np.repeat(_alphanumerics()[codes], 2 + (codes > 0x7FF) + (codes > 0xFFFF))
+    return is_word
+
+
+@cache
+def _alphanumerics() -> np.ndarray:
+    """By code point. NumPy asks this Python's own Unicode tables, as `re` does."""
+    return np.strings.isalnum(np.arange(0x110000, dtype=np.uint32).view("U1"))
+
+
+# Looks up many short words at once. Arrow's index_in would hash the whole vocabulary again for every block.
+
+LONGEST = 15  # Bytes. With its length, such a word fits into two 64-bit numbers.
+_MASKS = np.array([(1 << 8 * min(max(size, 0), 8)) - 1 for size in range(-8, LONGEST + 2)], np.uint64)
+_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
+
+
+class WordTable:
+    """A hash table with linear probing, in arrays. Ids are above 0."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        words = Ragged.from_bytes(pa.array(list(ids), pa.large_string()))
+        short = words.lengths <= LONGEST
+        low, high = _keys(words.values, words.offsets[:-1][short], words.lengths[short])
+        self._shift = np.uint64(62 - len(low).bit_length())  # At most a quarter full.
+        # In the order of their slots, each word takes its own or the one after the previous word's.
+        order = np.argsort(self._slots(low, high))
+        steps = np.arange(len(order))
+        places = np.maximum.accumulate(self._slots(low, high)[order] - steps) + steps
+        size = max(1 << 64 - int(self._shift), places.max(initial=0) + 1) + 1  # The last stays empty, and ends a probe.
+        self._low, self._high, self._ids = (
+            np.zeros(size, np.uint64),
+            np.zeros(size, np.uint64),
+            np.zeros(size, np.int32),
+        )
+        self._low[places], self._high[places] = low[order], high[order]
+        self._ids[places] = np.fromiter(ids.values(), np.int32, len(ids))[short][order]
+
+    def _slots(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return ((low * _ODD[0] + high * _ODD[1]) >> self._shift).view(np.int64)
+
+    def find(self, data: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """The id of each word `data[start:start + size]`, or 0 if it is unknown or longer than LONGEST."""
+        low, high = _keys(data, starts, np.minimum(sizes, LONGEST + 1))
+        slots = self._slots(low, high)
+        ids = self._ids.take(slots)
+        unsettled = np.flatnonzero(self._holds_another(slots, ids, low, high))
+        while len(unsettled):
+            slots[unsettled] = at = slots[unsettled] + 1
+            ids[unsettled] = found = self._ids.take(at)
+            unsettled = unsettled[self._holds_another(at, found, low[unsettled], high[unsettled])]
+        return ids
+
+    def _holds_another(self, slots: np.ndarray, ids: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return ((self._low.take(slots) != low) | (self._high.take(slots) != high)) & (ids != 0)
+
+
+def _keys(data: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A word's first 8 bytes, and its next 7 with its size above them."""
+    padded = np.concatenate([data, np.zeros(16, np.uint8)])
+    eights = np.ndarray(len(padded) - 7, "<u8", padded.data, strides=(1,))  # The 8 bytes from each position.
+    low, high = eights[starts] & _MASKS.take(sizes + 8), sizes.astype(np.uint64) << np.uint64(56)
+    longer = np.flatnonzero(sizes > 8)
+    high[longer] |= eights[starts[longer] + 8] & _MASKS.take(np.minimum(sizes[longer], LONGEST))
+    return low, high
 
 
 def _saved(source: EngineSource, role: str) -> Saved:
@@ -40,7 +192,7 @@ class _Engine:
         return self._readable._ids.get(text) or (ids[0] if len(ids) == 1 else None)
 
 
-class ByteEngine(_Engine):
+class TfdsByteEngine(_Engine):
     def __init__(self, source: EngineSource) -> None:
         self._encoder = ByteTextEncoder._from_saved(_saved(source, "*.bytes"))
         super().__init__(self._encoder)

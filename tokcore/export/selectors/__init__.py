@@ -5,14 +5,14 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from tokcore.export.options import ExportOptions
-from tokcore.export.selectors import dedup, mixing, no_tokens, too_long
+from tokcore.export.selectors import dedup, lengths, mixing
 from tokcore.export.selectors.selector import Selector, can_leak
 
 
 class Compiled(NamedTuple):
     """Stands for a selector that imports numba, which other exports should not wait for."""
 
-    package: str
+    module: str
     is_wanted: Callable[[ExportOptions], bool]
 
 
@@ -21,9 +21,9 @@ class Compiled(NamedTuple):
 SELECTORS: list[Selector | Compiled] = [
     dedup.HELD_OUT,
     dedup.DUPLICATE,
-    no_tokens.SELECTOR,
-    too_long.SELECTOR,
-    Compiled("decontamination", lambda options: bool(options.decontaminate)),
+    lengths.NO_TOKENS,
+    lengths.TOO_LONG,
+    Compiled("decontamination.selector", lambda options: bool(options.decontaminate)),
     Compiled("near_dedup", lambda options: options.near_dedup),
     mixing.SELECTOR,
 ]
@@ -32,7 +32,7 @@ SELECTORS: list[Selector | Compiled] = [
 def selectors_of(options: ExportOptions, splits: Collection[str]) -> list[Selector]:
     """`splits` are those that have documents."""
     wanted = [
-        resolve_name(f"{__name__}.{each.package}.selector:SELECTOR") if isinstance(each, Compiled) else each
+        resolve_name(f"{__name__}.{each.module}:SELECTOR") if isinstance(each, Compiled) else each
         for each in SELECTORS
         if each.is_wanted(options)
     ]

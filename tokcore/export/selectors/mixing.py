@@ -14,10 +14,9 @@ import numpy as np
 from tokcore.core.errors import UsageError, plural
 from tokcore.dataset.pages import SplitSize, size_of
 from tokcore.export.documents import lengths_of
-from tokcore.export.epochs import Passes
+from tokcore.export.epochs import Passes, random_keys, salt_of
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Task
-from tokcore.export.randomness import random_keys, salt_of
 from tokcore.export.selectors.selector import Selector, prepared, survivors
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.stage import Stage, Tick

@@ -3,9 +3,9 @@
 # By name, so that `--help` need not import Arrow. A file with an unknown suffix is offered to each in this order.
 FORMATS = {
     "text": "tokcore.sources.formats.text:FORMAT",
-    "jsonl": "tokcore.sources.formats.json.format:FORMAT",
-    "csv": "tokcore.sources.formats.csv.format:CSV",
-    "tsv": "tokcore.sources.formats.csv.format:TSV",
+    "jsonl": "tokcore.sources.formats.json:FORMAT",
+    "csv": "tokcore.sources.formats.csv:CSV",
+    "tsv": "tokcore.sources.formats.csv:TSV",
     "parquet": "tokcore.sources.formats.parquet:FORMAT",
     "arrow": "tokcore.sources.formats.arrow:FORMAT",
     "wet": "tokcore.sources.formats.wet:FORMAT",

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from tokcore.core.errors import cause_of
 from tokcore.sources.batch import Batch, Unreadable
-from tokcore.sources.chunks import ChunkReader, skip
 from tokcore.sources.fields import Fields
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.formats.columnar import MOST_ROWS, Columns
+from tokcore.sources.streams import ChunkReader, skip
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _SIGNATURE = re.compile(rb"ARROW1\0|\xff\xff\xff\xff..\0\0", re.DOTALL)

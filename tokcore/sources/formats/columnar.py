@@ -1,5 +1,7 @@
 """Makes records of Arrow columns, for Parquet and Arrow files."""
 
+import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +11,46 @@ import pyarrow.compute as pc
 from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import cause_of, cited, with_citations
 from tokcore.sources.batch import Batch, MissingColumn, Unreadable
-from tokcore.sources.decoding import as_strings, invalid_encoding
-from tokcore.sources.fields import MISSING, Field, Fields, Row
-from tokcore.sources.formats.json.records import look_up
-from tokcore.sources.formats.json_columns import as_written, has_filler, holds, is_json
+from tokcore.sources.fields import MISSING, Field, Fields, Row, is_list, names_inside, not_text, reach, type_inside
+from tokcore.sources.formats.json import look_up
 from tokcore.sources.lines import too_large
-from tokcore.sources.nesting import is_list, names_inside, not_text, reach, type_inside
+from tokcore.sources.streams import as_strings, invalid_encoding
 from tokcore.sources.values import ANY, SUGGESTED, is_nested, nulls_in
+
+# Arrow's nested values, as the JSON that they stand for.
+#
+# `datasets` stores values whose shape differs from row to row, such as tool calls, in Arrow's JSON type. Other writers
+# give every object the keys of all its neighbours, filled with nulls, or write it as a map.
+
+
+def is_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.BaseExtensionType) and kind.extension_name == "arrow.json"
+
+
+def holds(kind: pa.DataType, is_sought: Callable[[pa.DataType], bool]) -> bool:
+    return is_sought(kind) or any(holds(kind.field(at).type, is_sought) for at in range(kind.num_fields))
+
+
+def has_filler(column: pa.Array) -> bool:
+    """Whether an object in it has a null."""
+    if pa.types.is_struct(column.type):
+        return any(each.null_count or has_filler(each) for each in column.flatten())
+    return is_list(column.type) and has_filler(column.flatten())
+
+
+def as_written(value: Any, kind: pa.DataType, keep_filler: bool = True) -> Any:
+    """`value` is what Arrow gives for the type. A null inside JSON or a map is the writer's own, and always stays."""
+    if value is None:
+        return None
+    if pa.types.is_struct(kind):
+        filled = (each for each in kind if keep_filler or value[each.name] is not None)
+        return {each.name: as_written(value[each.name], each.type, keep_filler) for each in filled}
+    if pa.types.is_map(kind):
+        return {str(key): as_written(item, kind.item_type, keep_filler) for key, item in value}
+    if is_list(kind):
+        return [as_written(item, kind.value_type, keep_filler) for item in value]
+    return json.loads(value) if is_json(kind) else value
+
 
 MOST_ROWS = 4096  # In a batch. A dictionary's size says little about that of its rows.
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from tokcore.core.counts import Reject
 from tokcore.core.ragged import cut_bytes
 from tokcore.sources.batch import Batch, Unreadable
-from tokcore.sources.decoding import as_strings, invalid_encoding
 from tokcore.sources.fields import Fields
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.lines import Lines, count_lines, line_start, split_lines, too_large, with_lf
+from tokcore.sources.streams import as_strings, invalid_encoding
 
 _LONGEST_SEPARATOR_TO_SEEK = 100  # Bytes. `line_start` must see a whole match at once.
 

@@ -13,11 +13,10 @@ import pyarrow as pa
 from tokcore.core.counts import Reject
 from tokcore.core.errors import printable
 from tokcore.sources.batch import Batch, Unreadable
-from tokcore.sources.chunks import ChunkReader
-from tokcore.sources.decoding import as_strings, invalid_encoding, to_utf8
 from tokcore.sources.fields import MISSING, Row
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.lines import too_large
+from tokcore.sources.streams import ChunkReader, as_strings, invalid_encoding, to_utf8
 from tokcore.sources.values import nulls_in
 
 _SIGNATURE = re.compile(rb"(\xef\xbb\xbf)?[\r\n]*+WARC/\d\.\d+\r?\n[\w-]+:")

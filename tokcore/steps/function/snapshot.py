@@ -16,9 +16,8 @@ from typing import Any
 import cloudpickle
 
 from tokcore.core.errors import UsageError, cause_of
-from tokcore.steps.context import is_library
-from tokcore.steps.function.code import Code
 from tokcore.steps.function.source import hash_of, with_imports
+from tokcore.steps.user_code import Code, is_library
 
 _Cached = type(functools.cache(len))
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes)

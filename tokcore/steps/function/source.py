@@ -1,26 +1,156 @@
 """Finds the source of FILE.py:function or package.module:function, and of the user's modules that it imports."""
 
 import ast
+import builtins
 import contextlib
 import hashlib
 import os
 import sys
+import threading
+import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from importlib import import_module
-from importlib.util import decode_source, find_spec
+from importlib.abc import SourceLoader
+from importlib.machinery import ModuleSpec
+from importlib.util import decode_source, find_spec, module_from_spec, resolve_name, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tokcore.core.errors import UsageError, cause_of, suggestion
-from tokcore.core.per_process import PerProcess
-from tokcore.steps.context import is_library
-from tokcore.steps.function.code import Code, blamed
-from tokcore.steps.function.importing import Module, PrivateImporter
-from tokcore.steps.function.named_files import strings_in
+from tokcore.core.runtime import PerProcess
+from tokcore.shards.folder import PRIVATE
+from tokcore.steps.user_code import Code, blamed, is_library
+
+# Runs a user's modules from their text, under names of their own.
+#
+# So a job runs exactly the code that it hashed, on a worker that lacks the files, and it neither uses nor disturbs a
+# module of the same name that the calling program has imported.
+
+
+class Module(NamedTuple):
+    path: str
+    root: str  # The folder that its name starts from.
+    text: str
+
+    @property
+    def is_package(self) -> bool:
+        return os.path.basename(self.path) == "__init__.py"
+
+
+class _TextLoader(SourceLoader):
+    """Also gives tracebacks their lines, where the file is not there."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+
+    def get_filename(self, fullname: str) -> str:
+        return self._module.path
+
+    def get_data(self, path: str) -> bytes:
+        with open(path, "rb") as file:
+            return file.read()
+
+    def get_source(self, fullname: str) -> str:
+        return self._module.text
+
+    def get_code(self, fullname: str) -> Any:
+        return compile(self._module.text, self._module.path, "exec", dont_inherit=True)
+
+
+class PrivateImporter:
+    def __init__(self, modules: Mapping[str, Module]) -> None:
+        self._modules, self._prefix = modules, f"tokcore_step_{uuid.uuid4().hex[:8]}"
+        self._loading = threading.RLock()
+        sys.modules[self._prefix] = module_from_spec(ModuleSpec(self._prefix, None, is_package=True))
+
+    def load(self, name: str) -> ModuleType:
+        full_name, (package, _, last) = f"{self._prefix}.{name}", name.rpartition(".")
+        with self._loading:
+            parent = self.load(package) if package else sys.modules[self._prefix]
+            if full_name not in sys.modules:
+                source = self._modules[name]
+                spec = spec_from_file_location(full_name, source.path, loader=_TextLoader(source))
+                assert spec and spec.loader
+                module = sys.modules[full_name] = module_from_spec(spec)
+                vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+                try:
+                    spec.loader.exec_module(module)
+                except BaseException:
+                    del sys.modules[full_name]
+                    raise
+                setattr(parent, last, module)
+            return sys.modules[full_name]
+
+    def forget(self) -> None:
+        for name in list(sys.modules):
+            if name.partition(".")[0] == self._prefix:
+                del sys.modules[name]
+
+    def _import(
+        self, name: str, scope: Any = None, local: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
+    ) -> ModuleType:
+        """What an `import` statement in one of these modules calls."""
+        if level:
+            name = resolve_name("." * level + name, scope["__package__"]).partition(".")[2]
+        package = name.partition(".")[0]
+        if not level and package not in self._modules:
+            return builtins.__import__(name, scope, local, fromlist or (), 0)
+        for each in (package, name, *(f"{name}.{item}".lstrip(".") for item in fromlist or ())):
+            if each in self._modules:
+                self.load(each)
+        found = builtins.__import__(f"{self._prefix}.{name}".rstrip("."), scope, local, fromlist or (), 0)
+        return found if fromlist else self.load(package)
+
+
+# Finds the files that a step's strings name. It may open them with a native library, or only ask if they exist.
+
+# A library that is given a model's folder picks these out of it.
+_MODELS = (".bin", ".ftz", ".gguf", ".model", ".onnx", ".pt", ".safetensors")
+_DEEPEST = 6
+
+
+def strings_in(source: str) -> Iterator[str]:
+    """Without those under `if __name__ == "__main__"`, which name a job's input and output."""
+    with contextlib.suppress(SyntaxError, ValueError):  # Running it will say so.
+        for statement in ast.parse(source).body:
+            if not (isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)):
+                constants = (each.value for each in ast.walk(statement) if isinstance(each, ast.Constant))
+                yield from (each for each in constants if isinstance(each, str))
+
+
+def named_files(strings: Iterable[str], folders: Iterable[str]) -> list[str]:
+    """Absolute paths. A path may be put together from several strings, and start from any of the `folders`."""
+    paths = {each for each in strings if each.strip("./~") and each.isprintable() and "://" not in each}
+    names = {name for path in paths for name in path.split("/")}
+    leaving = [os.path.expanduser(path) for path in paths if path.startswith(("/", "../", "~/"))]
+    found = set[str]()
+    for folder in set(folders):
+        found.update(_named_in(folder, names, 0))
+        for path in (os.path.abspath(os.path.join(folder, each)) for each in leaving):
+            found.update([path] if os.path.isfile(path) else _named_in(path, names, 1))
+    return sorted(path for path in found if not path.endswith((".py", ".log")))
+
+
+def _named_in(folder: str, names: Collection[str], depth: int) -> Iterator[str]:
+    try:
+        entries = os.listdir(folder)
+    except OSError:
+        return
+    if depth and PRIVATE in entries:  # A dataset, and perhaps the job's own.
+        return
+    for name in entries:
+        stem, suffix = os.path.splitext(name)
+        if name in names or (suffix and stem in names and suffix in names) or (depth and suffix in _MODELS):
+            if os.path.isfile(path := os.path.join(folder, name)):
+                yield path
+            elif depth < _DEEPEST:
+                yield from _named_in(path, names, depth + 1)
+
 
 _NEVER_THE_USERS = {*sys.stdlib_module_names, "tokcore", "tokcore_beam"}
 

@@ -1,12 +1,18 @@
 """Calls a user's function on each record, or on each block."""
 
+import contextlib
+import inspect
 import math
 import os
+import re
 import reprlib
-from collections.abc import Callable, Mapping
+import typing
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import Parameter
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,18 +20,124 @@ import pyarrow as pa
 
 from tokcore.core.blocks import Block
 from tokcore.core.columns import step_field
-from tokcore.core.errors import StepError, UsageError, cause_of
-from tokcore.core.notes import Notes, Read
+from tokcore.core.counts import Notes, Read
+from tokcore.core.errors import StepError, UsageError, cause_of, suggestion
 from tokcore.core.options import that_are_set
-from tokcore.core.per_process import PerProcess
+from tokcore.core.runtime import PerProcess
 from tokcore.sources.values import values_of_any
-from tokcore.steps.context import checkpoint
-from tokcore.steps.function.arguments import fit_arguments
-from tokcore.steps.function.code import Code, blamed
-from tokcore.steps.function.named_files import named_files
-from tokcore.steps.function.watching import MOST_READS, Watcher, as_written, short_name, state_of
+from tokcore.steps.function.source import named_files
+from tokcore.steps.function.watcher import MOST_READS, Watcher, as_written, short_name, state_of
 from tokcore.steps.options import StepCall
-from tokcore.steps.step import Apply, Step, place_of
+from tokcore.steps.step import Apply, Step, StepFile, place_of
+from tokcore.steps.user_code import Code, blamed, checkpoint
+
+# Fits a step's options and fields to its function's parameters, so that a misfit is refused before any work.
+
+_COLLECTIONS = (list, tuple, set, frozenset)
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
+_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+class Arguments(NamedTuple):
+    takes_block: bool
+    options: dict[str, Any]
+    files: dict[str, StepFile]
+    fields: dict[str, str]  # Each keyword, and the input field that it is given.
+    assume_stable: bool  # Whether servers, programs and environment variables never change its results.
+    reach: Literal["text", "all"] | None
+
+
+def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
+    """Its errors go on from the step's name."""
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise UsageError("must return its result. Make it a plain function, with no async and no yield.")
+    try:
+        first, *others = inspect.signature(function).parameters.values()
+    except ValueError:  # Also what a built-in function with no signature gives.
+        raise UsageError("has no parameter that tokcore can see. Write it as def step(text): ...") from None
+    if first.kind not in _POSITIONAL:
+        raise UsageError("must take the text as its first argument.")
+    if first.name == "block" and first.annotation is Parameter.empty:
+        raise UsageError("does not say what `block` is. Annotate it as tokcore.Block, or as str for one text.")
+    named = {each.name: each for each in others if each.kind in _NAMED}
+    takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in others)
+    given = {key if key == "fields" else key.replace("-", "_"): value for key, value in call.options.items()}
+    fields = _keywords_of(_field_names(given.pop("fields", ())), named, takes_any)
+    is_stable = _converted("assume_stable", given.pop("assume_stable", False), bool, call.untyped)
+    reach = None if "reach" in named else given.pop("reach", None)
+    if reach not in (None, "text", "all"):
+        raise UsageError(f"cannot take reach={reach}. Give reach=text, or reach=all.")
+    for key in [*given, *fields]:
+        if key == first.name or (key in given and key in fields):
+            raise UsageError(f"would get {key} twice. Rename its parameter, or leave one out.")
+        if key not in named and not takes_any:
+            what = f"the field {fields[key]}" if key in fields else "that option"
+            hint = suggestion(key, named) or f" It takes {', '.join(named) or 'only the text'}."
+            raise UsageError(f"has no parameter {key} for {what}.{hint}")
+    for name, parameter in named.items():
+        if parameter.default is Parameter.empty and name not in given and name not in fields:
+            raise UsageError(f"needs {name}. Give {name}=VALUE, or fields={name} if it is a field of the records.")
+    types = {key: _type_of(named[key], function) if key in named else Any for key in given}
+    files = {key: _file(key, given[key], call.folder) for key in given if types[key] in (Path, Path | None)}
+    options = {key: _converted(key, given[key], types[key], call.untyped) for key in given if key not in files}
+    takes_block = re.search(r"\bBlock\b", str(first.annotation)) is not None
+    return Arguments(takes_block, options, files, fields, is_stable, reach)
+
+
+def _file(key: str, path: Any, folder: str) -> StepFile:
+    try:
+        return StepFile.at(str(path), folder)
+    except UsageError as error:
+        raise UsageError(f"cannot take {key}={path}. {error}") from None
+
+
+def _field_names(given: Any) -> Sequence[str]:
+    names = given.split(",") if isinstance(given, str) else given
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name.strip() for name in names):
+        raise UsageError(f"cannot have the fields {given!r}. Give their names, as in fields=author,year.")
+    return list(dict.fromkeys(name.strip() for name in names))
+
+
+def _keywords_of(fields: Sequence[str], named: Mapping[str, Parameter], takes_any: bool) -> dict[str, str]:
+    """The field meta.lang goes to the parameter meta_lang, or else to lang."""
+    keywords: dict[str, str] = {}
+    for field in fields:
+        spellings = [re.sub(r"\W", "_", each) for each in (field, field.rpartition(".")[2])]
+        keyword = next((each for each in spellings if each in named), field if takes_any else spellings[0])
+        if keywords.setdefault(keyword, field) != field:
+            raise UsageError(
+                f"would get both {keywords[keyword]} and {field} as {keyword}. Give it a parameter for each."
+            )
+    return keywords
+
+
+def _type_of(parameter: Parameter, function: Callable[..., Any]) -> Any:
+    """By its annotation, or else by its default."""
+    if parameter.annotation is not Parameter.empty:
+        scope = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+        with contextlib.suppress(NameError):  # A name that is imported only for a type checker.
+            return typing.get_type_hints(SimpleNamespace(__annotations__={"it": parameter.annotation}), scope)["it"]
+    kind = type(parameter.default)
+    return int | float if kind in (int, float) else kind if kind in (bool, str, *_COLLECTIONS) else Any
+
+
+def _converted(key: str, value: Any, kind: Any, untyped: bool) -> Any:
+    if untyped and kind is Any:
+        with contextlib.suppress(ValueError):
+            return msgspec.json.decode(value.lower(), type=bool | int | float)
+    if untyped and any(_is_collection(each) for each in (kind, *typing.get_args(kind)[:1])):
+        value = value.split(",") if value else []
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except (msgspec.ValidationError, TypeError):
+        expected = getattr(kind, "__name__", kind) if not typing.get_args(kind) else kind
+        raise UsageError(f"cannot take {key}={value!r}: its parameter is {expected}.") from None
+
+
+def _is_collection(kind: Any) -> bool:
+    origin = typing.get_origin(kind) or kind
+    return origin in _COLLECTIONS or origin is Sequence
+
 
 _CURE = "Mend the step or the record, and run again."
 

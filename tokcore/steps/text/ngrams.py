@@ -9,7 +9,7 @@ import secrets
 import numpy as np
 from numpy import ndarray as Array
 
-from tokcore.core.compiling import inlined, kernel, u
+from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import offsets_of
 from tokcore.steps.text.spans import Spans
 

@@ -12,11 +12,11 @@ import pytest
 from tests.kernel_cases import Pair, published, random_texts, with_tokens
 from tests.support import BERT, GPT2, files_in, ids_in, model, reference, sentences, write, write_jsonl
 from tokcore import load_tokenizer
-from tokcore.core.engine_use import in_job
+from tokcore.core.counts import in_job
 from tokcore.core.ragged import Ragged
+from tokcore.encoders.hf import accelerators
 from tokcore.encoders.hf.reference import REFERENCE
-from tokcore.encoders.kernels import loading
-from tokcore.encoders.kernels.sampling import KernelMismatch
+from tokcore.encoders.kernels.engine import KernelMismatch
 from tokcore.encoders.kernels.wordpiece import WordPiece
 
 TEXTS = sentences(1500)
@@ -24,8 +24,8 @@ TEXTS = sentences(1500)
 
 @pytest.fixture(autouse=True)
 def small_inputs_are_large(monkeypatch):
-    monkeypatch.setattr("tokcore.encoders.engine_cache._engines", {})
-    monkeypatch.setattr(loading, "WORTH_LOADING", dict.fromkeys(loading.WORTH_LOADING, 40_000))
+    monkeypatch.setattr("tokcore.encoders.encoder._engines", {})
+    monkeypatch.setattr(accelerators, "WORTH_LOADING", dict.fromkeys(accelerators.WORTH_LOADING, 40_000))
 
 
 def kernel_of(encoder):
@@ -74,7 +74,7 @@ def test_a_large_run_starts_on_its_kernel_and_only_the_summary_shows_it(cli, mon
     expected = reference(BERT)
     assert ids_in("fast") == [expected(text).ids for text in TEXTS]
 
-    monkeypatch.setattr("tokcore.encoders.engine_cache._engines", {})
+    monkeypatch.setattr("tokcore.encoders.encoder._engines", {})
     monkeypatch.setenv("TOKCORE_NO_KERNELS", "1")
     assert f"{REFERENCE}; a slow one, since TOKCORE_NO_KERNELS is set\n" in cli(*run, "slow").out
     assert files_in("slow", "**/*.*") == files_in("fast", "**/*.*")

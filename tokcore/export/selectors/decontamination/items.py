@@ -13,29 +13,27 @@ from tokcore.core.errors import InputError, plural
 from tokcore.core.ragged import Ragged, slices_of
 from tokcore.encoders.engine import Engine
 from tokcore.export.options import ExportOptions
-from tokcore.export.selectors.decontamination.boilerplate import (
-    FEWEST_WORDS,
-    Owners,
-    Variety,
-    are_mostly,
-    run_starts,
-    shared_strings,
-    shared_words,
-    without_templates,
-)
 from tokcore.export.selectors.decontamination.index import (
     ASKS,
     COMPANION_WORDS,
+    FEWEST_WORDS,
     IF_RARE,
     IS_MESSAGE,
     SURE,
     WITH_COMPANIONS,
     Items,
+    Owners,
+    Variety,
+    are_mostly,
     paired,
+    run_starts,
+    shared_strings,
+    shared_words,
+    without_templates,
 )
 from tokcore.export.sources import Shape, SourceDataset
-from tokcore.export.words.lexicon import Lexicon, distinct, engine_of, hashes_of_rows, runs_in
-from tokcore.sources.finding import find_files
+from tokcore.export.words import Lexicon, distinct, engine_of, hashes_of_rows, runs_in
+from tokcore.sources.files import find_files
 from tokcore.sources.strings import strings_in
 
 _SLICE_BYTES = 1 << 20

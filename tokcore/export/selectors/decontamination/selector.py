@@ -11,14 +11,13 @@ import pyarrow.compute as pc
 from tokcore.core.columns import IDS, TARGET, TRAINED
 from tokcore.core.ragged import places_in_rows
 from tokcore.export.documents import NUMBER, read_rows, tokens_in
-from tokcore.export.everything import Ranking
-from tokcore.export.exchange import KEY, Exchange, by_key
-from tokcore.export.ordering import edges_of_equals
+from tokcore.export.exchange import KEY, Exchange, Ranking, by_key
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.decontamination.index import Items
 from tokcore.export.selectors.decontamination.items import read_items
-from tokcore.export.selectors.decontamination.matching import matches_in
+from tokcore.export.selectors.decontamination.matches import matches_in
 from tokcore.export.selectors.selector import Selector, prepared, survivors
+from tokcore.export.shuffle import edges_of_equals
 from tokcore.export.stage import Stage, Tick
 
 REASON = "contaminated"

@@ -1,0 +1,254 @@
+"""What a command shows: results on stdout, and progress on stderr."""
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tokcore.core.errors import plural, printable
+from tokcore_beam.jobs.call import Call
+from tokcore_beam.runners.base import no_progress
+
+if TYPE_CHECKING:
+    from tokcore.dataset.manifest import Manifest
+    from tokcore.shards.folder import Folder
+    from tokcore.tools.inspection import Lengths
+    from tokcore_beam.jobs.lifecycle import Job, Result
+
+# Results on stdout.
+
+Row = tuple[str, str]
+_MOST_CLASSES, _MOST_NAMES = 12, 200
+_BINS, _BAR_CELLS = 6, 24
+_SUMMARY_SHARDS = 16
+_QUOTED_CHARS = 200
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.0f} {unit}" if unit == "bytes" or count >= 99.95 else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def short(path: str) -> str:
+    """Relative to the current folder, if it is below that."""
+    return path.removeprefix(os.getcwd() + os.sep)
+
+
+def quoted(text: str) -> str:
+    """The start of a user's text. The quotes show where it has only spaces, or nothing."""
+    return f'"{text[:_QUOTED_CHARS]}"' + (f" ... ({len(text):,} characters)" if len(text) > _QUOTED_CHARS else "")
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"tokcore: {printable(warning)}", file=sys.stderr)
+
+
+def print_json(result: object) -> None:
+    # ASCII only, so that users' text cannot act on a terminal.
+    print(json.dumps(msgspec.to_builtins(result)))
+
+
+def print_rows(title: str, rows: Iterable[Row]) -> None:
+    print(printable(title))
+    for name, value in rows:
+        print(printable(f"  {name:<10} {value}").rstrip())
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
+def contents(manifest: "Manifest") -> str:
+    counts = manifest.counts
+    held = f"{plural(counts.written, 'record')}, {plural(counts.tokens, 'token')}"
+    return f"{held} in {plural(len(manifest.shards), 'shard')} ({manifest.format}, {manifest.dtype})"
+
+
+def tokenizer_row(manifest: "Manifest") -> Row:
+    spec = manifest.tokenizer.spec
+    engine = "built in" if spec.engine == "tokcore" else f"{spec.engine} {spec.engine_version}"
+    return "tokenizer", f"{short(spec.name)}, {manifest.tokenizer.vocab_size:,} ids ({engine})"
+
+
+def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
+    from tokcore.dataset.pages import size_of
+
+    counts = manifest.counts
+    width = len(f"{counts.read:,}")
+
+    def row(name: str, count: int, note: str = "") -> Row:
+        return name, f"{count:>{width},}  {note}"
+
+    log = f"; listed in {short(folder.at(manifest.rejected_log.path))}" if manifest.rejected_log else ""
+    rows = [
+        row("read", counts.read, "with each further epoch's copies" * _repeats(manifest)),
+        row("written", counts.written),
+        row("dropped", counts.total_dropped, tally(counts.dropped)),
+        row("rejected", counts.total_rejected, tally(counts.rejected) + log),
+    ]
+    if counts.changed:
+        rows.append(("changed", f"texts, by step: {tally(counts.changed)}"))
+    if counts.repaired:
+        rows.append(row("repaired", counts.repaired, "had a lone surrogate, now U+FFFD"))
+    if manifest.export:
+        rows += _export_rows(manifest, manifest.export)
+        if counts.truncated:
+            rows.append(row("truncated", counts.truncated, "were cut after their last answer that fits in a row"))
+    elif limits := _limits(manifest.options):
+        rows.append(row("truncated", counts.truncated, limits))
+    if counts.left_out:
+        rows.append(("left out", f"by the chat template: {tally(counts.left_out)}"))
+    if counts.trained is not None:
+        share = (
+            "of the targets"
+            if manifest.options.get("target_field")
+            else f"{counts.trained / max(counts.tokens, 1):.1%} of all"
+        )
+        rows.append(("trained", f"{plural(counts.trained, 'token')}, {share}"))
+    if counts.padding:
+        rows.append(("padding", f"{counts.padding:,} tokens, {counts.padding / (counts.padding + counts.tokens):.1%}"))
+    if counts.unknown or (manifest.options.get("label_field") and not manifest.export):
+        rows.append(("unknown", f"{plural(counts.unknown, 'token')}, {counts.unknown / max(counts.tokens, 1):.2%}"))
+    if counts.classes:
+        commonest = dict(sorted(counts.classes.items(), key=lambda each: -each[1])[:_MOST_CLASSES])
+        more = len(counts.classes) - len(commonest)
+        shown = ", ".join(
+            f"{manifest.class_name(name)}: {count:,}" for name, count in counts.classes.items() if name in commonest
+        )
+        rows.append(("classes", shown + (f", and {more:,} more" if more else "")))
+    rows += _label_advice(manifest)
+    if len(splits := manifest.splits) > 1:
+        sizes = {name: size_of(shards).records for name, shards in splits.items()}
+        rows.append(("splits", tally(sizes) + (" (rows)" if manifest.packed_to else "")))
+        rows += [("note", _why_empty(name, counts.written)) for name, size in sizes.items() if not size]
+    return rows
+
+
+def _limits(options: Mapping[str, Any]) -> str:
+    text, target = options.get("max_length"), options.get("max_target_length")
+    if not options.get("target_field") or not (text or target):
+        return f"were longer than {text:,} tokens" if text else ""
+    return "had " + (f"a text over {text:,} tokens or " if text else "") + f"a target over {target or text:,} tokens"
+
+
+def _label_advice(manifest: "Manifest") -> list[Row]:
+    if (manifest.options.get("field_types") or {}).get("label") != "string" or not manifest.options.get("label_field"):
+        return []
+    names = list(manifest.counts.classes or ())
+    is_pastable = names and len(names) <= _MOST_NAMES and all(each.isprintable() and "," not in each for each in names)
+    flag = f"--label-names {shlex.quote(','.join(names))}" if is_pastable else "--label-names with the classes"
+    return [("note", f"trainers take classes as numbers; to number them, add this to tokcore run: {flag} --overwrite")]
+
+
+def _repeats(manifest: "Manifest") -> bool:
+    return any(each.get("epochs", 0) > 1 for each in (manifest.export or {}).get("sources", ()))
+
+
+def _why_empty(split: str, records: int) -> str:
+    cure = "add records, or cut text files into more with --records"
+    if records > 1:
+        cure = f"change the shares in --split, or {cure}"
+    there = "there is 1" if records == 1 else f"there are {records:,}"
+    return f"{split} is empty, since a split takes whole records and {there}: {cure}"
+
+
+def _export_rows(manifest: "Manifest", export: Mapping[str, Any]) -> list[Row]:
+    from tokcore.export.selection import decontamination_note, source_summaries
+
+    options = export["options"]
+    rows = [
+        ("" if n else "sources", f"{short(path)}: {summary}")
+        for n, (path, summary) in enumerate(source_summaries(manifest))
+    ]
+    if note := decontamination_note(manifest):
+        rows.append(("checked", note))
+    if options["shuffle"] is not None:
+        rows.append(("shuffled", f"with seed {options['shuffle']}"))
+    if manifest.packed_to:
+        length = "at most " * options.get("no_pad", False) + plural(manifest.packed_to, "token")
+        rows.append(("rows", f"{export['rows']:,} of {length} ({options['pack_mode']})"))
+    if export["left_out"]:
+        why = "a packed row has no place for fields" if manifest.packed_to else "not alike in all the sources"
+        rows.append(("left out", f"{', '.join(export['left_out'])}: {why}"))
+    return rows
+
+
+def histogram_rows(lengths: "Lengths") -> list[Row]:
+    bins = lengths.histogram(_BINS)
+    if len(bins) < 2:
+        return []
+    cell = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
+    tallest, width = max(each.records for each in bins), max(len(each.label) for each in bins)
+    return [
+        ("", f"{each.label:>{width}} {cell * -(-_BAR_CELLS * each.records // tallest)} {each.records:,}")
+        for each in bins
+    ]
+
+
+def summary_length_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
+    """A histogram for a closing summary. It reads only a few shards' lengths, however large the dataset is."""
+    from tokcore.tools.inspection import Lengths, spread
+
+    shards = spread(manifest.shards, _SUMMARY_SHARDS)
+    rows = histogram_rows(Lengths(folder, manifest, shards))
+    among = f", in {len(shards)} of the {len(manifest.shards):,} shards" if len(shards) < len(manifest.shards) else ""
+    return [("lengths", f"records by their tokens{among}"), *rows] if rows else []
+
+
+# Progress on stderr: a live bar on a terminal, and an occasional plain line in a log.
+
+_FIRST_LINE_SECONDS = 5
+_LAST_LINE_SECONDS = 300
+
+
+def perform(job: "Job[Result]", call: Call, verb: str) -> "Result":
+    """Carries the job out, and shows progress as the call asks."""
+    from tokcore_beam import api
+
+    progress = no_progress if call.display.quiet else partial(_bar if sys.stderr.isatty() else _lines, verb)
+    with contextlib.redirect_stdout(sys.stderr):  # A step's prints must not get into the result.
+        return api.perform(job, call, progress)
+
+
+@contextlib.contextmanager
+def _bar(verb: str, total: int) -> Iterator[Callable[[int], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn(), "left")
+    with progress.Progress(verb, progress.BarColumn(), *columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(verb, total=total)
+        yield lambda done: bar.update(task, completed=min(done, total))
+
+
+@contextlib.contextmanager
+def _lines(verb: str, total: int) -> Iterator[Callable[[int], None]]:
+    start = time.monotonic()
+    due = float(_FIRST_LINE_SECONDS)
+
+    def report(done: int) -> None:
+        nonlocal due
+        elapsed, done = time.monotonic() - start, min(done, total)
+        if elapsed >= due:
+            due = elapsed + min(elapsed, _LAST_LINE_SECONDS)
+            pace = f", {size(done / elapsed)}/s, {duration((total - done) * elapsed / done)} left" if done else ""
+            print(f"{verb}: {size(done)} of {size(total)}{pace}", file=sys.stderr, flush=True)
+
+    yield report

@@ -1,0 +1,256 @@
+"""The commit that a cluster's workers share. A local run's files are what it must leave."""
+
+import os
+import re
+import shutil
+from itertools import chain
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import tokcore
+import tokcore_beam
+from tests.paging import lower_limits, shrink_units
+from tests.support import AS_CLUSTER, files_in, manifest_of, sentences, texts_in, write, write_lines
+from tokcore import storage
+from tokcore.dataset import commit as publishing
+from tokcore.dataset import lease
+from tokcore.dataset.commit import SharedCommit
+from tokcore.dataset.inventory import cut_spans
+from tokcore.dataset.manifest import read_manifest
+from tokcore.run import committing
+from tokcore.run.plan import pending_units, sections_of
+from tokcore.shards.folder import Folder, StoredFile, staged
+from tokcore_beam.jobs import export_graph
+from tokcore_beam.jobs import run as run_job
+from tokcore_beam.runners.local import run_on_threads
+from tokcore_beam.transforms.supervision import UNSUPERVISED
+
+
+class Crash(tokcore.TokcoreError):
+    pass
+
+
+def fill(home, seeds):
+    shutil.rmtree(home / "in", ignore_errors=True)
+    for seed in seeds:
+        os.utime(write_lines(home / f"in/{seed}.txt", sentences(3, seed)), (1, 1))
+    return [text for seed in seeds for text in sentences(3, seed)]
+
+
+def die(*_):
+    raise Crash("on purpose")
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    home = tmp_path_factory.mktemp("made")
+    with pytest.MonkeyPatch.context() as patch:
+        shrink_units(patch)
+        lower_limits(patch, shards=3, entries=2)
+        old = fill(home, range(4))
+        tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "out")
+        new = fill(home, range(2, 6))
+        tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "clean")
+        patch.setattr(run_job, "commit", die)
+        with pytest.raises(Crash):
+            tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "out")
+    return SimpleNamespace(
+        home=home, old=old, new=new, run=("run", "--input", home / "in", "--output", "out", "--json")
+    )
+
+
+@pytest.fixture
+def change(cli, made, monkeypatch):
+    """Files have come and gone since `out` was published, and the new ones are done. `clean` is what must follow."""
+    shrink_units(monkeypatch)
+    lower_limits(monkeypatch, shards=3, entries=2)
+    for name in ("out", "clean"):
+        shutil.copytree(made.home / name, name)
+    return made
+
+
+def steps_of(plan, times=2):
+    """Does the stages as the graph would, but each task twice. It yields after every task."""
+    shared, saved = plan.shared_commit, []
+    for section in list(sections_of(plan)) * times:
+        yield saved.extend(committing.save_section(plan, section))
+    for _ in range(times):
+        yield committing.prepare_commit(plan, reversed(saved))
+    yield from steps_after_preparing(shared, times)
+    for _ in range(times):
+        yield committing.commit(plan)
+
+
+def steps_after_preparing(shared, times=2):
+    for files in [files for span in shared.spans() for files in shared.find_moves(span)] * times:
+        yield shared.move(files)
+    for _ in range(times):
+        yield shared.publish()
+    for paths in [paths for span in shared.spans() for paths in shared.find_stale(span)] * times:
+        yield shared.delete(paths)
+
+
+def test_a_crash_after_any_task_leaves_a_whole_dataset_and_a_restart_finishes(cli, change, monkeypatch):
+    clean, held = files_in("clean"), []
+
+    def commit(plan, _):
+        last = None
+        for number, _ in enumerate(steps_of(plan)):
+            if files_in("out") != last:
+                last = files_in(shutil.copytree("out", f"crashed/{number}"))
+                assert tokcore.verify("out")
+                held.append(texts_in("out"))
+        for crashed in Path("crashed").iterdir():  # The cluster starts the job again, under the same lease.
+            shutil.rmtree("out")
+            shutil.copytree(crashed, "out")
+            list(steps_of(plan))
+            assert files_in("out").keys() - {lease.LEASE} == clean.keys()
+
+    with monkeypatch.context() as patched:
+        patched.setattr(run_job, "commit", commit)
+        cli(*change.run)
+    turn = held.index(change.new)
+    assert held == [change.old] * turn + [change.new] * (len(held) - turn)
+    assert 3 < turn < len(held) - 3
+    for crashed in Path("crashed").iterdir():  # Or the job dies, and the next night's takes over.
+        assert cli(*change.run, "--output", crashed).json["units"]["processed"] == 0
+        assert files_in(crashed) == clean
+
+
+def test_late_attempts_after_the_end_change_nothing(cli, change, monkeypatch):
+    def commit(plan, _):
+        sections = list(sections_of(plan))
+        list(steps_of(plan))
+        lease.release(plan.folder, plan.run)
+        assert not list(pending_units(plan))
+        assert not [each for section in sections for each in committing.save_section(plan, section)]
+        list(steps_of(plan))
+
+    monkeypatch.setattr(run_job, "commit", commit)
+    cli(*change.run)
+    assert files_in("out") == files_in("clean")
+
+
+@pytest.mark.parametrize("stage", ["find_moves", "move", "publish", "delete"])
+def test_a_run_that_has_lost_its_lease_changes_nothing_more(cli, change, monkeypatch, stage):
+    real, then = getattr(SharedCommit, stage), []
+
+    def taken_over(shared, *arguments):
+        lease._write(shared.folder, lease.Lease("theirs", "another", "elsewhere", 0))
+        then.append(files_in("out"))
+        return real(shared, *arguments)
+
+    monkeypatch.setattr(SharedCommit, stage, taken_over)
+    monkeypatch.setattr(run_job, "commit", lambda plan, _: list(steps_of(plan)))
+    assert "taken over" in cli(*change.run, code=1).err
+    assert [files_in("out")] == then
+
+
+@pytest.mark.parametrize(
+    ("lost", "said"), [("staged/train/5*.idx", "vanished before"), ("receipts/*", "left no receipt"), ("", "not reach")]
+)
+def test_nothing_is_published_if_work_is_lost(cli, change, monkeypatch, lost, said):
+    def commit(plan, _):
+        if lost:
+            next(Path("out/_tokcore/work").glob(lost)).unlink()
+            list(steps_of(plan))
+        committing.prepare_commit(plan, committing.save_section(plan, next(sections_of(plan))))
+
+    monkeypatch.setattr(run_job, "commit", commit)
+    assert said in cli(*change.run, code=1).err
+    assert texts_in("out") == change.old
+
+
+def test_one_workers_commit_that_died_in_its_sweep_sweeps_when_it_is_repeated(cli, change, monkeypatch):
+    def commit(plan, fresh):
+        with monkeypatch.context() as dying, pytest.raises(Crash):
+            dying.setattr(publishing, "sweep", die)
+            committing.commit(plan, fresh)
+        committing.commit(plan, fresh)
+
+    monkeypatch.setattr(run_job, "commit", commit)
+    cli(*change.run)
+    assert files_in("out") == files_in("clean")
+
+
+def test_the_graph_replaces_a_nanogpt_export_and_spares_other_peoples_files(cli, change, monkeypatch):
+    cli("export", "out", "--output", "nano", "--format", "nanogpt", "--no-eos")
+    theirs = {"mine.bin": b"1", "train/mine.bin": b"2", "_tokcore/work/note.tmp": b"3", "_tokcore/pages/a.jsonl": b"4"}
+    for name, content in theirs.items():
+        write(f"nano/{name}", content)
+    monkeypatch.setattr(committing, "publish", None)  # No worker does it alone.
+    cli(*change.run, "--output", "nano", "--overwrite", *AS_CLUSTER)
+    assert files_in("nano") == files_in("clean") | theirs
+
+
+def test_an_export_that_starts_again_during_its_sweep_leaves_a_local_runs_files(cli, change, monkeypatch):
+    export = ("export", "clean", "--shard-tokens", 60, "--overwrite", "--output")
+    cli(*export, "alone")
+    assert manifest_of("alone")["format_version"] == 2
+    build, delete = export_graph.build, SharedCommit.delete
+
+    def after_a_first_attempt(pipeline, supervision, *parts):
+        with monkeypatch.context() as dying, pytest.raises(Exception, match="on purpose"):
+            dying.setattr(SharedCommit, "delete", lambda *arguments: die(delete(*arguments)))
+            run_on_threads(lambda first, alone: build(first, alone, *parts), UNSUPERVISED, [])
+        assert texts_in("out") == change.new
+        return build(pipeline, supervision, *parts)
+
+    monkeypatch.setattr(export_graph, "build", after_a_first_attempt)
+    monkeypatch.setattr("tokcore.export.committing.publish", None)  # No worker does it alone.
+    cli(*export, "out", *AS_CLUSTER)
+    assert files_in("out") == files_in("alone")
+
+
+def test_a_first_export_to_a_bucket_copies_nothing(cli, change, s3):
+    cli("export", "clean", "--output", f"{s3.url}/out", "--workers", 1)
+    assert not [each for each in s3.requests if "/staged/" in each.target]
+    assert texts_in(f"{s3.url}/out") == change.new
+
+
+@pytest.mark.slow
+def test_in_a_bucket_a_first_run_copies_nothing_and_workers_list_it_in_parts(cli, store, tmp_path, monkeypatch):
+    shrink_units(monkeypatch)
+    lower_limits(monkeypatch, shards=1, entries=1)
+    run = ("run", "--input", "in", "--output", f"{store.url}/out")
+    fill(tmp_path, range(2))
+    cli(*run)
+    assert not [each for each in store.requests if "/staged/" in each.target]
+    store.put("out/train/mine.bin", "mine")
+    before, new = store.files("out/train"), fill(tmp_path, range(1, 3))
+
+    def commit(plan, _):
+        assert store.files("out/train") == before  # A rerun stages, so one that fails adds nothing that a glob finds.
+        list(steps_of(plan, times=1))
+        everything = [path for path, _ in storage.iter_files(plan.root)]
+        spans = cut_spans(plan.folder, read_manifest(plan.folder), {})
+        store.requests.clear()
+        listed = [[path for path, _ in span.listing(plan.folder)] for span in spans]
+        assert sorted(chain(*listed)) == sorted(everything)
+        assert max(map(len, listed)) < len(everything) / 2
+        assert len([each for each in store.requests if re.search("start-after=|startOffset=", each.target)]) > 3
+
+    with monkeypatch.context() as patched:
+        patched.setattr(run_job, "commit", commit)
+        cli(*run)
+    cli(*run, "--output", "clean")
+    assert store.files("out") == files_in("clean") | {"train/mine.bin": b"mine"}
+    assert texts_in(f"{store.url}/out") == new
+
+
+def test_a_bucket_that_cannot_copy_moves_the_shards(gcs, monkeypatch):
+    """The emulator has no zonal buckets, so the client is made to answer as it does for one."""
+    folder, client = Folder(f"{gcs.url}/out"), storage.filesystem(gcs.url)
+    file, copy = StoredFile("train/a.bin", 3, ""), client.cp_file
+
+    def refuse(*_):
+        raise NotImplementedError
+
+    monkeypatch.setattr(client, "cp_file", refuse)
+    monkeypatch.setattr(client, "mv_file", lambda old, new: (copy(old, new), client.rm_file(old)))
+    gcs.put(f"out/{staged(file.path)}", "abc")
+    for _ in range(2):
+        publishing.move_in(folder, [file])
+        assert gcs.files("out") == {file.path: b"abc"}

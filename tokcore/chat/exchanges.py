@@ -1,0 +1,244 @@
+"""Makes conversations of a block's fields, and gives each a text for the steps and the word filter."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore.chat.conversation import PART_LOST, Conversation, Refused, is_plain
+from tokcore.chat.messages import as_text, is_text, read_conversation, read_exchange, system_prompts
+from tokcore.core.blocks import Block, arrow_strings, mend_surrogates, reject_row
+from tokcore.core.columns import (
+    ASIDES,
+    CHAT,
+    COMPLETION,
+    NO_LOSS,
+    PROMPT,
+    TARGET,
+    TARGET_TEXT,
+    TEXT,
+    beside,
+    names_beside,
+)
+from tokcore.core.errors import UsageError
+from tokcore.core.ragged import join_padded
+from tokcore.core.words import count_words
+from tokcore.encoders.encoder import Framed, FramedEncoder
+from tokcore.sources.fields import strings_in, with_strings
+from tokcore.sources.values import ANY, convert_column, is_absent, values_of_any
+from tokcore.steps.step import Apply, Step
+
+_SEPARATOR = "\x1e"  # ASCII's record separator. It is whitespace, so it is no word.
+BETWEEN_MESSAGES = f"\n{_SEPARATOR}\n"
+_BETWEEN_FIELDS = "\n\n"
+_STRUCTURE = frozenset(
+    "role content reasoning_content thinking reasoning tool_calls function arguments name type text "  # noqa: SIM905
+    "system user assistant tool".split()
+)
+
+
+class Completion(NamedTuple):
+    """Two strings, which need no template."""
+
+    question: str
+    answer: str
+
+    def prompt(self) -> list[str]:
+        return [self.question]
+
+    def texts(self) -> list[str]:
+        return list(self)
+
+    def with_texts(self, texts: list[str]) -> "Completion":
+        return Completion(*texts)
+
+
+Exchange = Conversation | Completion
+
+
+class JoinMessages(Step):
+    """Runs before a job's own steps."""
+
+    use = name = "messages"
+
+    def __init__(self, as_chat: bool, for_steps: bool, for_splits: bool) -> None:
+        self._as_chat, self._for_steps, self._for_splits = as_chat, for_steps, for_splits
+
+    def set_up(self, files: Mapping[str, str]) -> Apply:
+        return self._with_texts
+
+    def _with_texts(self, block: Block) -> Block:
+        records = block.records
+        if TEXT in records.schema.names:  # --text-template has made the prompts.
+            records = records.append_column(CHAT, convert_column(records[TEXT], ANY)).drop_columns(TEXT)
+        found = _parse(records, self._as_chat)
+        sound = [Completion("", "") if isinstance(each, Refused) else each for each in found]
+        records = records.append_column(TEXT, arrow_strings([BETWEEN_MESSAGES.join(each.texts()) for each in sound])[0])
+        if self._for_splits:
+            prompts = [BETWEEN_MESSAGES.join(each.prompt()) for each in sound]
+            records = records.append_column(PROMPT, arrow_strings(prompts)[0])
+        if self._for_steps:
+            asides = [list(map(mend_surrogates, _asides_of(each))) for each in sound]
+            records = records.append_column(ASIDES, pa.array(asides, pa.list_(pa.string())))
+        return without_refused(replace(block, records=records), found)
+
+
+class JoinInput(Step):
+    """For a text with a target: joins the two fields between which Alpaca's records divide a text."""
+
+    use = name = "input"
+
+    def set_up(self, files: Mapping[str, str]) -> Apply:
+        return self._joined
+
+    def _joined(self, block: Block) -> Block:
+        records = block.records
+        texts = list(map(_whole_prompt, records[TEXT].to_pylist(), _fields_beside(records)))
+        place = records.schema.get_field_index(TEXT)
+        return replace(block, records=records.set_column(place, TEXT, arrow_strings(texts)[0]))
+
+
+def without_refused(block: Block, outcomes: Sequence[object]) -> Block:
+    """`outcomes` has an item for each record. The log quotes a record's JSON, which shows more than its text."""
+    refused = {row: each for row, each in enumerate(outcomes) if isinstance(each, Refused)}
+    if not refused:
+        return block
+    quoted = block.with_texts(block.records[CHAT])
+    rejects = [reject_row(quoted, row, each.reason, each.detail) for row, each in refused.items()]
+    wanted = pa.array([row not in refused for row in range(len(outcomes))])
+    return replace(block, records=block.records.filter(wanted)).with_rejects(rejects)
+
+
+def exchanges_in(records: pa.RecordBatch, as_chat: bool) -> list[Exchange | Refused]:
+    """Each record's conversation, with what the steps have made of it."""
+    found = _parse(records, as_chat)
+    if ASIDES not in records.schema.names:
+        return found
+    return list(map(_rewritten, found, records[TEXT].to_pylist(), records[ASIDES].to_pylist()))
+
+
+def _parse(records: pa.RecordBatch, as_chat: bool) -> list[Exchange | Refused]:
+    has_prompts = COMPLETION in records.schema.names
+    completions = values_of_any(records[COMPLETION]) if has_prompts else [None] * len(records)
+    found: list[Exchange | Refused] = []
+    for first, completion, fields in zip(
+        values_of_any(records[CHAT]), completions, _fields_beside(records), strict=True
+    ):
+        try:
+            found.append(
+                _exchange(first, completion, fields, as_chat) if has_prompts else read_conversation(first, fields)
+            )
+        except Refused as refusal:
+            found.append(refusal)
+    return found
+
+
+def _fields_beside(records: pa.RecordBatch) -> list[dict[str, Any]]:
+    """Each record's well-known fields. Most files have none, and cost no work for each record."""
+    columns = {name: records[beside(name)] for name in names_beside(records.schema.names)}
+    present = {name: values_of_any(each) for name, each in columns.items() if pc.not_equal(each, "null").true_count}
+    if not present:
+        return [{}] * len(records)
+    rows = (zip(present, values, strict=True) for values in zip(*present.values(), strict=True))
+    return [{name: value for name, value in row if not is_absent(value)} for row in rows]
+
+
+def _exchange(prompt: Any, completion: Any, fields: dict[str, Any], as_chat: bool) -> Exchange:
+    if fields and is_text(prompt):
+        prompt = _whole_prompt(as_text(prompt), fields)
+    elif fields and _whole_prompt("", fields):
+        cure = "Move it into a message, or give it to --ignore-field"
+        raise Refused(PART_LOST, f"The prompt is messages, so the field beside it cannot be joined to it. {cure}.")
+    if as_chat or not (is_text(prompt) and is_text(completion)):
+        return read_exchange(prompt, completion, fields)
+    for name in ("history", "tools", "functions"):
+        if as_text(fields.get(name) or None).strip() not in ("", "[]", "null"):
+            cure = f"Give --as-chat, or --ignore-field {name}"
+            raise Refused(PART_LOST, f"The record has {name}, which only a chat template can write. {cure}.")
+    return Completion(_BETWEEN_FIELDS.join([*system_prompts(fields), as_text(prompt)]), as_text(completion))
+
+
+def _whole_prompt(prompt: str, fields: dict[str, Any]) -> str:
+    parts = (fields.get("instruction"), prompt, fields.get("input"), fields.get("context"))
+    filled = [text for each in parts if each not in ([], {}) and (text := as_text(each)).strip()]
+    return _BETWEEN_FIELDS.join(filled) or prompt
+
+
+def _asides_of(exchange: Exchange) -> list[str]:
+    """The strings that a template may write beside the texts, such as names, keys and the tools' schemas."""
+    if isinstance(exchange, Completion):
+        return []
+    if not exchange.tools and not exchange.variables and all(map(is_plain, exchange.messages)):
+        return []
+    return [text for text in dict.fromkeys(strings_in(_without_texts(exchange))) if text and text not in _STRUCTURE]
+
+
+def _without_texts(conversation: Conversation) -> list[Any]:
+    return [conversation.changed(lambda *_: "").messages, conversation.tools, conversation.variables]
+
+
+def _rewritten(exchange: Exchange | Refused, text: str, asides: list[str]) -> Exchange | Refused:
+    if isinstance(exchange, Refused):
+        return exchange
+    texts = exchange.texts()
+    changes = {old: new for old, new in zip(_asides_of(exchange), asides, strict=True) if old != new}
+    is_same = text == (joined := BETWEEN_MESSAGES.join(texts)) or text == mend_surrogates(joined)
+    if is_same and not changes:
+        return exchange
+    if changes and isinstance(exchange, Conversation):
+        messages, tools, variables = with_strings(_without_texts(exchange), lambda each: changes.get(each, each))
+        exchange = replace(exchange, messages=messages, tools=tools, variables=variables)
+    after = _cut_like(texts, text)
+    if after is None or len(after) != len(exchange.texts()):
+        return Refused(
+            "messages_mixed",
+            "after the steps, its text no longer has one part for each message. "
+            f"Have the steps keep each {BETWEEN_MESSAGES!r}, which stands between two messages.",
+        )
+    return exchange.with_texts(after)
+
+
+def _cut_like(before: list[str], joined: str) -> list[str] | None:
+    """The texts in `joined`, each with as many separators of its own as it had before. None if any is missing."""
+    pieces, sizes = joined.split(_SEPARATOR), [each.count(_SEPARATOR) + 1 for each in before]
+    if len(pieces) != sum(sizes):
+        return None
+    texts, start = [], 0
+    for size in sizes:
+        text = _SEPARATOR.join(pieces[start : start + size])
+        text = text.removeprefix("\n") if start else text
+        start += size
+        texts.append(text.removesuffix("\n") if start < len(pieces) else text)
+    return texts
+
+
+# Encodes the answers of a sequence-to-sequence model.
+
+
+class Targets:
+    def __init__(self, source: FramedEncoder, limit: int | None) -> None:
+        self._source, self._limit = source, limit or source.options.max_length
+
+    def encoder(self) -> FramedEncoder:
+        """The texts' own, but with the targets' limit and without padding."""
+        spec = self._source.spec
+        if self._source.engine.width > 1:
+            raise UsageError(f"{spec.name} gives rows of characters, which are no labels. Use another tokenizer.")
+        try:
+            return FramedEncoder(spec, msgspec.structs.replace(self._source.options, max_length=self._limit, pad=False))
+        except UsageError:
+            raise UsageError(
+                f"--max-target-length {self._limit} leaves no room beside the markers. Give more."
+            ) from None
+
+    def without_blank(self, block: Block) -> Block:
+        return block.drop({"nothing_to_train": count_words(block.records[TARGET_TEXT], enough=1) == 0})
+
+    def added_to(self, framed: Framed, texts: pa.Array) -> Framed:
+        target = self.encoder().frame(texts)
+        is_padded = self._source.options.pad and self._limit
+        labels = join_padded([target.ids], NO_LOSS, self._limit - target.lengths) if is_padded else target.ids
+        return Framed(framed.columns | {TARGET: labels}, framed.lengths, framed.truncated | target.truncated)

@@ -1,0 +1,200 @@
+"""Which stretch of a rendering each assistant's message wrote, with its header and all.
+
+A labelled copy of the conversation shows which pass of which loop writes each message. That is then looked up in the
+real rendering, so no text is ever searched for. A template with no such loop must extend its text message by message.
+"""
+
+import re
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from tokcore.chat.conversation import Conversation, Refused, labelled, labels_in, shape_of
+from tokcore.chat.template import Pass, Rendering, Template
+
+_MOST_SHAPES = 4096
+
+
+class Turn(NamedTuple):
+    number: int  # Of the message. Of the last, where a template merges several.
+    start: int
+    end: int
+    holes: tuple[tuple[int, int], ...] = ()  # What other messages wrote inside it: Gemma puts tools' results there.
+
+
+class Layout(NamedTuple):
+    turns: list[Turn]
+    loop: int | None  # The loop over the messages.
+
+
+class _Place(NamedTuple):
+    number: int
+    at: int  # Which pass of the loop.
+    is_item: bool  # Whether the pass's item is the message itself.
+    holes: tuple[tuple[int, int], ...]  # Each a loop and a pass.
+
+
+class _Plan(NamedTuple):
+    loop: int
+    places: list[_Place]
+    counts: dict[int, int]  # How many passes each loop that it names must make.
+
+
+class Layouts:
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self._plans: dict[tuple[Any, ...], _Plan | None] = {}
+
+    def of(self, conversation: Conversation, rendering: Rendering) -> Layout | None:
+        """None if it is not certain."""
+        shape = shape_of(conversation)
+        plan = self._plans.get(shape, ...) if shape else ...
+        if plan is ...:
+            plan = self._planned(labelled(conversation))
+            if shape and len(self._plans) < _MOST_SHAPES:
+                self._plans[shape] = plan
+        return (plan and _followed(plan, conversation, rendering)) or self._by_prefixes(conversation, rendering.text)
+
+    def _planned(self, probe: Conversation) -> _Plan | None:
+        try:
+            rendering = self._template.render(probe)
+        except Refused:
+            return None
+        for loop in sorted(rendering.passes):  # An outer loop comes before those inside it.
+            plan = loop >= 0 and _plan_for(loop, probe, rendering)
+            if plan and (layout := _followed(plan, probe, rendering)) and _is_right(layout, probe, rendering.text):
+                return plan
+        return None
+
+    def _by_prefixes(self, conversation: Conversation, text: str) -> Layout | None:
+        probe = labelled(conversation)
+        try:
+            probed = self._template.render(probe).text
+            layout = self._grown(probe, probed)
+            return self._grown(conversation, text) if layout and _is_right(layout, probe, probed) else None
+        except Refused:
+            return None
+
+    def _grown(self, conversation: Conversation, text: str) -> Layout | None:
+        turns = []
+        for number in conversation.answers():
+            before, after = (self._template.render(head(conversation, size)).text for size in (number, number + 1))
+            if not (text.startswith(after) and after.startswith(before)):
+                return None
+            turns.append(Turn(number, len(before), len(after)))
+        return Layout(turns, None)
+
+
+def head(conversation: Conversation, size: int) -> Conversation:
+    return conversation.with_messages(conversation.messages[:size])
+
+
+def _plan_for(loop: int, probe: Conversation, rendering: Rendering) -> _Plan | None:
+    text, messages, answers = rendering.text, probe.messages, set(probe.answers())
+    numbers = {id(message): number for number, message in enumerate(messages)}
+    places, counts, last = [], {loop: len(rendering.passes[loop])}, -1
+    for at, (start, end, item) in enumerate(rendering.passes[loop]):
+        is_item = id(item) in numbers
+        writers = {numbers[id(item)]} if is_item else labels_in(text[start:end])
+        if not writers and last + 1 in answers and _may_be_answer(item, text[start:end]):
+            writers = {last + 1}  # A tool call with no content has no label.
+        last = max(writers, default=last)
+        if writers and writers <= answers:
+            holes = _holes(rendering, (start, end, item), answers) if labels_in(text[start:end]) - answers else ()
+            counts |= {inner: len(rendering.passes[inner]) for inner, _ in holes}
+            places.append(_Place(max(writers), at, is_item, holes))
+            answers -= writers
+    return None if answers else _Plan(loop, places, counts)
+
+
+def _may_be_answer(item: Any, text: str) -> bool:
+    return item.get("role") == "assistant" if isinstance(item, dict) else isinstance(item, int) and bool(text.strip())
+
+
+def _holes(rendering: Rendering, outer: Pass, answers: set[int]) -> tuple[tuple[int, int], ...]:
+    """The passes of the outermost inner loop that writes other messages, and no answer."""
+    for loop, passes in sorted(rendering.passes.items()):
+        inside = {
+            at: labels_in(rendering.text[a:b]) for at, (a, b, _) in enumerate(passes) if outer[0] <= a < b <= outer[1]
+        }
+        if loop >= 0 and any(inside.values()) and not any(found & answers for found in inside.values()):
+            holes = tuple((loop, at) for at, found in inside.items() if found)
+            if passes[holes[0][1]][:2] != outer[:2]:
+                return holes
+    return ()
+
+
+def _followed(plan: _Plan, conversation: Conversation, rendering: Rendering) -> Layout | None:
+    passes, turns = rendering.passes, []
+    for loop, count in plan.counts.items():
+        if len(passes.get(loop, ())) != count:
+            return None
+    for number, at, is_item, holes in plan.places:
+        start, end, item = passes[plan.loop][at]
+        if is_item and item is not conversation.messages[number]:
+            return None
+        turns.append(Turn(number, start, end, holes and tuple(passes[loop][inner][:2] for loop, inner in holes)))
+    return Layout(turns, plan.loop)
+
+
+def _is_right(layout: Layout, probe: Conversation, text: str) -> bool:
+    """Whether the turns hold answers alone, and no answer lies outside them."""
+    edges = [0, *(edge for turn in layout.turns for edge in (turn.start, *sum(turn.holes, ()), turn.end)), len(text)]
+    found = [labels_in(text[start:end]) for start, end in pairwise(edges)]
+    answers = set(probe.answers())
+    return (
+        edges == sorted(edges) and not any(f & answers for f in found[::2]) and all(f <= answers for f in found[1::2])
+    )
+
+
+# The cue is what a template writes to have the model answer. A turn's header is as much of it as the turn has.
+
+_BEFORE_A_TAG = re.compile(r"(?=<[^<>]*>|\[[^\[\]]*\])")
+_CLOSING_TAG = re.compile(r"[<\[]/|<\w+\|>")
+
+
+def cue_before(template: Template, conversation: Conversation, rendering: Rendering, layout: Layout, turn: Turn) -> str:
+    """What the template adds when the messages before `turn` are to be answered."""
+    try:
+        prompt = template.render(head(conversation, turn.number), prompt=True)
+    except Refused:
+        return ""
+    if prompt.text.startswith(rendering.text[: turn.start]):
+        return prompt.text[turn.start :]
+    if layout.loop not in prompt.passes:
+        return ""
+    # The earlier messages look different without what follows, so only the last of them is compared.
+    start, end, _ = prompt.passes[layout.loop][-1]
+    before = next((rendering.text[a:b] for a, b, _ in rendering.passes[layout.loop] if a < b == turn.start), "")
+    return prompt.text[start + len(before) if before and prompt.text.startswith(before, start) else end :]
+
+
+def shared_with(cue: str, text: str) -> int:
+    """How much of `cue` a turn starts with, in whole pieces: a header, and then tags such as <think>."""
+    pieces = [piece for piece in _BEFORE_A_TAG.split(cue.lstrip()) if piece]
+    size = len(text) - len(text.lstrip())
+    if not pieces or not text.startswith(pieces[0].rstrip(), size):
+        return 0
+    for number, piece in enumerate(pieces):
+        if not text.startswith(piece, size):
+            if number > 1 and _CLOSING_TAG.match(piece):  # The cue has an empty thought. A real one is trained whole.
+                return size - len(pieces[number - 1])
+            return size if number else size + len(common_start(piece, text[size:]))
+        size += len(piece)
+    return size
+
+
+def common_start(one: str, other: str) -> str:
+    return one[: next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))]
+
+
+def first_piece(header: str) -> str:
+    return next(filter(None, _BEFORE_A_TAG.split(header.strip())), "").strip()
+
+
+def after_marker(markers: re.Pattern[str], text: str, start: int) -> int:
+    """The end of the added token that comes next but for white space. `start` if none does."""
+    at = start
+    while text[at : at + 1].isspace():
+        at += 1
+    marker = markers.match(text, at)
+    return marker.end() if marker else start

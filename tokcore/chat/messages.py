@@ -1,0 +1,291 @@
+"""From a record's JSON values to a conversation. This is where the many ways of writing one down are known."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tokcore.chat.conversation import (
+    CALLERS,
+    REASONING_FIELDS,
+    ROLES,
+    Conversation,
+    Message,
+    basic_role,
+    malformed,
+    quoted,
+    texts_of,
+    usual_name,
+)
+
+# Tools and calls to them, from the forms in which records hold them.
+
+_DEEPEST = 64
+
+
+def parsed(value: Any, what: str, cure: str) -> Any:
+    """A copy of a JSON value, which may be given as a string of JSON."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise malformed(f"{what} is text that holds no JSON: {quoted(value)}. {cure}") from None
+    return _copied(value, 0)
+
+
+def _copied(value: Any, depth: int) -> Any:
+    if depth > _DEEPEST:
+        raise malformed(f"The conversation is nested over {_DEEPEST} levels deep. Flatten it.")
+    if isinstance(value, dict):
+        return {key: _copied(each, depth + 1) for key, each in value.items()}
+    return [_copied(each, depth + 1) for each in value] if isinstance(value, list) else value
+
+
+def read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    cure = 'Give each call as {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}.'
+    calls = parsed(calls or None, f"{where} has a tool call that", cure)
+    found = []
+    for call in calls if isinstance(calls, list) else [calls] if calls else []:
+        call = parsed(call, f"{where} has a tool call that", cure) if isinstance(call, str) else call
+        if isinstance(call, dict) and not call.get("function"):  # Most templates need the outer object.
+            outer = {key: call.pop(key) for key in ("id", "type") if key in call}
+            call = {"type": "function"} | outer | {"function": call}
+        function = call["function"] if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise malformed(f"{where} has a tool call with no name. {cure}")
+        function["arguments"] = _arguments_of(function)
+        found.append(call)
+    return found
+
+
+def _arguments_of(function: dict[str, Any]) -> Any:
+    """A string that holds no JSON, such as a program for an interpreter, stays as it is."""
+    name = next((name for name in ("arguments", "parameters", "args", "input") if name in function), "arguments")
+    arguments = function.get(name) if name == "arguments" else function.pop(name)
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = _copied(json.loads(arguments), 0)
+    return {} if arguments in (None, "") else arguments
+
+
+def read_tools(tools: Any) -> list[dict[str, Any]]:
+    cure = "Give a list of JSON schemas, one for each tool. If the field is something else, give it to --ignore-field."
+    tools = parsed(tools or None, "The list of tools", cure)
+    if not isinstance(tools, list):
+        tools = [tools] if tools else []
+    tools = [parsed(tool, "A tool", cure) if isinstance(tool, str) else tool for tool in tools]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise malformed(f"A tool is no object. {cure}")
+    return tools
+
+
+def as_tool(schema: dict[str, Any]) -> dict[str, Any]:
+    """A function's bare schema, inside the object that most templates expect."""
+    return schema if "function" in schema else {"type": "function", "function": schema}
+
+
+_WEIGHTS = ("weight", "loss", "train", "loss_mask", "loss_weight")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_SET_BY_TOKCORE = ("messages", "tools", "add_generation_prompt")
+_EXAMPLE = '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
+_OR_IGNORE = "If the field is something else, give it to --ignore-field."
+_LIKE_MESSAGES = re.compile(r"""\s*+\[?\s*+\{\s*+(["'])(role|content|from|value)\1\s*+:""")
+_NOTHING: Mapping[str, Any] = {}
+
+
+def read_conversation(value: Any, beside: Mapping[str, Any] = _NOTHING) -> Conversation:
+    """`value` is a list of messages or of ShareGPT turns, and `beside` has the record's well-known fields, by name.
+
+    Any of them may be a string of JSON.
+    """
+    return _completed([], _messages(value, "conversation"), beside)
+
+
+def read_exchange(prompt: Any, completion: Any, beside: Mapping[str, Any] = _NOTHING) -> Conversation:
+    """The same, for a prompt and a completion. Each is a list of messages, one message, or the text of one."""
+    before, after = _side(prompt, "prompt", "user"), _side(completion, "completion", "assistant")
+    if len(after) > len(before) and after[: len(before)] == before:  # The completion is the whole conversation.
+        after = after[len(before) :]
+    return _completed([*_history(beside.get("history")), *before], after, beside)
+
+
+def is_text(value: Any) -> bool:
+    """Whether a prompt or a completion is a text, and not messages. A CSV cell can hold either."""
+    if not isinstance(value, str):
+        return isinstance(value, int | float) and math.isfinite(value)
+    if not (start := _LIKE_MESSAGES.match(value)):
+        return True
+    try:
+        found = json.loads(value)
+    except (ValueError, RecursionError):  # Python's way of printing a list is refused later, with the cure.
+        return start[1] == '"' or not re.search(r"'(role|from)': '(user|human|assistant|gpt|system)'", value)
+    speakers = (isinstance(each, dict) and each.get("role", each.get("from")) for each in _listed(found))
+    return not all(isinstance(each, str) and basic_role(usual_name(each)) in ROLES for each in speakers)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def system_prompts(beside: Mapping[str, Any]) -> list[str]:
+    found = []
+    for name in ("system", "system_prompt"):
+        value = beside.get(name) or ""
+        if not isinstance(value, str | list):
+            raise malformed(f"The field {name} is no text. Give a string. {_OR_IGNORE}")
+        found.append(
+            value if isinstance(value, str) else "".join(_part(each, f"The field {name}")[1] for each in value)
+        )
+    return [text for text in dict.fromkeys(found) if text.strip()]
+
+
+def _completed(prompt: list[Message], rest: list[Message], beside: Mapping[str, Any]) -> Conversation:
+    messages = prompt + rest
+    conversation = Conversation(messages, prompt_count=len(prompt))
+    if beside:
+        said = [text for each in messages if basic_role(each["role"]) == "system" for text in texts_of(each)]
+        unsaid = [text for text in system_prompts(beside) if not any(text.strip() in each for each in said)]
+        if unsaid:
+            messages.insert(0, {"role": "system", "content": "\n\n".join(unsaid)})
+            conversation.prompt_count += 1
+        _add_tools_and_variables(conversation, beside)
+    if max(map(len, messages)) > 2:
+        conversation.untrained = frozenset(at for at, each in enumerate(messages) if each.pop("weight", 1) == 0)
+    return conversation
+
+
+def _add_tools_and_variables(conversation: Conversation, beside: Mapping[str, Any]) -> None:
+    cure = f'Give an object such as {{"enable_thinking": false}}. {_OR_IGNORE}'
+    variables = parsed(beside.get("chat_template_kwargs") or {}, "The field chat_template_kwargs", cure) or {}
+    if not isinstance(variables, dict):
+        raise malformed(f"The field chat_template_kwargs is no object. {cure}")
+    tools = read_tools(beside.get("tools")) or read_tools(variables.get("tools"))
+    tools += [each for each in map(as_tool, read_tools(beside.get("functions"))) if each not in map(as_tool, tools)]
+    conversation.tools = tools or None  # For an empty list, Llama's templates would announce tools and list none.
+    conversation.variables = {name: value for name, value in variables.items() if name not in _SET_BY_TOKCORE}
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier turns: pairs of a question and its answer."""
+    cure = f'Give a list such as [["Hi", "Hello"]]. {_OR_IGNORE}'
+    turns = parsed(value or [], "The field history", cure) or []
+    if isinstance(turns, list) and all(isinstance(each, list) and len(each) == 2 for each in turns):
+        turns = [{"role": role, "content": pair[at]} for pair in turns for at, role in enumerate(("user", "assistant"))]
+    if not isinstance(turns, list) or not all(isinstance(each, dict) for each in turns):
+        raise malformed(f"The field history is no list of turns. {cure}")
+    return _messages(turns, "history") if turns else []
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _side(value: Any, what: str, role: str) -> list[Message]:
+    if is_text(value):
+        return [{"role": role, "content": as_text(value)}]
+    value = parsed(value, f"The {what}", f"Give a string, or a list such as {_EXAMPLE}.")
+    return _messages([value] if isinstance(value, dict) else value, what)
+
+
+def _messages(value: Any, what: str) -> list[Message]:
+    if isinstance(value, str):
+        value = parsed(value, f"The {what}", f"Give a list such as {_EXAMPLE}.")
+    if not isinstance(value, list) or not value:
+        raise malformed(f"The {what} is {'empty' if value in (None, []) else 'no list'}. Give one such as {_EXAMPLE}.")
+    for each in value:  # Most conversations need no change, and no copy.
+        if not (
+            type(each) is dict and len(each) == 2 and type(each.get("content")) is str and each.get("role") in ROLES
+        ):
+            break
+    else:
+        return value
+    messages: list[Message] = []
+    for number, each in enumerate(value, 1):
+        message, speaker = _message(each, f"Message {number} of the {what}")
+        last = messages[-1] if messages else {}
+        # Under this role, what an assistant says and each call that it makes with that are written one by one.
+        if speaker == "tool_call" and last.get("role") == "assistant" and last.get("weight") == message.get("weight"):
+            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _message(value: Any, where: str) -> tuple[Message, str]:
+    """Also gives its role as it was written. Only an answer that is not to be learnt keeps a weight, which is 0."""
+    cure = 'Give it a "role" and a "content", or a "from" and a "value".'
+    value = parsed(value, where, cure)
+    if not isinstance(value, dict):
+        raise malformed(f"{where} is no object. {cure}")
+    given = {key: each for key, each in value.items() if each is not None}
+    other_names = {"from": "role", "value": "content", "refusal": "content"}
+    message = {(key if other_names.get(key, key) in given else other_names[key]): each for key, each in given.items()}
+    if not isinstance(message.get("role"), str) or not message["role"]:
+        raise malformed(f"{where} has no role. {cure}")
+    speaker, message["role"] = message["role"].strip().lower(), usual_name(message["role"])
+    if not _is_learnt(message, where):
+        message["weight"] = 0
+    if any(not isinstance(message.get(field, ""), str) for field in REASONING_FIELDS):
+        raise malformed(f"{where} has reasoning that is no text. Give it as a string.")
+    calls = read_calls(message.get("tool_calls"), where) or read_calls(message.get("function_call"), where)
+    message.pop("function_call", None)
+    if speaker in CALLERS and not calls:
+        calls, message["content"] = read_calls(message.get("content") or [None], where), ""
+    if "content" in message:
+        calls += _read_content(message, where)
+    elif not calls and not any(field in message for field in REASONING_FIELDS):
+        raise malformed(f"{where} has no content. {cure}")
+    if calls:
+        message["tool_calls"] = calls
+    else:
+        message.pop("tool_calls", None)  # Templates take the key alone for a call.
+    return message, speaker
+
+
+def _is_learnt(message: Message, where: str) -> bool:
+    """Takes the weights off the message. Only an answer's count: many datasets give every turn the same."""
+    weights = {key: message.pop(key) for key in _WEIGHTS if key in message}
+    if message["role"] != "assistant":
+        return True
+    spelt = {key: str(weight).strip().lower().removesuffix(".0") for key, weight in weights.items()}
+    for key, weight in spelt.items():
+        if weight not in ("0", "false", "1", "true", "", "nan"):
+            raise malformed(
+                f"{where} has the {key} {quoted(weights[key])}, but a token is trained or not. Give 0 or 1."
+            )
+    return {"0", "false"}.isdisjoint(spelt.values())
+
+
+def _read_content(message: Message, where: str) -> list[dict[str, Any]]:
+    """Leaves only text in the content. It moves parts that are reasoning to their key, and returns the calls."""
+    content = message["content"]
+    has_parts = isinstance(content, list) and any(isinstance(part, dict) and _is_part(part) for part in content)
+    if isinstance(content, str) or (basic_role(message["role"]) == "tool" and not has_parts):
+        return []  # A tool may answer with any data.
+    if not isinstance(content, list):
+        raise malformed(f"{where} has content that is no text. Give a string, or a list of text parts.")
+    others = ("reasoning", "thinking", "tool_call") if message["role"] == "assistant" else ()
+    parts = [_part(each, where, others) for each in content]
+    message["content"] = [{"type": "text", "text": text} for kind, text in parts if kind in _TEXT_PARTS] or ""
+    if thoughts := [text for kind, text in parts if kind in ("reasoning", "thinking")]:
+        message["reasoning_content"] = message.get("reasoning_content", "") + "".join(thoughts)
+    return read_calls([text for kind, text in parts if kind == "tool_call"], where)
+
+
+def _is_part(part: dict[str, Any]) -> bool:
+    kind = str(part.get("type")).removeprefix("input_").removeprefix("output_").removesuffix("_url")
+    return "text" in part or "value" in part if kind == "text" else kind in ("image", "audio", "video")
+
+
+def _part(part: Any, where: str, other_kinds: tuple[str, ...] = ()) -> tuple[str, str]:
+    """Its type and its text."""
+    part = part if isinstance(part, dict) else {"text": part}
+    kind = part.get("type") or "text"
+    text = next((part[key] for key in ("text", "value", "content", str(kind)) if part.get(key) is not None), None)
+    if kind not in (*_TEXT_PARTS, *other_kinds) or not isinstance(text, str):
+        raise malformed(
+            f"{where} has a part of type {quoted(kind)} that is no text. Remove it: tokcore reads only text."
+        )
+    return kind, text

@@ -1,0 +1,158 @@
+"""The fine-tuning options with the template's text in place of its file, as workers and the manifest have them."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from tokcore import storage
+from tokcore.chat.options import TuningOptions
+from tokcore.core.errors import UsageError
+from tokcore.core.options import that_are_set
+from tokcore.encoders.files import text_of
+from tokcore.encoders.loader import read_model
+from tokcore.encoders.location import Place, locate
+from tokcore.encoders.model_config.config import require_one_language
+from tokcore.sources.options import ReadOptions
+
+# How conversations are rendered and what is trained. It travels to workers and stands in the manifest.
+
+
+class ChatSpec(msgspec.Struct, frozen=True):
+    templates: dict[str, str]  # By name: "tool_use" serves conversations with tools, and "default" the rest.
+    special_tokens: dict[str, str] = {}  # Such as bos_token, which templates read as variables.
+    variables: dict[str, Any] = {}
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    date: str = "2025-01-01"  # What a template takes for today.
+    as_chat: bool = False  # Whether a prompt and a completion that are strings go through the template too.
+    allow_loss: tuple[str, ...] = ()  # The kinds of part that the template may leave out.
+
+
+# What a chat template needs from a model's configuration.
+
+_DEFAULT_TEMPLATE, _OTHER_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_FILES = (_DEFAULT_TEMPLATE, f"{_OTHER_TEMPLATES}/*.jinja")
+_CONFIG = "tokenizer_config.json"
+
+
+class ChatSettings(NamedTuple):
+    templates: dict[str, str]  # By name. A model's only template is called "default".
+    special_tokens: dict[str, str]  # Such as {"eos_token": "</s>"}: the variables that transformers gives a template.
+
+
+def chat_settings(name: str | os.PathLike[str]) -> ChatSettings:
+    """For a folder, a file or a hub name. Both are empty for a tokenizer that has no configuration."""
+    place = locate(os.fspath(name), also=_FILES)
+    if not place:
+        return ChatSettings({}, {})
+    model = read_model(os.fspath(name), place)
+    stated = model.config and model.config.tokenizer.get("chat_template")
+    return ChatSettings(_template_files(place) or _by_name(stated), dict(model.special_tokens))
+
+
+def templates_of(name: str) -> dict[str, str]:
+    """Those of a folder or a hub name. Its tokenizer is not loaded, and a folder need not have one."""
+    place = locate(name, also=_FILES)
+    if not place or (not (found := _template_files(place)) and _CONFIG not in place.names):
+        return {}
+    path = f"{place.folder}/{_CONFIG}"
+    return found or _by_name(_stated(text_of(storage.read_bytes(path), path)))
+
+
+def stated_templates(config: str, path: str) -> dict[str, str]:
+    """Those in a file such as tokenizer_config.json."""
+    if templates := _by_name(_stated(config)):
+        return templates
+    raise UsageError(f"{path} is no JSON object with a chat_template. Give --chat-template a Jinja file, or a model.")
+
+
+def _stated(config: str) -> Any:
+    try:
+        return json.loads(config).get("chat_template")
+    except (ValueError, AttributeError):
+        return None
+
+
+def _template_files(place: Place) -> dict[str, str]:
+    paths = {"default": f"{place.folder}/{_DEFAULT_TEMPLATE}"} if _DEFAULT_TEMPLATE in place.names else {}
+    others = f"{place.folder}/{_OTHER_TEMPLATES}"
+    for file in sorted(storage.list_files(others)):
+        if file.endswith(".jinja") and "/" not in file:
+            paths[file.removesuffix(".jinja")] = f"{others}/{file}"
+    return {name: text_of(storage.read_bytes(path), path).replace("\r\n", "\n") for name, path in paths.items()}
+
+
+def _by_name(stated: Any) -> dict[str, str]:
+    if isinstance(stated, list):
+        return {each["name"]: each["template"] for each in stated}
+    return {"default": stated} if isinstance(stated, str) else stated or {}
+
+
+DEFAULT_DATE = "2024-07-26"  # Llama 3.1's template falls back on this one.
+_OPTION_OF = {field: f"chat_{field}" for field in ChatSpec.__struct_fields__} | {
+    "templates": "chat_template",
+    "variables": "template_vars",
+    **{same: same for same in ("train_on", "as_chat", "allow_loss")},
+}
+
+
+class Tuning(msgspec.Struct, frozen=True):
+    chat: ChatSpec | None = None  # Set if the records are conversations, or prompts with completions.
+    max_target_length: int | None = None
+    has_other_template: bool = False  # Than the tokenizer's own. Only the check before a job needs it.
+
+    @classmethod
+    def recorded(cls, options: Mapping[str, Any]) -> "Tuning":
+        chat = {field: options[name] for field, name in _OPTION_OF.items() if name in options}
+        return cls(msgspec.convert(chat, ChatSpec) if chat else None, options.get("max_target_length"))
+
+    def as_options(self) -> dict[str, Any]:
+        """Under the names of the flags, so that a change can be told in the user's terms."""
+        chat = {_OPTION_OF[field]: value for field, value in (msgspec.to_builtins(self.chat) or {}).items()}
+        return chat | that_are_set({"max_target_length": self.max_target_length})
+
+
+PLAIN = Tuning()
+
+
+def settle_tuning(options: TuningOptions, reading: ReadOptions, tokenizer: str) -> Tuning:
+    if reading.target_field:
+        require_one_language(tokenizer)
+    if not reading.reads_conversations:
+        return Tuning(max_target_length=options.max_target_length)
+    model = chat_settings(tokenizer)
+    templates = _templates_at(options.chat_template) if options.chat_template else model.templates
+    as_chat = options.asks_for_a_template and not reading.chat_field
+    if (reading.chat_field or as_chat) and not templates:
+        raise no_template(tokenizer)
+    date, train_on = str(options.chat_date or DEFAULT_DATE), options.train_on or "assistant"
+    chat = ChatSpec(templates, model.special_tokens, options.variables, train_on, date, as_chat, options.allow_loss)
+    return Tuning(chat, has_other_template=templates != model.templates)
+
+
+def no_template(tokenizer: str) -> UsageError:
+    return UsageError(
+        f"The tokenizer {tokenizer} has no chat template, so it cannot take messages. "
+        "Name the model's instruction-tuned version with --tokenizer, or give --chat-template FILE."
+    )
+
+
+def _templates_at(name: str) -> dict[str, str]:
+    path = storage.absolute(name)
+    if storage.stat(path):
+        return _templates_in(name, storage.read_bytes(path))
+    if name.endswith((".jinja", ".jinja2", ".j2", ".txt", ".json")):
+        raise UsageError(f"No such chat template: {name}. Check the path.")
+    if templates := templates_of(name):
+        return templates
+    raise UsageError(f"{name} has no chat template. Give --chat-template a Jinja file, or a model that has one.")
+
+
+def _templates_in(name: str, content: bytes) -> dict[str, str]:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"The chat template {name} is not UTF-8. Save it as that.") from None
+    return stated_templates(text, name) if name.endswith(".json") else {"default": text}

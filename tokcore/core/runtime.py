@@ -1,0 +1,89 @@
+"""What the threads of one process share: objects that are slow to make, and the cores."""
+
+import contextlib
+import os
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+# Shares one object among the threads of a process, although Beam pickles whatever it hands to them.
+
+Value = TypeVar("Value")
+
+_alive: weakref.WeakValueDictionary[str, "PerProcess[Any]"] = weakref.WeakValueDictionary()
+_finding = threading.Lock()
+
+
+class PerProcess(Generic[Value]):
+    """Calls `make` once in each process, on first use. Unpickling gives that process's one instance, while it lives."""
+
+    def __init__(self, make: Callable[[], Value] | None, token: str | None = None) -> None:
+        self._make, self._token = make, token or uuid.uuid4().hex
+        self._made: list[Value] = []
+        self._making = threading.Lock()
+        _alive[self._token] = self
+
+    @classmethod
+    def holding(cls, value: Value) -> "PerProcess[Value]":
+        """For a value that exists only in this process."""
+        shared = cls(None)
+        shared._made.append(value)
+        return shared
+
+    def get(self) -> Value:
+        if not self._made:
+            with self._making:
+                if not self._made:
+                    assert self._make, "This value stayed behind in another process."
+                    self._made.append(self._make())
+        return self._made[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self._make, self._token)
+
+
+def _find(make: Callable[[], Value] | None, token: str) -> PerProcess[Value]:
+    with _finding:
+        return _alive.get(token) or PerProcess(make, token)
+
+
+# The native engines would each start a thread a core, on top of the pipeline's own workers.
+
+
+class EngineThreads(NamedTuple):
+    a_call: int  # For one worker's batch, with that worker's own thread.
+    in_all: int  # For this process. 0 is one a core.
+
+
+_limit: EngineThreads | None = None
+_starting = threading.Lock()
+
+
+def engine_threads() -> int:
+    """How many threads one call to an engine may use."""
+    return _limit.a_call if _limit else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def starting_engines(limit: EngineThreads) -> Iterator[None]:
+    """An engine whose first batch is encoded inside this keeps to `limit` for as long as the process lives.
+
+    So it is only for a process that does nothing but tokcore's work. fastokens and tokenizers 0.2x take their limit
+    from the environment alone, and read it once. It is put back afterwards, so that no step's libraries inherit it.
+    """
+    global _limit
+    import tokenizers
+
+    wanted = {"FASTOKENS_BPE_THREADS": str(limit.a_call), "RAYON_NUM_THREADS": str(limit.in_all)}
+    with _starting:
+        _limit, added = limit, [name for name in wanted if name not in os.environ]
+        if hasattr(tokenizers, "set_max_threads"):
+            tokenizers.set_max_threads(limit.a_call)
+        os.environ.update({name: wanted[name] for name in added})
+        try:
+            yield
+        finally:
+            for name in added:
+                del os.environ[name]

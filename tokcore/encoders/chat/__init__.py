@@ -1,1 +1,0 @@
-"""Conversations to ids and a loss mask, for any chat template."""

@@ -1,0 +1,254 @@
+"""The engines that give the reference's ids faster than it does, and the choice among them."""
+
+import threading
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore.core.counts import job_bytes, record_use
+from tokcore.core.errors import cause_of
+from tokcore.core.ragged import Ragged, slices_of
+from tokcore.core.runtime import engine_threads
+from tokcore.encoders.files import added_token
+from tokcore.encoders.hf.reference import COMPILES, REFERENCE, Reference, probes_for
+from tokcore.encoders.hf.steps import can_overlap
+from tokcore.encoders.kernels.plan import (
+    BYTE_LEVEL,
+    METASPACE_BPE,
+    SWITCH,
+    UNIGRAM,
+    WORDPIECE,
+    Plan,
+    UnsupportedError,
+    are_switched_off,
+    plan_for,
+)
+
+if TYPE_CHECKING:
+    from tokcore.encoders.kernels.engine import KernelEngine
+
+# fastokens, for the byte-level BPE on which it agrees with tokenizers.
+
+
+class Accelerator:
+    def __init__(self, definition: dict[str, Any], parse_special_tokens: bool) -> None:
+        import fastokens
+
+        # tokcore adds the markers itself, and fastokens refuses some post-processors, such as RoBERTa's.
+        bare = msgspec.json.encode(definition | {"post_processor": None}).decode()
+        self._tokenizer = fastokens.Tokenizer.from_json_str(bare)
+        self._split_special_tokens = not parse_special_tokens
+
+    def encode_bare(self, texts: list[str]) -> Ragged:
+        ids, offsets = self._tokenizer.encode_batch_flat(texts, False, self._split_special_tokens)
+        return Ragged(np.frombuffer(ids, "<i4"), np.frombuffer(offsets, "<i8"))
+
+
+def accelerate(definition: dict[str, Any], parse_special_tokens: bool, reference: Reference) -> Accelerator | None:
+    """None if fastokens would be slower, refuses the tokenizer, or differs from `reference` on a probe."""
+    steps = byte_level_steps(definition)
+    if "merges" not in definition["model"] or not steps or not _finds_added_tokens_alike(definition):
+        return None
+    if COMPILES and takes_slow_path(definition):
+        return None
+    probes = probes_for(definition)
+    try:
+        accelerator = Accelerator(definition, parse_special_tokens)
+        got = accelerator.encode_bare(probes)
+    except (ImportError, ValueError, RuntimeError):
+        return None
+    expected = reference.encode_bare(probes)
+    same = np.array_equal(got.offsets, expected.offsets) and np.array_equal(got.values, expected.values)
+    return accelerator if same else None
+
+
+def takes_slow_path(definition: dict[str, Any]) -> bool:
+    """A prefix space, or a step beside GPT-2's pattern, puts fastokens on a path that beats only tokenizers 0.2x."""
+    return any(
+        step.get("add_prefix_space") or (has_several_steps(definition) and step.get("use_regex", True))
+        for step in byte_level_steps(definition)
+    )
+
+
+def _finds_added_tokens_alike(definition: dict[str, Any]) -> bool:
+    """No probe can show this: the texts on which the two libraries differ are particular to each token."""
+    added = definition.get("added_tokens") or []
+    if any(token.get("single_word") for token in added):  # They disagree on which characters make a word.
+        return False
+    strips = any(token.get("lstrip") or token.get("rstrip") for token in added)
+    if strips and any(token["content"] != token["content"].strip() for token in added):
+        return False
+    # tokenizers looks for the raw tokens first, and then for the others in the normalized text that is left.
+    normalized = {token["content"] for token in added if token.get("normalized")}
+    raw = {token["content"] for token in added} - normalized
+    return not (normalized and definition.get("normalizer")) and not can_overlap(raw, normalized)
+
+
+def byte_level_steps(definition: dict[str, Any]) -> list[dict[str, Any]]:
+    splitter = definition.get("pre_tokenizer") or {}
+    return [step for step in splitter.get("pretokenizers", [splitter]) if step.get("type") == "ByteLevel"]
+
+
+def has_several_steps(definition: dict[str, Any]) -> bool:
+    return len((definition.get("pre_tokenizer") or {}).get("pretokenizers", ())) > 1
+
+
+# Short texts pay more for their Python objects than for their tokens, so many go through tokenizers as one.
+
+SEPARATOR = "\U0010fffe"  # A noncharacter.
+_TEXTS_IN_ONE = 200
+
+
+class Joiner:
+    """tokenizers cuts a text at its added tokens before all else, and treats each part as it would a whole text."""
+
+    def __init__(self, definition: dict[str, Any], parse_special_tokens: bool, vocab_size: int) -> None:
+        separator = added_token(SEPARATOR, vocab_size, special=False) | {"normalized": False}
+        extended = definition | {"added_tokens": [*(definition.get("added_tokens") or []), separator]}
+        self._reference = Reference(msgspec.json.encode(extended).decode(), parse_special_tokens)
+        self.separator_id = self._reference.tokenizer.token_to_id(SEPARATOR)
+
+    def encode_bare(self, texts: pa.Array) -> Ragged | None:
+        """None if a text holds the separator."""
+        edges = np.append(np.arange(0, len(texts), _TEXTS_IN_ONE), len(texts))
+        groups = pc.binary_join(pa.LargeListArray.from_arrays(edges, texts), pa.scalar(SEPARATOR, texts.type))
+        ids = self._reference.encode_bare([group + SEPARATOR for group in groups.to_pylist()]).values
+        is_separator = ids == self.separator_id
+        ends = np.flatnonzero(is_separator)
+        if len(ends) != len(texts):
+            return None
+        return Ragged(ids[~is_separator], np.append(0, ends - np.arange(len(ends))))
+
+
+def joiner_for(definition: dict[str, Any], parse_special_tokens: bool, vocab_size: int) -> Joiner | None:
+    """Only for BERT's steps, which look neither past a part's ends nor at its place in the text."""
+    steps = [(definition.get(step) or {}).get("type") for step in ("normalizer", "pre_tokenizer")]
+    looks_around = any(
+        token.get("single_word") or token.get("lstrip") or token.get("rstrip") or SEPARATOR in token["content"]
+        for token in definition.get("added_tokens") or []
+    )
+    if steps != ["BertNormalizer", "BertPreTokenizer"] or looks_around:
+        return None
+    joiner = Joiner(definition, parse_special_tokens, vocab_size)
+    # In a vocabulary with gaps, tokenizers may give the separator an id that is taken.
+    return joiner if joiner.separator_id == vocab_size else None
+
+
+# Decides whether a kernel is worth loading, and loads it. Until then numba is not imported.
+
+# Bytes of text on which a kernel saves about the time that numba takes to load. tokenizers 0.2x is far slower than 1.x.
+WORTH_LOADING = {WORDPIECE: 24 << 20, UNIGRAM: 8 << 20, METASPACE_BPE: 32 << 20, BYTE_LEVEL: 96 << 20}
+if not COMPILES:
+    WORTH_LOADING = dict.fromkeys(WORTH_LOADING, 4 << 20)
+
+
+class KernelLoader:
+    """For one thread at a time."""
+
+    def __init__(self, definition: dict[str, Any], parse_special_tokens: bool, reference: Reference) -> None:
+        self._definition, self._parse, self._reference = definition, parse_special_tokens, reference
+        self.obstacle = ""  # Why no kernel can run, once that is known.
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        if are_switched_off():
+            self.obstacle = f"{SWITCH} is set"
+            return None
+        try:
+            return plan_for(self._definition)
+        except UnsupportedError as error:
+            self.obstacle = f"no kernel takes {error}"
+        except KeyError as error:  # The reference has a default for it, which a kernel must not guess.
+            self.obstacle = f"no kernel takes a tokenizer.json that leaves out {error}"
+        return None
+
+    def repays(self, size: int) -> bool:
+        return self.plan is not None and size >= WORTH_LOADING[self.plan.family]
+
+    @cached_property
+    def engine(self) -> "KernelEngine | None":
+        assert self.plan
+        probes = probes_for(self._definition)
+        try:
+            from tokcore.encoders.kernels.engine import KernelEngine
+
+            engine = KernelEngine(self.plan, self._parse, self._reference)
+            if engine.encode_unchecked(pa.array(probes)).to_arrow() == self._reference.encode_bare(probes).to_arrow():
+                return engine
+            self.obstacle = f"the {self.plan.family} kernel differs from tokenizers on a test text"
+        except UnsupportedError as error:
+            self.obstacle = f"no kernel takes {error}"
+        except Exception as error:  # The reference gives the same ids, so a numba that does not work costs only time.
+            self.obstacle = f"the {self.plan.family} kernel did not load ({cause_of(error)})"
+        return None
+
+
+# Chooses the fastest engine. How much text there is may decide only because all these engines give equal ids.
+
+# Bytes in a batch.
+_WORTH_ACCELERATING = 1 << 15  # Loading fastokens takes longer than encoding a few lines.
+_WORTH_A_CALL = 1 << 12  # So does a pass through all of a kernel's stages.
+_BYTES_A_THREAD = 1 << 18  # For a library, which takes many times a text's size while it works.
+_WORTH_JOINING = 400  # In a text, at most.
+_TOO_LONG = 16 << 20  # In a text. A library needs more memory for it than loading a kernel takes.
+# Bytes in a job. With GPT-2's pattern the kernel is slower to start than fastokens, and has caught up by here.
+BEYOND_FASTOKENS = 256 << 20
+_TOO_LITTLE = "there was too little text to repay a faster engine"
+
+
+class Fastest:
+    def __init__(
+        self, definition: dict[str, Any], parse_special_tokens: bool, reference: Reference, vocab_size: int
+    ) -> None:
+        """`definition` is the one that `reference` was loaded from."""
+        self._definition, self._parse = definition, parse_special_tokens
+        self._reference, self._vocab_size = reference, vocab_size
+        self.kernels = KernelLoader(definition, parse_special_tokens, reference)
+        self._loading = threading.Lock()
+        self._seen = 0
+
+    @cached_property
+    def engine(self) -> Accelerator | Reference:
+        """The fastest of the libraries."""
+        return accelerate(self._definition, self._parse, self._reference) or self._reference
+
+    @cached_property
+    def joiner(self) -> Joiner | None:
+        return joiner_for(self._definition, self._parse, self._vocab_size)
+
+    def encode_bare(self, texts: pa.Array) -> Ragged:
+        records = Ragged.from_bytes(texts)
+        size = len(records.values)
+        with self._loading:
+            self._seen += size
+            is_too_long = size > _TOO_LONG and records.lengths.max() > _TOO_LONG and self.kernels.plan
+            kernel = self.kernels.engine if is_too_long or (size >= _WORTH_A_CALL and self._wants_kernel()) else None
+        if kernel:
+            return kernel.encode_bare(texts)
+        return Ragged.stacked([*map(self._with_a_library, slices_of(texts, _BYTES_A_THREAD * engine_threads()))])
+
+    def _wants_kernel(self) -> bool:
+        """A large job starts on its kernel. Other callers change over once they have brought enough text."""
+        if not self.kernels.repays(max(self._seen, job_bytes())):
+            return False
+        plan = self.kernels.plan
+        if plan and plan.family == BYTE_LEVEL and not plan.most_digits and job_bytes() >= BEYOND_FASTOKENS:
+            return True
+        return takes_slow_path(self._definition) or self.engine is self._reference
+
+    def _with_a_library(self, texts: pa.Array) -> Ragged:
+        size = len(Ragged.from_bytes(texts).values)
+        if size < _WORTH_ACCELERATING and "engine" not in vars(self):
+            record_use(REFERENCE, size, self.kernels.obstacle or _TOO_LITTLE)
+            return self._reference.encode_bare(texts.to_pylist())
+        with self._loading:
+            engine = self.engine
+            joiner = self.joiner if _WORTH_ACCELERATING <= size < _WORTH_JOINING * len(texts) else None
+        is_fast = engine is not self._reference and not takes_slow_path(self._definition)
+        name = REFERENCE if engine is self._reference else "fastokens"
+        record_use(name, size, None if is_fast else self.kernels.obstacle or _TOO_LITTLE)
+        return (joiner and joiner.encode_bare(texts)) or engine.encode_bare(texts.to_pylist())

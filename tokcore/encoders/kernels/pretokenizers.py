@@ -1,0 +1,204 @@
+"""Cuts text into words, which a model encodes one by one. Both ways read a table and do not branch at a word's end."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+
+import numpy as np
+from numpy import ndarray
+
+from tokcore.core.jit import TOP_BITS, inlined, kernel, load8, marks_at, u
+from tokcore.core.ragged import Ragged
+from tokcore.encoders.kernels.characters import MET_UNSEEN, UNSEEN, CharacterTable
+from tokcore.encoders.kernels.rows import WordBounds, character_at
+
+# The kinds of character. One that is ALONE is a word by itself. From BLANK on they are whitespace.
+LETTER, NUMBER, SYMBOL, ALONE, BLANK, SPACE, NEWLINE = range(1, 8)
+NO_CUTS = np.zeros(256 * 256, np.uint8)
+APOSTROPHE = ord("'")
+_D, _E, _L, _M, _R, _S, _T, _V = b"delmrstv"
+
+
+def cut_with(texts: Ragged, table: CharacterTable | None, cut: Callable[..., int], *settings: object) -> WordBounds:
+    """`cut` is a kernel that takes the text, its offsets, `settings`, and the edges and firsts that it fills in."""
+    edges, firsts = np.empty(len(texts.values) + 2, np.uint32), np.zeros(len(texts) + 1, np.int64)
+    edges[0] = 0
+    attempt = partial(cut, texts.values, texts.offsets, *settings, edges, firsts)
+    count = table.run(texts.values, attempt) if table else attempt()
+    return WordBounds(texts.values, edges[: count + 1], firsts)
+
+
+def rule_table(starts_word: Callable[[int, int, int], bool]) -> ndarray:
+    """From the kinds of the previous character, of a character and of the next. After a text comes one ALONE."""
+    table = np.zeros((8, 8, 8), np.uint8)
+    for kinds in product(range(LETTER, NEWLINE + 1), repeat=3):
+        table[kinds] = starts_word(*kinds)
+    return table.reshape(-1)
+
+
+@kernel
+def cut_by_kinds(
+    text: ndarray,
+    offsets: ndarray,
+    kinds: ndarray,
+    rule: ndarray,
+    contractions: bool,
+    is_cut: ndarray,
+    edges: ndarray,
+    firsts: ndarray,
+) -> int:
+    """Each step decides on the character before. With `contractions`, 's and its like are words, as in GPT-2.
+
+    Chinese and Japanese have no spaces, so their words seldom come twice. `is_cut`, as in `cut_by_pairs`, may therefore
+    cut before any character of three bytes.
+    """
+    count = 1
+    for row in range(len(offsets) - 1):
+        at, stop = offsets[row], offsets[row + 1]
+        previous, recent = at, 0  # The last three kinds, with 0 for what lies before the start.
+        is_apart = 0
+        while at < stop:
+            code, size = character_at(text, at)
+            kind = kinds[u(code)]
+            if size > 1 and kind == UNSEEN:
+                return MET_UNSEEN
+            recent = (recent << 3 | kind) & 0o777
+            edges[u(count)] = previous
+            count += rule[u(recent)] | is_apart
+            is_apart = is_cut[u(text[u(at - 1)] << 8 | text[u(at)])] if size == 3 and recent >> 3 else 0
+            previous, at = at, at + size
+            if code == APOSTROPHE and contractions:
+                before, letters = recent >> 3 & 7, contraction_at(text, at, stop, 0)
+                if letters and before != SYMBOL and before != SPACE:
+                    edges[count] = previous
+                    count += before != 0
+                    at += letters
+                    edges[count] = at
+                    count, recent = count + 1, 0
+            elif size == 1:
+                # The same step, without its tests, for as long as eight characters in a row need none.
+                while at + 8 <= stop and _are_plain(load8(text, at)):
+                    for step in range(8):
+                        recent = (recent << 3 | kinds[text[u(at + step)]]) & 0o777
+                        edges[u(count)] = at + step - 1
+                        count += rule[u(recent)]
+                    previous, at = at + 7, at + 8
+        if recent:
+            edges[u(count)] = previous
+            count += rule[(recent << 3 | ALONE) & 0o777] | is_apart
+            edges[u(count)] = stop
+            count += 1
+        firsts[row + 1] = count - 1
+    return count - 1
+
+
+@inlined
+def _are_plain(eight: int) -> bool:
+    return eight & TOP_BITS | marks_at(eight, APOSTROPHE) == u(0)
+
+
+@inlined
+def contraction_at(text: ndarray, at: int, stop: int, case_bit: int) -> int:
+    """The length of s, t, m, d, re, ve or ll at `at`, or 0. With a `case_bit` of 0x20, capitals count too."""
+    first = text[at] | case_bit if at < stop else 0
+    second = text[at + 1] | case_bit if at + 1 < stop else 0
+    if first == _S or first == _T or first == _M or first == _D:  # noqa: SIM109
+        return 1
+    return 2 if ((first == _R or first == _V) and second == _E) or (first == _L and second == _L) else 0  # noqa: SIM109
+
+
+@kernel
+def cut_by_pairs(text: ndarray, offsets: ndarray, is_cut: ndarray, edges: ndarray, firsts: ndarray) -> int:
+    """Cuts between the bytes a and b where `is_cut[a * 256 + b]` is 1."""
+    count = 1
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        for at in range(start + 1, stop):
+            edges[u(count)] = at
+            count += is_cut[u(text[u(at - 1)] << 8 | text[u(at)])]
+        edges[u(count)] = stop
+        count += stop > start
+        firsts[row + 1] = count - 1
+    return count - 1
+
+
+# The pattern by which cl100k, Llama 3 and Qwen cut text. `plan.py` spells it, and these are its branches in order.
+
+_END = -1
+_LONG_S = 0x17F  # A pattern that ignores case may take it for an s.
+
+
+@inlined
+def _kind_at(text: ndarray, kinds: ndarray, at: int, stop: int) -> tuple[int, int]:
+    """The character's kind, and its end."""
+    if at >= stop:
+        return _END, at
+    code, size = character_at(text, at)
+    return int(kinds[u(code)]), at + size
+
+
+@inlined
+def _end_of_run(text: ndarray, kinds: ndarray, wanted: int, at: int, stop: int) -> int:
+    while at < stop:
+        code, size = character_at(text, at)
+        if kinds[u(code)] != wanted:
+            break
+        at += size
+    return at
+
+
+@inlined
+def _end_of_whitespace(text: ndarray, kinds: ndarray, start: int, stop: int) -> int:
+    r"""`\s*[\r\n]+|\s+(?!\S)|\s+`"""
+    at = last = after_newline = start
+    kind, end = _kind_at(text, kinds, at, stop)
+    while kind >= BLANK:
+        if kind == NEWLINE:
+            after_newline = end
+        last, at = at, end
+        kind, end = _kind_at(text, kinds, at, stop)
+    if after_newline > start:
+        return after_newline
+    return last if at < stop and last > start else at
+
+
+@kernel
+def cut_like_cl100k(
+    text: ndarray,
+    offsets: ndarray,
+    kinds: ndarray,
+    most_digits: int,
+    folds_long_s: bool,
+    edges: ndarray,
+    firsts: ndarray,
+) -> int:
+    count = 0
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        while start < stop:
+            kind, end = _kind_at(text, kinds, start, stop)
+            following, after = _kind_at(text, kinds, end, stop)
+            # A run also stops at an unseen character, which then is one of the next word's first two.
+            if kind == UNSEEN or following == UNSEEN:
+                return MET_UNSEEN
+            letters = 0
+            if text[u(start)] == APOSTROPHE and following == LETTER:
+                is_long_s = folds_long_s and character_at(text, end)[0] == _LONG_S
+                letters = 2 if is_long_s else contraction_at(text, end, stop, 0x20)
+            if letters:
+                end += letters
+            elif following == LETTER and kind != NUMBER and kind != NEWLINE:
+                end = _end_of_run(text, kinds, LETTER, after, stop)
+            elif kind == NUMBER:
+                for _ in range(most_digits - 1):
+                    if following == NUMBER:
+                        end = after
+                        following, after = _kind_at(text, kinds, end, stop)
+            elif kind == SYMBOL or (kind == SPACE and following == SYMBOL):
+                end = _end_of_run(text, kinds, NEWLINE, _end_of_run(text, kinds, SYMBOL, end, stop), stop)
+            elif kind != LETTER:
+                end = _end_of_whitespace(text, kinds, start, stop)
+            count += 1
+            edges[u(count)] = start = end
+        firsts[row + 1] = count
+    return count

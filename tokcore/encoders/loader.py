@@ -1,0 +1,164 @@
+"""From the name or path that a user gives to a tokenizer's spec, and to its encoder."""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+
+from tokcore import storage
+from tokcore.core.errors import UsageError, cause_of
+from tokcore.core.options import build
+from tokcore.encoders.encoder import Encoder, FramedEncoder
+from tokcore.encoders.engine import Json, UncorrectedTokenizer, steps_in
+from tokcore.encoders.location import Place, files_at, locate
+from tokcore.encoders.model_config.builder import build_tokenizer, is_byte_level, model_type_of, stated_tokens
+from tokcore.encoders.model_config.classes import AS_IT_IS, CLASSES, CannotFollow, TokenizerClass, class_for
+from tokcore.encoders.model_config.config import ROLES, ModelConfig
+from tokcore.encoders.options import EncodeOptions
+from tokcore.encoders.spec import CONVERTED, FAMILIES, TokenizerSpec
+
+# From a tokenizer's files and the configuration beside them to its spec, or to a refusal that says why.
+
+_MISTRAL_TYPES = (None, "mistral", "mistral3", "voxtral", "ministral", "pixtral")
+_CURE = (
+    "Write the tokenizer out with `from transformers import AutoTokenizer; "
+    'AutoTokenizer.from_pretrained(FOLDER).backend_tokenizer.save("tokenizer.json")`, if its class has a backend, and '
+    "give that file. A file with no configuration beside it gives its own library's ids."
+)
+
+
+class ConfiguredTokenizer(NamedTuple):
+    spec: TokenizerSpec
+    config: ModelConfig | None = None
+    special_tokens: Mapping[str, str] = {}  # By role, such as "eos_token".
+
+
+def read_model(name: str, place: Place) -> ConfiguredTokenizer:
+    family, paths = files_at(name, *place)
+    if not FAMILIES[family].reads_config:
+        return ConfiguredTokenizer(TokenizerSpec.of(name, family, paths, {}))
+    config = ModelConfig.at(place)
+    spec = TokenizerSpec.of(name, family, paths, config.settings(FAMILIES[family].config_keys))
+    # Whoever names a .model over the tokenizer.json beside it asks for sentencepiece's ids, not the model's.
+    if is_by_itself := family == "sentencepiece" and "tokenizer.json" in place.names:
+        _refuse_renumbered(spec, place.folder)
+    if is_by_itself or not config.describes_a_tokenizer:
+        return ConfiguredTokenizer(spec, config, {role: spec.settings[role] for role in ROLES if role in spec.settings})
+    try:
+        return _followed(spec, config)
+    except CannotFollow as error:
+        raise UsageError(f"{name}: tokcore cannot follow {error}, and would give wrong ids. {_CURE}") from None
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        if isinstance(error, UsageError):
+            raise
+        raise UsageError(
+            f"{name}: a file of the tokenizer lacks a setting, or has one of the wrong type ({cause_of(error)}). "
+            "Fetch or save it again."
+        ) from error
+
+
+def _refuse_renumbered(spec: TokenizerSpec, folder: str) -> None:
+    """XLM-R and mBART shift their pieces' ids, so those of the .model would be nonsense to the model."""
+    from google.protobuf.message import DecodeError
+
+    from tokcore.encoders.spm_proto import parse_model
+
+    try:
+        vocab = msgspec.json.decode(storage.read_bytes(f"{folder}/tokenizer.json"))["model"]["vocab"]
+        ids = vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
+        pieces = parse_model(spec.source(False, False).files["*.model"]).pieces
+    except (DecodeError, FileNotFoundError, KeyError, TypeError, ValueError):
+        return  # It shows nothing, and a damaged .model is refused when it is loaded.
+    sample = range(0, len(pieces), len(pieces) // 100 + 1)
+    if sum(ids.get(pieces[number].spelling, number) != number for number in sample) > 0.9 * len(sample):
+        raise UsageError(
+            f"{spec.name} numbers its pieces otherwise than the tokenizer.json beside it, so its ids are not the "
+            "model's. Give the folder. For sentencepiece's own ids, copy the file to a folder of its own."
+        )
+
+
+def _followed(spec: TokenizerSpec, config: ModelConfig) -> ConfiguredTokenizer:
+    is_json = spec.family == "tokenizer.json"
+    draft_of_spec = cache(lambda: _draft(spec))
+    name = class_for(spec.name, config, lambda: is_json and is_byte_level(draft_of_spec().definition))
+    kind, title = CLASSES[name], f"the class {name}Tokenizer"
+    given = kind.defaults | config.arguments()
+    if not is_json and (kind.needs_json or (spec.family == "sentencepiece" and not kind.pieces)):
+        raise CannotFollow(f"{title} without a tokenizer.json")
+    if spec.family == "sentencepiece":
+        spec, given = _converted(spec, kind, config, given)
+    elif name == AS_IT_IS and not is_json and config.names_a_kind:
+        stated = config.model.get("model_type") or config.stated_class
+        raise UsageError(f"{spec.name} is a {stated}, whose rules its files lack. Give its tokenizer.json.")
+    draft = draft_of_spec()
+    if kind.model_type not in (None, found := model_type_of(draft.definition)):
+        raise CannotFollow(f"{title}, which is for {kind.model_type}, with a {found} vocabulary")
+    if given.get("fix_mistral_regex") and _would_be_fixed(draft.definition, config):
+        raise CannotFollow("fix_mistral_regex")
+    built = build_tokenizer(draft, kind, config, given, is_json)
+    return ConfiguredTokenizer(
+        msgspec.structs.replace(spec, corrections=built.corrections), config, built.special_tokens
+    )
+
+
+def _draft(spec: TokenizerSpec) -> UncorrectedTokenizer:
+    return FAMILIES[spec.family].draft(spec.source(False, False))
+
+
+def _converted(
+    spec: TokenizerSpec, kind: TokenizerClass, config: ModelConfig, given: Json
+) -> tuple[TokenizerSpec, Json]:
+    """transformers 5 runs a SentencePiece model on tokenizers, whose ids are not always those of sentencepiece."""
+    from tokcore.encoders.spm_conversion import Pieces
+
+    assert kind.pieces
+    source = spec.source(False, False)
+    pieces = Pieces.read(source.files["*.model"], source.name_of("*.model"))
+    settings = kind.pieces(given) | {"model_type": kind.model_type or pieces.model_type}
+    marks = [{"content": piece, "special": True} for piece in pieces.controls]
+    if kind.model_type == "BPE":
+        marks += [{"content": piece, "normalized": False} for piece in pieces.user_defined]
+    given = given | {"additional_special_tokens": marks, "unk_id": pieces.unknown_id}
+    if not kind.rules:
+        stated = stated_tokens(config, [])
+        names = {str(number): token["content"] for number, token in stated.items() if number < len(pieces.pieces)}
+        settings |= {"own_rules": True, "legacy": bool(given.get("legacy", True)), "names": names}
+        given = pieces.named_tokens | given | {"stated_are_raw": pieces.adds_space}
+    paths = {role: file.path for role, file in spec.files.items()}
+    return TokenizerSpec.of(spec.name, CONVERTED, paths, settings), given
+
+
+def _would_be_fixed(definition: Json, config: ModelConfig) -> bool:
+    """Whether transformers would swap in Mistral's corrected pattern. A file that it saved has that already."""
+    first = next(iter(steps_in(definition.get("pre_tokenizer"))), None)
+    if (
+        not first
+        or len(definition["model"]["vocab"]) < 100_000
+        or r"\p{Lu}\p{Lt}" in first.get("pattern", {}).get("Regex", "")
+    ):
+        return False
+    return config.model.get("model_type") in _MISTRAL_TYPES
+
+
+# From the name or path that a user gives to the spec of one tokenizer.
+
+
+def resolve_tokenizer(name: str | os.PathLike[str]) -> TokenizerSpec:
+    name = os.fspath(name)
+    place = locate(name)
+    return read_model(name, place).spec if place else TokenizerSpec.of(name, name, {}, {})
+
+
+# From a tokenizer's name and options to an encoder.
+
+
+def load_tokenizer(tokenizer: str | os.PathLike[str] = "bytes", **options: str | int | bool | None) -> Encoder:
+    """Loads a tokenizer by name, hub name or path. `options` are the tokenizing options of `tokcore run`.
+
+    >>> load_tokenizer("openai-community/gpt2", eos=True).encode("Hello world")
+    [15496, 995, 50256]
+    """
+    chosen = build(EncodeOptions, {"tokenizer": tokenizer, **options})
+    return FramedEncoder(resolve_tokenizer(chosen.tokenizer), chosen)

@@ -1,0 +1,80 @@
+"""Long texts, which are encoded only as far as they are kept, or a window at a time."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from tokcore.core.ragged import Ragged
+
+# Encodes only the beginning of a long text that will be truncated, so that memory follows what is kept.
+
+LONG_TEXT = 1 << 16  # Bytes. Shorter texts cost little, and stay together in their batch.
+_LAST_GAP = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
+# Whatever a letter is normalized to, it is no space and no ASCII punctuation. Byte-level BPE spells a space as Ġ.
+_ACROSS_A_GAP = re.compile(r"[^\s▁Ġ!-/:-@\[-`{-~][ ▁Ġ]")
+
+
+def reach_across_gaps(tokens: Iterable[str]) -> bool:
+    """Whether a token could join two words. A gap is one space with a letter or digit on each side."""
+    return bool(_ACROSS_A_GAP.search("\n".join(tokens)))
+
+
+def has_long(texts: pa.Array) -> bool:
+    return bool((Ragged.from_bytes(texts).lengths > LONG_TEXT).any())
+
+
+def encode_beginnings(encode: Callable[[pa.Array], Ragged], texts: pa.Array, least: int) -> Ragged:
+    """At least the first `least` ids of each text. What follows a gap must not bear on the ids before it."""
+    data = Ragged.from_bytes(texts)
+    parts, done = [], 0
+    for row in np.flatnonzero(data.lengths > LONG_TEXT).tolist():
+        if (ids := _beginning(encode, data.slice(row, row + 1).values, least)) is not None:
+            parts += [encode(texts[done:row]), ids]
+            done = row + 1
+    return Ragged.stacked([*parts, encode(texts[done:])])
+
+
+def _beginning(encode: Callable[[pa.Array], Ragged], text: np.ndarray, least: int) -> Ragged | None:
+    """None if most of the text is needed."""
+    size = 16 * least
+    while size < len(text) // 2:
+        found = _LAST_GAP.match(text[:size].tobytes().decode(errors="ignore"))
+        if found and unicodedata.is_normalized("NFKC", found[0][-1]):  # A few letters are normalized to a space.
+            ids = encode(pa.array([found[0]], pa.large_string()))
+            if len(ids.values) >= least:
+                return ids
+        size *= 4
+    return None
+
+
+# Cuts a huge text into windows, so that what an engine needs while it works does not grow with the record.
+
+WINDOW_BYTES = 1 << 20
+HUGE_TEXT = 4 << 20  # Bytes. Ordinary batches are smaller, and are not cut.
+_STRIDE = 1 << 10
+
+
+def windows_of(text: np.ndarray, is_seam: Callable[[str], bool]) -> Iterator[tuple[int, int]]:
+    """The start and stop of each, in UTF-8 `text`. `is_seam` tells whether one may end between two characters."""
+    start = 0
+    while start < len(text):
+        stop = _next_seam(text, start + WINDOW_BYTES, is_seam)
+        yield start, stop
+        start = stop
+
+
+def _next_seam(text: np.ndarray, at: int, is_seam: Callable[[str], bool]) -> int:
+    while at < len(text):
+        if text[at] & 0xC0 == 0x80:  # Inside a character.
+            at += 1
+            continue
+        stretch = text[at : at + _STRIDE].tobytes().decode(errors="ignore")
+        # A text with no seam mostly repeats itself, so each pair is judged once.
+        for pair in dict.fromkeys(map(str.__add__, stretch, stretch[1:])):
+            if is_seam(pair):
+                return at + len(stretch[: stretch.index(pair) + 1].encode())
+        at += _STRIDE
+    return len(text)

@@ -1,0 +1,37 @@
+"""The selectors that drop a document for its length."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore.export.documents import lengths_of, read_piece
+from tokcore.export.plan import ExportPlan
+from tokcore.export.selectors.selector import Selector
+from tokcore.export.sources import IS_TOO_LONG
+
+# Drops documents with no tokens, where joining documents would leave no trace of them.
+
+
+def has_tokens(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    return lengths_of(plan.piece(split, number), plan.shape) > 0
+
+
+NO_TOKENS = Selector("no_tokens", lambda options: options.joins, has_tokens)
+
+
+# Drops the examples that are longer than a packed row, and of which not even the first answer fits in one.
+
+
+def can_fit(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    if not plan.shape.cuts_examples:
+        return np.ones(plan.sizes[split][number], bool)
+    batches = read_piece(plan.piece(split, number), plan.shape, [IS_TOO_LONG])
+    return ~np.concatenate([documents[IS_TOO_LONG].to_numpy(zero_copy_only=False) for documents in batches])
+
+
+def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
+    lengths = pa.array(lengths_of(plan.piece(split, number), plan.shape)[rows]).cast(pa.string())
+    return pc.binary_join_element_wise("has", lengths, f"tokens, and no answer ends within {plan.options.pack}", " ")
+
+
+TOO_LONG = Selector("too_long", lambda options: options.best_fit, can_fit, evidence=_evidence)

@@ -1,0 +1,433 @@
+"""--near-dedup. docs/mixing.md tells how its stages find the documents to drop."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import IO
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore import storage
+from tokcore.core.columns import IDS, LABEL, LENGTH, TARGET, TRAINED, TYPE_IDS
+from tokcore.core.jit import kernel
+from tokcore.core.ragged import Ragged, join_rows, marks_before, offsets_of, places_in_rows
+from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_rows, tokens_in
+from tokcore.export.epochs import random_keys, salt_of
+from tokcore.export.exchange import KEY, RANK, Exchange, Inquiry, Ranking, by_key
+from tokcore.export.options import ExportOptions
+from tokcore.export.plan import ExportPlan
+from tokcore.export.selectors.selector import Selector, prepared, survivors
+from tokcore.export.shuffle import edges_of_equals
+from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.stage import Stage, Tick
+from tokcore.export.words import Lexicon, distinct, engine_of, fixed, hashes_of_rows, runs_in
+from tokcore.run.splits import TRAIN
+
+# What is compared of a document: the 5-grams of its words, in one part or in several.
+
+_WORDS = 5
+_QUESTION_TOKENS, _TURN_TOKENS = 32, 16
+_FEWEST_MARKERS = 3  # A plain document has at most a BOS and an EOS.
+HASH_BITS, _PART_BITS = 44, 2
+
+
+class Shingler(msgspec.Struct, frozen=True):
+    """Records that share a long system prompt or context differ in a small part, so each part must be similar."""
+
+    lexicon: Lexicon
+    shape: Shape
+    has_masks: bool  # Of their own. Those that --labels adds tell nothing.
+    has_bare_turns: bool  # Whether some conversations have no mask to show their answers.
+
+    @property
+    def columns(self) -> list[str]:
+        parting = (TYPE_IDS, TARGET, *[TRAINED] * self.has_masks)
+        return [IDS, *(name for name in self.shape.columns if name in parting)]
+
+    def parts_of(self, documents: pa.RecordBatch) -> list[Ragged]:
+        """For each part, the hashes of each document's 5-grams. No row is empty."""
+        parts = list(self._ids_by_part(documents))
+        shingles = [runs_in(self.lexicon.words_of(ids, with_signs=True).hashes, _WORDS) for ids in parts]
+        # Too few words cannot show that two documents are alike. Such a one is like only those with the same ids.
+        is_short = np.any(
+            [(ids.lengths > 0) & (s.lengths == 0) for ids, s in zip(parts, shingles, strict=True)], axis=0
+        )
+        if all(each.lengths.all() for each in shingles):
+            return shingles
+        whole = np.where(is_short, hashes_of_rows(*parts), 0)
+        kept = [each.head(each.lengths * ~is_short) for each in shingles]
+        return [join_rows([each, Ragged(whole[each.lengths == 0], offsets_of(each.lengths == 0))]) for each in kept]
+
+    def _ids_by_part(self, documents: pa.RecordBatch) -> Iterator[Ragged]:
+        lengths = documents[LENGTH].to_numpy().astype(np.int64)
+        ids, names = ids_of(documents, self.shape).head(lengths), documents.schema.names
+        if TYPE_IDS in names:
+            is_second = Ragged.from_arrow(documents[TYPE_IDS]).head(lengths).values > 0
+            is_second = is_second if is_second.any() else _after_first(ids, self.shape.eos_id)  # RoBERTa has no types.
+            yield from (_only(ids, ~is_second), _only(ids, is_second))
+        else:
+            yield ids
+        if TRAINED in names and self.has_masks:
+            is_answer = Ragged.from_arrow(documents[TRAINED]).head(lengths).values > 0
+            yield from (_only(ids, is_answer), _only(ids, _leading_to(ids, is_answer, _QUESTION_TOKENS)))
+        if self.has_bare_turns:
+            is_end = self.lexicon.is_marker[ids.values] & np.repeat(have_turns(ids, self.lexicon), ids.lengths)
+            yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS))
+        if TARGET in names:
+            target = Ragged.from_arrow(documents[TARGET])
+            yield _only(target, target.values >= 0)
+
+
+def _only(ids: Ragged, wanted: np.ndarray) -> Ragged:
+    return Ragged(ids.values[wanted], marks_before(wanted, ids.offsets))
+
+
+def _after_first(ids: Ragged, token: int | None) -> np.ndarray:
+    seen = offsets_of(ids.values == token)
+    return seen[:-1] > np.repeat(seen[ids.offsets[:-1]], ids.lengths)
+
+
+def have_turns(ids: Ragged, lexicon: Lexicon) -> np.ndarray:
+    return ids.sums(lexicon.is_marker[ids.values]) >= _FEWEST_MARKERS
+
+
+def _leading_to(ids: Ragged, is_marked: np.ndarray, count: int) -> np.ndarray:
+    """The last `count` tokens before each marked stretch."""
+    marked, places = offsets_of(is_marked), np.arange(len(is_marked))
+    reach = np.minimum(places + count + 1, np.repeat(ids.offsets[1:], ids.lengths))
+    return ~is_marked & (marked[reach] > marked[places])
+
+
+def sets_of(parts: Sequence[Ragged]) -> Ragged:
+    """Each document's distinct shingles in order, with the number of its part above each hash."""
+    row_shift, tagged = HASH_BITS + _PART_BITS, []
+    for number, part in enumerate(parts):
+        tags = np.arange(len(part), dtype=np.uint64) << row_shift | number << HASH_BITS
+        tagged.append(np.repeat(tags, part.lengths) | part.values >> (64 - HASH_BITS))
+    found = distinct(np.concatenate(tagged))  # With the rows' numbers on top, one sort does for all of them.
+    offsets = np.searchsorted(found, np.arange(len(parts[0]) + 1, dtype=np.uint64) << row_shift)
+    return Ragged(found & ((1 << row_shift) - 1), offsets)
+
+
+# The loops of near-deduplication. Each fills arrays that its caller has made.
+
+_PART_SHIFT = np.uint64(HASH_BITS)
+
+
+@kernel
+def min_hashes(shingles: np.ndarray, offsets: np.ndarray, factors: np.ndarray, least: np.ndarray) -> None:
+    """Lowers `least[row, i]` to the row's least shingle in the order that the odd number `factors[i]` gives them."""
+    for row in range(len(offsets) - 1):
+        own = least[row]
+        for at in range(offsets[row], offsets[row + 1]):
+            shingle = np.uint32(shingles[at])
+            for i in range(len(factors)):  # In 32 bits, so that the processor does eight or more at once.
+                own[i] = min(own[i], np.uint32(shingle * factors[i]))
+
+
+@kernel
+def fill_similarities(
+    some: np.ndarray, spans: np.ndarray, others: np.ndarray, other_spans: np.ndarray, found: np.ndarray
+) -> None:
+    """For each pair of spans of sorted sets, the Jaccard similarity of the part in which they are least alike."""
+    for pair in range(len(found)):
+        a, a_end, b, b_end = spans[pair, 0], spans[pair, 1], other_spans[pair, 0], other_spans[pair, 1]
+        least = 1.0
+        while a < a_end and b < b_end:
+            next_part = ((some[a] >> _PART_SHIFT) + np.uint64(1)) << _PART_SHIFT
+            shared, start = 0, a + b
+            while a < a_end and b < b_end and some[a] < next_part and others[b] < next_part:
+                mine, theirs = some[a], others[b]
+                shared += mine == theirs
+                a += mine <= theirs
+                b += theirs <= mine
+            while a < a_end and some[a] < next_part:
+                a += 1
+            while b < b_end and others[b] < next_part:
+                b += 1
+            least = min(least, shared / (a + b - start - shared))
+        found[pair] = least
+
+
+@kernel
+def follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, count: int, drops: np.ndarray) -> int:
+    """Goes through pairs in order of their documents, and marks each document's first pair whose twin is kept.
+
+    A document with no such pair joins `kept[:count]`, which is ascending. Gives the new count.
+    """
+    is_dropped = False
+    for pair in range(len(documents)):
+        low, high = 0, count
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if kept[middle] < twins[pair] else (low, middle)
+        if not is_dropped and low < count and kept[low] == twins[pair]:
+            drops[pair] = is_dropped = True
+        if pair + 1 == len(documents) or documents[pair + 1] != documents[pair]:
+            if not is_dropped:
+                kept[count], count = documents[pair], count + 1
+            is_dropped = False
+    return count
+
+
+# Finds the pairs that are worth comparing: documents whose MinHash signatures agree in a band.
+
+REASON = "near_duplicate"
+_BANDS, _MOST_HASHES_A_BAND = 16, 16
+_BAND_ODDS = 1 / 6  # That a band agrees at the threshold, at least. One of the 16 then does 19 times in 20.
+# Of the earlier documents with a band's key, a document meets only these, or a million alike would make 10^12 pairs.
+_FIRST, _LATEST = 2, 4
+_TWINS = "_twins"
+
+
+def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    shingler, ranking, exchange = prepared(plan, REASON, Shingler), Ranking(plan), Exchange(plan, "bands")
+    piece, rows = plan.piece(split, number), np.flatnonzero(survivors(plan, REASON, split, number))
+
+    def keyed() -> Iterator[pa.RecordBatch]:
+        for documents in read_rows(piece, plan.shape, shingler.columns, rows):
+            keys = band_keys(shingler.parts_of(documents), plan.options.similarity)
+            ranks = documents[NUMBER].to_numpy() + ranking.first_of(split)
+            yield pa.record_batch({KEY: keys.reshape(-1), RANK: np.repeat(ranks, _BANDS)})
+            tick(tokens_in(documents))
+
+    exchange.write(ranking.place_of(split, number), keyed(), partial(by_key, exchange.count))
+
+
+def band_keys(parts: Sequence[Ragged], threshold: float) -> np.ndarray:
+    """A row for each document, with a key for each band. The parts share a band's hashes."""
+    hashes = min(int(math.log(_BAND_ODDS) / math.log(threshold)) if threshold < 1 else 99, _MOST_HASHES_A_BAND)
+    hashes = max(1, -(-hashes // len(parts)))
+    factors = (random_keys(np.arange(_BANDS * hashes), salt_of("MinHash")) | 1).astype(np.uint32)
+    keys = np.tile(np.arange(_BANDS, dtype=np.uint64), (len(parts[0]), 1))
+    for number, part in enumerate(parts):
+        least = np.full((len(part), len(factors)), 2**32 - 1, np.uint32)
+        min_hashes(fixed(part.values), part.offsets, factors, least)
+        weights = random_keys(np.arange(hashes), salt_of("band", number))
+        keys += np.einsum("dbh,h->db", least.reshape(len(part), _BANDS, hashes), weights)
+    return random_keys(keys, 0)
+
+
+def link_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    ranking, bands = Ranking(plan), Exchange(plan, "bands")
+    bucket = ranking.place_of(split, number)
+
+    def links() -> Iterator[pa.RecordBatch]:
+        for batches in bands.key_ranges(bucket):
+            keys, ranks = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+            for rows in bands.coalesced(batches):
+                keys, ranks, found = _linked(keys, ranks, rows)
+                yield found
+                tick(0)
+
+    Exchange(plan, "links").write(bucket, links(), ranking.homes_of)
+
+
+def _linked(keys: np.ndarray, ranks: np.ndarray, rows: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray, pa.RecordBatch]:
+    """Gives `rows` their twins. `keys` and `ranks` are the earlier rows that later ones can still meet."""
+    earlier = len(keys)
+    keys, ranks = np.append(keys, rows[KEY].to_numpy()), np.append(ranks, rows[RANK].to_numpy())
+    order = np.argsort(keys, kind="stable")
+    keys, ranks = keys[order], ranks[order]
+    sizes = np.diff(edges_of_equals(keys))
+    places = places_in_rows(sizes)
+    new = np.flatnonzero((places > 0) & (order >= earlier))[:, None]
+    # Where a key has fewer earlier documents, one of them is named several times.
+    steps = np.hstack([np.maximum(places[new] - np.arange(_FIRST), 1), np.minimum(places[new], np.arange(_LATEST) + 1)])
+    twins = pa.FixedSizeListArray.from_arrays(ranks[new - steps].reshape(-1), _FIRST + _LATEST)
+    stays = (places < _FIRST) | (places >= np.repeat(sizes, sizes) - _LATEST)
+    return keys[stays], ranks[stays], pa.record_batch({RANK: ranks[new[:, 0]], _TWINS: twins})
+
+
+def gather_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Saves the piece's pairs once each, and asks for the shingles of their twins."""
+    ranking, links, size = Ranking(plan), Exchange(plan, "links"), plan.sizes[split][number]
+    first, lowest = ranking.first_of(split, number), 0 if split == TRAIN else ranking.first_of(split)
+    found = [np.zeros(0, np.int64)]
+    for rows in links.coalesced(links.read(ranking.place_of(split, number))):
+        twins, ranks = rows[_TWINS].flatten().to_numpy().reshape(len(rows), -1), rows[RANK].to_numpy()[:, None]
+        found.append(distinct((twins * size + ranks - first)[(lowest <= twins) & (twins < ranks)]))
+        if sum(map(len, found)) > 2 * len(found[0]):
+            found = [distinct(np.concatenate(found))]
+        tick(0)
+    pairs = distinct(np.concatenate(found))
+    plan.save(pairs.tobytes(), "pairs", split, number)
+    Inquiry(plan, "shingles", split, number).ask(distinct(pairs // size))
+
+
+def pairs_of(plan: ExportPlan, split: str, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each pair, the rank of the earlier document, ascending, and the row of the later one in this piece."""
+    return np.divmod(np.frombuffer(plan.load(bytes, "pairs", split, number), np.int64), plan.sizes[split][number])
+
+
+# Works out how similar the two documents of each pair really are.
+
+_SET = "_shingles"
+
+
+def _shingled(plan: ExportPlan, split: str, number: int, tick: Tick, rows: np.ndarray) -> Iterator[pa.RecordBatch]:
+    shingler, labels = prepared(plan, REASON, Shingler), [LABEL] * plan.shape.has_label
+    for documents in read_rows(plan.piece(split, number), plan.shape, [*shingler.columns, *labels], rows):
+        sets = sets_of(shingler.parts_of(documents)).to_arrow()
+        yield pa.record_batch({_SET: sets} | {name: documents[name] for name in labels})
+        tick(0)
+
+
+def send_shingles(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    Inquiry(plan, "shingles", split, number).answer(partial(_shingled, plan, split, number, tick))
+
+
+def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Saves the pairs that are similar, and asks what becomes of their twins."""
+    twins, rows = pairs_of(plan, split, number)
+    similarities = np.zeros(len(rows))
+    if len(rows):
+        with tempfile.TemporaryFile(dir=plan.scratch) as file:
+            own_rows = distinct(rows)
+            own, labels = _spooled(_shingled(plan, split, number, tick, own_rows), file)
+            mine, same_split = np.searchsorted(own_rows, rows), twins >= Ranking(plan).first_of(split)
+            for answers in Inquiry(plan, "shingles", split, number).answers():
+                ranks, other = answers[RANK].to_numpy(), Ragged.from_arrow(answers[_SET])
+                these = slice(*np.searchsorted(twins, [ranks[0], ranks[-1] + 1]))
+                theirs = np.searchsorted(ranks, twins[these])
+                sides = own.values, _spans(own, mine[these]), fixed(other.values), _spans(other, theirs)
+                fill_similarities(*sides, similarities[these])
+                if labels:  # As with --dedup, another label makes another record, unless the text is held out.
+                    differs = pc.not_equal(labels.take(mine[these]), answers[LABEL].take(theirs))
+                    similarities[these][differs.to_numpy(zero_copy_only=False) & same_split[these]] = 0
+                tick(0)
+    is_similar = similarities >= plan.options.similarity
+    similar = pa.record_batch({"row": rows, "twin": twins, "similarity": similarities}).filter(is_similar)
+    plan.save_table(similar, "similar", split, number)
+    Inquiry(plan, "fates", split, number).ask(distinct(twins[is_similar]))
+
+
+def _spooled(batches: Iterator[pa.RecordBatch], file: IO[bytes]) -> tuple[Ragged, pa.Array | None]:
+    """The shingles go to a file, since a piece of a large export would not fit in memory."""
+    lengths, labels = [], []
+    with storage.explained("write", "a temporary file"):
+        for batch in batches:
+            sets = Ragged.from_arrow(batch[_SET])
+            file.write(sets.values.data)
+            lengths.append(sets.lengths)
+            labels += [batch[LABEL]] if LABEL in batch.schema.names else []
+        file.flush()
+    values = np.asarray(np.memmap(file, np.uint64, "r"))
+    return Ragged(values, offsets_of(np.concatenate(lengths))), pa.concat_arrays(labels) if labels else None
+
+
+def _spans(sets: Ragged, rows: np.ndarray) -> np.ndarray:
+    return np.column_stack([sets.offsets[rows], sets.offsets[rows + 1]])
+
+
+# Drops a document only if it is similar to an earlier one that is kept, so that a chain of edits does not collapse.
+
+_IS_ORIGINAL, _NAME = "is_original", "name"
+
+
+def mark_originals(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """An original is similar to no earlier document, and so is sure to be kept."""
+    piece = plan.piece(split, number)
+    is_original = np.ones(len(piece), bool)
+    is_original[plan.load_table("similar", split, number)["row"].to_numpy()] = False
+
+    def fates(rows: np.ndarray) -> Iterator[pa.RecordBatch]:
+        for documents in read_rows(piece, plan.shape, origin_columns(plan.shape), rows):
+            originals = is_original[documents[NUMBER].to_numpy() - piece.first]
+            yield pa.record_batch({_IS_ORIGINAL: originals, _NAME: names_of(documents, piece, split)})
+            tick(0)
+
+    Inquiry(plan, "fates", split, number).answer(fates)
+
+
+def settle_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Drops the copies of originals. The other documents with twins lie further along a chain."""
+    similar = plan.load_table("similar", split, number).sort_by([("row", "ascending"), ("twin", "ascending")])
+    copies = chained = similar.append_column(_NAME, pa.nulls(len(similar), pa.string()))
+    if answers := list(Inquiry(plan, "fates", split, number).answers()):
+        fates, rows = pa.concat_batches(answers), similar["row"].to_numpy()
+        told = np.searchsorted(fates[RANK].to_numpy(), similar["twin"].to_numpy())
+        to_originals = np.flatnonzero(fates[_IS_ORIGINAL].to_numpy(zero_copy_only=False)[told])
+        firsts = to_originals[np.unique(rows[to_originals], return_index=True)[1]]
+        copies, chained = (
+            similar.take(pairs).append_column(_NAME, fates[_NAME].take(told[pairs]))
+            for pairs in (firsts, np.flatnonzero(~np.isin(rows, rows[firsts])))
+        )
+    plan.save_table(copies, "copies-of-originals", split, number)
+    plan.save_table(chained, "chained", split, number)
+    plan.save_table(chained.select(["row", "twin"]), "chain-links", split, number)
+    tick(0)
+
+
+def settle_chains(plan: ExportPlan) -> None:
+    """Each of these verdicts depends on earlier ones, so one worker gives them all. It needs only their numbers."""
+    ranking, kept, count = Ranking(plan), np.zeros(0, np.int64), 0
+    notes = plan.for_each(lambda task: plan.load_table("chain-links", *task), ranking.tasks)
+    for task, first, links in zip(ranking.tasks, ranking.firsts, notes, strict=False):
+        if len(links):
+            kept = kept if count + len(links) <= len(kept) else np.resize(kept, 2 * count + len(links))
+            drops, twins = np.zeros(len(links), bool), fixed(links["twin"].to_numpy())
+            count = follow_chains(links["row"].to_numpy() + first, twins, kept, count, drops)
+            plan.save(drops.tobytes(), "chain-drops", *task)
+
+
+def _dropped(plan: ExportPlan, split: str, number: int) -> pa.RecordBatch:
+    """A pair for each dropped document, with a twin that is kept."""
+    chained = plan.load_table("chained", split, number)
+    if len(chained):
+        chained = chained.filter(np.frombuffer(plan.load(bytes, "chain-drops", split, number), bool))
+    return pa.concat_batches([plan.load_table("copies-of-originals", split, number), chained])
+
+
+def all_but_near_duplicates(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    wanted = np.ones(plan.sizes[split][number], bool)
+    wanted[_dropped(plan, split, number)["row"].to_numpy()] = False
+    return wanted
+
+
+def kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
+    pairs = _dropped(plan, split, number)
+    pairs = pairs.take(pc.index_in(rows, pairs["row"]))
+    percent = pa.array((pairs["similarity"].to_numpy() * 100 + 1e-9).astype(np.int64)).cast(pa.string())
+    return pc.binary_join_element_wise(percent, "% similar to ", pairs[_NAME], "")
+
+
+# Puts the stages of --near-dedup in order.
+
+
+def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> Shingler:
+    lexicon = Lexicon.of(engine_of(sources, "--near-dedup"))
+    has_masks = any(each.has(TRAINED) for each in sources)
+    return Shingler(lexicon, shape, has_masks, any(_has_bare_turns(each, lexicon) for each in sources))
+
+
+def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
+    """Conversations that were rendered beforehand and read as text, or of which every token is trained."""
+    if source.has(TYPE_IDS) or source.has(TARGET):
+        return False
+    if source.has(TRAINED) and source.manifest.options.get("train_on") != "all":
+        return False
+    return bool(have_turns(Ragged.from_arrow(source.sample[IDS]).head(source.sample[LENGTH].to_numpy()), lexicon).any())
+
+
+SELECTOR = Selector(
+    REASON,
+    lambda options: options.near_dedup,
+    all_but_near_duplicates,
+    stages=[
+        Stage("Sign", sign_piece, reads_tokens=True),
+        Stage("LinkBands", link_bucket),
+        Stage("GatherPairs", gather_pairs),
+        Stage("SendShingles", send_shingles),
+        Stage("ComparePairs", compare_pairs),
+        Stage("TellFates", mark_originals),
+        Stage("Settle", settle_piece, settle_chains),
+    ],
+    evidence=kept_twins,
+    prepare=_prepare,
+    sees_survivors=True,
+)

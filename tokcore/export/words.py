@@ -1,0 +1,354 @@
+"""Rebuilds normalised words from token ids, for the selectors that compare documents by their words."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tokcore.core.errors import UsageError
+from tokcore.core.jit import inlined, kernel
+from tokcore.core.ragged import Ragged, cut_bytes, offsets_of
+from tokcore.dataset.manifest import own_encoder
+from tokcore.encoders.engine import Engine
+from tokcore.encoders.spelling import spellings
+from tokcore.export.sources import SourceDataset
+
+# What each character does in a word, once case, accents and compatibility forms are folded away.
+
+LETTER, SEPARATOR, WHOLE_WORD, IGNORED = range(4)
+# SIGN is such as + or <. The others are punctuation too, so their place tells whether they are signs.
+SIGN, INFIX, PREFIX = range(4, 7)
+# Of Thai, Lao, Khmer and Burmese, which have no spaces either. A JOINER hangs the next consonant below the last.
+CONSONANT, VOWEL, LEADING_VOWEL, JOINER, ZERO_WIDTH_SPACE = range(7, 12)
+TABLE_SIZE = 0x20000  # Beyond this are ideographs, and from IDEOGRAPHS_END on only tags and private use.
+IDEOGRAPHS_END = 0x40000
+BASE = 0x9E3779B97F4A7C15  # A word's hash is a polynomial in this, with its folded characters as the coefficients.
+
+# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
+_UNSPACED = ((0x2E80, 0x2FDF), (0x3005, 0x3007), (0x3040, 0x30FF), (0x3400, 0x9FFF), (0xF900, 0xFAFF))
+_ACCENTS = re.compile("[\u0300-\u036f\u3099\u309a\ufe00-\ufe0f]")
+_SYLLABIC = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF))
+_NAMED = {
+    SEPARATOR: "\ufffd",
+    SIGN: "^",
+    INFIX: "*/%&",
+    PREFIX: "-!",
+    VOWEL: "\u0e30\u0e32\u0eb0\u0eb2",  # Unicode has the others as marks.
+    LEADING_VOWEL: "\u0e40\u0e41\u0e42\u0e43\u0e44\u0ec0\u0ec1\u0ec2\u0ec3\u0ec4",
+    JOINER: "\u1039\u17d2",
+    ZERO_WIDTH_SPACE: "\u200b",
+}
+
+
+@cache
+def character_table() -> bytes:
+    """A row of uint64 for each code point: its kind, and what it multiplies a word's hash by and then adds to it."""
+    # All are folded in one call, with a NUL after each. A space stands in for NUL itself, and for surrogates.
+    codes = np.arange(TABLE_SIZE, dtype="<u4")
+    codes[0] = codes[0xD800:0xE000] = ord(" ")
+    text = np.column_stack([codes, np.zeros_like(codes)]).tobytes().decode("utf-32-le")
+    text = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()).replace("\u2212", "-")
+    folded = np.frombuffer(_ACCENTS.sub("", text).encode("utf-32-le"), "<u4")
+    ends = np.flatnonzero(folded == 0)
+    starts = np.append(0, ends[:-1] + 1)
+    scales, values = np.ones(TABLE_SIZE, np.uint64), np.zeros(TABLE_SIZE, np.uint64)
+    for place in range((ends - starts).max()):
+        rows = np.flatnonzero(starts + place < ends)
+        scales[rows] *= np.uint64(BASE)
+        values[rows] = values[rows] * np.uint64(BASE) + folded[starts[rows] + place]
+    kinds = np.where(starts < ends, _kinds_of(folded[starts]), IGNORED)
+    return np.column_stack([kinds.astype(np.uint64), scales, values]).tobytes()
+
+
+def _kinds_of(codes: np.ndarray) -> np.ndarray:
+    def are_in(ranges: tuple[tuple[int, int], ...]) -> np.ndarray:
+        return np.any([(low <= codes) & (codes <= high) for low, high in ranges], axis=0)
+
+    categories = np.array(list(map(unicodedata.category, map(chr, codes.tolist()))))
+    classes = categories.astype("U1")
+    cases = [  # The first that holds counts.
+        *((kind, np.isin(codes, list(map(ord, named)))) for kind, named in _NAMED.items()),
+        (SIGN, categories == "Sm"),
+        (SEPARATOR, np.isin(classes, ["P", "Z"]) | np.isin(categories, ["Cc", "Sc", "Sk"])),
+        (IGNORED, categories == "Cf"),  # Soft hyphens, joiners and marks of direction.
+        (WHOLE_WORD, are_in(_UNSPACED) | (categories == "So")),
+        (VOWEL, are_in(_SYLLABIC) & (classes == "M")),
+        (CONSONANT, are_in(_SYLLABIC) & (classes == "L")),
+    ]
+    return np.select([holds for _, holds in cases], [kind for kind, _ in cases], LETTER)
+
+
+# The loops over bytes and words. Each fills arrays that its caller has made.
+
+_BASE = np.uint64(BASE)
+_NEWLINE, _SPACE, _SLASH, _EQUALS, _FIRST_LETTER = b"\n /=A"
+_OPENING, _CLOSING = tuple(b"([{"), tuple(b")]}")
+_BEFORE_A_BULLET = tuple(b" \n.:;,!?")
+_RULE = 4  # So many signs in a row are a line that someone drew.
+_BEGINS, _IS_WHOLE = 1, 2
+
+
+@inlined
+def mixed(value: np.uint64) -> np.uint64:
+    """SplitMix64's last step, after which every bit depends on all the others."""
+    value = (value ^ value >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ value >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return value ^ value >> np.uint64(31)
+
+
+@inlined
+def _character_at(text: np.ndarray, at: int, end: int) -> tuple[int, int]:
+    """Its code point and its size. A byte of a character that truncation has cut reads as a space."""
+    first = int(text[at])
+    if first < 0x80:
+        return first, 1
+    size = 2 if first < 0xE0 else 3 if first < 0xF0 else 4
+    if first < 0xC2 or at + size > end:
+        return 0x20, 1
+    code = first & (0xFF >> (size + 1))
+    for later in range(at + 1, at + size):
+        if text[later] & 0xC0 != 0x80:
+            return 0x20, 1
+        code = code << 6 | (text[later] & 0x3F)
+    return code, size
+
+
+@inlined
+def _is_sign(text: np.ndarray, at: int, table: np.ndarray) -> bool:
+    return text[at] < 0x80 and SIGN <= table[text[at], 0] <= PREFIX
+
+
+@inlined
+def _is_letter(byte: int, table: np.ndarray) -> bool:
+    return byte >= 0xC0 or (byte < 0x80 and table[byte, 0] == LETTER)
+
+
+@inlined
+def _operates(text: np.ndarray, at: int, size: int, kind: int, start: int, end: int, table: np.ndarray) -> bool:
+    """Whether a sign stands as in a formula or in code, and is no bullet, rule, hyphen or mark of emphasis."""
+    first, last = at, at + size  # Of the signs that stand together.
+    while first > start and at - first < _RULE and _is_sign(text, first - 1, table):
+        first -= 1
+    while last < end and last - at < _RULE and _is_sign(text, last, table):
+        last += 1
+    if last - first - size + 1 >= _RULE:
+        return False
+    left, right = int(text[first - 1]) if first > start else _NEWLINE, int(text[last]) if last < end else _NEWLINE
+    if kind == SIGN:
+        return left != _NEWLINE or right > _SPACE
+    following = at + size + (at + size == last and right == _SPACE)  # WordPiece spells "-=" as "- =".
+    if following < end and text[following] == _EQUALS:
+        return True
+    follows_operand = left >= 0x80 or _is_letter(left, table) or left in _CLOSING
+    has_operand = _is_letter(right, table) or right in _OPENING
+    if kind == PREFIX:
+        is_first = not follows_operand if at == first else text[at - 1] == _EQUALS
+        return is_first and at + size == last and has_operand
+    if left == _SPACE:
+        return right <= _SPACE and first - start > 1 and int(text[first - 2]) not in _BEFORE_A_BULLET
+    if text[at] == _SLASH and first - start > 1 and min(left, right, int(text[first - 2])) >= _FIRST_LETTER:
+        return left in _CLOSING  # As in "and/or".
+    return follows_operand and has_operand
+
+
+@kernel
+def hash_words(
+    text: np.ndarray,
+    edges: np.ndarray,
+    table: np.ndarray,
+    with_signs: bool,
+    hashes: np.ndarray,
+    starts: np.ndarray,
+    offsets: np.ndarray,
+) -> None:
+    """Gives each word of each text a hash, and notes the byte at which it starts. `offsets` counts them by text."""
+    count = 0
+    for row in range(len(edges) - 1):
+        at, end, word = edges[row], edges[row + 1], np.uint64(0)
+        last = SEPARATOR  # The kind of the open word's last character, if there is such a word.
+        while at < end:
+            code, size = _character_at(text, at, end)
+            if code < TABLE_SIZE:
+                kind, scale, value = int(table[code, 0]), table[code, 1], table[code, 2]
+            else:
+                kind, scale, value = WHOLE_WORD if code < IDEOGRAPHS_END else IGNORED, _BASE, np.uint64(code)
+            if kind >= CONSONANT:
+                if kind == ZERO_WIDTH_SPACE:  # Some writers part Thai or Khmer words with it, and others do not.
+                    kind = IGNORED if last >= CONSONANT else SEPARATOR
+                elif last != SEPARATOR and (kind == LEADING_VOWEL or (kind == CONSONANT and last == VOWEL)):
+                    hashes[count], count, last = mixed(word), count + 1, SEPARATOR
+            if kind == LETTER or kind >= CONSONANT:
+                if last == SEPARATOR:
+                    starts[count], word = at, np.uint64(0)
+                word, last = word * scale + value, kind
+            elif kind != IGNORED:
+                if last != SEPARATOR:
+                    hashes[count], count, last = mixed(word), count + 1, SEPARATOR
+                is_sign = with_signs and kind >= SIGN and _operates(text, at, size, kind, edges[row], end, table)
+                if is_sign or kind == WHOLE_WORD:
+                    starts[count], hashes[count], count = at, mixed(value), count + 1
+            at += size
+        if last != SEPARATOR:
+            hashes[count], count = mixed(word), count + 1
+        offsets[row + 1] = count
+
+
+@kernel
+def hash_runs(values: np.ndarray, offsets: np.ndarray, size: int, hashes: np.ndarray) -> None:
+    """A hash for each `size` consecutive values of a row, one row after the other."""
+    leaving = np.uint64(1)
+    for _ in range(size):
+        leaving *= _BASE
+    count = 0
+    for row in range(len(offsets) - 1):
+        start, run = offsets[row], np.uint64(0)
+        for at in range(start, offsets[row + 1]):
+            run = run * _BASE + values[at]
+            if at - size >= start:
+                run -= values[at - size] * leaving
+            if at - size + 1 >= start:
+                hashes[count], count = mixed(run), count + 1
+
+
+@kernel
+def hash_rows(values: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None:
+    """Takes each row's values into the hash that the row has so far."""
+    for row in range(len(offsets) - 1):
+        whole = mixed(hashes[row] + np.uint64(offsets[row + 1] - offsets[row]))
+        for at in range(offsets[row], offsets[row + 1]):
+            whole = mixed(whole + values[at] + _BASE)
+        hashes[row] = whole
+
+
+@kernel
+def mark_phrases(values: np.ndarray, offsets: np.ndarray, table: np.ndarray, hashes: np.ndarray) -> None:
+    """Gives each row the hash that `hash_runs` would, and marks that and each of its beginnings in `table`."""
+    mask = np.uint64(len(table) - 1)
+    for row in range(len(offsets) - 1):
+        run = np.uint64(0)
+        for at in range(offsets[row], offsets[row + 1]):
+            run = run * _BASE + values[at]
+            table[mixed(run) & mask] |= _BEGINS
+        hashes[row] = mixed(run)
+        table[mixed(run) & mask] |= _IS_WHOLE
+
+
+@kernel
+def find_phrases(values: np.ndarray, offsets: np.ndarray, table: np.ndarray, found: np.ndarray) -> int:
+    """Gives the start and the hash of all that may be a marked phrase. Counts on when `found` is full."""
+    mask, count = np.uint64(len(table) - 1), 0
+    for row in range(len(offsets) - 1):
+        for start in range(offsets[row], offsets[row + 1]):
+            run = np.uint64(0)
+            for at in range(start, offsets[row + 1]):
+                run = run * _BASE + values[at]
+                marks = table[mixed(run) & mask]
+                if not marks:
+                    break
+                if marks & _IS_WHOLE:
+                    if count < len(found):
+                        found[count, 0], found[count, 1] = start, mixed(run)
+                    count += 1
+    return count
+
+
+# Shards hold ids, and the same words get other ids in another case or on other lines. So ids are spelt out again.
+
+MARKER = b"\x1e"  # How a special token is spelt. It parts words as a space does, and shows where a message ends.
+
+
+class HashedWords(NamedTuple):
+    hashes: Ragged  # uint64, a row for each text.
+    starts: np.ndarray  # Of each word, in `text.values`.
+    text: Ragged
+    token_starts: np.ndarray  # Of each token, likewise.
+
+    def written(self, rows: np.ndarray, places: np.ndarray) -> pa.Array:
+        """One word of each of these rows, with the punctuation after it. Nothing, for a place outside the row."""
+        words, stops = self.hashes.offsets[rows] + places, self.hashes.offsets[rows + 1]
+        starts = self.starts.take(words, mode="clip")
+        ends = np.where(words + 1 < stops, self.starts.take(words + 1, mode="clip"), self.text.offsets[rows + 1])
+        return cut_bytes(self.text.values, starts, np.where((places >= 0) & (words < stops), ends, starts))
+
+    def quote(self, row: int, first: int, count: int) -> str:
+        """Some of a row's words as they are written, with the punctuation after each."""
+        start = self.hashes.offsets[row] + first
+        end = self.starts[start + count] if start + count < self.hashes.offsets[row + 1] else self.text.offsets[row + 1]
+        return " ".join(self.text.values[self.starts[start] : end].tobytes().decode(errors="replace").split())
+
+
+class Lexicon(msgspec.Struct, frozen=True, dict=True):
+    """Made once for an export, so that all its workers fold characters alike, whatever their Python."""
+
+    tokens: list[bytes]
+    characters: bytes
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Lexicon":
+        def is_special(token: int) -> bool:
+            return token not in engine.markers.unknown and bool(engine.decode([token]).strip())
+
+        tokens = [MARKER if each == b" " and is_special(n) else each for n, each in enumerate(spellings(engine))]
+        return cls(tokens, character_table())
+
+    @cached_property
+    def is_marker(self) -> np.ndarray:
+        """By id."""
+        return np.array([each == MARKER for each in self.tokens])
+
+    @cached_property
+    def _tokens(self) -> pa.Array:
+        return pa.array(self.tokens, pa.large_binary())
+
+    def words_of(self, ids: Ragged, with_signs: bool = False) -> HashedWords:
+        """`with_signs` makes a word of each sign in a formula or in code."""
+        spelt = Ragged.from_bytes(self._tokens.take(ids.values))
+        text = Ragged(fixed(spelt.values), spelt.offsets[ids.offsets])
+        most = len(text.values)  # Each byte can be a word. What stays untouched of these arrays takes no memory.
+        hashes, starts, offsets = np.empty(most, np.uint64), np.empty(most, np.int64), np.zeros(len(ids) + 1, np.int64)
+        table = np.frombuffer(self.characters, np.uint64).reshape(-1, 3)
+        hash_words(text.values, text.offsets, table, with_signs, hashes, starts, offsets)
+        return HashedWords(Ragged(hashes[: offsets[-1]], offsets), starts[: offsets[-1]], text, spelt.offsets)
+
+
+def engine_of(sources: Sequence[SourceDataset], flag: str) -> Engine:
+    folder, manifest, _ = sources[0]
+    if manifest.width > 1:
+        raise UsageError(
+            f"{flag} cannot read the rows of characters in {folder.root}. Use another tokenizer than ELMo."
+        )
+    return own_encoder(folder, manifest).engine
+
+
+def fixed(values: np.ndarray) -> np.ndarray:
+    """Read-only and contiguous, as Arrow's arrays are. numba would compile a kernel again for any other kind."""
+    view = np.ascontiguousarray(values).view()
+    view.flags.writeable = False
+    return view
+
+
+def runs_in(words: Ragged, size: int) -> Ragged:
+    """A hash for each run of `size` words. A row with fewer words has none."""
+    offsets = offsets_of(np.maximum(words.lengths - size + 1, 0))
+    hashes = np.empty(offsets[-1], np.uint64)
+    hash_runs(fixed(words.values), words.offsets, size, hashes)
+    return Ragged(hashes, offsets)
+
+
+def hashes_of_rows(*columns: Ragged) -> np.ndarray:
+    """One hash for all that a row has in these columns of numbers."""
+    hashes = np.zeros(len(columns[0]), np.uint64)
+    for each in columns:
+        hash_rows(fixed(each.values.astype(np.uint64, copy=False)), each.offsets, hashes)
+    return hashes
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """Sorted. `np.unique` takes several times as long."""
+    values = np.sort(values)
+    return values[np.append(True, values[1:] != values[:-1])[: len(values)]]

@@ -1,0 +1,106 @@
+"""Writes a run of consecutive shards of one split."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from tokcore.core.columns import IDS, LENGTH, MASK
+from tokcore.core.errors import DatasetError
+from tokcore.core.ragged import Ragged, leading_ones
+from tokcore.export.documents import NUMBER, cut, ids_of, tokens_in, with_column
+from tokcore.export.exchange import KEY
+from tokcore.export.layout import ShardLayout
+from tokcore.export.packing import concatenated, rows_of
+from tokcore.export.plan import ExportPlan
+from tokcore.export.selection import selected_documents
+from tokcore.export.shuffle import edges_of_equals, sorted_bucket
+from tokcore.export.stage import Tick
+from tokcore.shards.folder import Shard
+from tokcore.shards.writer import ShardWriter
+
+
+def write_shards(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    layout, options = plan.load(ShardLayout, "layout", split), plan.options
+    shards: list[Shard] = []
+    writer: ShardWriter | None = None
+    current = -1
+    try:
+        for shard, records in _by_shard(plan, split, layout, layout.shards_of(number)):
+            if writer and shard != current:
+                shards.append(writer.finish(split, f"part-{current:06d}"))
+                writer = None
+            writer = writer or options.target.writer(plan.folder, plan.dtype)
+            writer.write(records)
+            current = shard
+            tick(tokens_in(records))
+        if writer:
+            shards.append(writer.finish(split, f"part-{current:06d}"))
+    finally:
+        if writer:
+            writer.abandon()
+    plan.save(shards, "shards", split, number)
+
+
+def _by_shard(plan: ExportPlan, split: str, layout: ShardLayout, mine: range) -> Iterator[tuple[int, pa.RecordBatch]]:
+    edges = np.array(layout.shards[mine.start : mine.stop + 1])
+    offset, batches = _records(plan, split, layout, edges)
+    for records in batches:
+        size = plan.options.pack  # The layout counts a packed row as full, padded or not.
+        offsets = offset + (size * np.arange(len(records) + 1) if size else Ragged.from_arrow(records[IDS]).offsets)
+        places = np.searchsorted(edges, offsets[:-1], side="right") - 1
+        for start, stop in pairwise(edges_of_equals(places).tolist()):
+            if 0 <= places[start] < len(mine):
+                yield mine[places[start]], records.slice(start, stop - start)
+        offset = int(offsets[-1])
+        if offset >= edges[-1]:
+            return
+
+
+def _records(
+    plan: ExportPlan, split: str, layout: ShardLayout, edges: np.ndarray
+) -> tuple[int, Iterator[pa.RecordBatch]]:
+    """Finished records, from the first edge or before it to the split's end, and the position of the first."""
+    options, shape, start = plan.options, plan.shape, int(edges[0])
+    first = max(0, bisect_left(layout.segments, start) - 1)
+    offset = layout.segments[first]
+    batches = (batch for number in range(first, plan.pieces[split]) for batch in _segment(plan, split, number))
+    if not (size := options.pack):
+        return offset, _unpacked(plan, batches, offset, edges if layout.cuts_documents else None)
+    if options.best_fit:
+        return offset, (rows_of(items, edges_of_equals(items[KEY].to_numpy()), size, shape) for items in batches)
+    return start, concatenated(batches, offset, start, size, shape)
+
+
+def _segment(plan: ExportPlan, split: str, number: int) -> Iterator[pa.RecordBatch]:
+    if plan.options.reorders:
+        return sorted_bucket(plan, split, number)
+    return selected_documents(plan, split, number, [IDS, *plan.shape.columns])
+
+
+def _unpacked(
+    plan: ExportPlan, batches: Iterator[pa.RecordBatch], offset: int, cuts: np.ndarray | None
+) -> Iterator[pa.RecordBatch]:
+    shape = plan.shape
+    for documents in batches:
+        if plan.options.target.eos_first:
+            documents = _eos_first(documents, plan)
+        if cuts is not None:
+            documents = cut(documents, cuts - offset, shape)
+        ids = ids_of(documents, shape)
+        records = documents.select([name for name in documents.schema.names if name not in (KEY, NUMBER)])
+        records = with_column(records, IDS, ids.to_arrow())
+        if shape.padded_to:
+            records = records.append_column(MASK, leading_ones(records[LENGTH].to_numpy(), ids.lengths).to_arrow())
+        yield records
+        offset += int(ids.offsets[-1])
+
+
+def _eos_first(documents: pa.RecordBatch, plan: ExportPlan) -> pa.RecordBatch:
+    ids = ids_of(documents, plan.shape)
+    if (ids.values[ids.offsets[1:] - 1] != plan.shape.eos_id).any():
+        raise DatasetError("Some documents lack the end marker that the others have. Tokenize them again with --eos.")
+    # Since all end alike, turning the whole batch by one gives each document the last token of its neighbour.
+    return with_column(documents, IDS, Ragged(np.roll(ids.values, 1), ids.offsets).to_bytes())

@@ -1,1 +1,0 @@
-"""Records for fine-tuning: conversations, prompts with completions, and texts with targets."""

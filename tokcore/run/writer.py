@@ -1,0 +1,293 @@
+"""Writes one unit's blocks as shards, and gives the receipt."""
+
+import contextlib
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore import storage
+from tokcore.core.blocks import Block, Origins, Trail
+from tokcore.core.columns import DRAW, IDS, LABEL, LENGTH, SOURCE
+from tokcore.core.counts import MAX_CLASSES, NO_NOTES, Counts, EngineUse, Notes, summed
+from tokcore.core.errors import TokcoreError, UsageError
+from tokcore.core.units import InputFile, Unit
+from tokcore.dataset.drop_lists import DropListWriter, drops
+from tokcore.run.options import RejectLimit, WriteOptions
+from tokcore.run.receipts import Receipt, save_receipt, stopped_by
+from tokcore.run.splits import TRAIN, divide, spread_of, with_draws
+from tokcore.shards import shard_format
+from tokcore.shards.folder import PRIVATE, Folder, own_path
+from tokcore.shards.for_trainers import trained_tokens
+from tokcore.shards.format import ShardSeries, shard_stem
+
+# Counts records and tokens by file, and files by the --input that found them.
+
+
+class FileTally:
+    def __init__(self) -> None:
+        self.by_name: dict[str, tuple[int, int]] = {}  # Records and tokens.
+
+    def add(self, records: pa.RecordBatch) -> None:
+        sources = pc.dictionary_encode(records[SOURCE], null_encoding="encode")
+        files = sources.indices.to_numpy()
+        counts, tokens = np.bincount(files), np.bincount(files, records[LENGTH].to_numpy())
+        self.merge(zip(sources.dictionary.to_pylist(), zip(counts, tokens, strict=True), strict=False))
+
+    def merge(self, figures: Iterable[tuple[str, tuple[int, int]]]) -> None:
+        for name, (records, tokens) in figures:
+            had = self.of(name)
+            self.by_name[name] = had[0] + int(records), had[1] + int(tokens)
+
+    def of(self, name: str) -> tuple[int, int]:
+        return self.by_name.get(name, (0, 0))
+
+
+def files_by_path(given: Sequence[str], files: Sequence[InputFile]) -> list[tuple[str, int]]:
+    """Each path with how many of `files`, which are in the paths' order, it was the first to find."""
+    found, done = [], 0
+    for path in dict.fromkeys(map(storage.absolute, given)):
+        start, finds = done, _matcher(path)
+        while done < len(files) and finds(files[done].path):
+            done += 1
+        found.append((path, done - start))
+    return found if done == len(files) else []
+
+
+def _matcher(path: str) -> Callable[[str], object]:
+    if not re.search(r"[*?[]", path) or os.path.lexists(path):
+        return lambda file: f"{file}/".startswith(f"{path.rstrip('/')}/")
+    from fsspec.utils import glob_translate
+
+    return re.compile("|".join(map(glob_translate, (path, f"{path}/**")))).match
+
+
+# Turns the trails of a unit's blocks into the rows of its list of drops.
+
+
+def dropped_rows(trail: Trail) -> tuple[np.ndarray, pa.Array, np.ndarray]:
+    """In the order of the input: each one's row as it was read, its reason, and whether that row is certain."""
+    rows = np.concatenate([each.rows for each in trail.dropped])
+    order = np.argsort(rows, kind="stable")
+    verdicts = np.repeat(np.arange(len(trail.dropped)), [len(each.rows) for each in trail.dropped])[order]
+    reasons = pa.array([each.reason for each in trail.dropped], pa.string()).take(verdicts)
+    return rows[order], reasons, np.array([each.exact for each in trail.dropped])[verdicts]
+
+
+class DropLister:
+    """It sees all of a unit's blocks in order. A record's place is how many the unit read from its file before it."""
+
+    def __init__(self) -> None:
+        # The file that was being read, and how many records it had given, before this block and after it.
+        self._before = self._after = ("", 0)
+        self._lost_count = False
+
+    def rows_for(self, block: Block) -> pa.RecordBatch | None:
+        origins = block.trail.origins
+        if origins is None:
+            self._lost_count = True
+            return None
+        if block.part[0] == 1 and (read := len(origins.lines)):
+            self._before = self._after
+            self._after = origins.sources[-1].as_py(), int(self._places(origins, np.array([read - 1]))[0]) + 1
+        if not block.trail.dropped:
+            return None
+        rows, reasons, certain = dropped_rows(block.trail)
+        unsure = ~certain | self._lost_count
+        return drops(
+            len(rows),
+            source=origins.sources.take(rows).dictionary_decode(),
+            line=origins.lines.take(rows),
+            reason=reasons,
+            place=pa.array(self._places(origins, rows), mask=unsure),
+            text_bytes=pa.array(origins.sizes.to_numpy()[rows], pa.int32(), mask=unsure),
+        )
+
+    def _places(self, origins: Origins, rows: np.ndarray) -> np.ndarray:
+        files = origins.sources.indices.to_numpy()  # They only ever go up.
+        name, count = self._before
+        carried = count if origins.sources[0].as_py() == name else 0
+        return rows - np.searchsorted(files, files[rows]) + np.where(files[rows] == files[0], carried, 0)
+
+
+class UnitWriter:
+    """One attempt at one unit. Attempts share no file, and equal attempts stage equal bytes under equal names."""
+
+    def __init__(self, folder: Folder, options: WriteOptions, unit: Unit | None, definition: str) -> None:
+        self._folder, self._options, self._unit = folder, options, unit
+        self.key = unit.key(definition) if unit else uuid.uuid4().hex
+        source = unit.files[0].name if unit else f"strings-{self.key[:12]}"
+        self._stem = shard_stem(source, unit.start if unit else 0)
+        self._series = {
+            split: ShardSeries(folder, shard_format(options.format), options.dtype, split, self._stem, source)
+            for split in (TRAIN, *options.shares)
+        }
+        self._rejects: storage.Draft | None = None
+        self._lister, self._drops = DropLister(), DropListWriter(folder)
+        self._by_file = FileTally() if unit and len(unit.files) > 1 else None
+        self._expected = (0, 1)
+        self._lines = 0
+        self._engines: list[EngineUse] = []
+        self._notes: list[Notes] = []
+        self.counts = Counts()
+
+    def add(self, block: Block) -> bool:
+        """Whether that was the unit's last block."""
+        if IDS not in block.records.schema.names:
+            raise UsageError("WriteShards got records with no ids. Put Tokenize before it.")
+        part, parts = block.part
+        if self._unit and (block.number, part) != self._expected:
+            raise self.gap_error()
+        self._expected = (block.number + 1, 1) if part == parts else (block.number, part + 1)
+        for split, records in divide(block.records, self._options.shares):
+            self._series[split].write(records)
+        if block.rejects:
+            self._rejects = self._rejects or self._folder.draft()
+            ordered = sorted(block.rejects, key=lambda each: (each.file, each.line))
+            self._rejects.write(msgspec.json.Encoder().encode_lines(ordered))
+        if self._unit and (dropped := self._lister.rows_for(block)):
+            self._drops.write(dropped)
+        if self._by_file and SOURCE in block.records.schema.names:
+            self._by_file.add(block.records)
+        self.counts += counts_once_written(block)
+        self._lines += block.lines
+        if block.notes != NO_NOTES and block.notes not in self._notes[-1:]:
+            self._notes.append(block.notes)
+        self._engines = summed([*self._engines, *block.engines])
+        return self._unit is not None and block.last and part == parts
+
+    def gap_error(self) -> TokcoreError:
+        return TokcoreError(
+            f"Block {self._expected[0]} of {self._unit.files[0].path if self._unit else 'a unit'} did not reach its "
+            "writer in order. Keep every block, and put no shuffle between ReadBlocks and WriteShards."
+        )
+
+    def finish(self) -> Receipt:
+        shards = [shard for series in self._series.values() for shard in series.finish()]
+        rejects = None
+        if self._rejects:
+            path = own_path(f"{PRIVATE}/unit-rejects/{self._stem}", self._rejects.sha256) + ".jsonl"
+            rejects = self._folder.stage(self._rejects, path)
+        by_file = [self._by_file.of(file.name) for file in self._unit.files] if self._unit and self._by_file else []
+        drops = self._drops.finish(self._stem)
+        notes = Notes.joined(self._notes)
+        receipt = Receipt(self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file, notes)
+        save_receipt(self._folder, receipt)
+        return msgspec.structs.replace(receipt, engines=self._engines)
+
+    def close(self) -> None:
+        """Deletes whatever was not finished."""
+        for series in self._series.values():
+            series.abandon()
+        if self._rejects:
+            self._rejects.discard()
+        self._drops.close()
+
+
+def counts_once_written(block: Block) -> Counts:
+    records = block.records
+    tokens = pc.sum(records[LENGTH], min_count=0).as_py()
+    padding = pc.sum(pc.list_value_length(records[IDS]), min_count=0).as_py() - tokens
+    return block.counts + Counts(
+        written=len(records),
+        tokens=tokens,
+        padding=padding,
+        classes=classes_of(records),
+        trained=trained_tokens(records),
+    )
+
+
+def classes_of(records: pa.RecordBatch) -> dict[str, int] | None:
+    if LABEL not in records.schema.names or pa.types.is_nested(records[LABEL].type):
+        return {}
+    counted = pc.value_counts(records[LABEL])
+    if len(counted) > MAX_CLASSES:
+        return None
+    return {str(each["values"]): each["counts"] for each in counted.to_pylist()}
+
+
+# Deals one worker's blocks to the writers of their units, and stops the run once it has too many rejects.
+
+
+class Destination(NamedTuple):
+    folder: Folder
+    options: WriteOptions
+    definition: str
+    limit: RejectLimit
+    rejected_already: int = 0  # In the units that are reused.
+    hides_rejects: bool = True  # Whether they are logged without their text, which a step might have masked.
+
+
+class UnitWriters:
+    """For one thread. A unit's files are synced or uploaded on a second one, while the first goes on to the next."""
+
+    def __init__(self, destination: Destination, add_rejects: Callable[[int], int] | None = None) -> None:
+        """`add_rejects` adds to a count that all workers share, and gives the sum. Without it, only these count."""
+        self._destination, self._add_rejects = destination, add_rejects
+        self._rejected = 0
+        self._open: dict[Unit | None, UnitWriter] = {}
+        self._background = ThreadPoolExecutor(1)
+        self._finishing: Future[Receipt] | None = None
+
+    def add(self, block: Block) -> Iterator[Receipt]:
+        """Yields the receipts that have become ready."""
+        if block.unit not in self._open:
+            folder, options, definition, *_ = self._destination
+            self._open[block.unit] = UnitWriter(folder, options, block.unit, definition)
+        if self._destination.options.split and IDS in block.records.schema.names:
+            block = self._with_spread(block)
+        if block.rejects:
+            block = replace(block, rejects=[each.logged(self._destination.hides_rejects) for each in block.rejects])
+        was_last = self._open[block.unit].add(block)
+        self._count_rejects(block)
+        if was_last:
+            yield from self._finish(block.unit)
+
+    def finish(self) -> Iterator[Receipt]:
+        """Only a user's own strings may be open still, since they have no last block."""
+        for unit, writer in list(self._open.items()):
+            if unit:
+                raise writer.gap_error()
+            yield from self._finish(unit)
+        yield from self._collect()
+
+    def close(self) -> None:
+        """Waits for the unit that is being finished, and deletes the drafts of any other."""
+        self._background.shutdown()
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def _with_spread(self, block: Block) -> Block:
+        if DRAW not in block.records.schema.names:  # A user's own pipeline is split by the text that arrives here.
+            block = with_draws(block, self._destination.options)
+        return replace(block, counts=block.counts + Counts(spread=spread_of(block.records)))
+
+    def _count_rejects(self, block: Block) -> None:
+        if first := block.first_reject:
+            self._rejected += len(block.rejects)
+            in_this_run = self._add_rejects(len(block.rejects)) if self._add_rejects else self._rejected
+            rejected, limit = self._destination.rejected_already + in_this_run, self._destination.limit
+            if limit.certainly_exceeded(rejected):
+                raise stopped_by(first, block.unit, rejected, limit)
+
+    def _finish(self, unit: Unit | None) -> Iterator[Receipt]:
+        yield from self._collect()
+        self._finishing = self._background.submit(_finished, self._open.pop(unit))
+
+    def _collect(self) -> Iterator[Receipt]:
+        finishing, self._finishing = self._finishing, None
+        if finishing:
+            yield finishing.result()
+
+
+def _finished(writer: UnitWriter) -> Receipt:
+    with contextlib.closing(writer):
+        return writer.finish()

@@ -1,0 +1,159 @@
+"""Tells what a file is from its name and its first bytes."""
+
+import re
+from collections.abc import Generator, Iterator
+from functools import cache, lru_cache
+from pkgutil import resolve_name
+
+from tokcore.core.errors import InputError, StorageError
+from tokcore.core.units import InputFile
+from tokcore.sources.batch import Batch, Unreadable
+from tokcore.sources.fields import Fields
+from tokcore.sources.format import InputFormat, OpenFile
+from tokcore.sources.formats import FORMATS, text
+from tokcore.sources.options import ReadOptions
+from tokcore.sources.streams import HEAD_BYTES, StoredInput, compression_of, require_unchanged, suffix_of
+
+_USUAL_TEXT_FIELD = ReadOptions().text_field
+_COMPRESSED = ("gz", "bz2", "xz", "zst", "zstd")
+_UNPACK, _CONVERT = "Unpack it first.", "Save its text as JSON Lines, CSV or Parquet, or leave it out of --input."
+_FOREIGN = [
+    (rb"version https://git-lfs", "a Git LFS pointer, not the data", "Fetch the data with `git lfs pull`."),
+    (rb"PK\x03\x04.*(\[Content_Types\]\.xml|opendocument|xl/work)", "an Excel or other office file (a zip)", _CONVERT),
+    (rb"PK(\x03\x04|\x05\x06|\x07\x08)", "a zip archive", _UNPACK),
+    (rb".{257}ustar(\0| {2}\0)", "a tar archive", _UNPACK),
+    (rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07", "a 7z or RAR archive", _UNPACK),
+    (rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY|\x1f\x9d", "compressed with LZ4, Snappy or compress", _UNPACK),
+    (rb"%PDF-\d", "a PDF", _CONVERT),
+    (rb"\xd0\xcf\x11\xe0", "an Excel or other office file", _CONVERT),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{0,8}[\0\x80-\xff]", "an image", _CONVERT),
+    (rb"FEA1\0", "a Feather 1 file", "Save it again as Feather 2 or Parquet."),
+    (rb"SQLite format 3\0", "an SQLite database", _CONVERT),
+    (rb"\x93NUMPY|\x80[\x02-\x05][\x95}\]c(]", "a binary NumPy or pickle file", _CONVERT),
+    (rb"\x7fELF|Obj\x01|MMIDIDX\0", "a binary file", _CONVERT),
+]
+_ANY_FOREIGN = re.compile(b"|".join(magic for magic, _, _ in _FOREIGN), re.DOTALL)
+_NOT_CONTROLS = bytes([*range(9, 14), 27, *range(32, 256)])
+
+
+def _refuse_foreign(head: bytes) -> None:
+    if _ANY_FOREIGN.match(head):
+        what, cure = next((what, cure) for magic, what, cure in _FOREIGN if re.match(magic, head, re.DOTALL))
+        raise Unreadable(f"is {what}. {cure}")
+
+
+def input_formats() -> dict[str, InputFormat]:
+    return {name: _load(home) for name, home in FORMATS.items()}
+
+
+@cache
+def _load(home: str) -> InputFormat:
+    return resolve_name(home)
+
+
+def format_of(file: OpenFile) -> InputFormat | None:
+    """None for a file with nothing in it."""
+    proven, options = format_with_signature(file.head), file.options
+    if file.compression and (compression_of(file.head) or (proven and proven.needs_seeking)):
+        raise Unreadable(f"is a compressed or Parquet file inside a {file.compression} file. Decompress it first.")
+    if proven and not (proven.is_also_text and options.input_format):
+        return proven
+    _refuse_foreign(file.head)
+    if not file.text_head:
+        return None
+    if options.input_format:
+        return input_formats()[options.input_format]
+    _refuse_binary(file.text_head[:8192])
+    named = format_with_suffix(file.suffix)
+    # People save tables and JSON as .txt too, so that name gives way when the options ask for fields.
+    wants_fields = len(file.fields.all) > 1 or options.columns or file.fields.all[0].name != _USUAL_TEXT_FIELD
+    wants_fields = wants_fields or bool(options.text_template)
+    if wants_fields if named is text.FORMAT else named is None and options.records == "line" and not options.separator:
+        named = next((each for each in input_formats().values() if each.resembles(file)), None)
+    return named or text.FORMAT
+
+
+def format_with_signature(head: bytes) -> InputFormat | None:
+    return next((each for each in input_formats().values() if each.has_signature(head)), None)
+
+
+def format_with_suffix(suffix: str) -> InputFormat | None:
+    return next((each for each in input_formats().values() if suffix in each.suffixes), None)
+
+
+def may_be_corrected(name: str, options: ReadOptions) -> bool:
+    """By the name and the options alone, to save opening the file."""
+    named = input_formats().get(options.input_format or "") or format_with_suffix(suffix_of(name))
+    return named is None or named.may_need_correction(options)
+
+
+def may_split(name: str) -> bool:
+    """By the name alone, so that planning opens no file. It only saves empty units: readers cope with any cut."""
+    uncut = [*_COMPRESSED, *(suffix for each in input_formats().values() for suffix in each.uncut_suffixes)]
+    return not name.lower().endswith(tuple(f".{suffix}" for suffix in uncut))
+
+
+def _refuse_binary(head: bytes) -> None:
+    controls = len(head.translate(None, _NOT_CONTROLS))
+    if controls < 3 or 20 * controls < len(head):
+        return
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if 8 * min(even, odd) < max(even, odd) > len(head) // 16:
+        raise Unreadable("looks like UTF-16 with no byte-order mark. Give --encoding utf-16.")
+    raise Unreadable("is a binary file, not text. Leave it out of --input, or force it with --input-format.")
+
+
+# Opens one file, works out what it is, and hands it to its format's reader.
+
+
+def read_file(
+    file: InputFile, span: range, options: ReadOptions, fields: Fields, size: int, stored: StoredInput | None = None
+) -> Generator[tuple[Batch, int], None, None]:
+    """The records that begin in `span`, in batches of about `size` bytes, each with the position reached."""
+    stored = stored or StoredInput(file, span)
+    try:
+        with stored.open() as source:
+            for batch in _batches(OpenFile(source, file.name, span, options, fields, size)):
+                yield batch, source.tell()
+    except FileNotFoundError:
+        raise InputError(f"{file.path} was removed while it was read. Run again.") from None
+    except Unreadable as error:
+        require_unchanged(file, stored.versions)
+        raise InputError(f"{file.path} {error}") from error
+    except StorageError:
+        require_unchanged(file, stored.versions)
+        raise
+    if not stored.was_read_as_planned:
+        require_unchanged(file, stored.versions)
+
+
+@lru_cache(maxsize=1 << 14)
+def correction_of(file: InputFile, options: ReadOptions) -> str | None:
+    """What the first release got wrong about this file, if anything. `options` are such as it had."""
+    try:
+        with StoredInput(file, range(file.size)).open() as source:
+            opened = OpenFile(source, file.name, range(file.size), options, Fields(options, {}), HEAD_BYTES)
+            format = format_of(opened)
+            fault = format.correction(opened) if format else None
+    except Unreadable:
+        return None  # It was read once, so it has changed since, and will be read anew.
+    return fault and f"{file.path} {fault}"
+
+
+def field_names(file: InputFile, options: ReadOptions) -> list[str]:
+    try:
+        with StoredInput(file, range(file.size)).open() as source:
+            opened = OpenFile(source, file.name, range(file.size), options, Fields(options, {}), HEAD_BYTES)
+            format = format_of(opened)
+            return format.field_names(opened) if format else []
+    except Unreadable as error:
+        raise InputError(f"{file.path} {error}") from error
+
+
+def _batches(file: OpenFile) -> Iterator[Batch]:
+    is_first_unit = not file.span.start
+    if file.compression and not is_first_unit:
+        return
+    format = format_of(file)
+    if format and (is_first_unit or format.splits(file)):
+        yield from format.read(file)

@@ -1,0 +1,338 @@
+"""From the files, folders and globs that a user gives to an ordered list of input files."""
+
+import glob
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from posixpath import basename, dirname
+from typing import NamedTuple
+
+import msgspec
+
+from tokcore import storage
+from tokcore.core.errors import InputError, cause_of, plural
+from tokcore.core.units import InputFile
+from tokcore.shards.folder import PRIVATE
+from tokcore.sources.detection import format_with_suffix
+from tokcore.sources.streams import suffix_of
+from tokcore.storage import hub, web
+
+# The splits of a dataset from the Hugging Face Hub, which only the names of its files tell apart.
+
+_TRAIN, _HELD_OUT = "train|training", "test|testing|eval|evaluation|validation|valid|val|dev"
+# On the Hub, a word anywhere in a path names a split. Elsewhere only the names that the Hub gives to shards count.
+_ON_THE_HUB, _ELSEWHERE = r"(?<![a-z])({})(?![a-z])", r"(^|/)({})-\d{{5}}-of-\d{{5}}[^/]*$"
+
+
+def refuse_mixed_splits(pattern: str, names: Sequence[str]) -> None:
+    """`names` are the paths that one folder or glob gave, from the folder that they share."""
+    form = _ON_THE_HUB if hub.split_url(pattern) else _ELSEWHERE
+    is_train, is_held_out = (re.compile(form.format(words)).search for words in (_TRAIN, _HELD_OUT))
+    held_out = next((name for name in names if is_held_out(name) and not is_train(name)), None)
+    if held_out and (train := next(filter(is_train, names), None)):
+        raise InputError(
+            f"{pattern} would mix a dataset's splits, such as {train} and {held_out}. Narrow --input to one split; "
+            "or, to read several, give --input a glob for each."
+        )
+
+
+def refuse_partial_splits(pattern: str, names: Sequence[str]) -> None:
+    """The Hub's Parquet copy of a large dataset has only the beginning of each split."""
+    parts = hub.split_url(pattern)
+    is_copy = parts and parts[0].revision == "refs/convert/parquet" and "partial" not in parts[1]
+    if is_copy and (name := next((each for each in names if re.search("(^|/)partial[-/]", each)), None)):
+        raise InputError(
+            f"{pattern} has only the beginning of the dataset: {name} is in a folder that the Hub calls partial. "
+            "Read the dataset's own files; or, if the beginning will do, name that folder in --input."
+        )
+
+
+# Spots the files that lie among data but are none: a README, a licence, a script, a checksum.
+
+_NON_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(txt|md|rst|cff|html))?"
+    r"|(LICENSE|README)[-_.](?-i:[A-Z0-9.-]+)(\.(txt|md))?"
+    r"|(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant|state|features)\.json",
+    re.IGNORECASE,
+)
+_SIDE_SUFFIXES = {
+    *("md", "rst", "html", "xml", "yaml", "yml", "toml", "ini", "cfg", "log", "py", "ipynb", "sh"),
+    *("md5", "sha1", "sha256", "lock", "bak", "orig", "tmp", "part", "crdownload", "incomplete"),
+}
+
+
+def refuse_non_data(pattern: str, paths: Sequence[str], named: Collection[str]) -> None:
+    """`paths` are what one folder or glob gave. A file that the user `named` is data, whatever it is called.
+
+    Scripts and Markdown are data too, README.md included, where no file is named as a data format.
+    """
+    suffixes = {path: suffix_of(path) for path in paths}
+    non_data = {path for path in paths if _NON_DATA.fullmatch(path.rpartition("/")[2])}
+    others = [path for path in paths if path not in non_data]
+    data = next((path for path in others if format_with_suffix(suffixes[path])), None)
+    if data:
+        non_data.update(path for path in others if suffixes[path] in _SIDE_SUFFIXES)
+    elif any(suffixes[path] in _SIDE_SUFFIXES for path in others):
+        return
+    if odd := sorted(path for path in non_data if path not in named):
+        more = (
+            f" (nor do {plural(len(odd) - 1, 'more file')})" if odd[2:] else f" (nor does {odd[1]})" if odd[1:] else ""
+        )
+        model = data or next(iter(others), None)
+        example = f", such as '{_glob_for(pattern, model, odd)}'" if model else ""
+        raise InputError(
+            f"{odd[0]} does not look like data{more}. Narrow --input to the data files{example}; "
+            "or, to tokenize it too, add its own path to --input."
+        )
+
+
+def _glob_for(pattern: str, model: str, odd: Sequence[str]) -> str:
+    """A glob that takes files like `model`."""
+    root = pattern if model.startswith(pattern + "/") else re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+    name = model.rpartition("/")[2]
+    ending = re.search(r"\.[a-z0-9]+(\.(gz|bz2|xz|zstd?))?$", name, re.IGNORECASE)
+    if ending and format_with_suffix(suffix_of(name)) and not any(path.endswith(ending[0]) for path in odd):
+        return f"{root}/**/*{ending[0]}"
+    return f"{root}/**/{re.split(r'(?<=.)[-_.0-9]', name)[0]}*"
+
+
+# The folders that Hugging Face's `datasets` writes with `save_to_disk`. Their state.json says which files are data.
+
+_STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
+
+
+class _DataFile(msgspec.Struct):
+    filename: str
+
+
+class _State(msgspec.Struct):
+    files: list[_DataFile] = msgspec.field(name="_data_files")
+
+
+def not_of_the_dataset(paths: Sequence[str], named: Collection[str]) -> set[str]:
+    """Those of one folder's or glob's `paths` that lie in a saved dataset, but are none of its data."""
+    folders: dict[str, set[str]] = defaultdict(set)
+    for path in paths:
+        if path.endswith(".arrow") or basename(path) in (_STATE, _INFO):
+            folders[dirname(path)].add(basename(path))
+    left_out: set[str] = set()
+    splits: dict[str, list[str]] = defaultdict(list)
+    for folder, names in sorted(folders.items()):
+        if (listed := _listed_in(folder, names)) is None:
+            continue
+        if _STATE in names and f"{folder}/{_STATE}" not in named:
+            _require_all(folder, listed)
+        # A file that is named by itself is data. Named beside the dataset's own, it came from a shell's `*`.
+        beside_data = any(f"{folder}/{name}" in named for name in listed)
+        left_out |= {path for name in names - listed if (path := f"{folder}/{name}") not in named or beside_data}
+        splits[dirname(folder)].append(folder)
+    for parent, inside in splits.items():
+        if storage.stat(f"{parent}/{_SPLITS}"):
+            if len(inside) > 1:
+                raise InputError(
+                    f"{parent} is a DatasetDict, and reading it whole would mix its splits "
+                    f"({', '.join(map(basename, inside))}). Give --input the folder of each split that you want, "
+                    f"such as {next((each for each in inside if basename(each) == 'train'), inside[0])}."
+                )
+            left_out.add(f"{parent}/{_SPLITS}")
+    return left_out
+
+
+def _listed_in(folder: str, names: Collection[str]) -> set[str] | None:
+    """None unless the folder is a saved dataset."""
+    path = f"{folder}/{_STATE}"
+    if not storage.stat(path):
+        return None
+    try:
+        return {each.filename for each in msgspec.json.decode(storage.read_bytes(path), type=_State).files}
+    except ValueError as error:
+        if any(name.endswith(".arrow") for name in names) and storage.stat(f"{folder}/{_INFO}"):
+            raise InputError(f"{path} is damaged ({cause_of(error)}). Save or fetch the dataset again.") from None
+        return None
+
+
+def _require_all(folder: str, listed: Collection[str]) -> None:
+    names = sorted(listed)
+    for name, found in zip(
+        names, storage.for_each(folder, storage.stat, (f"{folder}/{n}" for n in names)), strict=True
+    ):
+        if not found or not found.size:
+            raise InputError(
+                f"{folder}/{name} is {'empty' if found else 'missing'}, though {_STATE} lists it. "
+                "Save or fetch the dataset again."
+            )
+
+
+_MARKERS = re.compile(
+    r"\..*|.*\.crc|.*_\$folder\$|Thumbs\.db|desktop\.ini|__MACOSX|_SUCCESS|_temporary|_(common_)?metadata"
+    r"|_(started|committed)_.*",
+    re.DOTALL,
+)
+
+
+class FoundInputs(NamedTuple):
+    files: list[InputFile]
+    skipped: list[str]  # Hidden and marker files, and those in a saved dataset that are not its data.
+
+
+class _Found(NamedTuple):
+    path: str
+    root: str  # The folder that its name is relative to.
+    stat: storage.Stat
+
+
+def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
+    """In the order of `inputs`, and sorted within each. A file is listed once, and `output` is never entered."""
+    listing = FoundInputs([], [])
+    seen: set[str] = set()
+    names: set[str] = set()
+    patterns = {storage.absolute(given): given for given in inputs}
+    commits = _commits_for(patterns)
+    named = {hub.at_commit(pattern, commits.get(pattern)) for pattern in patterns}
+    for pattern, given in patterns.items():
+        search = _WebSearch if web.is_web(pattern) else _RemoteSearch if storage.is_remote(pattern) else _LocalSearch
+        commit = commits.get(pattern)
+        matches = search(output, listing.skipped).matches(hub.at_commit(pattern, commit))
+        found = sorted(matches, key=lambda each: each.path)
+        if not found:
+            raise InputError(f"No input files at {given}. Check the path; hidden files and --output do not count.")
+        if unknown := next((each.path for each in found if not each.stat.version), None):
+            raise InputError(
+                f"The store of {unknown} does not say when a file changes, so a rerun could miss that. "
+                "Copy the input to a disk, S3 or GCS."
+            )
+        left_out = set() if web.is_web(pattern) else not_of_the_dataset([each.path for each in found], named)
+        listing.skipped.extend(each.path for each in found if each.path in left_out)
+        found = [_as_given(each, pattern, commit) for each in found if each.path not in left_out]
+        refuse_non_data(pattern, [each.path for each in found], patterns)
+        below_root = [each.path[len(each.root) + 1 :] for each in found]
+        refuse_partial_splits(pattern, below_root)
+        if output:  # A vocabulary or a list of benchmarks may well cover all the splits.
+            refuse_mixed_splits(pattern, below_root)
+        for each in found:
+            target = storage.link_target(each.path)
+            if (identity := target or each.path) not in seen:
+                seen.add(identity)
+                more = target, commit, each.stat.etag, each.stat.encoding
+                listing.files.append(InputFile(_unique_name(each, names), each.path, *each.stat, *more))
+    return listing
+
+
+def _commits_for(patterns: Iterable[str]) -> dict[str, str]:
+    """For those on the Hub. Patterns in one branch share a commit."""
+    latest: dict[hub.Repository, str] = {}
+    commits = {}
+    for pattern in patterns:
+        if parts := hub.split_url(pattern):
+            repository = parts[0]._replace(revision=parts[0].revision or "main")
+            commits[pattern] = latest[repository] = latest.get(repository) or hub.latest_commit(parts[0], pattern)
+    return commits
+
+
+def _as_given(found: _Found, pattern: str, commit: str | None) -> _Found:
+    """Without the commit in its path, which would make every file a new one after any push."""
+    if not (commit and (parts := hub.split_url(pattern))):
+        return found
+    given, cut = pattern.removesuffix(parts[1]), len(parts[0].url_at(commit))
+    return _Found(given + found.path[cut:], given + found.root[cut:], found.stat)
+
+
+def _unique_name(found: _Found, taken: set[str]) -> str:
+    """The path below its root. If that is taken, folders above the root are put before it until it is free."""
+    path, _, query = found.path.partition("?") if web.is_web(found.path) else (found.path, "", "")
+    parts = path.replace(os.sep, "/").split("/")
+    depth = path[len(found.root) :].replace(os.sep, "/").strip("/").count("/") + 1
+    if query:
+        parts.insert(-1, query)  # The name must end in the file's suffix, which tells its format.
+    while (name := "/".join(parts[-depth:])) in taken and depth < len(parts):
+        depth += 1
+    taken.add(name)
+    return name
+
+
+class _Search:
+    def __init__(self, output: str | None, skipped: list[str]) -> None:
+        self.output, self.skipped = output, skipped
+
+    def is_skipped(self, path: str, names: Iterable[str]) -> bool:
+        if any(_MARKERS.fullmatch(name) for name in names):
+            self.skipped.append(path)
+            return True
+        return False
+
+
+class _LocalSearch(_Search):
+    def matches(self, pattern: str) -> Iterator[_Found]:
+        # A name such as x[1].txt is taken as it is, if it exists. So are the leading folders of a glob.
+        root = pattern
+        while not os.path.lexists(root):
+            root = os.path.dirname(root)
+        if root == pattern:
+            yield from self._visit(pattern, pattern if os.path.isdir(pattern) else os.path.dirname(pattern), ())
+            return
+        for match in glob.iglob(os.path.relpath(pattern, root), root_dir=root, recursive=True):
+            path = os.path.join(root, match)
+            if not self.is_skipped(path, [name for name in match.split(os.sep) if not name.startswith(".")]):
+                yield from self._visit(os.path.normpath(path), root, ())
+
+    def _is_output(self, path: str) -> bool:
+        if self.output is None or storage.is_remote(self.output):
+            return False
+        return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(self.output) + os.sep)
+
+    def _visit(self, path: str, root: str, above: tuple[str, ...]) -> Iterator[_Found]:
+        try:
+            path.encode()
+            found = os.stat(path)
+            is_folder = stat.S_ISDIR(found.st_mode)
+            if (is_folder or not above or os.path.islink(path)) and self._is_output(path):
+                return
+            names = os.listdir(path) if is_folder else []
+        except UnicodeEncodeError:
+            raise InputError(f"The name {path!a} is not UTF-8. Rename the file.") from None
+        except FileNotFoundError:
+            raise InputError(f"{path} is a broken link. Mend it, or remove it.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {cause_of(error)}. Check its permissions.") from None
+        if stat.S_ISREG(found.st_mode):
+            yield _Found(path, root, storage.Stat(found.st_size, str(found.st_mtime_ns)))
+        elif not is_folder:
+            raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+        elif PRIVATE in names:
+            raise InputError(f"{path} is a tokcore dataset, not text. Move it out of the input, or narrow --input.")
+        elif (real := os.path.realpath(path)) not in above:  # A link may lead back to a folder above.
+            for name in names:
+                if not self.is_skipped(child := os.path.join(path, name), [name]):
+                    yield from self._visit(child, root, (*above, real))
+
+
+class _WebSearch(_Search):
+    def matches(self, pattern: str) -> Iterator[_Found]:
+        path = pattern.partition("?")[0]
+        if "*" in path:
+            raise InputError(f"{pattern} is a glob, but a web server cannot be listed. Give --input each file's URL.")
+        if found := storage.stat(pattern):
+            yield _Found(pattern, path.rpartition("/")[0], found)
+
+
+class _RemoteSearch(_Search):
+    def matches(self, pattern: str) -> Iterator[_Found]:
+        from fsspec.utils import glob_translate
+
+        if found := storage.stat(pattern):
+            yield _Found(pattern, pattern.rpartition("/")[0], found)
+            return
+        root, matcher = pattern, None
+        files = {} if "*" in pattern else storage.list_files(root)
+        if not files and (magic := re.search(r"[*?[]", pattern)):
+            root, _, prefix = pattern[: magic.start()].rpartition("/")
+            files = dict(storage.iter_objects(root, prefix))
+            matcher = re.compile(glob_translate(pattern[len(root) + 1 :]))
+        for name, found in files.items():
+            path, parts = f"{root}/{name}", name.split("/")
+            # A glob that matches a folder takes what is in it.
+            wanted = matcher is None or any(matcher.match("/".join(parts[: i + 1])) for i in range(len(parts)))
+            if wanted and not path.startswith(f"{self.output}/") and not self.is_skipped(path, parts):
+                yield _Found(path, root, found)

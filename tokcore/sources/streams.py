@@ -1,0 +1,367 @@
+"""An input file as a stream of bytes: fetched, decompressed and turned into UTF-8."""
+
+import bz2
+import codecs
+import contextlib
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Set
+from itertools import chain
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from tokcore import storage
+from tokcore.core.counts import Reject, reject
+from tokcore.core.errors import InputError, cause_of
+from tokcore.core.units import InputFile, Unit
+from tokcore.sources.batch import Unreadable
+from tokcore.storage import hub
+
+# Streams of bytes, as iterators of chunks whose sizes depend on the bytes alone.
+
+HEAD_BYTES = 1 << 16  # What a file's format is told by.
+
+
+class InputStream(io.RawIOBase):
+    """An open input file. Its reads are full-sized, and its errors name it. Whoever opened `stream` closes it."""
+
+    def __init__(self, stream: BinaryIO | storage.RangedFile, path: str, size: int) -> None:
+        self._stream, self._path, self.size = stream, path, size
+
+    def close(self) -> None:
+        """Arrow closes what it has read, but another pass may follow."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._stream.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        size = min(self.size if size < 0 else size, max(self.size - self.tell(), 0))
+        with storage.explained("read", self._path):
+            data = self._stream.read(size)
+            while len(data) < size:
+                if not (more := self._stream.read(size - len(data))):
+                    raise OSError("it ends before its stated size")
+                data += more
+        return data
+
+    def read_at(self, position: int, size: int) -> bytes:
+        self.seek(position)
+        return self.read(size)
+
+    def between(self, start: int, end: int, size: int) -> Iterator[bytes]:
+        for position in range(start, end, size):
+            yield self.read_at(position, min(size, end - position))
+
+
+class ChunkReader:
+    """Chunks as a file that is read once from its start. A read never sets aside more than there is."""
+
+    closed = False  # Arrow asks.
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._chunk, self._position = filter(None, chunks), b"", 0
+        self.ran_out = False  # Whether a read has asked for more than was left.
+
+    def has_more(self) -> bool:
+        if self._position == len(self._chunk):
+            self._chunk, self._position = next(self._chunks, b""), 0
+        return bool(self._chunk)
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size > 0 and self.has_more():
+            parts.append(part := self._chunk[self._position : self._position + size])
+            self._position, size = self._position + len(part), size - len(part)
+        self.ran_out |= size > 0
+        return b"".join(parts)
+
+    def readline(self, limit: int) -> bytes:
+        """Up to and with the next LF, but at most `limit` bytes."""
+        line = b""
+        while len(line) < limit and not line.endswith(b"\n") and self.has_more():
+            start = self._position
+            self._position = min(self._chunk.find(b"\n", start) + 1 or len(self._chunk), start + limit - len(line))
+            line += self._chunk[start : self._position]
+        return line
+
+
+def peek(chunks: Iterator[bytes], size: int = HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
+    """The first `size` bytes, and the whole stream again."""
+    seen, length = [], 0
+    while length < size and (chunk := next(chunks, None)) is not None:
+        seen.append(chunk)
+        length += len(chunk)
+    return b"".join(chunk[:size] for chunk in seen)[:size], chain(seen, chunks)
+
+
+def skip(chunks: Iterable[bytes], count: int) -> Iterator[bytes]:
+    for chunk in chunks:
+        if count < len(chunk):
+            yield chunk[count:]
+        count = max(count - len(chunk), 0)
+
+
+def evenly(pieces: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """Chunks of exactly `size`, but for the last, however a library happens to portion its output."""
+    held: list[memoryview] = []
+    room = size
+    for piece in pieces:
+        view = memoryview(piece)
+        while len(view) >= room:
+            yield piece if not held and len(piece) == len(view) == size else b"".join([*held, view[:room]])
+            view, held, room = view[room:], [], size
+        if view:
+            held.append(view)
+            room -= len(view)
+    if held:
+        yield b"".join(held)
+
+
+# An input file's bytes, wherever they are stored, and whether they are still those that the plan saw.
+
+
+class StoredInput:
+    """A file, and the part of it that will probably be read. It can be opened once."""
+
+    def __init__(self, file: InputFile, span: range) -> None:
+        self.file, self.span = file, span
+        self._ranged = storage.open_ranges(hub.at_commit(file.path, file.commit), file.size, span, file.version)
+
+    def fetched_early(self) -> "StoredInput":
+        if self._ranged:
+            with contextlib.suppress(Exception):  # The real read meets the error again, and explains it.
+                self._ranged.read(1)
+                self._ranged.seek(0)
+        return self
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[InputStream]:
+        with self._ranged or storage.open_read(self.file.path) as stream:
+            yield InputStream(stream, self.file.path, self.file.size)
+
+    @property
+    def versions(self) -> Set[str | None]:
+        """Those that came with the bytes. None stands for an answer that did not say."""
+        return self._ranged.versions if self._ranged else {None}
+
+    @property
+    def was_read_as_planned(self) -> bool:
+        """Whether that is certain with no further request."""
+        return bool(self.file.commit) or self.versions <= {self.file.version}
+
+
+def inputs_of(unit: Unit) -> Iterator[StoredInput]:
+    """In order. A group's files are small, so many are fetched from a store at once, ahead of their turn."""
+    inputs = (StoredInput(file, range(unit.start, file.size if unit.end is None else unit.end)) for file in unit.files)
+    remote = next((file.path for file in unit.files if storage.is_remote(file.path)), None)
+    return storage.for_each(remote, StoredInput.fetched_early, inputs) if remote and unit.files[1:] else inputs
+
+
+def as_it_is_now(file: InputFile) -> InputFile | None:
+    """None if it is gone. A file on the Hub stays at its commit, unless the history has been rewritten."""
+    for commit in dict.fromkeys((file.commit, None)):
+        if now := storage.stat(hub.at_commit(file.path, commit)):
+            return InputFile(file.name, file.path, *now, storage.link_target(file.path), commit, now.etag)
+    return None
+
+
+def is_same(file: InputFile, now: InputFile | None) -> bool:
+    if now is None or now.size != file.size or file.version not in (now.version, now.etag):
+        return False
+    # A worker may have the file mounted where the launcher had a link.
+    return not file.target or now.target in (None, file.target)
+
+
+def require_unchanged(file: InputFile, versions_read: Set[str | None]) -> None:
+    if file.commit:
+        return
+    now = as_it_is_now(file)
+    if not (now and is_same(file, now) and versions_read <= {None, now.version}):
+        raise InputError(f"{file.path} changed while it was read. Run again once it is complete.")
+
+
+# Streams gzip, bzip2, xz and Zstandard in bounded memory, and notices any cut or damage.
+
+_MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\0"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # pzstd begins with a skippable frame.
+}
+_READ_BYTES = 1 << 18
+_ZSTD_FEED_BYTES = 1 << 10  # zstandard cannot limit its output, and this much inflates to 32 MiB at most.
+
+
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
+
+
+def suffix_of(name: str) -> str:
+    """In lower case, and without that of the compression."""
+    _, dot, suffix = _COMPRESSION_SUFFIX.sub("", name.rpartition("/")[2].lower()).rpartition(".")
+    return suffix if dot else ""
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
+
+
+def decompress(source: InputStream, compression: str, size: int) -> Iterator[bytes]:
+    pieces = _zstd(source, size) if compression == "zstd" else _members(source, _INFLATERS[compression], size)
+    try:
+        yield from evenly(pieces, size)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+        raise Unreadable(
+            f"is a truncated or damaged {compression} file ({cause_of(error)}). Fetch it again, or remove it."
+        ) from error
+
+
+class _Gzip:
+    """zlib behind the interface of bz2 and lzma."""
+
+    def __init__(self) -> None:
+        self._zlib = zlib.decompressobj(wbits=31)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        piece = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        self.needs_input = len(piece) < max_length
+        return piece
+
+
+class _LongZstd:
+    """zstandard behind the same interface."""
+
+    def __init__(self) -> None:
+        import zstandard
+
+        self._zstd = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+        self._error, self._held = zstandard.ZstdError, memoryview(b"")
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        held = memoryview(data) if data else self._held
+        try:
+            piece = self._zstd.decompress(held[:_ZSTD_FEED_BYTES])
+        except self._error as error:
+            raise OSError(str(error)) from error
+        self._held = held[_ZSTD_FEED_BYTES:]
+        self.eof, self.needs_input = self._zstd.eof, not self._held
+        self.unused_data = self._zstd.unused_data + self._held if self.eof else b""
+        return piece
+
+
+_INFLATERS: dict[str, Callable[[], Any]] = {"gzip": _Gzip, "bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}
+
+
+def _members(source: InputStream, new_inflater: Callable[[], Any], size: int) -> Iterator[bytes]:
+    """bz2.open and lzma.open would take a damaged later member for trailing junk, and stop without a word."""
+    inflater = None
+    for data in source.between(0, source.size, _READ_BYTES):
+        while inflater or (data := data.lstrip(b"\0")):  # Members may be padded with zeros.
+            inflater = inflater or new_inflater()
+            yield inflater.decompress(data, size)
+            data = b""
+            if inflater.eof:
+                data, inflater = inflater.unused_data, None
+            elif inflater.needs_input:
+                break
+    if inflater:
+        raise EOFError("it ends too soon")
+
+
+def _zstd(source: InputStream, size: int) -> Iterator[bytes]:
+    done = 0
+    source.seek(0)
+    try:
+        stream = pa.CompressedInputStream(pa.PythonFile(source, "r"), "zstd")
+        while piece := stream.read(size):
+            yield piece
+            done += len(piece)
+    except OSError as error:
+        if "too much memory" not in str(error):  # Arrow takes no window over 128 MiB.
+            raise
+        yield from skip(_members(source, _LongZstd, size), done)
+
+
+# Turns text in any encoding into UTF-8. Bytes that are invalid stay invalid, so only their record is rejected.
+
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's.
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_STAY_INVALID = "tokcore.stay_invalid"
+codecs.register_error(_STAY_INVALID, lambda error: ("\udcff", error.end))
+
+
+def encoding_of(head: bytes, given: str) -> tuple[str, int]:
+    """The encoding, and the length of the byte-order mark."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding, len(mark)
+    if given in ("utf-16", "utf-32"):
+        width = 2 if given == "utf-16" else 4
+        return given + ("-be" if head[::width].count(0) > head[width - 1 :: width].count(0) else "-le"), 0
+    return given, 0
+
+
+def can_start_at_any_line(encoding: str) -> bool:
+    return encoding in ("utf-8", "ascii") or encoding.startswith(("iso8859-", "cp125"))
+
+
+def to_utf8(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    if encoding == "utf-8":
+        yield from chunks
+        return
+    try:
+        for text in codecs.iterdecode(chunks, encoding, _STAY_INVALID):
+            yield text.encode(errors="surrogatepass")
+    except UnicodeError as error:
+        raise Unreadable(f"cannot be read as {encoding} ({cause_of(error)}). Give another --encoding.") from error
+
+
+def as_strings(raw: pa.Array) -> pa.Array:
+    """Binary values as strings, with null for each that is not UTF-8."""
+    try:
+        return raw.cast(pa.string())
+    except pa.ArrowInvalid:
+        valid = np.array([value is None or is_utf8(value) for value in raw.to_pylist()])
+        return raw.take(pa.array(np.arange(len(raw)), mask=~valid)).cast(pa.string())
+
+
+def is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _ends_inside_a_character(data: bytes) -> bool:
+    try:
+        return codecs.utf_8_decode(data, "strict", False)[1] < len(data)
+    except UnicodeDecodeError:
+        return False
+
+
+def invalid_encoding(number: int, record: bytes) -> Reject:
+    detail = "not valid UTF-8, or not valid in the encoding given. Name the file's own with --encoding, such as cp1252."
+    if _ends_inside_a_character(record):
+        detail += " If this is its last record, the file looks cut instead: it ends inside a character."
+    return reject(number, "invalid_encoding", detail, record)

@@ -1,0 +1,199 @@
+"""Sets a step up once a process, applies it to blocks, and holds it to the ledger."""
+
+import json
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore import storage
+from tokcore.core.blocks import Block
+from tokcore.core.columns import ASIDES, LINE, PAIR, SOURCE, TARGET_TEXT, TEXT, is_reserved, is_step_field
+from tokcore.core.counts import Counts
+from tokcore.core.errors import StepError
+from tokcore.core.ragged import offsets_of
+from tokcore.core.runtime import PerProcess
+from tokcore.sources.fields import strings_in, with_strings
+from tokcore.sources.formats.columnar import is_json
+from tokcore.sources.values import as_json
+from tokcore.steps.step import Apply, BuiltInStep, Step
+from tokcore.steps.user_code import checkpoint
+
+# Takes what a step masks in a record's text out of all its other strings too.
+#
+# Those are its pair or target, its label and kept fields at any depth, and a conversation's names and tools.
+
+# A step that masks changes only what it looks for, so it leaves this as it is. One that cuts or translates does not.
+_PROSE = (
+    "The quick brown fox jumps over the lazy dog, and then (at 5 or so) it sleeps. Why? "
+    'It is a well-known fact: "rest is good" for 2/3 of them; that\'s all!'
+)
+_AT_ONCE = 1024
+
+
+def with_others_masked(step: Step, apply: Apply, before: Block, after: Block) -> Block:
+    """`after` is what the step has made of `before`."""
+    records = after.records
+    names = [name for name in records.schema.names if name in (PAIR, TARGET_TEXT, ASIDES) or not is_reserved(name)]
+    if not names or not records:
+        return after
+    reach = _Reach(step, apply, before, after)
+    for name in names:
+        records = records.set_column(records.schema.get_field_index(name), name, reach.column(records[name]))
+    if not reach.changed.any():
+        return after
+    trail, changed = after.trail.following(records).with_changes(step.name, reach.changed)
+    return replace(after, records=records, trail=trail, counts=after.counts + Counts(changed={step.name: changed}))
+
+
+class _Reach:
+    def __init__(self, step: Step, apply: Apply, before: Block, after: Block) -> None:
+        self._step, self._apply, self._after = step, apply, after
+        given, kept = (block.trail.following(block.records).rows for block in (before, after))
+        self._unmasked = (
+            before.texts if len(before.texts) == len(after.texts) else before.texts.take(np.searchsorted(given, kept))
+        )
+        self._spares_prose: dict[int, bool] = {}
+        self.changed = np.zeros(len(after.records), bool)
+
+    def column(self, values: pa.Array) -> pa.Array:
+        rows = np.arange(len(values))
+        masked = self._within(values, rows)
+        if values.type != pa.string():
+            return masked
+        # A kept copy of the text follows it, whatever the step does.
+        is_copy = pc.and_(pc.equal(values, self._unmasked), pc.not_equal(values, self._after.texts)).fill_null(False)
+        return pc.if_else(
+            is_copy, self._where_hidden(values, pc.if_else(is_copy, self._after.texts, values), rows), masked
+        )
+
+    def _within(self, values: pa.Array, rows: np.ndarray) -> pa.Array:
+        """`rows` has the record of each value."""
+        kind, nulls = values.type, values.is_null()
+        if pa.types.is_list(kind):
+            lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+            items = self._within(values.flatten(), np.repeat(rows, lengths))
+            return pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), items, kind, mask=nulls)
+        if pa.types.is_struct(kind):
+            parts = [self._within(each, rows) for each in values.flatten()]
+            return pa.StructArray.from_arrays(parts, fields=list(kind), mask=nulls)
+        if is_json(kind):
+            return self._within_json(values, rows)
+        return self._strings(values, rows) if kind == pa.string() else values
+
+    def _within_json(self, values: pa.Array, rows: np.ndarray) -> pa.Array:
+        parsed = [json.loads(each or "null") for each in values.to_pylist()]
+        found = list(map(strings_in, parsed))
+        masked = iter(self._within(pa.array(found, pa.list_(pa.string())), rows).flatten().to_pylist())
+        changed = (with_strings(value, lambda _: next(masked)) for value in parsed)
+        return pa.array([None if value is None else as_json(value) for value in changed], values.type)
+
+    def _strings(self, texts: pa.Array, rows: np.ndarray) -> pa.Array:
+        is_filled = pc.greater(pc.binary_length(texts), 0).fill_null(False)
+        if not is_filled.true_count or not self._masks(pc.max(pc.binary_length(texts)).as_py()):
+            return texts
+        filled, rows = texts.filter(is_filled), rows[np.asarray(is_filled)]
+        results = self._results(filled, rows)
+        if results.null_count:
+            results = pc.replace_with_mask(results, results.is_null(), self._after_their_text(filled, rows, results))
+        return pc.replace_with_mask(texts, is_filled, self._where_hidden(filled, results, rows))
+
+    def _after_their_text(self, texts: pa.Array, rows: np.ndarray, results: pa.Array) -> pa.Array:
+        """For the strings that the step drops, as too short perhaps. It has kept their record's text."""
+        dropped = np.asarray(results.is_null())
+        texts, rows = texts.filter(dropped), rows[dropped]
+        joined = self._results(pc.binary_join_element_wise(self._unmasked.take(rows), texts, "\n"), rows).to_pylist()
+        starts = (f"{each}\n" for each in self._after.texts.take(rows).to_pylist())
+        found = zip(texts.to_pylist(), joined, starts, strict=True)
+        return pa.array([new[len(start) :] if new and new.startswith(start) else old for old, new, start in found])
+
+    def _where_hidden(self, old: pa.Array, new: pa.Array, rows: np.ndarray) -> pa.Array:
+        """The new strings in which something is gone. A prefix or another case is meant for the text alone."""
+        differs = pc.not_equal(old, new).fill_null(False).to_numpy(zero_copy_only=False).copy()
+        if self._step.reach != "all":
+            pairs = zip(old.filter(differs).to_pylist(), new.filter(differs).to_pylist(), strict=True)
+            differs[differs] = [not _survives(*pair) for pair in pairs]
+        self.changed[rows[differs]] = True
+        return pc.if_else(differs, new, old)
+
+    def _masks(self, longest: int) -> bool:
+        if self._step.reach == "all":
+            return True
+        copies = 1 << (longest // len(_PROSE)).bit_length()  # A step that only cuts long texts must show it.
+        if copies not in self._spares_prose:
+            prose = " ".join([_PROSE] * copies)
+            try:
+                result = self._results(pa.array([prose]), np.zeros(1, np.int64))[0].as_py()
+            except StepError:
+                result = ""
+            self._spares_prose[copies] = result is None or _survives(prose, result)
+        return self._spares_prose[copies]
+
+    def _results(self, texts: pa.Array, rows: np.ndarray) -> pa.Array:
+        """What the step makes of each string as the text of its record. Null where it drops one."""
+        records, parts = self._after.records, []
+        if isinstance(self._step, BuiltInStep):
+            records, size = records.select([SOURCE, LINE]), len(texts)
+        else:  # A user's step may look at the record's fields, and each string needs a copy of those.
+            own = [name for name in records.schema.names if is_step_field(name) or not is_reserved(name)]
+            records, size = records.select([SOURCE, LINE, *own]), _AT_ONCE
+        for start in range(0, len(texts), size):
+            given = records.take(rows[start : start + size]).append_column(TEXT, texts[start : start + size])
+            result = self._apply(Block(given, Counts(), unit=self._after.unit, step=self._step.name))
+            places = np.full(len(given), -1)
+            places[result.trail.rows] = np.arange(len(result.records))
+            parts.append(result.texts.take(pa.array(places, mask=places < 0)))
+        return pa.concat_arrays(parts)
+
+
+def _survives(text: str, result: str) -> bool:
+    """Whether all of `text` is still in `result`, apart from case and spacing."""
+    return "".join(text.casefold().split()) in "".join(result.casefold().split())
+
+
+class RunnableStep:
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self._apply = PerProcess(partial(_set_up, step))
+
+    def __call__(self, block: Block, check: Callable[[], None] = lambda: None) -> Block:
+        outside = checkpoint.set(check)
+        try:
+            result = self._applied(replace(block, step=self.step.name))
+            if self.step.reach != "text" and self.step.name in result.trail.changed:  # It has given texts back.
+                result = with_others_masked(self.step, self._applied, block, result)
+        finally:
+            checkpoint.reset(outside)
+        if self.step.name in result.trail.changed and not isinstance(self.step, BuiltInStep):
+            result = replace(result, counts=result.counts + Counts(rewriters=(self.step.name,)))
+        return replace(result, step=block.step)
+
+    def _applied(self, block: Block) -> Block:
+        result = self._apply.get()(block)
+        if _accounted_for(result) != _accounted_for(block) or (result.unit, result.number) != (
+            block.unit,
+            block.number,
+        ):
+            raise StepError(
+                f"The step {self.step.use} added or removed records uncounted. "
+                "Change a block only with its methods keep and with_texts."
+            )
+        return result
+
+
+def _accounted_for(block: Block) -> int:
+    return len(block.records) + block.counts.total_dropped + block.counts.total_rejected
+
+
+def _set_up(step: Step) -> Apply:
+    files = {name: file for name, file in step.files.items() if not file.is_private}  # Those it reads itself.
+    if not any(storage.is_remote(file.path) for file in files.values()):
+        return step.set_up({name: file.path for name, file in files.items()})
+    scratch = tempfile.TemporaryDirectory(prefix="tokcore-")
+    weakref.finalize(step, scratch.cleanup)
+    return step.set_up({name: file.on_disk(scratch.name) for name, file in files.items()})

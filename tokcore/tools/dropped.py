@@ -1,0 +1,241 @@
+"""Finds the records that a dataset dropped, and their text."""
+
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from functools import cache, cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore import storage
+from tokcore.core.blocks import texts_as_read
+from tokcore.core.columns import IDS, LENGTH, LINE
+from tokcore.core.errors import DatasetError, TokcoreError, UsageError, plural, suggestion
+from tokcore.core.units import InputFile, Unit
+from tokcore.dataset.drop_lists import DropList, read_list
+from tokcore.dataset.manifest import Manifest, find_manifest, own_encoder, reader_of
+from tokcore.encoders.encoder import FramedEncoder
+from tokcore.run.discretion import Discretion, NoText
+from tokcore.run.receipts import receipts_of
+from tokcore.run.recipe import steps_in
+from tokcore.shards.folder import Folder
+from tokcore.shards.reader import ShardReader
+from tokcore.sources.options import ReadOptions
+from tokcore.sources.reader import Reading, read_unit, settle_types
+from tokcore.sources.streams import as_it_is_now, is_same
+
+# Fetches a dropped record's text from where it came from. If there is any doubt that it is the one, there is none.
+
+_DIFFERS = "the source no longer gives that record, so it has changed since it was read"
+
+
+class SourceTexts:
+    """Of a run. It reads forward only, so rows must be asked for in their list's order."""
+
+    def __init__(self, manifest: Manifest, reach: int | None) -> None:
+        self._manifest, self._reach = manifest, reach
+        # A user's pipeline can read two files of one name.
+        names = Counter(file.name for file in manifest.inputs)
+        self._files = {file.name: file for file in manifest.inputs if names[file.name] == 1}
+        self._discretion = Discretion(steps_in(manifest.options), manifest.counts, bool(manifest.options.get("edited")))
+        self._cursor: _Cursor | None = None
+        self._at: tuple[str, str] | None = None
+
+    def text_of(self, listed: DropList, row: Mapping[str, Any]) -> str:
+        self._discretion.require_quotable(row["reason"])
+        if row["source"] not in self._files:
+            raise NoText("several input files have that name")
+        if row["place"] is None:
+            raise NoText("the list cannot tell it from other records that begin on its line")
+        if self._cursor is None or self._at != (listed.file.path, row["source"]):
+            self.close()
+            self._at = listed.file.path, row["source"]
+            self._cursor = _Cursor(self._read(self._files[row["source"]], listed))
+        record = self._cursor.record(row["place"])
+        text = texts_as_read(record)[0].as_py() or ""
+        if (record[LINE][0].as_py() + listed.line_offset, len(text.encode())) != (row["line"], row["text_bytes"]):
+            raise NoText(_DIFFERS)
+        return self._discretion.masked(text)
+
+    def _read(self, file: InputFile, listed: DropList) -> Generator[pa.RecordBatch, None, None]:
+        try:
+            now = as_it_is_now(file)
+            if not is_same(file, now) or file.target not in (None, storage.link_target(file.path)):
+                raise NoText("the source has changed since it was read" if now else "the source is gone")
+            done = 0
+            for block in read_unit(Unit((file,), listed.start, listed.end), self._reading):
+                yield block.records
+                done += block.input_bytes
+                if self._reach and done > self._reach and not block.last:
+                    raise NoText("it lies far into its file; tokcore inspect --dropped reads that far")
+        except TokcoreError as error:
+            raise NoText(f"the source cannot be read: {str(error).rstrip('.')}") from error
+
+    @cached_property
+    def _reading(self) -> Reading:
+        """With every field that the run read, since a bad one makes a reject of its record."""
+        manifest = self._manifest
+        options = manifest.recorded(ReadOptions)
+        types = settle_types(manifest.inputs, options, manifest.options.get("field_types") or {})
+        fields = dict.fromkeys(name for step in steps_in(manifest.options) for name in step.fields)
+        return Reading(options, types, tuple(fields))
+
+    def close(self) -> None:
+        if self._cursor:
+            self._cursor.batches.close()
+
+
+class _Cursor:
+    def __init__(self, batches: Generator[pa.RecordBatch, None, None]) -> None:
+        self.batches = batches
+        self._records, self._first = pa.record_batch({}), 0
+        self._why_no_more = _DIFFERS
+
+    def record(self, place: int) -> pa.RecordBatch:
+        while place >= self._first + len(self._records):
+            try:
+                self._first, self._records = self._first + len(self._records), next(self.batches)
+            except (NoText, StopIteration) as end:
+                self._why_no_more = str(end) or self._why_no_more
+                raise NoText(self._why_no_more) from None
+        if place < self._first:
+            raise NoText(_DIFFERS)
+        return self._records.slice(place - self._first, 1)
+
+
+class ExportedTexts:
+    """Of an export: the tokens in the source dataset, decoded. A shard's name stands for its bytes."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._roots = [each["path"] for each in (manifest.export or {})["sources"]]
+        self._dataset = cache(_open_dataset)
+        self._shard: tuple[DropList, ShardReader] | None = None
+
+    def text_of(self, listed: DropList, row: Mapping[str, Any]) -> str:
+        folder = Folder(self._roots[listed.dataset or 0])
+        try:
+            manifest, encoder = self._dataset(folder)
+            if self._shard is None or self._shard[0] is not listed:
+                shard = next((each for each in manifest.shards if each.path == listed.shard), None)
+                if shard is None:
+                    raise NoText(f"the dataset {folder.root} has changed since it was exported")
+                self._shard = listed, reader_of(folder, manifest, shard)
+            record = self._shard[1].read(row["place"], row["place"] + 1, [IDS, LENGTH]).to_pylist()[0]
+            return encoder.decode(record[IDS][: record[LENGTH]])
+        except (TokcoreError, pa.ArrowException) as error:
+            raise NoText(f"the dataset {folder.root} cannot be read: {str(error).rstrip('.')}") from error
+
+    def close(self) -> None:
+        self._shard = None
+
+
+def _open_dataset(folder: Folder) -> tuple[Manifest, FramedEncoder]:
+    manifest = find_manifest(folder)
+    if manifest is None:
+        raise NoText(f"the dataset {folder.root} is gone")
+    return manifest, own_encoder(folder, manifest)
+
+
+# Reads a dataset's lists of drops, and says which drops they lack.
+
+_FILES_NAMED = 3
+
+
+class Drop(msgspec.Struct, frozen=True):
+    source: str | None  # The file's path. None in an export of a user's own strings.
+    line: int | None
+    reason: str
+    text: str | None
+    note: str | None = None  # Why there is no text.
+    evidence: str | None = None
+
+
+def require_reason(manifest: Manifest, reason: str) -> None:
+    known = manifest.counts.dropped
+    if reason in manifest.counts.rejected and reason not in known:
+        raise UsageError(
+            f"{reason} is a reason for rejects, not drops. tokcore inspect names the file that lists them."
+        )
+    if reason not in known:
+        there = f"Its reasons are {', '.join(known)}." if known else "It dropped nothing."
+        raise UsageError(f"The dataset dropped no record as {reason}.{suggestion(reason, known)} {there}")
+
+
+def find_drops(
+    folder: Folder, manifest: Manifest, reason: str | None, limit: int | None, reach: int | None = None
+) -> Iterator[Drop]:
+    """The first `limit` of each reason, in the input's order. No text is sought past `reach` bytes of a unit."""
+    paths = {file.name: file.path for file in manifest.inputs}
+    taken: Counter[str] = Counter()
+    with closing(ExportedTexts(manifest) if manifest.export else SourceTexts(manifest, reach)) as texts:
+        for listed in manifest.drop_lists:
+            room = {
+                each: listed.reasons[each] if limit is None else min(listed.reasons[each], limit - taken[each])
+                for each in listed.reasons_like(reason, manifest.counts.dropped)
+            }
+            taken.update(room)
+            for row in _first_rows(folder, listed, room):
+                try:
+                    text, note = texts.text_of(listed, row), None
+                except NoText as why:
+                    text, note = None, str(why)
+                path = paths.get(row["source"], row["source"])
+                yield Drop(path, row["line"], row["reason"], text, note, row["evidence"])
+
+
+def _first_rows(folder: Folder, listed: DropList, room: dict[str, int]) -> Iterator[dict[str, Any]]:
+    """At most `room` rows of each reason."""
+    left = +Counter(room)
+    if not left:
+        return
+    if fault := folder.fault_of(listed.file):
+        cure = "Delete that file, and run the job again to repair it."
+        raise DatasetError(f"{folder.at(listed.file.path)} is damaged: {fault}. {cure}")
+    for rows in read_list(folder, listed):
+        found = {reason: _rows_with(rows, reason)[:most] for reason, most in left.items()}
+        yield from rows.take(np.sort(np.concatenate(list(found.values())))).to_pylist()
+        left -= Counter({reason: len(each) for reason, each in found.items()})
+        if not left:
+            return
+
+
+def _rows_with(rows: pa.RecordBatch, reason: str) -> np.ndarray:
+    return pc.indices_nonzero(pc.equal(rows["reason"], reason)).to_numpy()
+
+
+class Unlisted(msgspec.Struct, frozen=True):
+    """The drops of which a dataset has only counts."""
+
+    records: int
+    files: list[str]  # Those that they came from, if that is known.
+    note: str
+
+
+def find_unlisted(folder: Folder, manifest: Manifest) -> Unlisted | None:
+    total = manifest.counts.total_dropped
+    lacking = total - sum(sum(each.reasons.values()) for each in manifest.drop_lists)
+    if lacking <= 0:
+        return None
+    files = list(dict.fromkeys(_files_without_lists(folder, manifest)))
+    part = f"its {plural(total, 'dropped record')}"
+    if lacking < total:
+        more = f" and {plural(len(files) - _FILES_NAMED, 'more file')}" if len(files) > _FILES_NAMED else ""
+        part = f"{lacking:,} of {part}" + (f", from {', '.join(files[:_FILES_NAMED])}{more}" if files else "")
+    why = {
+        "run": "An earlier release of tokcore read that input. Run the job with --rebuild to list every drop.",
+        "export": "An earlier release of tokcore wrote it. Export to a new folder to list every drop.",
+    }.get(
+        manifest.made_by, "Its pipeline was given strings in place of files, or ran on an earlier release of tokcore."
+    )
+    return Unlisted(lacking, files, f"This dataset has only counts for {part}. {why}")
+
+
+def _files_without_lists(folder: Folder, manifest: Manifest) -> Iterator[str]:
+    for receipt in receipts_of(folder, manifest):
+        listed = sum(receipt.drops.reasons.values()) if receipt.drops else 0
+        if receipt.unit and listed < receipt.counts.total_dropped:
+            yield from (file.path for file in receipt.unit.files)

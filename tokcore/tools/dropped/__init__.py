@@ -1,1 +1,0 @@
-"""Finds the records that a dataset dropped, and their text."""

@@ -1,1 +1,0 @@
-"""`tokcore elmo`, which replaces a preprocessing script for the One Billion Word benchmark."""

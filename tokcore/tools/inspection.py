@@ -1,0 +1,156 @@
+"""Facts about a finished dataset: its records' lengths, and any one record with its origin."""
+
+import contextlib
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import count, groupby
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tokcore import storage
+from tokcore.core.columns import IDS, LABELS, LENGTH, LINE, MASK, NO_LOSS, ORIGINS, SOURCE, TARGET, TRAINED, column
+from tokcore.core.errors import TokcoreError, UsageError, plural
+from tokcore.core.units import InputFile
+from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_encoder, reader_of, totals_by_folder
+from tokcore.dataset.open_shards import ShardIndex
+from tokcore.encoders.encoder import FramedEncoder
+from tokcore.shards.folder import Folder, Shard
+from tokcore.shards.for_trainers import derived_from, for_trainers
+from tokcore.sources.streams import as_it_is_now, is_same
+
+_RECORDS_AT_ONCE = 2 << 20
+
+Item = TypeVar("Item")
+Counted = TypeVar("Counted", CountedFile, InputTotal)
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """All the items, or `most` of them at even distances."""
+    taken = min(most, len(items))
+    return [items[len(items) * number // taken] for number in range(taken)]
+
+
+def input_totals(manifest: Manifest) -> list[InputTotal]:
+    return manifest.by_input or totals_by_folder(manifest.inputs)
+
+
+def largest(counted: Sequence[Counted], most: int) -> list[Counted]:
+    """Those with the most tokens, in their own order. Any that have no figures are left out."""
+    known = [each for each in counted if each.tokens is not None]
+    return [known[i] for i in sorted(heapq.nlargest(most, range(len(known)), lambda i: known[i].tokens or 0))]
+
+
+def uncounted_note(manifest: Manifest) -> str | None:
+    lacking = sum(file.records is None for file in manifest.inputs)
+    if not lacking:
+        return None
+    cure = "; a run with --rebuild counts them" if manifest.made_by == "run" else ""
+    return f"the dataset has no figures for {lacking:,} of its {plural(len(manifest.inputs), 'input file')}{cure}"
+
+
+class Bin(NamedTuple):
+    shortest: int
+    longest: int
+    records: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.shortest:,}" + (f"-{self.longest:,}" if self.longest > self.shortest else "")
+
+
+class Lengths:
+    """How many records have each length, in memory that does not grow with the dataset."""
+
+    def __init__(self, folder: Folder, manifest: Manifest, shards: Iterable[Shard]) -> None:
+        def tally_of(shard: Shard) -> Counter[int]:
+            reader, found = reader_of(folder, manifest, shard), Counter[int]()
+            for start in range(0, shard.records, _RECORDS_AT_ONCE):
+                lengths = reader.read(start, min(start + _RECORDS_AT_ONCE, shard.records), [LENGTH])[LENGTH]
+                values, counts = np.unique(lengths.to_numpy(), return_counts=True)
+                found.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            return found
+
+        tally: Counter[int] = Counter()
+        for each in storage.for_each(folder.root, tally_of, shards):
+            tally.update(each)
+        self.values = np.array(sorted(tally), np.int64)
+        self.counts = np.array([tally[value] for value in sorted(tally)], np.int64)
+
+    def summary(self) -> dict[str, float]:
+        """A percentile is the least length that so many of the records do not exceed."""
+        if not len(self.values):
+            return {}
+        running = np.cumsum(self.counts)
+        ranks = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+        found = {
+            name: int(self.values[np.searchsorted(running * 100, rank * running[-1])]) for name, rank in ranks.items()
+        }
+        return found | {"mean": round(float(self.values @ self.counts / running[-1]), 1)}
+
+    def histogram(self, most: int) -> list[Bin]:
+        """Bins of one round width up to the 99th percentile. The last takes the tail, which would flatten the rest."""
+        if not (summary := self.summary()):
+            return []
+        low, high, end = (int(summary[name]) for name in ("min", "p99", "max"))
+        widths = (int(digit * 10**power) for power in count() for digit in (1, 2, 2.5, 5))
+        width = next(each for each in widths if high // each - low // each < most)
+        first, last = low // width, high // width
+        tally = np.bincount(np.minimum(self.values // width, last) - first, self.counts)
+        return [
+            Bin(max(low, number * width), end if number == last else (number + 1) * width - 1, int(records))
+            for number, records in enumerate(tally, first)
+        ]
+
+
+def describe_record(folder: Folder, manifest: Manifest, split: str, number: int) -> dict[str, Any]:
+    """A record's ids, its decoded text without padding, its other fields, and where it came from."""
+    index = ShardIndex(folder, manifest, split)
+    if number >= index.records:
+        raise UsageError(f"There is no record {number}: {split} has {plural(index.records, 'record')}, counted from 0.")
+    place, row = index.locate(number)
+    shard = index.entry(place)
+    stored, encoder = reader_of(folder, manifest, shard).read(row, row + 1), own_encoder(folder, manifest)
+    record = stored.to_pylist()[0]
+    paths = {file.name: file.path for file in manifest.inputs}
+    origins = record.pop(ORIGINS, ())
+    packed = [each | {"source": paths.get(each["source"], each["source"])} for each in origins]
+    named = {record.get(SOURCE), *(each["source"] for each in origins)}
+    return {
+        "number": number,
+        "shard": shard.path,
+        "source": paths.get(record.get(SOURCE), record.get(SOURCE)),
+        "line": record.get(LINE),
+        "changed_sources": [file.path for file in manifest.inputs if file.name in named and _has_changed(file)],
+        "text": encoder.decode(record[IDS][: record[LENGTH]]),
+        "length": record[LENGTH],
+        IDS: record[IDS],
+        "fields": {name: value for name, value in record.items() if column(name).public and name not in (IDS, MASK)},
+        **({"origins": packed} if packed else {}),
+        **({LABELS: for_trainers(stored)[LABELS][0].as_py()} if derived_from(record) else {}),
+        **({"parts": _parts(record, encoder)} if TRAINED in record else {}),
+        **(
+            {"target": encoder.decode([each for each in record[TARGET] if each != NO_LOSS])} if TARGET in record else {}
+        ),
+    }
+
+
+def _parts(record: dict[str, Any], encoder: FramedEncoder) -> list[dict[str, Any]]:
+    """The record cut wherever the loss begins or ends."""
+    ids, parts, done, before = record[IDS], [], 0, ""
+    for trained, run in groupby(record[TRAINED][: record[LENGTH]]):
+        count = len(list(run))
+        # With all that comes before, since a decoder may drop the space that a text begins with.
+        upto = encoder.decode(ids[: done + count])
+        text = upto[len(before) :] if upto.startswith(before) else encoder.decode(ids[done : done + count])
+        parts.append({"trained": bool(trained), "tokens": count, "text": text})
+        done, before = done + count, upto
+    return parts
+
+
+def _has_changed(file: InputFile) -> bool:
+    """A reader of the dataset may have no access to its sources, and then nothing is known."""
+    with contextlib.suppress(TokcoreError):
+        return not is_same(file, as_it_is_now(file))
+    return False

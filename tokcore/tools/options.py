@@ -1,0 +1,85 @@
+"""The options of the commands beside `run` and `export`."""
+
+from typing import Annotated
+
+import msgspec
+
+from tokcore import storage
+from tokcore.core.options import Count, Inputs, Name, Options, Paths, Positive, option, pick
+from tokcore.encoders.options import EncodeOptions
+from tokcore.run.options import MaxRejects, RejectLimit, RunRequest, TokenizeOptions
+from tokcore.sources.options import ReadOptions
+from tokcore.steps.options import StepOptions
+
+# The options of `tokcore elmo`.
+
+
+class ElmoRequest(Options, frozen=True, kw_only=True):
+    """The script's flags (--file_path works as well as --file-path)"""
+
+    file_path: Annotated[Name, option("the folder with news.en.heldout-000NN-of-00050", "DIR", path="always")]
+    save_path: Annotated[Name, option("the text file for the lines that are kept", "FILE", path="always")] = "data.txt"
+    bin_path: Annotated[Name, option("the folder for 0.bin, 1.bin and so on", "DIR", path="always")] = "bin_path"
+    file_num: Annotated[Positive, option("how many shards to read, from 00000", "N")] = 50
+    word_len: Annotated[Positive, option("keep lines of at most N words, and pad them to N", "N")] = 8
+
+
+# The options of `tokcore preview`. They are those of `run`, so that one job file serves both.
+
+
+class Tokenizers(TokenizeOptions, frozen=True, kw_only=True):
+    """Tokenizing"""
+
+    tokenizer: Annotated[
+        Paths, option("as for run; give several to compare them. The default is bytes", "NAME|PATH", path="if-found")
+    ] = ()  # type: ignore[assignment]
+
+    def each(self) -> list[EncodeOptions]:
+        shared = msgspec.structs.asdict(self)
+        names = dict.fromkeys(self.tokenizer or [EncodeOptions().tokenizer])
+        return [pick(EncodeOptions, shared | {"tokenizer": name}) for name in names]
+
+
+class PreviewRequest(RunRequest, frozen=True, kw_only=True):
+    """Input and output (nothing is written, so the options about the output have no effect)"""
+
+    output: Annotated[
+        Name | None, option("not needed; as in a run, it is never read as input", "DIR", path="always")
+    ] = None  # type: ignore[assignment]
+    tokenizing: Tokenizers
+    sample_bytes: Annotated[int, msgspec.Meta(ge=1024), option("how much text to sample", "N")] = 16 << 20
+
+
+# The options of `tokcore verify`.
+
+
+class VerifyRequest(Options, frozen=True, kw_only=True):
+    """Verifying"""
+
+    dataset: Annotated[Name | None, option("the dataset's folder or URL, or the job file that made it", "DIR")] = None
+    sample: Annotated[Positive | None, option("also tokenize N random records again from their sources", "N")] = None
+    job: Annotated[Name | None, option("the job file whose steps --sample is to run", "JOB.toml")] = None
+    no_steps: Annotated[bool, option("leave out the job file's steps; without this, --step adds to them")] = False
+    stepping: StepOptions
+
+
+# The options of `tokcore vocab`.
+
+
+class VocabRequest(Options, frozen=True, kw_only=True):
+    """Counting (a word is a run of letters, digits and _)"""
+
+    input: Inputs
+    output: Annotated[Name, option("writes PREFIX.tokens; local, or a gs:// or s3:// URL", "PREFIX", path="always")]
+    size: Annotated[Positive, option("how many words to keep", "N")]
+    lowercase: Annotated[bool, option("count in lower case, and have the encoder lower its text too")] = False
+    oov_buckets: Annotated[Count, option("how many ids the other words share, by their hash", "N")] = 1
+    max_rejects: MaxRejects = 0
+    reading: ReadOptions
+
+    def __post_init__(self) -> None:
+        RejectLimit(self.max_rejects)
+
+    @property
+    def path(self) -> str:
+        return storage.absolute(self.output).removesuffix(".tokens") + ".tokens"

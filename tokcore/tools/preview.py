@@ -1,0 +1,314 @@
+"""Estimates a run from a sample of its input."""
+
+import contextlib
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import msgspec
+import pyarrow.compute as pc
+
+from tokcore import storage
+from tokcore.chat.settings import Tuning, settle_tuning
+from tokcore.core.blocks import Block
+from tokcore.core.columns import LENGTH, PAIR, TEXT
+from tokcore.core.counts import Counts, in_job
+from tokcore.core.errors import StepError
+from tokcore.core.runtime import EngineThreads
+from tokcore.core.units import Unit
+from tokcore.core.words import count_words
+from tokcore.encoders.encoder import FramedEncoder
+from tokcore.encoders.loader import resolve_tokenizer
+from tokcore.encoders.options import EncodeOptions
+from tokcore.run.chain import Chain, require_fields
+from tokcore.run.discretion import Discretion, NoText, hides_rejects
+from tokcore.run.options import WriteOptions
+from tokcore.run.splits import TRAIN, divide
+from tokcore.run.tokenization import BlockTokenizer
+from tokcore.run.writer import counts_once_written
+from tokcore.shards import shard_format
+from tokcore.shards.folder import Folder
+from tokcore.shards.format import ShardSeries
+from tokcore.sources.files import find_files
+from tokcore.sources.reader import Reading, plan_units, read_unit, settle_types
+from tokcore.steps.execution import RunnableStep
+from tokcore.steps.loader import load_steps
+from tokcore.tools.inspection import spread
+from tokcore.tools.options import PreviewRequest
+from tokcore.tools.sample import EXAMPLES, Example, Sample, SampleBatch, batches_of, example_in, take_sample
+
+# Adds up weighted counts, and the time that work takes.
+
+_SLOWEST = 3  # Times the median pace. A block that is slower still was loading something, which a run does only once.
+
+
+class WeightedCounts:
+    def __init__(self) -> None:
+        self._plain = Counts()  # It has every key, and knows which counts are None.
+        self._totals: dict[tuple[str, ...], float] = defaultdict(float)
+
+    def add(self, counts: Counts, weight: float) -> None:
+        self._plain += counts
+        for name, value in msgspec.structs.asdict(counts).items():
+            if isinstance(value, tuple):
+                continue
+            for key, count in value.items() if isinstance(value, dict) else [("", value or 0)]:
+                self._totals[name, key] += count * weight
+
+    def counts(self) -> Counts:
+        """Whole numbers, which add up as a ledger does. What the sample has at all is never rounded away."""
+
+        def total(name: str, key: str, seen: Any) -> Any:
+            if isinstance(seen, dict):
+                return {each: total(name, each, count) for each, count in seen.items()}
+            return seen if isinstance(seen, tuple) else seen and max(round(self._totals[name, key]), 1)
+
+        counts = Counts(**{name: total(name, "", seen) for name, seen in msgspec.structs.asdict(self._plain).items()})
+        return msgspec.structs.replace(counts, read=counts.written + counts.total_dropped + counts.total_rejected)
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._laps: list[tuple[float, int, float]] = []
+
+    @contextlib.contextmanager
+    def timing(self, size: int, weight: float) -> Iterator[None]:
+        """Counts CPU time, so that a busy machine does not matter."""
+        start = time.process_time()
+        yield
+        self._laps.append(((time.process_time() - start) / max(size, 1), size, weight))
+
+    @property
+    def seconds(self) -> float:
+        """For the whole input, on one core."""
+        most = _SLOWEST * statistics.median([pace for pace, _, _ in self._laps] or [0])
+        return sum(min(pace, most) * size * weight for pace, size, weight in self._laps)
+
+
+# Takes the sample, once the steps have seen it, through one tokenizer and into scratch shards.
+
+
+class Trial:
+    def __init__(
+        self, encoder: FramedEncoder, tuning: Tuning, writing: WriteOptions, scratch: Folder, job_bytes: int
+    ) -> None:
+        """`job_bytes` makes the tokenizer choose the engine that the run would."""
+        self.encoder, self.tuning, self.tokenizer = encoder, tuning, BlockTokenizer(encoder, tuning, job_bytes)
+        self._shares = writing.shares
+        self._shards = ShardSeries(scratch, shard_format(writing.format), writing.dtype, TRAIN, "sample", "")
+        self.tally, self.stopwatch = WeightedCounts(), Stopwatch()
+        self.splits: dict[str, float] = dict.fromkeys((TRAIN, *writing.shares), 0.0)
+        self._totals: dict[str, float] = defaultdict(float)
+        self._uncut = None
+        if encoder.options.max_length:  # Truncation would flatter a wasteful tokenizer.
+            unlimited = msgspec.structs.replace(encoder.options, max_length=None, pad=False)
+            self._uncut = BlockTokenizer(FramedEncoder(encoder.spec, unlimited), tuning, job_bytes)
+
+    def add(self, block: Block, size: int, weight: float) -> list[Block]:
+        """`size` is that of the block as it was read."""
+        with self.stopwatch.timing(size, weight):
+            results = list(self.tokenizer(block))
+            for result in results:
+                self.tally.add(counts_once_written(result), weight)
+                self._shards.write(result.records)
+                for split, records in divide(result.records, self._shares):
+                    self.splits[split] += len(records) * weight
+        written = sum(result.records.nbytes for result in results)
+        self._totals["written"] += written
+        self._totals["to_write"] += written * weight
+        self._count_words(self._uncut(block) if self._uncut else results, weight)
+        return results
+
+    def _count_words(self, results: Iterable[Block], weight: float) -> None:
+        for result in results:
+            records = result.records
+            words = sum(int(count_words(records[name]).sum()) for name in (TEXT, PAIR) if name in records.schema.names)
+            self._totals["words"] += words * weight
+            self._totals["tokens"] += pc.sum(records[LENGTH], min_count=0).as_py() * weight
+            self._totals["unknown"] += result.counts.unknown * weight
+
+    def _ratio(self, part: str, whole: str) -> float | None:
+        return self._totals[part] / self._totals[whole] if self._totals[whole] else None
+
+    def finish(self) -> tuple[Counts, int, float | None, float | None]:
+        """The counts, the bytes of the shards, the tokens a word, and the share of tokens that are unknown."""
+        stored = sum(file.bytes for shard in self._shards.finish() for file in shard.files)
+        size = round(stored * (self._ratio("to_write", "written") or 0))
+        return self.tally.counts(), size, self._ratio("tokens", "words"), self._ratio("unknown", "tokens")
+
+    def close(self) -> None:
+        self._shards.abandon()
+
+
+# What a preview finds. `--json` prints it as it is.
+
+
+class Sampled(msgspec.Struct, frozen=True):
+    records: int
+    is_whole: bool  # Then the counts are exact.
+    unreached: float  # The share of the input that lies further into a file than the sample could get.
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    """The whole job, with one tokenizer."""
+
+    name: str
+    vocab_size: int
+    counts: Counts
+    output_bytes: int
+    # These two are of the records before truncation, and None if there are none.
+    tokens_per_word: float | None
+    unknown_rate: float | None
+    cpu_seconds: float
+    seconds: float
+
+
+class Preview(msgspec.Struct, frozen=True):
+    """Where there are several tokenizers, the figures outside `tokenizers` are the first one's."""
+
+    files: int
+    input_bytes: int
+    units: int
+    sample: Sampled
+    counts: Counts
+    splits: dict[str, int]
+    output_bytes: int
+    seconds: float
+    workers: int  # Those that would have a unit to work on.
+    tokenizers: list[Estimate]
+    examples: list[Example]
+
+
+# Takes a sample through a run's own chain, and scales what comes out to the whole input.
+
+_START_SECONDS = 2.0  # For a local run to import Beam, plan and commit.
+_EXAMPLE_CHARS = 1000
+_TIMED_UNITS, _TIMED_FILES, _TIMED_BLOCKS = 4, 32, 3
+
+
+def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None) -> Preview:
+    """`workers` are those of the run to be. `threads` is a limit for the tokenizers, if this process may have one."""
+    files = find_files(request.input, request.output and storage.absolute(request.output)).files
+    units, size = plan_units(files), sum(file.size for file in files)
+    steps = load_steps(request.stepping.steps)
+    require_fields(files, request, steps)
+    with contextlib.ExitStack() as stack:
+        trials = [_trial(request, options, size, stack) for options in request.tokenizing.each()]
+        first, types = trials[0].encoder, settle_types(files, request.reading, {})
+        chain = Chain(
+            request.reading,
+            types,
+            steps,
+            request.filtering,
+            first.record,
+            first.options,
+            trials[0].tuning,
+            request.writing,
+        )
+        sample = take_sample(files, chain.reading, request.sample_bytes)
+        with in_job(size):
+            for trial in trials:
+                trial.encoder.warm_up(threads)
+        records_of_steps = [step.record for step in steps]
+        hides = hides_rejects(records_of_steps)
+        examples, step_seconds = _try_out(sample, [RunnableStep(step) for step in chain.steps], trials, hides)
+        shared_seconds = step_seconds + _reading_seconds(units, chain.reading, sample)
+        workers = min(workers, len(units))
+        estimates = [_estimate(trial, shared_seconds, workers) for trial in trials]
+    discretion = Discretion(records_of_steps, estimates[0].counts)
+    records = sum(len(piece.block.records) for piece in sample.pieces)
+    return Preview(
+        files=len(files),
+        input_bytes=size,
+        units=len(units),
+        sample=Sampled(records, sample.is_whole, sample.unreached),
+        counts=estimates[0].counts,
+        splits={name: round(count) for name, count in trials[0].splits.items()},
+        output_bytes=estimates[0].output_bytes,
+        seconds=estimates[0].seconds,
+        workers=workers,
+        tokenizers=estimates,
+        examples=[_quotable(each, discretion, hides) for each in examples],
+    )
+
+
+def _trial(request: PreviewRequest, options: EncodeOptions, size: int, stack: contextlib.ExitStack) -> Trial:
+    encoder = FramedEncoder(resolve_tokenizer(options.tokenizer), options)
+    tuning = settle_tuning(request.tuning, request.reading, options.tokenizer)
+    scratch = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokcore-")))
+    trial = stack.enter_context(contextlib.closing(Trial(encoder, tuning, request.writing, scratch, size)))
+    trial.tokenizer.require_fit(request.reading)
+    return trial
+
+
+def _try_out(
+    sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[Trial], hides: bool
+) -> tuple[list[Example], float]:
+    """Gives examples of what is lost with the first tokenizer, and the steps' CPU seconds for the whole input."""
+    examples, stopwatch = [], Stopwatch()
+    for piece in sample.pieces:
+        counts = piece.block.counts
+        for trial in trials:
+            trial.tally.add(Counts(rejected=counts.rejected, repaired=counts.repaired), piece.weight)
+        for each in (each.logged(hides) for each in piece.block.rejects[:EXAMPLES]):
+            examples.append(example_in(piece, each.file, each.line, each.reason, each.excerpt, each.detail))
+    for batch in batches_of(sample.pieces):
+        size = batch.block.records.nbytes
+        with stopwatch.timing(size, batch.weight):
+            block = _after_steps(batch, steps)
+        for trial in trials:
+            results = trial.add(block, size, batch.weight)
+            for result in results if trial is trials[0] else ():
+                examples += [*batch.drops_in(result), *(batch.rejected(each.logged(hides)) for each in result.rejects)]
+    return _a_few_of_each(examples), stopwatch.seconds
+
+
+def _quotable(example: Example, discretion: Discretion, hides_rejects: bool) -> Example:
+    text = None
+    if not (example.detail and hides_rejects):
+        with contextlib.suppress(NoText):
+            discretion.require_quotable(example.reason)
+            text = discretion.masked(example.text or "")[:_EXAMPLE_CHARS]
+    return msgspec.structs.replace(example, text=text)
+
+
+def _after_steps(batch: SampleBatch, steps: Sequence[RunnableStep]) -> Block:
+    def apply(block: Block) -> Block:
+        for step in steps:
+            block = step(block)
+        return block
+
+    try:
+        return apply(batch.block)
+    except StepError as error:
+        failure = error
+    for piece in batch.pieces:  # These have their true lines, so the error can name the record.
+        apply(piece.block)
+    raise failure
+
+
+def _a_few_of_each(examples: Iterable[Example]) -> list[Example]:
+    by_reason = defaultdict(list)
+    for each in examples:
+        by_reason[each.reason].append(each)
+    return [each for reason in sorted(by_reason) for each in spread(by_reason[reason], EXAMPLES)]
+
+
+def _reading_seconds(units: Sequence[Unit], reading: Reading, sample: Sample) -> float:
+    """Sampling reads in small bits, which is slow. So a few blocks are timed as a run would read them."""
+    some = [msgspec.structs.replace(unit, files=unit.files[:_TIMED_FILES]) for unit in spread(units, _TIMED_UNITS)]
+    start = time.process_time()
+    blocks = (block for unit in some for block in islice(read_unit(unit, reading), _TIMED_BLOCKS))
+    timed = sum(block.records.nbytes for block in blocks)
+    total = sum(piece.block.records.nbytes * piece.weight for piece in sample.pieces)
+    return (time.process_time() - start) * total / max(timed, 1)
+
+
+def _estimate(trial: Trial, shared_seconds: float, workers: int) -> Estimate:
+    cpu_seconds = shared_seconds + trial.stopwatch.seconds
+    seconds = _START_SECONDS + cpu_seconds / workers
+    return Estimate(trial.encoder.options.tokenizer, trial.encoder.vocab_size, *trial.finish(), cpu_seconds, seconds)

@@ -1,1 +1,0 @@
-"""Estimates a run from a sample of its input."""

@@ -1,0 +1,344 @@
+"""`tokcore verify`: checks a dataset against its manifest, and sample records against their sources."""
+
+import os
+import random
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, islice
+from posixpath import dirname
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore import storage
+from tokcore.chat.settings import Tuning
+from tokcore.core.blocks import Block
+from tokcore.core.columns import IDS, LENGTH, LINE, SOURCE, TARGET, TRAINED, per_token
+from tokcore.core.counts import Counts
+from tokcore.core.errors import StorageError, TokcoreError, UsageError, as_tokcore_errors, cause_of, plural
+from tokcore.core.options import build, overlaid, pick, read_job_file
+from tokcore.core.ragged import Ragged
+from tokcore.core.units import Unit
+from tokcore.dataset.drop_lists import DropList, read_list, reasons_in
+from tokcore.dataset.inventory import HashedSet
+from tokcore.dataset.lease import LEASE
+from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, read_manifest, reader_of
+from tokcore.encoders.options import EncodeOptions
+from tokcore.run.chain import Chain
+from tokcore.run.options import RunRequest, WriteOptions
+from tokcore.run.receipts import receipts_of
+from tokcore.run.recipe import steps_in
+from tokcore.run.tokenization import BlockTokenizer
+from tokcore.shards.folder import PRIVATE, WORK, Folder, Shard, StoredFile, is_own_path
+from tokcore.shards.for_trainers import trained_tokens
+from tokcore.shards.reader import ShardReader
+from tokcore.sources.options import ReadOptions
+from tokcore.sources.reader import Reading, read_unit, settle_types
+from tokcore.sources.streams import as_it_is_now
+from tokcore.sources.values import SCALARS
+from tokcore.steps import BUILT_IN
+from tokcore.steps.execution import RunnableStep
+from tokcore.steps.loader import built_in_step, load_steps
+from tokcore.steps.options import StepCall, StepOptions, WordLimits
+from tokcore.steps.step import Step, step_differences
+from tokcore.tools.options import VerifyRequest
+
+# Checks a dataset's files and counts against its manifest.
+
+_IDS_AT_ONCE = 4 << 20
+
+
+def find_faults(folder: Folder, manifest: Manifest) -> Iterator[str]:
+    """Each fault starts with the path of the file that has it."""
+    pages = list(manifest.pages.files()) if manifest.pages else []
+    if faults := [fault for page in pages for fault in _file_faults(folder, page)]:
+        yield from faults  # With a page lost, nobody knows what else there should be.
+        return
+    yield from _count_faults(manifest)
+    in_shards = {file.path for shard in manifest.shards for file in shard.files}
+    in_lists = {each.file.path for each in manifest.drop_lists}
+    for file in islice(manifest.files(), len(pages), None):
+        if file.path not in in_shards and file.path not in in_lists:
+            yield from _file_faults(folder, file)
+    for listed in manifest.drop_lists:
+        yield from list(_file_faults(folder, listed.file)) or _list_faults(folder, listed)
+    for shard in manifest.shards:
+        faults = [fault for file in shard.files for fault in _file_faults(folder, file)]
+        try:
+            yield from faults or (f"{shard.path}: {fault}" for fault in _content_faults(folder, manifest, shard))
+        except (TokcoreError, pa.ArrowException, ValueError, KeyError, OSError) as error:
+            yield f"{shard.path}: cannot be read ({cause_of(error)})"
+
+
+def _count_faults(manifest: Manifest) -> Iterator[str]:
+    counts, shards = manifest.counts, manifest.shards
+    if not counts.adds_up:
+        yield f"{MANIFEST}: read is {counts.read:,}, which is not written + dropped + rejected"
+    records = manifest.export["rows"] if manifest.export else counts.written
+    if (held := sum(shard.records for shard in shards)) != records:
+        yield f"{MANIFEST}: the shards hold {held:,} records, not {records:,}"
+    if (held := sum(shard.tokens for shard in shards)) != counts.tokens:
+        yield f"{MANIFEST}: the shards hold {held:,} tokens, not {counts.tokens:,}"
+    if (held := sum(shard.trained or 0 for shard in shards)) != (counts.trained or 0):
+        yield f"{MANIFEST}: the shards hold {held:,} trained tokens, not {counts.trained or 0:,}"
+    if len({shard.path for shard in shards}) < len(shards):
+        yield f"{MANIFEST}: a shard is listed twice"
+    yield from _listed_count_faults(manifest)
+    files = manifest.inputs
+    if files and all(file.records is not None for file in files) and manifest.made_by == "run":
+        given = sum(file.records or 0 for file in files), sum(file.tokens or 0 for file in files)
+        if given != (counts.written, counts.tokens):
+            yield f"{MANIFEST}: its inputs gave {given[0]:,} records and {given[1]:,} tokens, which are not its counts"
+
+
+def _listed_count_faults(manifest: Manifest) -> Iterator[str]:
+    """The lists may have fewer drops than the ledger, where an earlier release wrote a part, but never more."""
+    listed, counts = sum((Counter(each.reasons) for each in manifest.drop_lists), Counter[str]()), manifest.counts
+    if listed.total() > counts.total_dropped or any(listed[reason] > most for reason, most in counts.dropped.items()):
+        yield f"{MANIFEST}: its lists hold more drops than it counts"
+
+
+def _list_faults(folder: Folder, listed: DropList) -> Iterator[str]:
+    try:
+        if sum(map(reasons_in, read_list(folder, listed)), Counter[str]()) != Counter(listed.reasons):
+            yield f"{listed.file.path}: it does not hold the drops that the manifest says"
+    except (pa.ArrowException, KeyError, OSError) as error:
+        yield f"{listed.file.path}: cannot be read ({cause_of(error)})"
+
+
+def _file_faults(folder: Folder, file: StoredFile) -> Iterator[str]:
+    if fault := folder.fault_of(file):
+        yield f"{file.path}: {fault}"
+
+
+def _content_faults(folder: Folder, manifest: Manifest, shard: Shard) -> Iterator[str]:
+    reader = reader_of(folder, manifest, shard)
+    if faults := list(reader.faults()):
+        yield from faults
+        return
+    tokens, trained, step = 0, 0, max(1, _IDS_AT_ONCE * shard.records // max(shard.bytes, shard.tokens, 1))
+    for start in range(0, shard.records, step):
+        records = reader.read(start, min(start + step, shard.records), [IDS, LENGTH, TRAINED, TARGET])
+        ids, lengths = Ragged.from_arrow(records[IDS]), records[LENGTH].to_numpy()
+        tokens, trained = tokens + int(lengths.sum()), trained + (trained_tokens(records) or 0)
+        if any(
+            (Ragged.from_arrow(records[name]).lengths != ids.lengths).any() for name in per_token(records.schema.names)
+        ):
+            yield "its loss mask does not fit its ids"
+            return
+        if len(ids.values) and not 0 <= ids.values.min() <= ids.values.max() < manifest.tokenizer.vocab_size:
+            yield f"it has ids outside the vocabulary of {manifest.tokenizer.vocab_size:,}"
+            return
+        if (lengths > ids.lengths).any():
+            yield "its sidecar has lengths that its records do not"
+            return
+    if tokens != shard.tokens:
+        yield f"it holds {tokens:,} tokens, not {shard.tokens:,}"
+    if trained != (shard.trained or 0):
+        yield f"it holds {trained:,} trained tokens, not {shard.trained or 0:,}"
+
+
+# Makes random records again from their sources, and compares them with the dataset's.
+
+
+def steps_to_repeat(manifest: Manifest, given: Sequence[StepCall] | None) -> list[Step] | None:
+    """None if the dataset has steps that only its job can supply. A manifest may come from anybody."""
+    recorded = steps_in(manifest.options)
+    if given is None:
+        if not all(each.use in BUILT_IN and not each.files for each in recorded):
+            return None
+        steps = [built_in_step(StepCall(each.use, each.options, "")) for each in recorded]
+        return None if step_differences(recorded, [step.record for step in steps]) else steps
+    steps = load_steps(given)
+    if differences := step_differences(recorded, [step.record for step in steps]):
+        raise UsageError(f"This job did not make the dataset: {'; '.join(differences)}. Give the job as it was then.")
+    return steps
+
+
+def sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> Iterator[str]:
+    """Reads `count` random records again from their sources, tokenizes them, and compares."""
+    if not manifest.receipt_files or not manifest.inputs or manifest.made_by == "export":
+        raise UsageError("--sample needs a dataset that was tokenized from files. Verify the source dataset instead.")
+    manifest.tokenizer.spec.require_same_engine()
+    chain = Chain(
+        manifest.recorded(ReadOptions),
+        manifest.options.get("field_types") or _stored_types(folder, manifest),
+        steps,
+        manifest.recorded(WordLimits) if manifest.made_by == "run" else WordLimits(),
+        manifest.tokenizer,
+        manifest.recorded(EncodeOptions),
+        Tuning.recorded(manifest.options),
+        WriteOptions(),
+    )
+    # Only `run` is sure to filter by words. A user's pipeline may have kept blank records.
+    runnable = [RunnableStep(step) for step in (chain.steps if manifest.made_by == "run" else chain.listed)]
+    remake = partial(_remake, chain.reading, runnable, BlockTokenizer(own_encoder(folder, manifest), chain.tuning))
+    receipts = receipts_of(folder, manifest)
+    units = {shard.path: receipt.unit for receipt in receipts for shard in receipt.shards}
+    starts = [0, *accumulate(shard.records for shard in manifest.shards)]
+    rows: dict[int, list[int]] = defaultdict(list)
+    for number in sorted(random.sample(range(starts[-1]), min(count, starts[-1]))):
+        index = bisect_right(starts, number) - 1
+        rows[index].append(number - starts[index])
+    for index, chosen in rows.items():
+        shard = manifest.shards[index]
+        if unit := units.get(shard.path):
+            faults = _compare(remake, reader_of(folder, manifest, shard), unit, chosen)
+            yield from (f"{shard.path}: {fault}" for fault in faults)
+
+
+def _stored_types(folder: Folder, manifest: Manifest) -> dict[str, str]:
+    """The manifest of a user's pipeline does not have the fields' types, but its shards do."""
+    kinds = {kind: name for name, kind in SCALARS.items()}
+    schema = reader_of(folder, manifest, manifest.shards[0]).read(0, 1).schema
+    stored = {field.name: kinds[field.type] for field in schema if field.type in kinds}
+    return settle_types(manifest.inputs, manifest.recorded(ReadOptions), stored)
+
+
+def _remake(
+    reading: Reading, steps: Sequence[RunnableStep], tokenize: BlockTokenizer, unit: Unit, lines: pa.Array
+) -> Iterator[Block]:
+    """The records on `lines`. The steps get whole blocks, as they did in the run."""
+    for block in read_unit(unit, reading):
+        if pc.is_in(block.records[LINE], lines).true_count:
+            for step in steps:
+                block = step(block)
+            yield from tokenize(block.keep(pc.is_in(block.records[LINE], lines)))
+
+
+def _compare(
+    remake: Callable[[Unit, pa.Array], Iterator[Block]], reader: ShardReader, unit: Unit, rows: list[int]
+) -> Iterator[str]:
+    # A source that was only touched or copied is still worth comparing.
+    found = [as_it_is_now(file) for file in unit.files]
+    for file, now in zip(unit.files, found, strict=True):
+        if now is None or now.size != file.size:
+            yield f"its source {file.path} {'has changed' if now else 'is gone'}"
+            return
+    files = tuple(filter(None, found))
+    # Several records can begin on one line, as in a JSON array, so a line may have several candidates.
+    wanted: dict[tuple[str, int], list[dict]] = defaultdict(list)
+    for row in rows:
+        record = reader.read(row, row + 1).to_pylist()[0]
+        record[LINE] -= reader.shard.line_offset
+        wanted[record[SOURCE], record[LINE]].append(record)
+    lines = pa.array([line for _, line in wanted], pa.int64())
+    for block in remake(Unit(files, unit.start, unit.end), lines):
+        for again in block.records.to_pylist():
+            candidates = wanted.get((again[SOURCE], again[LINE]), [])
+            candidates[:] = [each for each in candidates if any(again.get(k) != v for k, v in each.items())]
+        if not any(wanted.values()):
+            return
+    paths = {file.name: file.path for file in files}
+    for (source, line), left in wanted.items():
+        if left:
+            place = f"{paths[source]}, line {line + reader.shard.line_offset}"
+            yield f"its record from {place} is not what that source gives now"
+
+
+# Finds shards that the manifest does not list. A trainer that takes a split's folder by a glob would read them.
+
+
+def find_stale(folder: Folder, manifest: Manifest) -> tuple[list[str], list[str]]:
+    """Faults and warnings. A run moves its shards in before it commits, so an unfinished one's are no fault."""
+    listed = HashedSet(file.path for file in manifest.files())
+    stale, is_unfinished = [], False
+    try:
+        for path, _ in storage.iter_files(folder.root):
+            is_unfinished |= path == LEASE or dirname(path) == WORK
+            if path not in listed and not path.startswith(f"{PRIVATE}/") and is_own_path(path):
+                stale.append(path)
+    except StorageError as error:
+        return [], [f"Did not look for stale shards. {error}"]
+    if stale and is_unfinished:
+        count = plural(len(stale), "file")
+        return [], [f"An unfinished run has left {count} among the shards, such as {min(stale)}. Let a run finish."]
+    return [
+        f"{path}: it is stale, and not in the manifest. Run the job again to delete it" for path in sorted(stale)
+    ], []
+
+
+# The whole check, as one call.
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """It is true if the dataset is whole, so `assert tokcore.verify("out")` works."""
+
+    status: Literal["verified", "failed"]
+    faults: list[str]  # Each starts with the path of the file that has it.
+    sampled: int  # How many records were made again.
+    counts: Counts
+    warnings: list[str]
+
+    def __bool__(self) -> bool:
+        return not self.faults
+
+
+class Verified(NamedTuple):
+    result: VerifyResult
+    folder: Folder
+    manifest: Manifest
+
+
+def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> VerifyResult:
+    """Checks a dataset, or the output of a job file. `options` are those of `tokcore verify`: sample, job and steps.
+
+    Faults are in the result. A dataset that cannot be opened, or a wrong call, raises a TokcoreError.
+
+    >>> verify("out", sample=100).status
+    'verified'
+    """
+    with as_tokcore_errors():
+        return carry_out(build(VerifyRequest, {"dataset": dataset, **options})).result
+
+
+def carry_out(request: VerifyRequest) -> Verified:
+    dataset, given = _dataset_and_steps(request)
+    folder = Folder(storage.absolute(dataset))
+    manifest = read_manifest(folder)
+    faults, sampled, warnings = list(find_faults(folder, manifest)), 0, list[str]()
+    if request.sample and not faults:
+        faults, sampled, warnings = _sample(folder, manifest, given, min(request.sample, manifest.counts.written))
+    stale_faults, stale_warnings = find_stale(folder, manifest)
+    faults, warnings = faults + stale_faults, warnings + stale_warnings
+    result = VerifyResult("failed" if faults else "verified", faults, sampled, manifest.counts, warnings)
+    return Verified(result, folder, manifest)
+
+
+def _sample(
+    folder: Folder, manifest: Manifest, given: Sequence[StepCall] | None, count: int
+) -> tuple[list[str], int, list[str]]:
+    """The faults, how many records were compared, and why none were."""
+    steps = steps_to_repeat(manifest, given) if manifest.made_by == "run" else []
+    edited = manifest.options.get("edited") if manifest.made_by == "pipeline" and manifest.inputs else False
+    if steps is None:
+        names = ", ".join(each.use for each in steps_in(manifest.options))
+        why = (
+            f"the dataset was made with the steps {names}, and tokcore never runs code because a manifest names it. "
+            "Give the job file with --job, or the steps with --step."
+        )
+    elif edited:
+        why = "a transform of the pipeline's own changed the records, and tokcore cannot repeat that."
+    elif (faults := list(sample_faults(folder, manifest, steps, count))) and edited is None:
+        why = f"the manifest does not say whether its pipeline changed the records, and one differs ({faults[0]})."
+    else:
+        return faults, count, []
+    return [], 0, [f"Skipped the sample: {why}"]
+
+
+def _dataset_and_steps(request: VerifyRequest) -> tuple[str, Sequence[StepCall] | None]:
+    dataset, job = request.dataset, request.job
+    if dataset and dataset.endswith(".toml") and not os.path.isdir(dataset):
+        dataset, job = None, dataset
+    values = read_job_file(job, RunRequest) if job else {}
+    dataset = dataset or values.get("output")
+    if not isinstance(dataset, str):
+        raise UsageError("Give the dataset's folder or URL, or a job file that has an output.")
+    given = {"steps": request.stepping.steps, "no_steps": request.no_steps}
+    steps = pick(StepOptions, overlaid(StepOptions, values, given)).steps
+    return dataset, steps if job or steps else None

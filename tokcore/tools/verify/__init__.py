@@ -1,1 +1,0 @@
-"""`tokcore verify`: checks a dataset against its manifest, and sample records against their sources."""
