@@ -2,17 +2,15 @@
 
 import csv
 import json
-import os
+import shutil
+from itertools import accumulate, pairwise
+from pathlib import Path
 
 import pytest
 
 import tokcore
 import tokcore_beam
 from tests.support import ROOT, files_in, manifest_of, texts_in, write
-from tokcore.dataset.manifest import read_manifest
-from tokcore.run.receipts import read_receipts, receipts_of
-from tokcore.run.recipe import Recipe
-from tokcore.shards.folder import Folder
 
 RELEASED = ROOT / "tests/released/format-1"
 
@@ -54,17 +52,12 @@ def test_an_export_holds_every_token(rows, name):
 
 
 @pytest.mark.parametrize("name", ["bin", "parquet"])
-def test_the_same_job_gives_the_same_bytes_and_would_reuse_every_unit(cli, name):
-    """A unit's key has its file's path and time in it, so the released receipt supplies those."""
+def test_the_same_job_gives_the_same_bytes(cli, name):
     released = manifest_of(RELEASED / name)
     options = {key: value for key, value in released["options"].items() if key != "field_types"}
     tokcore_beam.run(input=RELEASED / "input.csv", output="out", **options)
     for pattern in ("train/*", "_tokcore/sidecars/*/*"):
         assert files_in("out", pattern) == files_in(RELEASED / name, pattern) != {}
-    now = read_manifest(Folder(os.path.abspath("out")))
-    (receipt,) = read_receipts(Folder(str(RELEASED / name)), released["receipts"]["path"])
-    assert receipt.unit.key(Recipe(now.tokenizer, now.options).definition) == receipt.key
-    assert Recipe(now.tokenizer, now.options).differences(read_manifest(Folder(str(RELEASED / name)))) == []
 
 
 def test_no_words_at_least_still_means_no_limit(cli):
@@ -89,7 +82,71 @@ def test_a_paged_dataset_is_whole(cli):
     assert (drop["source"][-5:], drop["line"]) == ("a.txt", 3)
 
 
-def test_a_paged_datasets_units_would_be_reused():
-    manifest = read_manifest(folder := Folder(str(PAGED / "paged")))
-    receipts, definition = list(receipts_of(folder, manifest)), Recipe(manifest.tokenizer, manifest.options).definition
-    assert [each.unit.key(definition) == each.key for each in receipts] == [True] * 3
+TUNED = ROOT / "tests/released/f591a02"  # Made with the bytes tokenizer, and a line feed for EOS.
+NO_LOSS = -100
+
+
+def records_in(name):
+    return [json.loads(line) for line in (TUNED / f"in/{name}.jsonl").read_text(encoding="utf-8").splitlines()]
+
+
+def rendered(messages):
+    """The ids and labels that in/turns.jinja gives."""
+    ids, labels = [], []
+    for message in messages:
+        head, said = ids_of(f"{message['role']}:"), ids_of(message["content"] + "\n")
+        ids += head + said
+        labels += [NO_LOSS] * len(head) + (said if message["role"] == "assistant" else [NO_LOSS] * len(said))
+    return ids, labels
+
+
+def lists_in(name, *columns):
+    return [tuple(record[each].tolist() for each in columns) for record in tokcore.open_dataset(TUNED / name)]
+
+
+@pytest.mark.parametrize("name", ["plain", "conversations", "targets", "targets-parquet", "mix"])
+def test_it_verifies_and_can_be_inspected_and_exported(cli, name):
+    cli("verify", TUNED / name)
+    cli("inspect", TUNED / name, "--html", "report.html")
+    cli("export", TUNED / name, "--output", "out")
+    columns = [column for column, value in tokcore.open_dataset(TUNED / name)[0].items() if hasattr(value, "tolist")]
+    assert lists_in(Path("out").absolute(), *columns) == lists_in(name, *columns)
+
+
+def test_plain_records_keep_their_fields_and_their_drops(cli):
+    kept = [each for each in records_in("plain") if each["text"] != "no"]
+    assert lists_in("plain", "input_ids") == [(ids_of(each["text"] + "\n"),) for each in kept]
+    found = [(record["id"], json.loads(record["tags"])) for record in tokcore.open_dataset(TUNED / "plain")]
+    assert found == [(each["id"], each["tags"]) for each in kept]
+    (drop,) = cli("inspect", TUNED / "plain", "--dropped", "--json").json["dropped"]
+    assert (drop["reason"], drop["line"]) == ("too_few_words", 2)
+
+
+def test_conversations_keep_their_masks():
+    expected = [rendered(each["messages"]) for each in records_in("conversations")]
+    assert lists_in("conversations", "input_ids", "labels") == expected
+
+
+@pytest.mark.parametrize("name", ["targets", "targets-parquet"])
+def test_targets_are_the_labels(name):
+    expected = [(ids_of(each["text"] + "\n"), ids_of(each["answer"] + "\n")) for each in records_in("targets")]
+    assert lists_in(name, "input_ids", "labels") == expected
+
+
+def test_a_packed_mix_holds_whole_documents_of_both_sources():
+    plain = [ids_of(each["text"] + "\n") for each in records_in("plain")]
+    chats = [rendered(each["messages"]) for each in records_in("conversations")]
+    known = [(ids, [NO_LOSS, *ids[1:]]) for ids in plain] + chats
+    found = []
+    for ids, labels, lengths in lists_in("mix", "input_ids", "labels", "seq_lengths"):
+        ends = list(accumulate(lengths))
+        found += [(ids[start:end], labels[start:end]) for start, end in pairwise([0, *ends]) if any(ids[start:end])]
+    assert len(found) == manifest_of(TUNED / "mix")["counts"]["written"]
+    assert {known.index(each) < len(plain) for each in found} == {True, False}
+
+
+def test_a_rerun_makes_a_released_dataset_anew_with_the_same_shards(cli):
+    shutil.copytree(TUNED / "targets", "out")
+    job = ("run", "--input", TUNED / "in/targets.jsonl", "--target-field", "answer", "--eos-token", "\n")
+    assert [cli(*job, "--output", "out", "--json").json["units"]["processed"] for _ in range(2)] == [1, 0]
+    assert files_in("out", "train/*") == files_in(TUNED / "targets", "train/*") != {}

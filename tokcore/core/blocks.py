@@ -17,8 +17,6 @@ from tokcore.core.units import Unit
 
 # What a block remembers of its records as they were read, so that a dropped one can be found again.
 
-EITHER = " or "  # Joins the reasons of records of which only the count for each reason is known.
-
 
 class Dropped(NamedTuple):
     reason: str
@@ -129,21 +127,14 @@ class Block:
         """An Arrow array with each record's text. None is null."""
         return self.records[TEXT]
 
-    def keep(self, wanted: Any, dropped: str | Mapping[str, int] | None = None) -> "Block":
-        """The records for which the boolean array `wanted` is true. The others are counted as dropped.
+    def keep(self, wanted: Any, dropped: str | None = None) -> "Block":
+        """The records for which the boolean array `wanted` is true.
 
-        `dropped` is their reason, which by default is the step's name, or a count for each of several reasons.
-        Counts do not say which record has which reason, so the list of drops then names them all. `drop` does say.
+        The others are counted under the reason `dropped`, which by default is the step's name.
         """
-        fault = ~self._mask(wanted, "keep")
-        lost = int(np.count_nonzero(fault))
-        if not isinstance(dropped, Mapping):
-            return self.drop({self.step if dropped is None else dropped: fault})
-        named = {reason: int(count) for reason, count in dropped.items()}
-        if sum(named.values()) > lost:
-            raise UsageError(f"keep was told of {sum(named.values()):,} drops, but its mask drops {lost:,}.")
-        counts = Counts(dropped=named) + Counts(dropped={self.step: lost - sum(named.values())})
-        return self._without({EITHER.join(counts.dropped): fault}, ~fault, counts) if lost else self
+        if isinstance(dropped, Mapping):
+            raise UsageError("keep takes one reason. For several, call drop({reason: mask, ...}).")
+        return self.drop({self.step if dropped is None else dropped: ~self._mask(wanted, "keep")})
 
     def drop(self, faults: Mapping[str, Any]) -> "Block":
         """Drops each record under the first reason whose boolean array is true for it. A null is false."""

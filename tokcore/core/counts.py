@@ -166,7 +166,7 @@ class Read(msgspec.Struct, frozen=True, order=True, array_like=True):
     """Something outside its arguments that a user's step depends on. `steps/function/watcher.py` has the kinds."""
 
     step: str
-    kind: Literal["watched", "named", "file", "glob", "variable", "wrote", "unknown"]
+    kind: Literal["named", "file", "glob", "variable", "wrote", "unknown"]
     name: str = ""
     state: str = ""  # A hash, or empty if there is no such thing.
 

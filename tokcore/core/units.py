@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import msgspec
 
-EDITION = 2  # Goes up when a correction changes the records of some files. `run/earlier.py` finds those.
 BY_CONTENT = "sha256:"  # Begins the version of a file on the web that can only be fetched whole.
 
 
@@ -26,12 +25,11 @@ class InputFile(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     target: str | None = None  # Where the path really leads, if there is a link in it.
     # These are no part of a unit's key.
     commit: str | None = None  # Of its repository on the Hub. It is read there, wherever the branch has moved since.
-    etag: str | None = None  # On GCS, where the first release took it for the version.
     encoding: str | None = None  # Its Content-Encoding on GCS.
 
     def identity(self) -> "InputFile":
-        if self.commit or self.etag or self.encoding:
-            return msgspec.structs.replace(self, commit=None, etag=None, encoding=None)
+        if self.commit or self.encoding:
+            return msgspec.structs.replace(self, commit=None, encoding=None)
         return self
 
 
@@ -41,7 +39,6 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
     files: tuple[InputFile, ...]
     start: int = 0
     end: int | None = None
-    edition: int = 0  # Of the readers. A receipt of the first release has none, and so gets 0.
 
     @property
     def size(self) -> int:
@@ -60,13 +57,13 @@ def cut_units(files: Iterable[InputFile], may_split: Callable[[str], bool], size
         if small:
             group.append(file)
         if group and (not small or _ends_group(file, sizes)):
-            yield Unit(tuple(group), edition=EDITION)
+            yield Unit(tuple(group))
             group = []
         if not small:
             splits = may_split(file.name) and not file.encoding and not file.version.startswith(BY_CONTENT)
-            yield from _ranges(file, sizes) if splits else [Unit((file,), edition=EDITION)]
+            yield from _ranges(file, sizes) if splits else [Unit((file,))]
     if group:
-        yield Unit(tuple(group), edition=EDITION)
+        yield Unit(tuple(group))
 
 
 def _ends_group(file: InputFile, sizes: UnitSizes) -> bool:
@@ -78,7 +75,7 @@ def _ends_group(file: InputFile, sizes: UnitSizes) -> bool:
 def _ranges(file: InputFile, sizes: UnitSizes) -> Iterator[Unit]:
     count = -(-file.size // min(max(file.size // 64, sizes.usual), sizes.largest))
     if count == 1:
-        yield Unit((file,), edition=EDITION)
+        yield Unit((file,))
         return
     for index in range(count):
-        yield Unit((file,), file.size * index // count, file.size * (index + 1) // count, EDITION)
+        yield Unit((file,), file.size * index // count, file.size * (index + 1) // count)

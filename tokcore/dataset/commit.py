@@ -29,15 +29,9 @@ def is_too_long(shards: int) -> bool:
     return shards > MOST_UNPAGED_SHARDS
 
 
-def stays_unpaged(folder: Folder, fingerprint: str) -> bool:
-    """A large dataset of version 1 keeps that version until it changes, since its readers may know no other."""
-    published = find_manifest(folder)
-    return published is not None and published.pages is None and published.fingerprint == fingerprint
-
-
 def paged_if_large(folder: Folder, manifest: Manifest) -> Manifest:
     """Writes the pages of any list that has none yet."""
-    if not manifest.pages and (not is_too_long(len(manifest.shards)) or stays_unpaged(folder, manifest.fingerprint)):
+    if not manifest.pages and not is_too_long(len(manifest.shards)):
         return manifest
     lists = {name: _pages_of(folder, name, getattr(manifest, name)) for name in LISTS}
     return manifest.with_pages(folder, Pages(manifest.receipt_files, **lists))

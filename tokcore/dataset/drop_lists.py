@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokcore import storage
-from tokcore.core.blocks import EITHER
 from tokcore.shards.folder import PRIVATE, Folder, StoredFile, own_path
 
 SCHEMA = pa.schema(
@@ -46,12 +45,12 @@ class DropList(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 def alternatives(listed: str, known: Collection[str]) -> list[str]:
-    """The ledger's reasons that a list's reason can stand for. `Block.keep` with counts leaves more than one."""
+    """The ledger's reasons that a list's reason can stand for. In an older dataset it may join several."""
     return [listed] if listed in known else [each for each in known if _padded(each) in _padded(listed)]
 
 
 def _padded(reason: str) -> str:
-    return EITHER + reason + EITHER
+    return f" or {reason} or "
 
 
 def drops(count: int, **columns: object) -> pa.RecordBatch:

@@ -32,7 +32,7 @@ class CountedFile(InputFile, frozen=True, gc=False, omit_defaults=True):
 
     @classmethod
     def of(cls, file: InputFile, figures: Sequence[int | None] = ()) -> "CountedFile":
-        return cls(file.name, file.path, file.size, file.version, file.target, file.commit, None, None, *figures)
+        return cls(file.name, file.path, file.size, file.version, file.target, file.commit, None, *figures)
 
 
 class InputTotal(msgspec.Struct, frozen=True):

@@ -67,7 +67,7 @@ class Dataset:
         folder: Folder,
         split: str,
         identity: str,
-        rows: range,  # Pickles from the first release end here.
+        rows: range,
         shards: OpenShards | None = None,
         shuffles: tuple[tuple[Permutation, range], ...] = (),
         cache: tuple[str, int] | None = None,

@@ -29,7 +29,7 @@ def engine_for(spec: TokenizerSpec, options: EncodeOptions) -> Engine:
     family = FAMILIES[spec.family]
     if options.add_prefix_space and not family.takes_prefix_space:
         raise UsageError(f"--add-prefix-space is for byte-level BPE, which {spec.name} is not. Leave it out.")
-    key = (spec.sha256_with(spec.corrections), options.parse_special_tokens, options.add_prefix_space)
+    key = (spec.key, options.parse_special_tokens, options.add_prefix_space)
     with _loading:
         engine = _engines.pop(key, None) or family.load(spec.source(*key[1:]))
         _engines[key] = engine

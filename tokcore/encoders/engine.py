@@ -25,7 +25,7 @@ class UncorrectedTokenizer(NamedTuple):
 
 
 class Corrections(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Holds only what changes some id, so that most models have none, and their datasets stay valid."""
+    """Holds only what changes some id, so that a configuration that is merely spelt anew changes no hash."""
 
     steps: Json = {}  # The normalizer, pre_tokenizer, post_processor or decoder, each in place of the draft's.
     model: Json = {}  # Settings such as unk_token.
@@ -44,22 +44,6 @@ class Corrections(msgspec.Struct, frozen=True, omit_defaults=True):
         for role, number in self.ids.items():
             settings |= {f"{role}_token": None, f"{role}_token_id": number}
         return UncorrectedTokenizer(definition | steps | {"model": definition["model"] | self.model}, settings)
-
-    def changed_since(self, old: "Corrections") -> list[str]:
-        """In words, for a message."""
-        mine, theirs = self._by_title(), old._by_title()
-        return [title for title in mine if mine[title] != theirs[title]]
-
-    def _by_title(self) -> dict[str, Any]:
-        return {
-            "the normalizer": self.steps.get("normalizer", ...),
-            "the splitting of text": self.steps.get("pre_tokenizer", ...),
-            "the model's settings": self.model,
-            "the markers": self.steps.get("post_processor", ...),
-            "the added tokens": self.added_tokens | self.special_tokens,
-            "the EOS": self.ids.get("eos", ...),
-            "the pad token": self.ids.get("pad", ...),
-        }
 
 
 def steps_in(step: Json | None) -> list[Json]:

@@ -132,9 +132,14 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def sha256(self) -> str:
         """Of all that decides a text's ids, whatever the tokenizer is called and wherever it lies."""
-        return self.sha256_with(msgspec.structs.replace(self.corrections, ids={}))
+        return self._hash_with(msgspec.structs.replace(self.corrections, ids={}))
 
-    def sha256_with(self, corrections: Corrections) -> str:
+    @property
+    def key(self) -> str:
+        """Like `sha256`, but the choice of the EOS and the pad token counts too."""
+        return self._hash_with(self.corrections)
+
+    def _hash_with(self, corrections: Corrections) -> str:
         content: list[Any] = [self.family, {role: file.sha256 for role, file in self.files.items()}, self.settings]
         content += [corrections] if corrections != Corrections() else []
         return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()

@@ -54,7 +54,7 @@ class Chain:
     def recipe(self) -> Recipe:
         groups = (self.options, self.filtering, self.tokenizing, self.writing)
         settled = {"field_types": self.field_types, **self.tuning.as_options()}
-        if self.tuning.chat or self.options.fields_beside or (self.writing.split and self.listed):
+        if self.writing.split and (self.tuning.chat or self.options.fields_beside or self.listed):
             settled[RULES] = 2
         return Recipe.of(self.tokenizer, *groups, steps=[step.record for step in self.listed], **settled)
 

@@ -11,7 +11,7 @@ from tokcore import storage
 from tokcore.core.counts import Counts, Notes
 from tokcore.core.errors import InputError, TokcoreError, plural
 from tokcore.dataset import lease, pages
-from tokcore.dataset.commit import is_too_long, publish, stays_unpaged, store_tokenizer
+from tokcore.dataset.commit import is_too_long, publish, store_tokenizer
 from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, joined_totals
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.run.options import RejectLimit
@@ -51,7 +51,7 @@ def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
     while not is_too_long(shards) and (section := next(sections, None)):
         parts.append(part_of(section))
         shards += len(parts[-1].shards)
-    if not is_too_long(shards) or stays_unpaged(folder, plan.fingerprint):
+    if not is_too_long(shards):
         return [*parts, *map(part_of, sections)]
     saved = [part.save(folder) for part in parts]
     return [*saved, *storage.for_each(folder.root, lambda section: part_of(section).save(folder), sections)]
@@ -135,7 +135,7 @@ def assemble(
         shards=[],
     )
     saved = Pages.joined(part.pages for part in parts if isinstance(part, SavedPart))
-    if is_too_long(sum(page.entries for page in saved.shards)) and not stays_unpaged(folder, fingerprint):
+    if is_too_long(sum(page.entries for page in saved.shards)):
         first = Pages(other_files=write_page(folder, "other_files", tokenizer_files))
         manifest = manifest.with_pages(folder, Pages.joined([first, saved]))
     else:

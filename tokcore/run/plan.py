@@ -11,13 +11,12 @@ from msgspec.structs import replace
 
 from tokcore import storage
 from tokcore.core.counts import Notes, Read
-from tokcore.core.units import InputFile, Unit
+from tokcore.core.units import Unit
 from tokcore.dataset.commit import SharedCommit, sweep
 from tokcore.dataset.inventory import HashedSet, Inventory
 from tokcore.dataset.manifest import Manifest
 from tokcore.dataset.pages import PAGES
 from tokcore.encoders.spec import TokenizerRecord
-from tokcore.run.earlier import EarlierWork, is_earlier, misread_in
 from tokcore.run.options import RejectLimit
 from tokcore.run.receipts import (
     LOOSE,
@@ -28,7 +27,6 @@ from tokcore.run.receipts import (
     loose_path,
     read_log,
     read_receipts,
-    save_receipt,
     stopped_by,
 )
 from tokcore.run.recipe import Recipe, refuse_replacing
@@ -65,8 +63,6 @@ class StepReads:
 
     def _changes(self, step: FunctionStep, reads: tuple[Read, ...]) -> Iterable[str]:
         own = [read for read in reads if read.step == step.key]
-        if not own:
-            yield "ran under a version of tokcore that did not note what it reads"
         for read in own:
             if step.assume_stable and read.kind in ("unknown", "variable"):
                 continue
@@ -98,7 +94,6 @@ class Survey:
     with_rejects: Receipt | None  # One of those units.
     leftovers: list[str]  # Drafts and plans of dead runs.
     foreign_files: list[str]  # Other people's files in a split's folder, which a glob would take for shards.
-    renewed: list[Receipt]  # Those of an earlier version, which the plan saves as loose receipts.
     files_there: int  # In the output folder.
     changed_reads: list[str]  # Why the user's steps must do units again.
 
@@ -137,15 +132,13 @@ class RunPlan(msgspec.Struct, frozen=True):
         return replace(self, recipe=replace(self.recipe, tokenizer=tokenizer))
 
 
-def require_same_recipe(
-    folder: Folder, published: Manifest | None, recipe: Recipe, inputs: Iterable[InputFile] = ()
-) -> None:
+def require_same_recipe(folder: Folder, published: Manifest | None, recipe: Recipe) -> None:
     if published is None:
         return
     if published.made_by != "run":
         differences = ["it was written by " + ("tokcore export" if published.made_by == "export" else "a pipeline")]
     else:
-        differences = recipe.differences(published) or misread_in(folder, published, inputs)
+        differences = recipe.differences(published)
     refuse_replacing(folder, differences)
 
 
@@ -166,27 +159,15 @@ def survey(
     )
     parts_of_files = HashedSet((file.path, unit.start) for unit in units for file in unit.files)
     removed, rejected, with_rejects = 0, 0, None
-    earlier, renewed, rekeyed = EarlierWork(folder, units, recipe), list[Receipt](), False
-    renewed_numbers = []
     reads = StepReads(steps, lambda: (each for file in published for each in read_receipts(folder, file.path)))
 
-    def consider(found: Receipt | None, source: str = "", start: int = 0, end: int = 0) -> None:
-        nonlocal rejected, with_rejects, rekeyed
-        if not (reuse and found and all(map(inventory.has, found.files))):
+    def consider(receipt: Receipt | None, source: str = "", start: int = 0, end: int = 0) -> None:
+        nonlocal rejected, with_rejects
+        if not (reuse and receipt and all(map(inventory.has, receipt.files))):
             return
-        receipt: Receipt | None = found
-        if is_earlier(found):
-            # A shard keeps the time of the work itself, while every rerun writes the gathered receipts again.
-            written = next((file.path for file in found.files if inventory.is_in_place(file)), None)
-            receipt = earlier.renewed(found, written or source or loose_path(found.key))
-        if receipt and (number := places.number_of(receipt.key)) is not None and places.is_pending(number):
-            if not reads.still_hold(receipt):
-                return
+        number = places.number_of(receipt.key)
+        if number is not None and places.is_pending(number) and reads.still_hold(receipt):
             places.put(number, source, start, end)
-            if receipt is not found:
-                renewed.append(receipt)
-                renewed_numbers.append(number)
-                rekeyed |= receipt.key != found.key
             rejected += receipt.counts.total_rejected
             with_rejects = with_rejects or (receipt if receipt.rejects else None)
 
@@ -204,15 +185,9 @@ def survey(
     # Receipts that were not reused go too: one that stayed would pass for work of this run.
     leftovers = [path for path in inventory.paths if dirname(path) == WORK and is_own_path(path)]
     leftovers += [loose_path(places.key_of(number)) for number in loose if places.is_pending(number)]
-    if not (pending or loose or rekeyed):
-        renewed.clear()  # A dataset that is up to date stays as it is, to the byte.
-    for number in renewed_numbers if renewed else ():
-        places.put(number)
     foreign = sorted(filter(is_foreign, inventory.paths))
     changes = sorted(reads.changes) if pending else []
-    return Survey(
-        places, pending, removed, rejected, with_rejects, leftovers, foreign, renewed, inventory.count, changes
-    )
+    return Survey(places, pending, removed, rejected, with_rejects, leftovers, foreign, inventory.count, changes)
 
 
 def require_rejects_within(folder: Folder, found: Survey, limit: RejectLimit) -> None:
@@ -232,7 +207,6 @@ def write_plan(
     given: Sequence[tuple[str, int]] = (),
 ) -> RunPlan:
     sweep(folder, found.leftovers)
-    list(storage.for_each(folder.root, partial(save_receipt, folder), found.renewed))
     # The largest first, so that no worker starts a long unit when the others are about to finish.
     pending = sorted(found.pending, key=lambda unit: -unit.size)
     return RunPlan(

@@ -166,7 +166,6 @@ class SectionTotals:
 
     def _add_inputs(self, unit: Unit, receipt: Receipt) -> None:
         if len(unit.files) > 1:
-            # An earlier release kept no figures for such files.
             self.inputs += map(CountedFile.of, unit.files, receipt.by_file or repeat(()))
             return
         goes_on = unit.start and self.inputs and self.inputs[-1].path == unit.files[0].path

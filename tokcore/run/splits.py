@@ -86,7 +86,7 @@ def spread_of(records: pa.RecordBatch) -> tuple[int, ...]:
 
 def require_likely_shares(sizes: Mapping[str, int], shares: Mapping[str, float], spread: tuple[int, ...]) -> None:
     total = sum(sizes.values())
-    if not shares or sum(spread) != total:  # Units of an earlier release have no buckets.
+    if not shares or not total:
         return
     squared_groups = max(total, float(np.var(spread, ddof=1)) * _BUCKETS)
     independent = total**2 / squared_groups

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from pkgutil import resolve_name
 
 from tokcore.core.errors import InputError, StorageError
@@ -12,7 +12,7 @@ from tokcore.sources.fields import Fields
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.formats import FORMATS, text
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.streams import HEAD_BYTES, StoredInput, compression_of, require_unchanged, suffix_of
+from tokcore.sources.streams import HEAD_BYTES, StoredInput, compression_of, require_unchanged
 
 _USUAL_TEXT_FIELD = ReadOptions().text_field
 _COMPRESSED = ("gz", "bz2", "xz", "zst", "zstd")
@@ -81,12 +81,6 @@ def format_with_suffix(suffix: str) -> InputFormat | None:
     return next((each for each in input_formats().values() if suffix in each.suffixes), None)
 
 
-def may_be_corrected(name: str, options: ReadOptions) -> bool:
-    """By the name and the options alone, to save opening the file."""
-    named = input_formats().get(options.input_format or "") or format_with_suffix(suffix_of(name))
-    return named is None or named.may_need_correction(options)
-
-
 def may_split(name: str) -> bool:
     """By the name alone, so that planning opens no file. It only saves empty units: readers cope with any cut."""
     uncut = [*_COMPRESSED, *(suffix for each in input_formats().values() for suffix in each.uncut_suffixes)]
@@ -125,19 +119,6 @@ def read_file(
         raise
     if not stored.was_read_as_planned:
         require_unchanged(file, stored.versions)
-
-
-@lru_cache(maxsize=1 << 14)
-def correction_of(file: InputFile, options: ReadOptions) -> str | None:
-    """What the first release got wrong about this file, if anything. `options` are such as it had."""
-    try:
-        with StoredInput(file, range(file.size)).open() as source:
-            opened = OpenFile(source, file.name, range(file.size), options, Fields(options, {}), HEAD_BYTES)
-            format = format_of(opened)
-            fault = format.correction(opened) if format else None
-    except Unreadable:
-        return None  # It was read once, so it has changed since, and will be read anew.
-    return fault and f"{file.path} {fault}"
 
 
 def field_names(file: InputFile, options: ReadOptions) -> list[str]:

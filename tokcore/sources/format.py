@@ -102,8 +102,5 @@ class InputFormat(NamedTuple):
     # For a format that splits only between groups of records: how many begin at each place. Empty if it is damaged.
     row_groups: Callable[[OpenFile], dict[int, int]] | None = None
     is_also_text: bool = False  # Then --input-format overrules its signature.
-    # What the first release got wrong about a file, if anything, as a phrase that goes on from the file's name.
-    correction: Callable[[OpenFile], str | None] = lambda file: None
     # For a reader that wants every field. A format with no fields, or none but the text that counts, has no names.
     field_names: Callable[[OpenFile], list[str]] = lambda file: []
-    may_need_correction: Callable[[ReadOptions], bool] = lambda options: True  # False saves opening its files.

@@ -174,12 +174,12 @@ def as_it_is_now(file: InputFile) -> InputFile | None:
     """None if it is gone. A file on the Hub stays at its commit, unless the history has been rewritten."""
     for commit in dict.fromkeys((file.commit, None)):
         if now := storage.stat(hub.at_commit(file.path, commit)):
-            return InputFile(file.name, file.path, *now, storage.link_target(file.path), commit, now.etag)
+            return InputFile(file.name, file.path, *now, storage.link_target(file.path), commit)
     return None
 
 
 def is_same(file: InputFile, now: InputFile | None) -> bool:
-    if now is None or now.size != file.size or file.version not in (now.version, now.etag):
+    if now is None or now.size != file.size or now.version != file.version:
         return False
     # A worker may have the file mounted where the launcher had a link.
     return not file.target or now.target in (None, file.target)

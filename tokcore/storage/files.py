@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice, takewhile
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from tokcore.core.errors import UsageError
@@ -56,12 +55,11 @@ class Stat(_SizeAndVersion):
     """It compares and unpacks as those two. Only an object on GCS has more."""
 
     __slots__ = ()
-    etag: str | None = None
     encoding: str | None = None  # Its Content-Encoding.
 
 
 class _GcsStat(Stat):
-    """With no `__slots__`, it has room for the other two."""
+    """With no `__slots__`, it has room for the encoding."""
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -77,7 +75,7 @@ def _remote_stat(info: Mapping[str, Any]) -> Stat:
     if not info.get("generation"):
         return Stat(size, version)
     found = _GcsStat(size, version)
-    found.etag, found.encoding = info.get("etag"), _encoding_of(info)
+    found.encoding = _encoding_of(info)
     return found
 
 
@@ -101,12 +99,6 @@ def stat(path: str) -> Stat | None:
     except FileNotFoundError:
         pass
     return None
-
-
-def modified_at(path: str) -> float:
-    """In seconds since 1970."""
-    with explained("read", path):
-        return filesystem(path).modified(path).timestamp() if is_remote(path) else os.stat(path).st_mtime
 
 
 def list_files(folder: str) -> dict[str, Stat]:
@@ -317,13 +309,6 @@ def link_target(path: str) -> str | None:
     if is_remote(path) or (real := os.path.realpath(path)) == path:
         return None
     return os.fsencode(real).decode(errors="backslashreplace")
-
-
-def last_linked(path: str) -> float:
-    """When the newest of the links on the way to a local file was made or moved. 0 if there is none."""
-    links = [each for each in (Path(path), *Path(path).parents) if each.is_symlink()]
-    times = (max(link.lstat().st_ctime, last_linked(str(link.parent.resolve() / link.readlink()))) for link in links)
-    return max(times, default=0.0)
 
 
 # Lists a range of names, so that several workers can each list a part of one large folder.

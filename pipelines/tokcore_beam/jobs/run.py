@@ -14,7 +14,6 @@ from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.run.chain import Chain, require_fields
 from tokcore.run.committing import commit
-from tokcore.run.earlier import units_by_etag
 from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.plan import RunPlan, require_rejects_within, require_same_recipe, survey, write_plan
 from tokcore.run.receipts import engines_in
@@ -64,22 +63,16 @@ class RunJob(DatasetJob[RunResult]):
         chain = self._chain(None if request.overwrite else published)
         recipe = chain.recipe()
         if not request.overwrite:
-            require_same_recipe(self.folder, published, recipe, self.inputs.files)
+            require_same_recipe(self.folder, published, recipe)
         receipts = published.receipt_files if published else []
         same_recipe = bool(published and published.made_by == "run" and not recipe.differences(published))
         now = Input(self.inputs.files, request.reading, request.input)
         shrink = guard_for(published, now, request.max_shrink, request.overwrite, same_recipe)
         if self.dry_run and published:
             foresee(shrink, self.folder, published, self._units, chain.reading)
-        by_etag = units_by_etag(self._units, published)
         folder = self.folder if published else self.folder.for_first_run()
         del published  # It can take gigabytes.
-        look = partial(
-            survey, self.folder, recipe=recipe, published=receipts, reuse=not request.rebuild, steps=self._steps
-        )
-        self.survey = look(by_etag or self._units)
-        if by_etag and (self.survey.pending or self.survey.renewed):
-            self.survey = look(self._units)  # A dataset keeps its ETags only for as long as there is nothing to do.
+        self.survey = survey(self.folder, self._units, recipe, receipts, not request.rebuild, self._steps)
         if self.dry_run:
             return None
         require_rejects_within(self.folder, self.survey, RejectLimit(request.max_rejects))

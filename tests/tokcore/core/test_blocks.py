@@ -17,7 +17,7 @@ WANTED = [True, False, False]
 )
 @pytest.mark.parametrize(
     ("reasons", "counted"),
-    [(None, {"filtered": 2}), ({}, {"filtered": 2}), ("mine", {"mine": 2}), ({"x": 1, "y": 1}, {"x": 1, "y": 1})],
+    [(None, {"filtered": 2}), ("mine", {"mine": 2})],
 )
 def test_keep_applies_any_mask_and_counts_what_it_drops(mask, reasons, counted):
     kept = BLOCK.keep(mask, reasons)
@@ -32,7 +32,7 @@ def test_with_texts_takes_any_column(texts):
 
 
 @pytest.mark.parametrize(
-    "mistake", [lambda: BLOCK.keep([True]), lambda: BLOCK.keep(WANTED, {"x": 3}), lambda: BLOCK.with_texts("xyz")]
+    "mistake", [lambda: BLOCK.keep([True]), lambda: BLOCK.keep(WANTED, {"x": 2}), lambda: BLOCK.with_texts("xyz")]
 )
 def test_what_would_break_the_ledger_is_refused(mistake):
     with pytest.raises(TokcoreError):

@@ -117,10 +117,9 @@ def test_a_rerun_writes_only_the_pages_that_change(cli, paged):
     assert files_in("out") == files_in("clean")
 
 
-def test_a_large_dataset_of_version_1_stays_so_until_it_changes_and_a_small_one_is_so_again(cli, paged):
-    before = files_in("plain")
+def test_a_large_dataset_of_version_1_is_paged_by_its_next_run_and_a_small_one_is_so_again(cli, paged):
     cli(*RUN, "--output", "plain")
-    assert files_in("plain") == before
+    assert files_in("plain") == files_in("out")
     write_lines("in/30.txt", sentences(12, 9))
     assert cli(*RUN, "--output", "plain", *AS_CLUSTER).json["units"]["processed"] == 1
     cli(*RUN)

@@ -4,7 +4,6 @@ import gc
 import os
 import pickle
 import random
-import shutil
 from itertools import chain
 
 import numpy as np
@@ -14,7 +13,6 @@ from hypothesis import strategies as st
 
 import tokcore
 from tests.datasets import KINDS, plain, write_dataset
-from tests.support import ROOT
 from tokcore.dataset import open_shards
 from tokcore.shards import reader
 
@@ -70,19 +68,6 @@ def test_a_seed_is_a_whole_number(data):
     for seed in (None, 1.5, "1"):
         with pytest.raises(TypeError):
             data.shuffled(seed)
-
-
-def test_a_pickle_from_the_first_release_loads(tmp_path, monkeypatch):
-    """It is `open_dataset("bin").for_rank(1, 2)`, with the folder's path made relative."""
-    shutil.copytree(ROOT / "tests/released/format-1/bin", tmp_path / "bin")
-    monkeypatch.chdir(tmp_path)
-    old = pickle.loads(
-        b"ctokcore.dataset\nDataset\np0\n(ccopy_reg\n_reconstructor\np1\n(ctokcore.shards.folder\nFold"
-        b"er\np2\nc__builtin__\nobject\np3\nNtp4\nRp5\n(dp6\nVroot\np7\nVbin\np8\nsbVtrain\np9\nV4d0a6ee9f6d5"
-        b"a8af495bab2aab4a67735c69a2a7d9fa85fb1e237d74b1529259\np10\nc__builtin__\nxrange\np11\n(I2\n"
-        b"I4\nI1\ntp12\nRp13\ntp14\nRp15\n."
-    )
-    assert plain(old) == plain(tokcore.open_dataset("bin").for_rank(1, 2)) != []
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -144,25 +144,21 @@ def as_the_first_release(monkeypatch, cli, *job):
 
 
 @pytest.mark.parametrize(
-    ("folder", "options", "old_hash", "old_ids", "reason"),
+    ("folder", "options", "old_hash", "old_ids"),
     [
-        ("spm-no-markers", [], "0bfd78addd6b6217", [271, 259, 277, 268, 283], "the markers"),
-        ("bpe-add-bos-ignored", [], "5b25c9430fefacb4", [266, 299, 307], "the markers"),
-        ("eos-from-stale-config", ["--eos"], "de18db5e0c08364e", [266, 299, 307, 2], "the EOS"),
-        ("eos-from-stale-config", [], "de18db5e0c08364e", [266, 299, 307], None),
+        ("spm-no-markers", [], "0bfd78addd6b6217", [271, 259, 277, 268, 283]),
+        ("bpe-add-bos-ignored", [], "5b25c9430fefacb4", [266, 299, 307]),
+        ("eos-from-stale-config", ["--eos"], "de18db5e0c08364e", [266, 299, 307, 2]),
     ],
 )
-def test_a_dataset_of_the_first_release(cli, monkeypatch, folder, options, old_hash, old_ids, reason):
+def test_a_dataset_of_the_first_release(cli, monkeypatch, folder, options, old_hash, old_ids):
     """The hashes and ids are that release's own."""
     source = write("in.txt", "the red fox")
     job = ("run", "--input", source, "--tokenizer", FOLDERS / folder, "--output", "out", "--json", *options)
     as_the_first_release(monkeypatch, cli, *job)
     assert manifest_of("out")["tokenizer"]["sha256"].startswith(old_hash)
-    if reason:
-        assert re.search(f"do not follow the configuration .* changes .*{reason}.*--overwrite", cli(*job, code=1).err)
-        cli("verify", "out", "--sample", 1)
-        assert ids_in("out") == [old_ids]
-        cli(*job, "--overwrite")
-        assert ids_in("out") != [old_ids]
-    else:
-        assert (cli(*job).json["units"]["processed"], ids_in("out")) == (0, [old_ids])
+    assert re.search("the configuration of the tokenizer .* has changed.*--overwrite", cli(*job, code=1).err)
+    cli("verify", "out", "--sample", 1)
+    assert ids_in("out") == [old_ids]
+    cli(*job, "--overwrite")
+    assert ids_in("out") != [old_ids]

@@ -144,24 +144,16 @@ def test_work_from_before_steps_were_watched_is_done_again(cli, set_word):
         ("a.txt", "我爱你\none two\n", ("--step", "words max_words=2"), ["one two"]),
     ],
 )
-def test_what_the_second_release_misread_is_done_again(cli, name, content, limit, texts):
+def test_what_an_earlier_edition_misread_is_done_again(cli, name, content, limit, texts):
     write(f"in/{name}", content)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokcore.core.units.EDITION", 1)
+        patch.setattr("tokcore.run.recipe.EDITION", 1)
         patch.setattr("tokcore.sources.formats.csv.quotes_are_text", lambda *_: False)
         patch.setattr("tokcore.steps.words.further_words", lambda *_: 0)
         cli(*RUN, *limit)
     assert texts_in("out") != texts
     assert [cli(*RUN, *limit, "--json").json["units"]["processed"] for _ in range(2)] == [1, 0]
     assert texts_in("out") == texts
-
-
-def test_its_other_work_stands(cli):
-    write("in/a.tsv", "n\ttext\n1\tone two\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokcore.core.units.EDITION", 1)
-        cli(*RUN, "--min-words", 2)
-    assert cli(*RUN, "--min-words", 2, "--json").json["units"]["processed"] == 0
 
 
 EXCLUDING = (*RUN, "--step", "exclude ids=ids.txt")

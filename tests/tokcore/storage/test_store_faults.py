@@ -1,6 +1,5 @@
 """Where a store's behaviour could cost records, or leave wrong ones."""
 
-import contextlib
 import gzip
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 
 from tests.support import files_in, sentences, texts_in, write
 from tokcore import storage
-from tokcore.sources import detection, files
+from tokcore.sources import files
 
 pytestmark = pytest.mark.slow
 RUN = ("run", "--tokenizer", "bytes")
@@ -22,19 +21,6 @@ def put_encoded(gcs, path, text):
     url = gcs.put(path, gzip.compress(text.encode()))
     gcs.edit_metadata(path, contentEncoding="gzip")
     return url
-
-
-@contextlib.contextmanager
-def as_the_first_release():
-    """It took the ETag for the version, and read as many inflated bytes as are stored."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokcore.core.units.EDITION", 0)
-        patch.setattr(storage.files, "_VERSION_KEYS", ("etag",))
-        patch.setattr(storage, "open_ranges", lambda *_: None)
-        made = files.InputFile
-        patch.setattr(files, "InputFile", lambda *fields: made(*fields[:4]))
-        yield
-    detection.correction_of.cache_clear()
 
 
 @pytest.mark.parametrize("ignores_ranges", [False, True])
@@ -58,29 +44,13 @@ def test_s3_gives_an_encoded_object_as_it_is_stored(cli, s3):
     assert texts_in("out") == ["one"] * 100
 
 
-def test_what_the_first_release_cut_short_is_never_kept_or_extended(cli, gcs, small_units):
-    texts = sentences(60)
-    put_encoded(gcs, "in/a.jsonl.txt", "\n".join(texts))
-    gcs.put("in/b.txt", "plain")
-    with as_the_first_release():
-        cli(*job_on(gcs), "--max-rejects", 1)
-    before = texts_in("out")
-    assert len(before) < len(texts)
-    message = cli(*job_on(gcs), code=1).err
-    assert "a.jsonl.txt has Content-Encoding: gzip" in message and "--overwrite" in message
-    assert texts_in("out") == before
-    assert cli(*job_on(gcs), "--overwrite").json["units"] == {"processed": 1, "reused": 1, "removed": 0}
-    assert texts_in("out") == [*texts, "plain"]
-
-
-def test_a_dataset_with_etags_is_reused_and_then_goes_by_generations(cli, gcs, small_units):
+def test_an_object_goes_by_its_generation_and_not_by_its_metadata(cli, gcs, small_units):
     def processed():
         return cli(*job_on(gcs)).json["units"]["processed"]
 
     for name in "ab":
         gcs.put(f"in/{name}.txt", f"{name}\n\n")
-    with as_the_first_release():
-        cli(*job_on(gcs))
+    cli(*job_on(gcs))
     before = files_in("out")
     assert (processed(), files_in("out")) == (0, before)
     assert "changed" not in cli("inspect", "out").out + cli("inspect", "out", "--dropped").out

@@ -73,18 +73,6 @@ class Columns:
         self._fields, self._places = fields, [_place(schema, field) for field in fields.all]
         self.stored = list(dict.fromkeys(place.stored for place in self._places if place))
         self.outer = list(dict.fromkeys(place.keys[0] for place in self._places if place))
-        self.any_nested = any(place.is_nested for place in self._places if place)
-
-    def nesting_passes(self, rows: pa.RecordBatch, max_bytes: int) -> bool:
-        """Whether a row is over the limit only because of its lists and structs."""
-        flat, nested = np.zeros((2, len(rows)), np.int64)
-        for place in filter(None, self._places):
-            column = _decoded(place.within(rows)[0])
-            if place.is_nested:
-                nested += _bytes_in(column)
-            elif column.type in _TEXT_TYPES:
-                flat += _bytes_in(column)
-        return bool(np.any((flat <= max_bytes) & (flat + nested > max_bytes)))
 
     def records(self, rows: pa.RecordBatch, first: int, max_bytes: int) -> Batch:
         """`first` is the number of the first row."""

@@ -60,10 +60,6 @@ def _quotes_everything(total: _Tally, layout: TableLayout) -> bool:
     return not total.plain or (not total.words and total.enclosed >= _FEWEST_OF_A_HABIT)
 
 
-def has_enclosed_cells(file: OpenFile, layout: TableLayout) -> bool:
-    return any(tally.enclosed for tally in _tallies(file, layout))
-
-
 def _tallies(file: OpenFile, layout: TableLayout) -> Iterator[_Tally]:
     try:
         for rows in split_rows(skip(file.anew(_CHUNK_BYTES).text(), layout.skipped_bytes), layout, file.max_bytes):
@@ -211,13 +207,6 @@ def _layout(usual_delimiter: str, file: OpenFile) -> TableLayout | None:
     return find_layout(file.text_head, file.fields, file.options.columns, usual_delimiter, file.options.quoting)
 
 
-def _lost_quotes(usual_delimiter: str, file: OpenFile) -> str | None:
-    """Earlier releases judged the quoting by the first bytes alone, or took a quote around a cell for a writer's."""
-    layout = _layout(usual_delimiter, file)
-    lost = layout and quotes_are_text(file, layout) and has_enclosed_cells(file, layout)
-    return "was read without the quotes around some cells" if lost else None
-
-
 def _resembles_a_table(file: OpenFile) -> bool:
     head, options = file.text_head, file.options
     if options.columns or re.split(r"[-_ ]", file.fields.all[0].name.lower())[0].encode() in head[:4096].lower():
@@ -231,7 +220,6 @@ CSV = InputFormat(
     ("csv",),
     uncut_suffixes=("csv",),
     field_names=lambda file: likely_header(file.text_head, ","),
-    correction=partial(_lost_quotes, ","),
 )
 TSV = InputFormat(
     partial(read, "\t"),
@@ -239,5 +227,4 @@ TSV = InputFormat(
     resembles=_resembles_a_table,
     uncut_suffixes=("tsv",),
     field_names=lambda file: likely_header(file.text_head, "\t"),
-    correction=partial(_lost_quotes, "\t"),
 )

@@ -386,5 +386,4 @@ FORMAT = InputFormat(
     field_names=lambda file: [WHOLE_RECORD],
     resembles=lambda file: bool(_FIRST_KEY.match(file.text_head)),
     splits=lambda file: file.can_start_at_any_line and _is_one_a_line(file),
-    may_need_correction=lambda options: False,
 )

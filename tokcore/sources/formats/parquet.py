@@ -83,18 +83,6 @@ def _read_group(file: pq.ParquetFile, index: int, columns: list[str], size: int)
         file.reader.set_batch_size(max(1, min(len(rows) * size // (rows.nbytes + 1), 4 * len(rows), MOST_ROWS)))
 
 
-def _kept_large_rows(opened: OpenFile) -> str | None:
-    """The first release did not count lists and structs towards a record's size."""
-    with contextlib.suppress(OSError, pa.ArrowException, UnicodeDecodeError):  # Damage done since is not its fault.
-        file = _open(opened)
-        columns = Columns(file.schema_arrow, opened.fields)
-        for index in range(file.num_row_groups if columns.any_nested else 0):
-            batches = _read_group(file, index, columns.stored, _BUFFER_BYTES)
-            if any(columns.nesting_passes(rows, opened.max_bytes) for rows in batches):
-                return "was read with rows whose nested columns are over --max-record-bytes"
-    return None
-
-
 FORMAT = InputFormat(
     read,
     ("parquet", "pq"),
@@ -103,6 +91,4 @@ FORMAT = InputFormat(
     needs_seeking=True,
     row_groups=_rows_by_offset,
     field_names=_field_names,
-    correction=_kept_large_rows,
-    may_need_correction=lambda options: bool(options.keep_field or options.label_field),
 )

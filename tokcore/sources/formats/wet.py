@@ -151,5 +151,4 @@ FORMAT = InputFormat(
     ("wet", "warc"),
     has_signature=lambda head: bool(_SIGNATURE.match(head)),
     is_also_text=True,
-    correction=lambda file: "was read as plain text, with its WARC headers",
 )

@@ -1,7 +1,6 @@
 """Notes what a user's code reads besides its arguments, so that a rerun can tell whether its work still stands.
 
 The kinds of `Read`:
-    watched   always there, so that a receipt from before the watching is not trusted
     file      a file that Python opened for the step, or tried to
     glob      the names that a pattern or a folder gave it
     variable  an environment variable that its own code asked for
@@ -85,7 +84,7 @@ class Watcher:
 
     def __init__(self, step: str, folder: str, modules: Collection[str]) -> None:
         self._step, self._folder, self._modules = step, folder, modules
-        self._reads = {("watched", ""): Read(step, "watched")}
+        self._reads: dict[tuple[str, str], Read] = {}
         self._written = 0
         self._variables: set[str] = set()
         self._temporary: deque[str] = deque(maxlen=256)
