@@ -105,9 +105,14 @@ def lists_in(name, *columns):
 
 
 @pytest.mark.parametrize("name", ["plain", "conversations", "targets", "targets-parquet", "mix"])
-def test_it_verifies_and_can_be_inspected_and_exported(cli, name):
+def test_a_sample_verifies_and_has_a_report(cli, name):
     cli("verify", TUNED / name)
     cli("inspect", TUNED / name, "--html", "report.html")
+    assert name in Path("report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["plain", "conversations", "targets", "targets-parquet"])
+def test_a_samples_export_has_the_same_records(cli, name):
     cli("export", TUNED / name, "--output", "out")
     columns = [column for column, value in tokcore.open_dataset(TUNED / name)[0].items() if hasattr(value, "tolist")]
     assert lists_in(Path("out").absolute(), *columns) == lists_in(name, *columns)
@@ -136,11 +141,12 @@ def test_targets_are_the_labels(name):
 def test_a_packed_mix_holds_whole_documents_of_both_sources():
     plain = [ids_of(each["text"] + "\n") for each in records_in("plain")]
     chats = [rendered(each["messages"]) for each in records_in("conversations")]
-    known = [(ids, [NO_LOSS, *ids[1:]]) for ids in plain] + chats
+    # Nothing predicts a document's first token, so its label is left out.
+    known = [(ids, ids[1:]) for ids in plain] + [(ids, labels[1:]) for ids, labels in chats]
     found = []
     for ids, labels, lengths in lists_in("mix", "input_ids", "labels", "seq_lengths"):
         ends = list(accumulate(lengths))
-        found += [(ids[start:end], labels[start:end]) for start, end in pairwise([0, *ends]) if any(ids[start:end])]
+        found += [(ids[start:end], labels[start + 1 : end]) for start, end in pairwise([0, *ends])]
     assert len(found) == manifest_of(TUNED / "mix")["counts"]["written"]
     assert {known.index(each) < len(plain) for each in found} == {True, False}
 

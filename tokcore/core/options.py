@@ -1,6 +1,7 @@
 """Options are declared once, as struct fields. Flags, TOML keys, help and validation all come from there."""
 
 import contextlib
+import hashlib
 import json
 import os
 import tomllib
@@ -240,3 +241,8 @@ def _beside(folder: str, value: Any, always: bool) -> Any:
     found = os.path.isfile(path) or ("/" in value and os.path.isdir(path)) or value.startswith(".")
     named_folder = os.path.isdir(path) and value not in ("bytes", "elmo")
     return path if always or found or named_folder else value
+
+
+def json_digest(value: Any) -> str:
+    """The SHA-256 of settings, or of anything else that JSON can hold. The order of keys does not count."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

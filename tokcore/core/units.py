@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokcore.core.options import json_digest
+
 BY_CONTENT = "sha256:"  # Begins the version of a file on the web that can only be fetched whole.
 
 
@@ -47,7 +49,7 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
     def key(self, definition: str = "") -> str:
         """Equal keys mean equal output: the same bytes, under the same definition of the dataset."""
         place = {"files": [file.identity() for file in self.files], "start": self.start, "end": self.end}
-        return hashlib.sha256(msgspec.json.encode((definition, place))).hexdigest()[:32]
+        return json_digest((definition, place))[:32]
 
 
 def cut_units(files: Iterable[InputFile], may_split: Callable[[str], bool], sizes: UnitSizes) -> Iterator[Unit]:

@@ -1,6 +1,5 @@
 """One split's shards, with the readers that this process has open."""
 
-import hashlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,11 +7,11 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
 from tokcore import storage
+from tokcore.core.options import json_digest
 from tokcore.dataset.manifest import Manifest
 from tokcore.dataset.order import Order
 from tokcore.dataset.pages import Paged, SplitSize
@@ -42,7 +41,7 @@ class ShardIndex:
     @cached_property
     def identity(self) -> str:
         """Pickles hold this, so for the same shards it must be the same in every release."""
-        return hashlib.sha256(msgspec.json.encode(self._shards)).hexdigest()
+        return json_digest(self._shards)
 
     @staticmethod
     def split_names(manifest: Manifest) -> list[str]:

@@ -10,6 +10,7 @@ import msgspec
 
 from tokcore import storage
 from tokcore.core.errors import TokcoreError
+from tokcore.core.options import json_digest
 from tokcore.encoders.engine import Corrections, Engine, EngineSource, UncorrectedTokenizer
 
 # The tokenizer families: the files that each is made from, and the library that decides its ids.
@@ -142,7 +143,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     def _hash_with(self, corrections: Corrections) -> str:
         content: list[Any] = [self.family, {role: file.sha256 for role, file in self.files.items()}, self.settings]
         content += [corrections] if corrections != Corrections() else []
-        return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()
+        return json_digest(content)
 
     def read_files(self) -> dict[str, bytes]:
         return {role: self._read(file) for role, file in self.files.items()}

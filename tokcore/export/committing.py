@@ -2,11 +2,11 @@
 
 import msgspec
 
-from tokcore import storage
+from tokcore import dataset, storage
 from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, InputError, plural
-from tokcore.dataset.commit import WORTH_SHARING, SharedCommit, publish
+from tokcore.dataset.commit import SharedCommit, publish
 from tokcore.dataset.fixed_names import require_room
 from tokcore.dataset.manifest import Manifest, find_manifest
 from tokcore.export.layout import ShardLayout, measures
@@ -44,7 +44,7 @@ def shared_commit_of(plan: ExportPlan) -> SharedCommit:
 
 def is_worth_sharing(plan: ExportPlan) -> bool:
     """Its shards are not counted yet, but they and the working files grow with the pieces."""
-    return not plan.options.target.fixed_name and _FILES_A_PIECE * len(plan.tasks()) >= WORTH_SHARING
+    return not plan.options.target.fixed_name and _FILES_A_PIECE * len(plan.tasks()) >= dataset.commit.WORTH_SHARING
 
 
 def prepare_commit(plan: ExportPlan) -> None:

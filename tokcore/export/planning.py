@@ -11,7 +11,7 @@ from tokcore import storage
 from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import UsageError
-from tokcore.core.options import describe_change, flag, flatten, that_are_set
+from tokcore.core.options import describe_change, flag, flatten, json_digest, that_are_set
 from tokcore.dataset.commit import store_tokenizer, sweep
 from tokcore.dataset.fixed_names import FolderContents, claims_in, staged_in
 from tokcore.dataset.manifest import MANIFEST, CountedFile, InputTotal, Manifest, totals_of
@@ -105,7 +105,7 @@ def _as_set(shape: Shape) -> dict[str, Any]:
 
 
 def _hash_of(content: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()
+    return json_digest(content)
 
 
 def _shared_options(manifests: Sequence[Manifest], shape: Shape) -> dict[str, Any]:

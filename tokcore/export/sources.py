@@ -1,6 +1,5 @@
 """Checks that datasets can be exported together as asked, and says what their documents look like."""
 
-import hashlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from tokcore.core.columns import (
     per_token,
 )
 from tokcore.core.errors import DatasetError, TokcoreError, UsageError
-from tokcore.core.options import flag
+from tokcore.core.options import flag, json_digest
 from tokcore.core.ragged import Ragged, join_padded, whole_answers
 from tokcore.dataset.manifest import Manifest, find_manifest, own_encoder, read_manifest, reader_of
 from tokcore.encoders.encoder import engine_for
@@ -216,7 +215,7 @@ class SourceDataset(NamedTuple):
         """A hash of its templates. Jinja ignores a line feed at the end, which an editor may add."""
         if templates := self.manifest.options.get("chat_template"):
             texts = {name: text.removesuffix("\n") for name, text in templates.items()}
-            return hashlib.sha256(msgspec.json.encode(texts, order="sorted")).hexdigest()
+            return json_digest(texts)
         return (self.manifest.export or {}).get("chat_template")
 
     @property

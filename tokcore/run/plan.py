@@ -1,6 +1,5 @@
 """Works out which units a run must do, and which an earlier run has done already."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from tokcore import storage
 from tokcore.core.counts import Notes, Read
+from tokcore.core.options import json_digest
 from tokcore.core.units import Unit
 from tokcore.dataset.commit import SharedCommit, sweep
 from tokcore.dataset.inventory import HashedSet, Inventory
@@ -79,7 +79,7 @@ def fingerprint_with(planned: str, notes: Notes) -> str:
     """What the steps read is known only after the work. The first half stays, for a commit to know its manifest by."""
     known = set(notes.reads)
     reads = [read for read in notes.reads if read.state and as_written(read.step, read.name) not in known]
-    return planned[:32] + hashlib.sha256(msgspec.json.encode(reads)).hexdigest()[:32] if reads else planned
+    return planned[:32] + json_digest(reads)[:32] if reads else planned
 
 
 _FILES_A_UNIT = 4  # A shard, its index and its sidecar, and a receipt.

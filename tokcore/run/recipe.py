@@ -1,13 +1,12 @@
 """The tokenizer, steps and options that define a dataset."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from tokcore.core.errors import DatasetError
-from tokcore.core.options import Options, describe_change, flag, flatten, that_are_set
+from tokcore.core.options import Options, describe_change, flag, flatten, json_digest, that_are_set
 from tokcore.dataset.manifest import Manifest
 from tokcore.encoders.spec import TokenizerRecord, TokenizerSpec
 from tokcore.shards.folder import Folder
@@ -36,7 +35,7 @@ class Recipe(msgspec.Struct, frozen=True):
         """A hash of all that shapes records and ids."""
         spec = self.tokenizer.spec
         content = (EDITION, spec.key, spec.engine_version, _defining(self.options))
-        return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()
+        return json_digest(content)
 
     def differences(self, published: Manifest) -> list[str]:
         found = tokenizer_differences(published.tokenizer.spec, self.tokenizer.spec)

@@ -120,12 +120,12 @@ def test_the_accelerator_is_recorded_and_a_new_one_makes_nothing_stale(cli):
     ("settings", "options", "is_stale"),
     [
         ({"added_tokens_decoder": {"318": token("<url>")}}, [], True),
-        ({"added_tokens_decoder": {"0": token("<|endoftext|>", special=True, lstrip=True)}}, [], False),
+        ({"added_tokens_decoder": {"0": token("<|endoftext|>", special=True, lstrip=True)}}, [], True),
         ({"additional_special_tokens": ["<new>"]}, ["--parse-special-tokens"], True),
         ({"model_max_length": 12, "chat_template": "{{ messages }}"}, [], False),
     ],
 )
-def test_a_changed_configuration_is_refused_if_the_job_would_feel_it(cli, tmp_path, settings, options, is_stale):
+def test_a_changed_configuration_is_refused_if_it_can_change_an_id(cli, tmp_path, settings, options, is_stale):
     folder = copied("config-switch-ignored", tmp_path)
     job = ("run", "--input", write("in.txt", "a"), "--tokenizer", folder, "--output", "out", "--json", *options)
     cli(*job)

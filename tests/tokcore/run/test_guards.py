@@ -96,7 +96,7 @@ def test_an_interruption_while_nanogpts_files_are_swapped_says_so(cli, monkeypat
     def interrupt(*_):
         raise Terminated
 
-    for place, is_whole in (("export.committing.publish", True), ("dataset.publishing._write_manifest", False)):
+    for place, is_whole in (("export.committing.publish", True), ("dataset.commit._write_manifest", False)):
         with monkeypatch.context() as patched:
             patched.setattr(f"tokcore.{place}", interrupt)
             assert ("is whole" in cli(*export, code=143).err) == bool(tokcore.verify("out")) == is_whole
@@ -106,11 +106,11 @@ def test_an_interruption_while_nanogpts_files_are_swapped_says_so(cli, monkeypat
 
 KILLED_AFTER_THE_MANIFEST = """
 import os, sys
-from tokcore.dataset import publishing
+from tokcore.dataset import commit
 from tokcore_beam.cli.main import main
 
-write = publishing._write_manifest
-publishing._write_manifest = lambda *arguments: (write(*arguments), os._exit(9))
+write = commit._write_manifest
+commit._write_manifest = lambda *arguments: (write(*arguments), os._exit(9))
 main(sys.argv[1:])
 """
 

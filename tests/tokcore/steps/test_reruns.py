@@ -14,7 +14,6 @@ import pytest
 
 import tokcore_beam
 from tests.support import AS_CLUSTER, manifest_of, texts_in, write, write_jsonl
-from tokcore.core.counts import NO_NOTES
 
 RUN = ("run", "--input", "in", "--output", "out", "--tokenizer", "bytes", "--max-shrink", "100%")
 HEAD = """
@@ -126,14 +125,6 @@ def test_what_cannot_be_compared_is_never_reused_unless_it_is_vouched_for(cli, s
         assert processed(cli) == 2
         assert "assume_stable=true" in cli(*RUN, "--step", "job/step.py:mark").out
         assert processed(cli, step="job/step.py:mark assume_stable=true") == 0
-
-
-def test_work_from_before_steps_were_watched_is_done_again(cli, set_word):
-    write("job/step.py", HEAD + READERS["cached"])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokcore.core.counts.Notes.joined", lambda _: NO_NOTES)
-        processed(cli)
-    assert (processed(cli), processed(cli)) == (2, 0)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import ast
 import builtins
 import contextlib
-import hashlib
 import os
 import sys
 import threading
@@ -19,9 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import msgspec
-
 from tokcore.core.errors import UsageError, cause_of, suggestion
+from tokcore.core.options import json_digest
 from tokcore.core.runtime import PerProcess
 from tokcore.shards.folder import PRIVATE
 from tokcore.steps.user_code import Code, blamed, is_library
@@ -203,7 +201,7 @@ def source_code(use: str, folder: str, loaded: dict[str, PerProcess[Loaded]]) ->
 
 def hash_of(modules: dict[str, Module]) -> str:
     texts = {name: module.text for name, module in modules.items()}
-    return hashlib.sha256(msgspec.json.encode(texts, order="sorted")).hexdigest()
+    return json_digest(texts)
 
 
 def with_imports(modules: dict[str, Module], home: Path | None, names: Iterable[str] = ()) -> dict[str, Module]:
