@@ -27,8 +27,7 @@ from tokcore.core.errors import UsageError
 from tokcore.core.ragged import join_padded
 from tokcore.core.words import count_words
 from tokcore.encoders.encoder import Framed, FramedEncoder
-from tokcore.sources.fields import strings_in, with_strings
-from tokcore.sources.values import ANY, convert_column, is_absent, values_of_any
+from tokcore.sources.values import ANY, convert_column, is_absent, strings_in, values_of_any, with_strings
 from tokcore.steps.step import Apply, Step
 
 _SEPARATOR = "\x1e"  # ASCII's record separator. It is whitespace, so it is no word.

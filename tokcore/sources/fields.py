@@ -1,6 +1,8 @@
-"""Makes records of named fields, by the same rules for JSON, CSV and Parquet."""
+"""The fields that a job reads, and the rules that make records of them. JSON, CSV and Parquet share these rules.
 
-import json
+A field's name may be dotted: `a.b` is b inside a, `a.0` is the first item of the list a, and `a.-1` is its last.
+"""
+
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,137 +21,24 @@ from tokcore.sources import values
 from tokcore.sources.batch import Batch
 from tokcore.sources.options import ReadOptions, TextTemplate
 
-# Dotted names: `a.b` is b inside a, `a.0` is the first item of the list a, and `a.-1` is its last.
-
+MISSING: Any = object()  # The value of a field that a record does not have.
+WHOLE_RECORD = "\0"  # As a name, it stands for a JSON record itself, whose keys may differ from line to line.
 _INDEX = re.compile(r"0|-?[1-9][0-9]{0,8}")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
-def index_in(key: str) -> int | None:
-    return int(key) if _INDEX.fullmatch(key) else None
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, _LISTS) and not pa.types.is_map(kind)
-
-
-def type_inside(kind: pa.DataType, key: str) -> pa.DataType | None:
-    if pa.types.is_struct(kind) and kind.get_field_index(key) >= 0:
-        return kind.field(key).type
-    return kind.value_type if is_list(kind) and index_in(key) is not None else None
-
-
-def reach(column: pa.Array, keys: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
-    """The values at `keys` inside a column, and the rows that are null because a list was too short."""
-    too_short = np.zeros(len(column), bool)
-    for key in keys:
-        if not is_list(column.type):
-            column = pc.struct_field(column, [key])
-            continue
-        index, lengths = int(key), pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
-        ends, absent = np.cumsum(lengths), (index >= lengths) | (index < -lengths)
-        too_short |= absent & column.is_valid().to_numpy(zero_copy_only=False)
-        items = column.flatten()
-        items = items.cast(without_views(items.type))
-        column = items.take(pa.array((ends if index < 0 else ends - lengths) + index, mask=absent))
-    return column, too_short
-
-
-def without_views(kind: pa.DataType) -> pa.DataType:
-    """Arrow cannot pick values out of string views, which Polars writes."""
-    if pa.types.is_struct(kind):
-        return pa.struct([each.with_type(without_views(each.type)) for each in kind])
-    if is_list(kind) and without_views(kind.value_type) != kind.value_type:
-        return pa.large_list(without_views(kind.value_type))
-    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
-
-
-def with_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of a JSON value with each of its strings changed, the keys of its objects included."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, dict):
-        return {change(key): with_strings(each, change) for key, each in value.items()}
-    return [with_strings(each, change) for each in value] if isinstance(value, list) else value
-
-
-def strings_in(value: Any) -> list[str]:
-    """In the order in which `with_strings` meets them."""
-    if isinstance(value, dict):
-        return [text for key, each in value.items() for text in (key, *strings_in(each))]
-    if isinstance(value, list):
-        return [text for each in value for text in strings_in(each)]
-    return [value] if isinstance(value, str) else []
-
-
-def names_inside(name: str, value: Any, depth: int = 2) -> Iterator[str]:
-    """For messages: the dotted names within a value or an Arrow type. A list's first item stands for all."""
-    if isinstance(value, pa.DataType):
-        value = (
-            [value.value_type]
-            if is_list(value)
-            else {f.name: f.type for f in value}
-            if pa.types.is_struct(value)
-            else None
-        )
-    inner = value.items() if isinstance(value, dict) else enumerate(value[:1]) if isinstance(value, list) else ()
-    for key, each in inner if depth else ():
-        yield from list(names_inside(f"{name}.{key}", each, depth - 1)) or [f"{name}.{key}"]
-
-
-def not_text(name: str, value: Any, flag: str) -> str:
-    """What to say of a list or an object, or of its Arrow type, where `flag` wants text."""
-    listed = is_list(value) if isinstance(value, pa.DataType) else isinstance(value, list)
-    inner = list(names_inside(name, value)) or [f"{name}.{0 if listed else 'text'}"]
-    likely = next((each for each in inner if each.endswith((".content", ".text", ".value"))), inner[0])
-    is_chat = listed and {f"{name}.0.role", f"{name}.0.from"}.intersection(inner)
-    return (
-        f"{name!r} is {'a list' if listed else 'an object'}, not a string. Give {flag} a part of it, such as "
-        f"{cited(repr(likely[:80]))}{', or read the conversation with --chat-field' if is_chat else ''}."
-    )
-
-
-# Turns class labels into ids from 0, by `--label-names`.
-
-
-class Classes:
-    """A label is one of the names. Unless a name is itself a number, it may also be the id, as on the Hub."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-        self._ids = {_spelling(name): number for number, name in enumerate(names)}
-        if not any(spelling.lstrip("-").isdecimal() for spelling in self._ids):
-            self._ids |= {str(number): number for number in range(len(names))}
-
-    def id_of(self, label: Any) -> int | None:
-        return None if label is None else self._ids.get(_spelling(label))
-
-    def ids_of(self, labels: pa.Array) -> pa.Array:
-        """For a column of JSON text. A label that is no class comes out as null."""
-        distinct = pc.dictionary_encode(labels)
-        ids = [self.id_of(json.loads(label)) for label in distinct.dictionary.to_pylist()]
-        return pa.array(ids, pa.int64()).take(distinct.indices)
-
-
-def _spelling(label: Any) -> str:
-    """3, 3.0 and " 3" are one label, as are true and "True": the same table is saved in all these ways."""
-    text = values.convert(label, "string").strip()
-    parsed = values.parse_cell(text)
-    return values.as_json(parsed) if isinstance(parsed, int) and not values.is_code(text) else text
-
-
-MISSING: Any = object()
-WHOLE_RECORD = "\0"  # As a name, it stands for a JSON record itself, whose keys may differ from line to line.
 _MOST_NAMES_SHOWN = 20
 _NAME = re.compile(r"[^\W\d][\w.-]*")
 
 
 class Field(NamedTuple):
+    """One field that the job reads from each record."""
+
     name: str  # In the file.
     column: str  # In a block.
     role: str  # As in its option, --ROLE-field; or template, beside, or step for a field that only steps see.
     kind: str = "string"
-    classes: Classes | None = None  # For a label that is stored as its class's id.
+    classes: values.Classes | None = None  # For a label that is stored as its class's id.
 
     @property
     def is_text(self) -> bool:
@@ -182,7 +71,11 @@ class Field(NamedTuple):
         return reject(line, reason, f"{finding} {self.cure}", excerpt)
 
     def not_among(self, names: Iterable[str], noun: str = "field", are_data: bool = False) -> str:
-        """A JSON object may have anything for a key, so one that looks like no name counts as the record's content."""
+        """Says that the field is not among `names`, for a message.
+
+        The keys of a JSON object can be data (`are_data`). A key that does not look like a name is then marked as a
+        quotation, so that a step that hides records hides it too.
+        """
         names = [cited(each[:40]) if are_data and not _NAME.fullmatch(each) else printable(each[:40]) for each in names]
         listed = ", ".join(names[:_MOST_NAMES_SHOWN]) + (", ..." if len(names) > _MOST_NAMES_SHOWN else "")
         hint = suggestion(self.name, names[:1000])
@@ -203,6 +96,8 @@ class _Misfit(Exception):
 
 
 class Fields:
+    """All the fields that the job reads. A format's reader finds their values, and this makes a batch of them."""
+
     def __init__(self, options: ReadOptions, types: Mapping[str, str], step_fields: Sequence[str] = ()) -> None:
         self._template = TextTemplate(options.text_template) if options.text_template else None
         parts = self._template.names if self._template else []
@@ -218,7 +113,7 @@ class Fields:
         )
         self.all = [Field(name, column, role, kind) for name, column, role, kind in named if name]
         if options.label_field and options.label_names:
-            classes = Classes([str(name) for name in options.label_names])
+            classes = values.Classes([str(name) for name in options.label_names])
             self.all.append(Field(options.label_field, LABEL, "label", values.ANY, classes))
         elif options.label_field:
             self.all.append(Field(options.label_field, LABEL, "label", types.get(LABEL, "string")))
@@ -232,7 +127,7 @@ class Fields:
 
     @classmethod
     def only(cls, names: Sequence[str]) -> "Fields":
-        """With no text. A record may lack any of them."""
+        """Just these fields, as JSON, and no text. A record may lack any of them."""
         fields = cls(ReadOptions(), {}, names)
         del fields.all[0]
         fields.schema = fields._as_found = fields.schema.remove(1)
@@ -245,7 +140,7 @@ class Fields:
         row_at: Callable[[int], Row | Reject],
         doubtful: np.ndarray | None = None,
     ) -> Batch:
-        """Converts whole columns. Only rows that this leaves in doubt are fetched, and judged one by one."""
+        """Converts whole columns at once. A row that this leaves in doubt is fetched by `row_at` and judged alone."""
         doubtful = np.zeros(len(numbers), bool) if doubtful is None else doubtful
         converted = []
         for field, column in zip(self.all, columns, strict=True):
@@ -268,6 +163,7 @@ class Fields:
         return judged._replace(records=records)
 
     def of_rows(self, rows: Iterable[Row | Reject]) -> Batch:
+        """Converts row by row. A row that does not fit becomes a reject that says why."""
         records: list[list[Any]] = []
         rejects = []
         for row in rows:
@@ -282,7 +178,7 @@ class Fields:
         try:
             return Batch(self._to_arrow(records), rejects)
         except UnicodeEncodeError:
-            mended = [with_strings(record, mend_surrogates) for record in records]
+            mended = [values.with_strings(record, mend_surrogates) for record in records]
             repaired = sum(before != after for before, after in zip(records, mended, strict=True))
             return Batch(self._to_arrow(mended), rejects, repaired=repaired)
 
@@ -293,7 +189,7 @@ class Fields:
         return self._records([pa.array(column, kind) for column, kind in columns])
 
     def _records(self, columns: list[pa.Array]) -> pa.RecordBatch:
-        """Of the lines, and a column for each field."""
+        """`columns` holds the line numbers, and then a column for each field."""
         if self._template:
             end = 1 + len(self._template.names)
             columns = [columns[0], _filled(self._template, columns[1:end]), *columns[end:]]
@@ -301,7 +197,7 @@ class Fields:
 
 
 def _filled(template: TextTemplate, columns: list[pa.Array]) -> pa.Array:
-    """Where every field is blank the text is empty, so that the template's own words do not become a record."""
+    """The template's texts. If all its fields are blank a text is empty, so that its own words are no record."""
     by_name = dict(zip(template.names, columns, strict=True))
     texts = pc.binary_join_element_wise(*(by_name[each] if is_name else each for each, is_name in template.pieces), "")
     blank = reduce(pc.and_, (pc.or_(pc.utf8_is_space(each), pc.equal(each, "")) for each in columns))
@@ -324,6 +220,7 @@ def _text(field: Field, value: Any) -> str:
 
 
 def _value(field: Field, value: Any, cell: bool) -> Any:
+    """What is stored for one value. Raises `_Misfit` if the record must be rejected."""
     if field.is_text:
         return _text(field, value)
     is_label, is_blank = field.role == "label", isinstance(value, str) and not value.strip()
@@ -358,9 +255,76 @@ def _value(field: Field, value: Any, cell: bool) -> Any:
         raise _Misfit("wrong_type", detail) from None
 
 
-def _class_id(classes: Classes, label: Any) -> int:
+def _class_id(classes: values.Classes, label: Any) -> int:
     if (found := classes.id_of(label)) is not None:
         return found
     hint = suggestion(label, classes.names) if isinstance(label, str) else ""
     cure = "Add it there, or list the labels as the file spells them, such as 1,2,3."
     raise _Misfit("unknown_label", f"the label {_shown(label)} is not among --label-names.{hint} {cure}")
+
+
+# Dotted names.
+
+
+def index_in(key: str) -> int | None:
+    """The position in a list that a part of a dotted name stands for, if it is a number."""
+    return int(key) if _INDEX.fullmatch(key) else None
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, _LISTS) and not pa.types.is_map(kind)
+
+
+def type_inside(kind: pa.DataType, key: str) -> pa.DataType | None:
+    if pa.types.is_struct(kind) and kind.get_field_index(key) >= 0:
+        return kind.field(key).type
+    return kind.value_type if is_list(kind) and index_in(key) is not None else None
+
+
+def reach(column: pa.Array, keys: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
+    """The values at `keys` inside a column, and the rows that are null because a list was too short."""
+    too_short = np.zeros(len(column), bool)
+    for key in keys:
+        if not is_list(column.type):
+            column = pc.struct_field(column, [key])
+            continue
+        index, lengths = int(key), pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+        ends, absent = np.cumsum(lengths), (index >= lengths) | (index < -lengths)
+        too_short |= absent & column.is_valid().to_numpy(zero_copy_only=False)
+        items = column.flatten()
+        items = items.cast(_without_views(items.type))
+        column = items.take(pa.array((ends if index < 0 else ends - lengths) + index, mask=absent))
+    return column, too_short
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Arrow cannot pick values out of string views, which Polars writes."""
+    if pa.types.is_struct(kind):
+        return pa.struct([each.with_type(_without_views(each.type)) for each in kind])
+    if is_list(kind) and _without_views(kind.value_type) != kind.value_type:
+        return pa.large_list(_without_views(kind.value_type))
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
+def names_inside(name: str, value: Any, depth: int = 2) -> Iterator[str]:
+    """For messages: the dotted names within a value or an Arrow type. A list's first item stands for all."""
+    if isinstance(value, pa.DataType):
+        if is_list(value):
+            value = [value.value_type]
+        elif pa.types.is_struct(value):
+            value = {each.name: each.type for each in value}
+    inner = value.items() if isinstance(value, dict) else enumerate(value[:1]) if isinstance(value, list) else ()
+    for key, each in inner if depth else ():
+        yield from list(names_inside(f"{name}.{key}", each, depth - 1)) or [f"{name}.{key}"]
+
+
+def not_text(name: str, value: Any, flag: str) -> str:
+    """What to say of a list or an object, or of its Arrow type, where `flag` wants text."""
+    listed = is_list(value) if isinstance(value, pa.DataType) else isinstance(value, list)
+    inner = list(names_inside(name, value)) or [f"{name}.{0 if listed else 'text'}"]
+    likely = next((each for each in inner if each.endswith((".content", ".text", ".value"))), inner[0])
+    is_chat = listed and {f"{name}.0.role", f"{name}.0.from"}.intersection(inner)
+    return (
+        f"{name!r} is {'a list' if listed else 'an object'}, not a string. Give {flag} a part of it, such as "
+        f"{cited(repr(likely[:80]))}{', or read the conversation with --chat-field' if is_chat else ''}."
+    )

@@ -1,10 +1,15 @@
-"""The types of labels and kept fields: which one a value suggests, and what it becomes in each."""
+"""The types of labels and kept fields: which type a value suggests, and what the value becomes in each type.
+
+A type is a string. It is one of `SCALARS`, or a shape, or `json`. A shape is for lists and objects, and is written as
+JSON that looks like its values: `[{"role":"string"}]` is a list of objects with one string each. Values that share no
+shape, such as a list in one record and a number in the next, have the type `json`.
+"""
 
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from functools import cache, reduce
 from typing import Any
@@ -16,31 +21,99 @@ import pyarrow.compute as pc
 
 from tokcore.core.ragged import cut_bytes, find_byte
 
-# The types of kept fields that hold lists or objects.
-#
-# Such a type is written as JSON in the shape of its values: `[{"role":"string"}]` is a list of objects with one string
-# each. Values that share no shape, such as a list in one record and a number in the next, have the type `json`.
-
 JSON = "json"
 SCALARS = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "string": pa.string()}
-UNKNOWN = "any"  # The shape of a null, which fits every other.
-_MOST_KEYS, _DEEPEST = 100, 16  # An object with more keys is a table of data, whose next key nobody can foresee.
+SUGGESTED = "suggested"  # While planning, a field is read as the name of the type that each value suggests.
+ANY = "any"  # A field for steps, which holds JSON text so that every value keeps its own type.
+_UNKNOWN = "any"  # The shape of a null, which fits every other.
+_MOST_KEYS = 100  # An object with more keys is a table of data, and later records would bring new keys.
+_DEEPEST = 16
+
+_ARROW_TYPES = {**SCALARS, JSON: pa.json_(), SUGGESTED: pa.string(), ANY: pa.string()}
+_EXACT_FLOATS = 2**53
+_WHOLE = re.compile(r"([+-]?[0-9]{1,30})(\.0*)?")
+_NUMBER = re.compile(r"[+-]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][+-]?[0-9]++)?")
+_CODE = re.compile(r"[+-]?0[0-9]")  # Such as 007.
+_NO_NUMBER = re.compile(r"na|n/a|nan|null|none|-?inf(inity)?|\\n|\?|-|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")  # It could also be thousands, or two classes, so it is never parsed.
+_PLAIN_CELLS = {"int": r"^-?[0-9]{1,18}$", "float": r"^-?[0-9]{1,15}(\.[0-9]{1,30})?([eE]-[0-9]{1,2})?$"}
+
 
 Shape = str | list[Any] | dict[str, Any]
+
+
+def is_type(kind: str) -> bool:
+    return kind in _ARROW_TYPES or is_shape(kind)
 
 
 def is_shape(kind: str) -> bool:
     return kind.startswith(("[", "{"))
 
 
-def shape_of(value: Any, scalar_type: Callable[[Any], str], depth: int = 0) -> Shape:
-    if not isinstance(value, list | dict):
-        return kind if (kind := scalar_type(value)) in (*SCALARS, UNKNOWN) else JSON
-    if depth > _DEEPEST:
-        return JSON
-    if isinstance(value, dict):
-        return {str(key): shape_of(each, scalar_type, depth + 1) for key, each in value.items()}
-    return [_all_merged(shape_of(each, scalar_type, depth + 1) for each in value)]
+def is_nested(kind: str) -> bool:
+    return kind == JSON or is_shape(kind)
+
+
+def arrow_type(kind: str) -> pa.DataType:
+    return _ARROW_TYPES[kind] if kind in _ARROW_TYPES else _arrow_type_of(_parsed_shape(kind))
+
+
+@cache
+def _parsed_shape(kind: str) -> Shape:
+    return json.loads(kind)
+
+
+def _arrow_type_of(shape: Shape) -> pa.DataType:
+    if isinstance(shape, list):
+        return pa.list_(_arrow_type_of(shape[0]))
+    if isinstance(shape, dict):
+        return pa.struct([(key, _arrow_type_of(each)) for key, each in shape.items()])
+    return SCALARS[shape]
+
+
+# Inferring a type.
+
+
+def suggested_type(value: Any) -> str:
+    """The type of one value. A null suggests `any`, and digits that only a string can keep suggest `code`."""
+    if is_absent(value):
+        return _UNKNOWN
+    if isinstance(value, list | dict):
+        return json.dumps(_shape_of(value))
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int" if -(2**63) <= value < 2**63 else "code"
+    return "float" if isinstance(value, float) else "string"
+
+
+def suggested_label_type(cell: str) -> str:
+    """The same for a label in a CSV cell, which is text whatever it means."""
+    cell = cell.strip()
+    if _NO_NUMBER.fullmatch(cell):
+        return _UNKNOWN
+    if not _NUMBER.fullmatch(cell):
+        return "float" if DECIMAL_COMMA.fullmatch(cell) else "string"
+    if _is_code(cell):
+        return "code"
+    if not cell.lstrip("+-").isdigit():
+        return "float"
+    return suggested_type(int(cell)) if len(cell) < 30 else "code"
+
+
+def common_type(suggestions: Counter[str], is_label: bool) -> str:
+    """The type for a field whose values made these suggestions.
+
+    A few stray words do not turn numeric labels into strings. Their records are rejected later, with the cure.
+    """
+    kinds = set(suggestions) - {_UNKNOWN}
+    if any(map(is_shape, kinds)):
+        return "string" if is_label else common_shape(suggestions)
+    if is_label and 3 * suggestions["string"] <= suggestions["int"] + suggestions["float"]:
+        kinds.discard("string")
+    if kinds == {"int", "float"}:
+        return "float"
+    return kinds.pop() if len(kinds) == 1 and kinds != {"code"} else "string"
 
 
 def common_shape(kinds: Iterable[str]) -> str:
@@ -49,19 +122,29 @@ def common_shape(kinds: Iterable[str]) -> str:
     return json.dumps(shape, separators=(",", ":")) if _is_regular(shape) else JSON
 
 
+def _shape_of(value: Any, depth: int = 0) -> Shape:
+    if not isinstance(value, list | dict):
+        return kind if (kind := suggested_type(value)) in (*SCALARS, _UNKNOWN) else JSON
+    if depth > _DEEPEST:
+        return JSON
+    if isinstance(value, dict):
+        return {str(key): _shape_of(each, depth + 1) for key, each in value.items()}
+    return [_all_merged(_shape_of(each, depth + 1) for each in value)]
+
+
 def _all_merged(shapes: Iterable[Shape]) -> Shape:
-    return reduce(_merged, [UNKNOWN, *shapes])
+    return reduce(_merged, [_UNKNOWN, *shapes])
 
 
 def _merged(one: Shape, other: Shape) -> Shape:
-    if UNKNOWN in (one, other):
-        return other if one == UNKNOWN else one
+    if _UNKNOWN in (one, other):
+        return other if one == _UNKNOWN else one
     if isinstance(one, list) and isinstance(other, list):
         return [_merged(one[0], other[0])]
     if isinstance(one, dict) and isinstance(other, dict):
         keys = one | other
         return (
-            JSON if len(keys) > _MOST_KEYS else {k: _merged(one.get(k, UNKNOWN), other.get(k, UNKNOWN)) for k in keys}
+            JSON if len(keys) > _MOST_KEYS else {k: _merged(one.get(k, _UNKNOWN), other.get(k, _UNKNOWN)) for k in keys}
         )
     if one in ("int", "float") and other in ("int", "float"):
         return one if one == other else "float"
@@ -73,112 +156,27 @@ def _is_regular(shape: Shape) -> bool:
         return shape in SCALARS
     if isinstance(shape, list):
         return _is_regular(shape[0])
-    # A key that is no name, such as an address, is data. Steps must be able to mask it, and no type may hold it.
+    # A key such as an e-mail address is data. It must stay out of the type, where no step could mask it.
     are_names = all(re.fullmatch(r"[^\W\d][\w -]*", key) for key in shape)
     return 0 < len(shape) <= _MOST_KEYS and are_names and all(map(_is_regular, shape.values()))
 
 
-@cache
-def parsed_shape(kind: str) -> Shape:
-    return json.loads(kind)
-
-
-def arrow_type_of(shape: Shape) -> pa.DataType:
-    if isinstance(shape, list):
-        return pa.list_(arrow_type_of(shape[0]))
-    if isinstance(shape, dict):
-        return pa.struct([(key, arrow_type_of(each)) for key, each in shape.items()])
-    return SCALARS[shape]
-
-
-def fitted(value: Any, shape: Shape, convert: Callable[[Any, str], Any]) -> Any:
-    """Raises ValueError if a part of the value has no place in the shape. Arrow would leave that part out."""
-    if value is None:
-        return None
-    if isinstance(shape, list) and isinstance(value, list):
-        return [fitted(each, shape[0], convert) for each in value]
-    if isinstance(shape, dict) and isinstance(value, dict) and all(str(key) in shape for key in value):
-        return {str(key): fitted(each, shape[str(key)], convert) for key, each in value.items()}
-    if isinstance(shape, str) and not isinstance(value, list | dict):
-        return convert(value, shape)
-    raise ValueError(shape)
-
-
-SUGGESTED = "suggested"  # While planning, a field is read as the name of the type that each value suggests.
-ANY = "any"  # A field for steps, which holds JSON text so that every value keeps its own type.
-_ARROW_TYPES = {**SCALARS, JSON: pa.json_(), SUGGESTED: pa.string(), ANY: pa.string()}
-_EXACT_FLOATS = 2**53
-_WHOLE = re.compile(r"([+-]?[0-9]{1,30})(\.0*)?")
-_NUMBER = re.compile(r"[+-]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][+-]?[0-9]++)?")
-_CODE = re.compile(r"[+-]?0[0-9]")  # Such as 007.
-_NO_NUMBER = re.compile(r"na|n/a|nan|null|none|-?inf(inity)?|\\n|\?|-|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
-DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")  # Or thousands, or two classes: it is never guessed.
-_PLAIN_CELLS = {"int": r"^-?[0-9]{1,18}$", "float": r"^-?[0-9]{1,15}(\.[0-9]{1,30})?([eE]-[0-9]{1,2})?$"}
-
-
-def is_type(kind: str) -> bool:
-    return kind in _ARROW_TYPES or is_shape(kind)
-
-
-def is_nested(kind: str) -> bool:
-    return kind == JSON or is_shape(kind)
-
-
-def arrow_type(kind: str) -> pa.DataType:
-    return _ARROW_TYPES[kind] if kind in _ARROW_TYPES else arrow_type_of(parsed_shape(kind))
+# Converting one value.
 
 
 def is_absent(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def suggested_type(value: Any) -> str:
-    """A type; or `any`, which has no say; or `code`, for digits that only a string keeps as they are."""
-    if is_absent(value):
-        return "any"
-    if isinstance(value, list | dict):
-        return json.dumps(shape_of(value, suggested_type))
-    if isinstance(value, bool):
-        return "bool"
-    if isinstance(value, int):
-        return "int" if -(2**63) <= value < 2**63 else "code"
-    return "float" if isinstance(value, float) else "string"
-
-
-def suggested_label_type(cell: str) -> str:
-    cell = cell.strip()
-    if _NO_NUMBER.fullmatch(cell):
-        return "any"
-    if not _NUMBER.fullmatch(cell):
-        return "float" if DECIMAL_COMMA.fullmatch(cell) else "string"
-    if is_code(cell):
-        return "code"
-    if not cell.lstrip("+-").isdigit():
-        return "float"
-    return suggested_type(int(cell)) if len(cell) < 30 else "code"
-
-
-def common_type(suggestions: Counter[str], is_label: bool) -> str:
-    """A few stray words must not turn numeric labels into strings. They are rejected later, with the cure."""
-    kinds = set(suggestions) - {"any"}
-    if any(map(is_shape, kinds)):
-        return "string" if is_label else common_shape(suggestions)
-    if is_label and 3 * suggestions["string"] <= suggestions["int"] + suggestions["float"]:
-        kinds.discard("string")
-    if kinds == {"int", "float"}:
-        return "float"
-    return kinds.pop() if len(kinds) == 1 and kinds != {"code"} else "string"
-
-
 def convert(value: Any, kind: str) -> Any:
     """Raises ValueError unless the type can hold the value without loss. A string holds anything, as JSON text."""
     if is_nested(kind):
-        return as_json(value) if kind == JSON else fitted(value, parsed_shape(kind), convert)
+        return as_json(value) if kind == JSON else _fitted(value, _parsed_shape(kind))
     if kind == "string":
         value = _plain(value) if not isinstance(value, str | int | float | list | dict) else value
         return value if isinstance(value, str) else as_json(value)
     if isinstance(value, str | Decimal):
-        value = parse_cell(str(value).strip())
+        value = _parse_cell(str(value).strip())
     if isinstance(value, int | float):
         if kind == "int" and -(2**63) <= value < 2**63 and value == int(value):
             return int(value)
@@ -189,31 +187,32 @@ def convert(value: Any, kind: str) -> Any:
     raise ValueError(kind)
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
+def _fitted(value: Any, shape: Shape) -> Any:
+    """Raises ValueError if a part of the value has no place in the shape. Arrow would leave that part out."""
+    if value is None:
+        return None
+    if isinstance(shape, list) and isinstance(value, list):
+        return [_fitted(each, shape[0]) for each in value]
+    if isinstance(shape, dict) and isinstance(value, dict) and all(str(key) in shape for key in value):
+        return {str(key): _fitted(each, shape[str(key)]) for key, each in value.items()}
+    if isinstance(shape, str) and not isinstance(value, list | dict):
+        return convert(value, shape)
+    raise ValueError(shape)
 
 
-def _json_column(found: list[Any]) -> pa.Array:
-    lines = msgspec.json.Encoder(decimal_format="number").encode_lines(found)
-    ends = find_byte(lines, ord("\n"))
-    return cut_bytes(lines, np.append(0, ends + 1)[:-1], ends).cast(pa.string())
+def _parse_cell(text: str) -> int | float | None:
+    if whole := _WHOLE.fullmatch(text):
+        return int(whole[1])
+    return float(text) if _NUMBER.fullmatch(text) else {"true": True, "false": False}.get(text.lower())
 
 
-def values_of_any(column: pa.Array) -> list[Any]:
-    """The values in a column of the kind `ANY`, parsed in one call. A missing one is None."""
-    whole = pa.ListArray.from_arrays([0, len(column)], column.fill_null("null"))
-    return json.loads(f"[{pc.binary_join(whole, ',')[0].as_py()}]")
-
-
-def is_code(text: str) -> bool:
+def _is_code(text: str) -> bool:
     """Whether it has leading zeros, which a number would lose."""
     return bool(_CODE.match(text))
 
 
-def parse_cell(text: str) -> int | float | None:
-    if whole := _WHOLE.fullmatch(text):
-        return int(whole[1])
-    return float(text) if _NUMBER.fullmatch(text) else {"true": True, "false": False}.get(text.lower())
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
 
 
 def _plain(value: Any) -> str:
@@ -221,6 +220,27 @@ def _plain(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+def with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with each of its strings changed, the keys of its objects included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {change(key): with_strings(each, change) for key, each in value.items()}
+    return [with_strings(each, change) for each in value] if isinstance(value, list) else value
+
+
+def strings_in(value: Any) -> list[str]:
+    """The strings of a JSON value, in the order in which `with_strings` meets them."""
+    if isinstance(value, dict):
+        return [text for key, each in value.items() for text in (key, *strings_in(each))]
+    if isinstance(value, list):
+        return [text for each in value for text in strings_in(each)]
+    return [value] if isinstance(value, str) else []
+
+
+# Converting a column.
 
 
 def convert_column(column: pa.Array | list[Any], kind: str) -> pa.Array:
@@ -241,6 +261,22 @@ def convert_column(column: pa.Array | list[Any], kind: str) -> pa.Array:
     return pc.add(_below(column, _EXACT_FLOATS), 0.0) if kind == "float" else column
 
 
+def values_of_any(column: pa.Array) -> list[Any]:
+    """The values in a column of the kind `ANY`, parsed in one call. A missing one is None."""
+    whole = pa.ListArray.from_arrays([0, len(column)], column.fill_null("null"))
+    return json.loads(f"[{pc.binary_join(whole, ',')[0].as_py()}]")
+
+
+def nulls_in(column: pa.Array) -> np.ndarray:
+    return column.is_null().to_numpy(zero_copy_only=False) if column.null_count else np.zeros(len(column), bool)
+
+
+def _json_column(found: list[Any]) -> pa.Array:
+    lines = msgspec.json.Encoder(decimal_format="number").encode_lines(found)
+    ends = find_byte(lines, ord("\n"))
+    return cut_bytes(lines, np.append(0, ends + 1)[:-1], ends).cast(pa.string())
+
+
 def _are_digits(cells: pa.Array) -> bool:
     """The usual class labels, which need no pattern."""
     return bool(pc.all(pc.ascii_is_decimal(cells)).as_py()) and pc.max(pc.binary_length(cells)).as_py() <= 15
@@ -254,5 +290,33 @@ def _below(column: pa.Array, limit: int) -> pa.Array:
     return pc.if_else(pc.less(pc.abs(column.cast(pa.float64(), safe=False)), float(limit)), column, None)
 
 
-def nulls_in(column: pa.Array) -> np.ndarray:
-    return column.is_null().to_numpy(zero_copy_only=False) if column.null_count else np.zeros(len(column), bool)
+# Class labels.
+
+
+class Classes:
+    """Turns labels into ids from 0, in the order of `--label-names`.
+
+    A label may also be the id itself, as on the Hub, unless one of the names is a number.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self._ids = {_spelling(name): number for number, name in enumerate(names)}
+        if not any(spelling.lstrip("-").isdecimal() for spelling in self._ids):
+            self._ids |= {str(number): number for number in range(len(names))}
+
+    def id_of(self, label: Any) -> int | None:
+        return None if label is None else self._ids.get(_spelling(label))
+
+    def ids_of(self, labels: pa.Array) -> pa.Array:
+        """For a column of JSON text. A label that is no class comes out as null."""
+        distinct = pc.dictionary_encode(labels)
+        ids = [self.id_of(json.loads(label)) for label in distinct.dictionary.to_pylist()]
+        return pa.array(ids, pa.int64()).take(distinct.indices)
+
+
+def _spelling(label: Any) -> str:
+    """3, 3.0 and " 3" are one label, as are true and "True": the same table is saved in all these ways."""
+    text = convert(label, "string").strip()
+    parsed = _parse_cell(text)
+    return as_json(parsed) if isinstance(parsed, int) and not _is_code(text) else text

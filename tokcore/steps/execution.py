@@ -18,9 +18,8 @@ from tokcore.core.counts import Counts
 from tokcore.core.errors import StepError
 from tokcore.core.ragged import offsets_of
 from tokcore.core.runtime import PerProcess
-from tokcore.sources.fields import strings_in, with_strings
 from tokcore.sources.formats.columnar import is_json
-from tokcore.sources.values import as_json
+from tokcore.sources.values import as_json, strings_in, with_strings
 from tokcore.steps.step import Apply, BuiltInStep, Step
 from tokcore.steps.user_code import checkpoint
 

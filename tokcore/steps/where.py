@@ -1,4 +1,7 @@
-"""Keeps records by the value of a field."""
+"""The step `where`, which keeps records by the value of a field, and the way that steps compare such values.
+
+Values are compared as text, so that JSON's 7, Parquet's 7.0 and CSV's "7" are one value.
+"""
 
 import json
 import re
@@ -19,60 +22,13 @@ from tokcore.sources.values import as_json, values_of_any
 from tokcore.steps.options import Number, require_order
 from tokcore.steps.step import Apply, BuiltInStep, place_of
 
-# A field's values as text, so that JSON's 7, Parquet's 7.0 and CSV's "7" are one value.
-
 BLANKS = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
 _ABSENT = ["null", "NaN", "Infinity", "-Infinity"]
 
 
-class Values(NamedTuple):
-    """A list has a value for each item. What is null or blank has none."""
-
-    texts: pa.Array
-    rows: np.ndarray  # The record of each.
-    records: int
-
-    def any(self, marks: np.ndarray | pa.Array) -> np.ndarray:
-        """For each record, whether one of its values is marked."""
-        return np.bincount(self.rows[np.asarray(marks, bool)], minlength=self.records) > 0
-
-    @property
-    def missing(self) -> np.ndarray:
-        return np.bincount(self.rows, minlength=self.records) == 0
-
-
-def values_of(block: Block, field: str) -> Values:
-    """The block has each value as JSON. Only lists and strings with escapes need a parser."""
-    column = block.records[step_field(field)].fill_null("null")
-    rows = np.arange(len(column))
-    if pc.any(pc.starts_with(column, "[")).as_py():
-        lists = [each if isinstance(each, list) else [each] for each in values_of_any(column)]
-        column = pa.array([as_json(item) for items in lists for item in items], pa.string())
-        rows = np.repeat(rows, list(map(len, lists)))
-    nested = np.flatnonzero(pc.or_(pc.starts_with(column, "{"), pc.starts_with(column, "[")))
-    if len(nested):
-        raise StepError(
-            f"{place_of(block, rows[nested[0]])}: the field {field!r} holds an object or lists within a list, which "
-            f"the step {block.step} cannot compare. Name a field inside it, as {field}.NAME."
-        )
-    escaped = pc.match_substring(column, "\\")
-    texts = pc.if_else(pc.is_in(column, pa.array(_ABSENT)), "", pc.utf8_trim(column, '"'))
-    parsed = pa.array(map(json.loads, column.filter(escaped).to_pylist()), pa.string())
-    texts = comparable(pc.replace_with_mask(texts, escaped, parsed))
-    present = np.asarray(pc.not_equal(texts, ""))
-    return Values(texts.filter(present), rows[present], len(block.records))
-
-
-def comparable(texts: pa.Array) -> pa.Array:
-    """Without blanks at the ends, with one spelling for accents, and without the .0 that pandas puts after a number."""
-    texts = pc.utf8_normalize(pc.utf8_trim(texts, BLANKS), "NFD")
-    if pc.any(pc.ends_with(texts, ".0")).as_py():
-        return pc.replace_substring_regex(texts, r"^(-?[0-9]+)\.0$", r"\1")
-    return texts
-
-
 _NUMBER = r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,3})?$"
 _CODE = r"^[+-]?0[0-9]"  # 007 is not 7.
+
 Listed = tuple[Name | bool | int | float, ...]
 
 
@@ -144,3 +100,52 @@ def _are_among(texts: pa.Array, listed: Listed) -> np.ndarray:
         same = [each for each in near if Decimal(each) in numbers and not re.match(_CODE, each)]
         found = found | np.asarray(pc.is_in(texts, pa.array(same, pa.string())))
     return found
+
+
+# A field's values as text. The step `exclude` uses these too.
+
+
+class Values(NamedTuple):
+    """One field of a block. A list gives a value for each item, and a null or blank field gives none."""
+
+    texts: pa.Array
+    rows: np.ndarray  # The record that each text belongs to.
+    records: int  # How many the block has.
+
+    def any(self, marks: np.ndarray | pa.Array) -> np.ndarray:
+        """For each record, whether one of its values is marked."""
+        return np.bincount(self.rows[np.asarray(marks, bool)], minlength=self.records) > 0
+
+    @property
+    def missing(self) -> np.ndarray:
+        return np.bincount(self.rows, minlength=self.records) == 0
+
+
+def values_of(block: Block, field: str) -> Values:
+    """The block has each value as JSON. Only lists and strings with escapes need a parser."""
+    column = block.records[step_field(field)].fill_null("null")
+    rows = np.arange(len(column))
+    if pc.any(pc.starts_with(column, "[")).as_py():
+        lists = [each if isinstance(each, list) else [each] for each in values_of_any(column)]
+        column = pa.array([as_json(item) for items in lists for item in items], pa.string())
+        rows = np.repeat(rows, list(map(len, lists)))
+    nested = np.flatnonzero(pc.or_(pc.starts_with(column, "{"), pc.starts_with(column, "[")))
+    if len(nested):
+        raise StepError(
+            f"{place_of(block, rows[nested[0]])}: the field {field!r} holds an object or lists within a list, which "
+            f"the step {block.step} cannot compare. Name a field inside it, as {field}.NAME."
+        )
+    escaped = pc.match_substring(column, "\\")
+    texts = pc.if_else(pc.is_in(column, pa.array(_ABSENT)), "", pc.utf8_trim(column, '"'))
+    parsed = pa.array(map(json.loads, column.filter(escaped).to_pylist()), pa.string())
+    texts = comparable(pc.replace_with_mask(texts, escaped, parsed))
+    present = np.asarray(pc.not_equal(texts, ""))
+    return Values(texts.filter(present), rows[present], len(block.records))
+
+
+def comparable(texts: pa.Array) -> pa.Array:
+    """Trims blanks, spells accents in one way, and removes the .0 that pandas puts after a whole number."""
+    texts = pc.utf8_normalize(pc.utf8_trim(texts, BLANKS), "NFD")
+    if pc.any(pc.ends_with(texts, ".0")).as_py():
+        return pc.replace_substring_regex(texts, r"^(-?[0-9]+)\.0$", r"\1")
+    return texts
