@@ -23,14 +23,14 @@ SELECTORS: list[Selector | Compiled] = [
     dedup.DUPLICATE,
     lengths.NO_TOKENS,
     lengths.TOO_LONG,
-    Compiled("decontamination.selector", lambda options: bool(options.decontaminate)),
+    Compiled("decontamination", lambda options: bool(options.decontaminate)),
     Compiled("near_dedup", lambda options: options.near_dedup),
     mixing.SELECTOR,
 ]
 
 
 def selectors_of(options: ExportOptions, splits: Collection[str]) -> list[Selector]:
-    """`splits` are those that have documents."""
+    """The selectors that an export with these options uses, in order. `splits` are those that have documents."""
     wanted = [
         resolve_name(f"{__name__}.{each.module}:SELECTOR") if isinstance(each, Compiled) else each
         for each in SELECTORS

@@ -1,4 +1,7 @@
-"""Drops from train what a held-out split has too. --dedup also drops what repeats an earlier document of its split."""
+"""Drops from train what a held-out split has too. --dedup also drops what repeats an earlier document of its split.
+
+Only the SHA-256 digests and the origins of documents and prompts travel between tasks, each to its digest's bucket.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -20,9 +23,7 @@ from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.stage import Stage, Tick
 from tokcore.run.splits import TRAIN
 
-# Finds equal documents and prompts. Only their SHA-256 digests and origins travel, each to its digest's bucket.
-
-HELD_OUT_REASON = "held_out"
+_HELD_OUT_REASON = "held_out"
 _DIGEST, _REST, _PIECE, _DATASET = "_digest", "_rest", "_piece", "_dataset"
 _ORIGIN, _TWIN, _KIND = "_origin", "_twin", "_kind"
 _ELSEWHERE = -1  # In place of a piece's number, for a held-out document among train's digests.
@@ -39,10 +40,12 @@ def _exchange(plan: ExportPlan, name: str, split: str) -> Exchange:
 
 
 def _split_by_prompt(plan: ExportPlan) -> list[int]:
-    return prepared(plan, HELD_OUT_REASON, list[int]) if can_leak(plan.pieces) else []
+    return prepared(plan, _HELD_OUT_REASON, list[int]) if can_leak(plan.pieces) else []
 
 
 def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Sends the digests of a piece to its own split's buckets, and those of a held-out piece to train's as well."""
+
     def send(name: str, to: str, rows: Iterator[pa.RecordBatch]) -> None:
         exchange = _exchange(plan, name, to)
         writer = exchange.more_writers + number if to == split else _held_out_tasks(plan).index((split, number))
@@ -70,8 +73,11 @@ def _keyed(digests: pa.Array, documents: pa.RecordBatch, piece: int, origins: pa
 
 
 def _digests(plan: ExportPlan, split: str, number: int, piece: int, tick: Tick) -> Iterator[pa.RecordBatch]:
-    others = [*(name for name in plan.shape.columns if column(name).is_array), *[LABEL] * plan.shape.has_label]
-    others = others if plan.options.dedup else []
+    others = []  # A duplicate must agree in these columns too. To leak, equal ids are enough.
+    if plan.options.dedup:
+        others = [name for name in plan.shape.columns if column(name).is_array]
+        if plan.shape.has_label:
+            others.append(LABEL)
     own, can_be_twins = plan.piece(split, number), plan.options.dedup or split != TRAIN
     for documents in read_piece(own, plan.shape, [IDS, *others, *(origin_columns(plan.shape) if can_be_twins else ())]):
         of_ids = _sha256(_joined(documents[LENGTH].cast(pa.string()), documents[IDS]))
@@ -125,6 +131,8 @@ def _sha256(contents: pa.Array) -> pa.Array:
 
 
 def find_repeats(plan: ExportPlan, split: str, bucket: int, tick: Tick) -> None:
+    """Finds the repeats in a bucket of digests, and sends each back to its piece."""
+
     def repeats() -> Iterator[pa.RecordBatch]:
         if split == TRAIN or plan.options.dedup:
             yield from _repeated_ids(plan, _exchange(plan, "digests", split), bucket, tick)
@@ -140,8 +148,7 @@ def _repeats(rows: pa.RecordBatch, twins: pa.Array, kind: int) -> pa.RecordBatch
     return found.append_column(_KIND, pa.array(np.full(len(found), kind, np.int8)))
 
 
-def _parted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
-    """The held-out rows, and the split's own."""
+def _held_out_and_own(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
     is_elsewhere = rows[_PIECE].to_numpy() == _ELSEWHERE
     return rows.filter(is_elsewhere), rows.filter(~is_elsewhere)
 
@@ -149,7 +156,7 @@ def _parted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
 def _repeated_ids(plan: ExportPlan, exchange: Exchange, bucket: int, tick: Tick) -> Iterator[pa.RecordBatch]:
     for batches in exchange.key_ranges(bucket):
         seen, held_out = _Firsts(), _Firsts()
-        for elsewhere, rows in map(_parted, exchange.coalesced(batches)):
+        for elsewhere, rows in map(_held_out_and_own, exchange.coalesced(batches)):
             held_out.add(elsewhere[_DIGEST], elsewhere[_ORIGIN])
             yield _repeats(rows, held_out.origins.take(pc.index_in(rows[_DIGEST], held_out.digests)), _HELD_OUT_IDS)
             if plan.options.dedup:
@@ -161,11 +168,11 @@ def _repeated_ids(plan: ExportPlan, exchange: Exchange, bucket: int, tick: Tick)
 def _repeated_prompts(exchange: Exchange, bucket: int, tick: Tick) -> Iterator[pa.RecordBatch]:
     """A prompt is not held out if its own source trains on it too.
 
-    Or else conversations that open with a greeting, and so have only a system prompt before it, would all go.
+    Otherwise all conversations that open with the assistant's greeting would go: their prompt is just the system's.
     """
     for batches, again in zip(exchange.key_ranges(bucket), exchange.key_ranges(bucket), strict=True):
         held_out, owners, is_trained = _Firsts(), np.zeros(0, np.int32), np.zeros(0, bool)
-        for elsewhere, rows in map(_parted, exchange.coalesced(batches)):
+        for elsewhere, rows in map(_held_out_and_own, exchange.coalesced(batches)):
             is_repeat, _ = held_out.add(elsewhere[_DIGEST], elsewhere[_ORIGIN])
             owners = np.append(owners, elsewhere[_DATASET].to_numpy()[~is_repeat])
             is_trained = np.pad(is_trained, (0, len(owners) - len(is_trained)))
@@ -174,7 +181,7 @@ def _repeated_prompts(exchange: Exchange, bucket: int, tick: Tick) -> Iterator[p
             is_trained[places[owners[places] == datasets]] = True
             tick(0)
         digests, origins = held_out.digests.filter(~is_trained), held_out.origins.filter(~is_trained)
-        for _, rows in map(_parted, exchange.coalesced(again)):
+        for _, rows in map(_held_out_and_own, exchange.coalesced(again)):
             yield _repeats(rows, origins.take(pc.index_in(rows[_DIGEST], digests)), _HELD_OUT_PROMPT)
             tick(0)
 
@@ -198,7 +205,7 @@ class _Firsts:
 STAGES = [Stage("Digest", digest_piece, reads_tokens=True), Stage("FindRepeats", find_repeats)]
 
 
-def all_but_repeats(plan: ExportPlan, split: str, number: int, *, of_held_out: bool) -> np.ndarray:
+def _all_but_repeats(plan: ExportPlan, split: str, number: int, *, of_held_out: bool) -> np.ndarray:
     """False for each of a piece's documents that repeats a held-out one, or else an earlier one of its split."""
     piece = plan.piece(split, number)
     wanted = np.ones(len(piece), bool)
@@ -208,7 +215,7 @@ def all_but_repeats(plan: ExportPlan, split: str, number: int, *, of_held_out: b
     return wanted
 
 
-def kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
+def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
     """Names the document that each of these rows of a piece repeats."""
     repeats = pa.concat_batches(list(Exchange(plan, "repeats", split).read(number))).sort_by(_KIND)
     repeats = repeats.take(pc.index_in(pa.array(rows + plan.piece(split, number).first), repeats[NUMBER]))
@@ -217,7 +224,7 @@ def kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> p
 
 
 def _sources_split_by_prompt(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> list[int]:
-    """The sources whose held-out prompts the others must not train on. --split-by groups by something else."""
+    """The sources whose held-out prompts the others must not train on: those that were split by their prompts."""
     if sum(each.has(TRAINED) for each in sources) < 2:
         return []
     return [n for n, each in enumerate(sources) if each.has(TRAINED) and not each.manifest.options.get("split_by")]
@@ -225,14 +232,14 @@ def _sources_split_by_prompt(sources: Sequence[SourceDataset], options: ExportOp
 
 # Even one source can leak, since truncation, a step or the tokenizer can make two texts equal.
 HELD_OUT = Selector(
-    HELD_OUT_REASON,
+    _HELD_OUT_REASON,
     lambda options: True,
-    partial(all_but_repeats, of_held_out=True),
+    partial(_all_but_repeats, of_held_out=True),
     STAGES,
-    kept_twins,
+    _kept_twins,
     prepare=_sources_split_by_prompt,
     needs_held_out=True,
 )
 DUPLICATE = Selector(
-    "duplicate", lambda options: options.dedup, partial(all_but_repeats, of_held_out=False), STAGES, kept_twins
+    "duplicate", lambda options: options.dedup, partial(_all_but_repeats, of_held_out=False), STAGES, _kept_twins
 )

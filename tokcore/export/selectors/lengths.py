@@ -9,20 +9,14 @@ from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.selector import Selector
 from tokcore.export.sources import IS_TOO_LONG
 
-# Drops documents with no tokens, where joining documents would leave no trace of them.
 
-
-def has_tokens(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def _has_tokens(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    """Where documents are joined, one with no tokens would vanish without being counted."""
     return lengths_of(plan.piece(split, number), plan.shape) > 0
 
 
-NO_TOKENS = Selector("no_tokens", lambda options: options.joins, has_tokens)
-
-
-# Drops the examples that are longer than a packed row, and of which not even the first answer fits in one.
-
-
-def can_fit(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def _can_fit(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    """False for an example that is longer than a packed row, if not even its first answer fits in one."""
     if not plan.shape.cuts_examples:
         return np.ones(plan.sizes[split][number], bool)
     batches = read_piece(plan.piece(split, number), plan.shape, [IS_TOO_LONG])
@@ -34,4 +28,5 @@ def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa
     return pc.binary_join_element_wise("has", lengths, f"tokens, and no answer ends within {plan.options.pack}", " ")
 
 
-TOO_LONG = Selector("too_long", lambda options: options.best_fit, can_fit, evidence=_evidence)
+NO_TOKENS = Selector("no_tokens", lambda options: options.joins, _has_tokens)
+TOO_LONG = Selector("too_long", lambda options: options.best_fit, _can_fit, evidence=_evidence)

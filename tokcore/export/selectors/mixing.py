@@ -28,8 +28,10 @@ _KEY_SHIFT = 64 - _RANGE_BITS
 
 
 class _Quota(NamedTuple):
+    """How much a source gives."""
+
     epochs: int  # Whole ones.
-    last_range: int
+    last_range: int  # The range of keys in which its share ends.
     room: int | None  # The tokens to take from that range. None if the whole epochs are all.
 
 
@@ -40,7 +42,8 @@ def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Sh
             "Give one for each, in their order."
         )
     found = [size_of(each.manifest.splits[TRAIN]) for each in sources]
-    if not options.cleans or not any(each.tokens for each in found):  # No need to wait for what the stages find.
+    # Where drops cannot change the answer, a mix that cannot be met is refused before any work.
+    if not options.cleans or not any(each.tokens for each in found):
         _targets([each.tokens for each in found], options, [each.folder.root for each in sources])
     return found
 
@@ -61,10 +64,12 @@ def _targets(available: Sequence[int], options: ExportOptions, roots: Sequence[s
         name, share, has = roots[tightest].removeprefix(os.getcwd() + os.sep), shares[tightest], available[tightest]
         if not has:
             raise UsageError(f"The mix cannot be met: {name} has no tokens left in train. Give it the weight 0.")
-        needed = -(-budget * share * 100 // has) / 100
+        needed = -(-budget * share * 100 // has) / 100  # Rounded up to hundredths.
+        after_drops = " after its drops" if options.cleans else ""
+        allowed = "1 epoch" if epochs == 1 else f"{float(epochs):g} epochs"
         raise UsageError(
             f"A mix of {budget:,} tokens cannot be met: it needs {int(budget * share):,} from {name}, which has {has:,}"
-            f"{' after its drops' * options.cleans} and may be used for {float(epochs):g} epoch{'s' * (epochs != 1)}. "
+            f"{after_drops} and may be used for {allowed}. "
             f"The largest budget that can be met is --tokens {largest}. For this one, give --max-epochs {needed:g} "
             "or other weights."
         )
@@ -89,6 +94,7 @@ def _train_tasks(plan: ExportPlan) -> list[Task]:
 
 
 def weigh_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Adds up each source's tokens by ranges of keys."""
     by_range = {
         source: np.bincount((keys >> _KEY_SHIFT).view(np.int64), tokens, 1 << _RANGE_BITS).astype(np.int64).tobytes()
         for source, keys, tokens in _documents(plan, number)
@@ -112,6 +118,7 @@ def set_quotas(plan: ExportPlan) -> None:
 
 
 def list_last_range(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Lists the key and the tokens of each document in the range where its source's share ends."""
     quotas, found = plan.load(list[_Quota], "quotas"), {}
     for source, keys, tokens in _documents(plan, number):
         inside = keys >> _KEY_SHIFT == quotas[source].last_range
@@ -121,6 +128,7 @@ def list_last_range(plan: ExportPlan, split: str, number: int, tick: Tick) -> No
 
 
 def set_cutoffs(plan: ExportPlan) -> None:
+    """Finds for each source the first key whose document no longer fits in its share."""
     found = list(plan.load_each(dict[int, bytes], "last-range", TRAIN, plan.pieces[TRAIN]))
     passes = []
     for source, quota in enumerate(plan.load(list[_Quota], "quotas")):

@@ -1,4 +1,8 @@
-"""--near-dedup. docs/mixing.md tells how its stages find the documents to drop."""
+"""--near-dedup: drops a document whose words are nearly those of an earlier one. docs/mixing.md has the rules.
+
+A document is compared as a set of shingles, which are the hashes of its runs of five words. MinHash signatures find the
+pairs that are worth comparing, and each such pair is then compared exactly. Of a pair, the earlier is called the twin.
+"""
 
 import math
 import tempfile
@@ -27,37 +31,49 @@ from tokcore.export.stage import Stage, Tick
 from tokcore.export.words import Lexicon, distinct, engine_of, fixed, hashes_of_rows, runs_in
 from tokcore.run.splits import TRAIN
 
-# What is compared of a document: the 5-grams of its words, in one part or in several.
+REASON = "near_duplicate"
 
-_WORDS = 5
-_QUESTION_TOKENS, _TURN_TOKENS = 32, 16
-_FEWEST_MARKERS = 3  # A plain document has at most a BOS and an EOS.
-HASH_BITS, _PART_BITS = 44, 2
+_WORDS = 5  # In a shingle.
+_QUESTION_TOKENS, _TURN_TOKENS = 32, 16  # The tokens before an answer, and before a turn's end, that form a part.
+_FEWEST_MARKERS = 3  # The special tokens that show a conversation. A plain document has at most a BOS and an EOS.
+_HASH_BITS, _PART_BITS = 44, 2
+_PART_SHIFT = np.uint64(_HASH_BITS)
+
+_BANDS, _MOST_HASHES_A_BAND = 16, 16
+_BAND_ODDS = 1 / 6  # The least chance that a band agrees at the threshold. One of the 16 then does 19 times in 20.
+# A document is paired only with the first 2 and the latest 4 of the earlier documents that share a band's key.
+# Otherwise a million documents that are alike would make 10^12 pairs.
+_FIRST, _LATEST = 2, 4
+
+_TWINS, _SET, _IS_ORIGINAL, _NAME = "_twins", "_shingles", "is_original", "name"
 
 
 class Shingler(msgspec.Struct, frozen=True):
-    """Records that share a long system prompt or context differ in a small part, so each part must be similar."""
+    """Cuts documents into parts, and each part into shingles.
+
+    Records that share a long system prompt or context differ only in a small part, so each part must be similar.
+    """
 
     lexicon: Lexicon
     shape: Shape
-    has_masks: bool  # Of their own. Those that --labels adds tell nothing.
+    has_masks: bool  # Whether the sources have loss masks of their own. Those that --labels adds show no answers.
     has_bare_turns: bool  # Whether some conversations have no mask to show their answers.
 
     @property
     def columns(self) -> list[str]:
-        parting = (TYPE_IDS, TARGET, *[TRAINED] * self.has_masks)
+        parting = (TYPE_IDS, TARGET, TRAINED) if self.has_masks else (TYPE_IDS, TARGET)
         return [IDS, *(name for name in self.shape.columns if name in parting)]
 
     def parts_of(self, documents: pa.RecordBatch) -> list[Ragged]:
         """For each part, the hashes of each document's 5-grams. No row is empty."""
         parts = list(self._ids_by_part(documents))
         shingles = [runs_in(self.lexicon.words_of(ids, with_signs=True).hashes, _WORDS) for ids in parts]
-        # Too few words cannot show that two documents are alike. Such a one is like only those with the same ids.
+        if all(each.lengths.all() for each in shingles):
+            return shingles
+        # A part of under five words has no shingle. Its document then matches only those with the very same ids.
         is_short = np.any(
             [(ids.lengths > 0) & (s.lengths == 0) for ids, s in zip(parts, shingles, strict=True)], axis=0
         )
-        if all(each.lengths.all() for each in shingles):
-            return shingles
         whole = np.where(is_short, hashes_of_rows(*parts), 0)
         kept = [each.head(each.lengths * ~is_short) for each in shingles]
         return [join_rows([each, Ragged(whole[each.lengths == 0], offsets_of(each.lengths == 0))]) for each in kept]
@@ -75,7 +91,7 @@ class Shingler(msgspec.Struct, frozen=True):
             is_answer = Ragged.from_arrow(documents[TRAINED]).head(lengths).values > 0
             yield from (_only(ids, is_answer), _only(ids, _leading_to(ids, is_answer, _QUESTION_TOKENS)))
         if self.has_bare_turns:
-            is_end = self.lexicon.is_marker[ids.values] & np.repeat(have_turns(ids, self.lexicon), ids.lengths)
+            is_end = self.lexicon.is_marker[ids.values] & np.repeat(_have_turns(ids, self.lexicon), ids.lengths)
             yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS))
         if TARGET in names:
             target = Ragged.from_arrow(documents[TARGET])
@@ -87,11 +103,12 @@ def _only(ids: Ragged, wanted: np.ndarray) -> Ragged:
 
 
 def _after_first(ids: Ragged, token: int | None) -> np.ndarray:
+    """Marks what follows the first `token` of each row."""
     seen = offsets_of(ids.values == token)
     return seen[:-1] > np.repeat(seen[ids.offsets[:-1]], ids.lengths)
 
 
-def have_turns(ids: Ragged, lexicon: Lexicon) -> np.ndarray:
+def _have_turns(ids: Ragged, lexicon: Lexicon) -> np.ndarray:
     return ids.sums(lexicon.is_marker[ids.values]) >= _FEWEST_MARKERS
 
 
@@ -102,24 +119,22 @@ def _leading_to(ids: Ragged, is_marked: np.ndarray, count: int) -> np.ndarray:
     return ~is_marked & (marked[reach] > marked[places])
 
 
-def sets_of(parts: Sequence[Ragged]) -> Ragged:
+def _sets_of(parts: Sequence[Ragged]) -> Ragged:
     """Each document's distinct shingles in order, with the number of its part above each hash."""
-    row_shift, tagged = HASH_BITS + _PART_BITS, []
+    row_shift, tagged = _HASH_BITS + _PART_BITS, []
     for number, part in enumerate(parts):
-        tags = np.arange(len(part), dtype=np.uint64) << row_shift | number << HASH_BITS
-        tagged.append(np.repeat(tags, part.lengths) | part.values >> (64 - HASH_BITS))
+        tags = np.arange(len(part), dtype=np.uint64) << row_shift | number << _HASH_BITS
+        tagged.append(np.repeat(tags, part.lengths) | part.values >> (64 - _HASH_BITS))
     found = distinct(np.concatenate(tagged))  # With the rows' numbers on top, one sort does for all of them.
     offsets = np.searchsorted(found, np.arange(len(parts[0]) + 1, dtype=np.uint64) << row_shift)
     return Ragged(found & ((1 << row_shift) - 1), offsets)
 
 
-# The loops of near-deduplication. Each fills arrays that its caller has made.
-
-_PART_SHIFT = np.uint64(HASH_BITS)
+# The kernels. Each fills arrays that its caller has made.
 
 
 @kernel
-def min_hashes(shingles: np.ndarray, offsets: np.ndarray, factors: np.ndarray, least: np.ndarray) -> None:
+def _min_hashes(shingles: np.ndarray, offsets: np.ndarray, factors: np.ndarray, least: np.ndarray) -> None:
     """Lowers `least[row, i]` to the row's least shingle in the order that the odd number `factors[i]` gives them."""
     for row in range(len(offsets) - 1):
         own = least[row]
@@ -130,7 +145,7 @@ def min_hashes(shingles: np.ndarray, offsets: np.ndarray, factors: np.ndarray, l
 
 
 @kernel
-def fill_similarities(
+def _fill_similarities(
     some: np.ndarray, spans: np.ndarray, others: np.ndarray, other_spans: np.ndarray, found: np.ndarray
 ) -> None:
     """For each pair of spans of sorted sets, the Jaccard similarity of the part in which they are least alike."""
@@ -154,7 +169,7 @@ def fill_similarities(
 
 
 @kernel
-def follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, count: int, drops: np.ndarray) -> int:
+def _follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, count: int, drops: np.ndarray) -> int:
     """Goes through pairs in order of their documents, and marks each document's first pair whose twin is kept.
 
     A document with no such pair joins `kept[:count]`, which is ascending. Gives the new count.
@@ -174,14 +189,7 @@ def follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, co
     return count
 
 
-# Finds the pairs that are worth comparing: documents whose MinHash signatures agree in a band.
-
-REASON = "near_duplicate"
-_BANDS, _MOST_HASHES_A_BAND = 16, 16
-_BAND_ODDS = 1 / 6  # That a band agrees at the threshold, at least. One of the 16 then does 19 times in 20.
-# Of the earlier documents with a band's key, a document meets only these, or a million alike would make 10^12 pairs.
-_FIRST, _LATEST = 2, 4
-_TWINS = "_twins"
+# First, find the pairs that are worth comparing: documents whose MinHash signatures agree in a band.
 
 
 def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
@@ -190,7 +198,7 @@ def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
     def keyed() -> Iterator[pa.RecordBatch]:
         for documents in read_rows(piece, plan.shape, shingler.columns, rows):
-            keys = band_keys(shingler.parts_of(documents), plan.options.similarity)
+            keys = _band_keys(shingler.parts_of(documents), plan.options.similarity)
             ranks = documents[NUMBER].to_numpy() + ranking.first_of(split)
             yield pa.record_batch({KEY: keys.reshape(-1), RANK: np.repeat(ranks, _BANDS)})
             tick(tokens_in(documents))
@@ -198,15 +206,17 @@ def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     exchange.write(ranking.place_of(split, number), keyed(), partial(by_key, exchange.count))
 
 
-def band_keys(parts: Sequence[Ragged], threshold: float) -> np.ndarray:
+def _band_keys(parts: Sequence[Ragged], threshold: float) -> np.ndarray:
     """A row for each document, with a key for each band. The parts share a band's hashes."""
-    hashes = min(int(math.log(_BAND_ODDS) / math.log(threshold)) if threshold < 1 else 99, _MOST_HASHES_A_BAND)
+    hashes = _MOST_HASHES_A_BAND
+    if threshold < 1:
+        hashes = min(hashes, int(math.log(_BAND_ODDS) / math.log(threshold)))
     hashes = max(1, -(-hashes // len(parts)))
     factors = (random_keys(np.arange(_BANDS * hashes), salt_of("MinHash")) | 1).astype(np.uint32)
     keys = np.tile(np.arange(_BANDS, dtype=np.uint64), (len(parts[0]), 1))
     for number, part in enumerate(parts):
         least = np.full((len(part), len(factors)), 2**32 - 1, np.uint32)
-        min_hashes(fixed(part.values), part.offsets, factors, least)
+        _min_hashes(fixed(part.values), part.offsets, factors, least)
         weights = random_keys(np.arange(hashes), salt_of("band", number))
         keys += np.einsum("dbh,h->db", least.reshape(len(part), _BANDS, hashes), weights)
     return random_keys(keys, 0)
@@ -259,20 +269,18 @@ def gather_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     Inquiry(plan, "shingles", split, number).ask(distinct(pairs // size))
 
 
-def pairs_of(plan: ExportPlan, split: str, number: int) -> tuple[np.ndarray, np.ndarray]:
+def _pairs_of(plan: ExportPlan, split: str, number: int) -> tuple[np.ndarray, np.ndarray]:
     """For each pair, the rank of the earlier document, ascending, and the row of the later one in this piece."""
     return np.divmod(np.frombuffer(plan.load(bytes, "pairs", split, number), np.int64), plan.sizes[split][number])
 
 
-# Works out how similar the two documents of each pair really are.
-
-_SET = "_shingles"
+# Next, work out how similar the two documents of each pair really are.
 
 
 def _shingled(plan: ExportPlan, split: str, number: int, tick: Tick, rows: np.ndarray) -> Iterator[pa.RecordBatch]:
-    shingler, labels = prepared(plan, REASON, Shingler), [LABEL] * plan.shape.has_label
+    shingler, labels = prepared(plan, REASON, Shingler), [LABEL] if plan.shape.has_label else []
     for documents in read_rows(plan.piece(split, number), plan.shape, [*shingler.columns, *labels], rows):
-        sets = sets_of(shingler.parts_of(documents)).to_arrow()
+        sets = _sets_of(shingler.parts_of(documents)).to_arrow()
         yield pa.record_batch({_SET: sets} | {name: documents[name] for name in labels})
         tick(0)
 
@@ -283,7 +291,7 @@ def send_shingles(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
 
 def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Saves the pairs that are similar, and asks what becomes of their twins."""
-    twins, rows = pairs_of(plan, split, number)
+    twins, rows = _pairs_of(plan, split, number)
     similarities = np.zeros(len(rows))
     if len(rows):
         with tempfile.TemporaryFile(dir=plan.scratch) as file:
@@ -295,7 +303,7 @@ def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
                 these = slice(*np.searchsorted(twins, [ranks[0], ranks[-1] + 1]))
                 theirs = np.searchsorted(ranks, twins[these])
                 sides = own.values, _spans(own, mine[these]), fixed(other.values), _spans(other, theirs)
-                fill_similarities(*sides, similarities[these])
+                _fill_similarities(*sides, similarities[these])
                 if labels:  # As with --dedup, another label makes another record, unless the text is held out.
                     differs = pc.not_equal(labels.take(mine[these]), answers[LABEL].take(theirs))
                     similarities[these][differs.to_numpy(zero_copy_only=False) & same_split[these]] = 0
@@ -314,7 +322,8 @@ def _spooled(batches: Iterator[pa.RecordBatch], file: IO[bytes]) -> tuple[Ragged
             sets = Ragged.from_arrow(batch[_SET])
             file.write(sets.values.data)
             lengths.append(sets.lengths)
-            labels += [batch[LABEL]] if LABEL in batch.schema.names else []
+            if LABEL in batch.schema.names:
+                labels.append(batch[LABEL])
         file.flush()
     values = np.asarray(np.memmap(file, np.uint64, "r"))
     return Ragged(values, offsets_of(np.concatenate(lengths))), pa.concat_arrays(labels) if labels else None
@@ -324,9 +333,8 @@ def _spans(sets: Ragged, rows: np.ndarray) -> np.ndarray:
     return np.column_stack([sets.offsets[rows], sets.offsets[rows + 1]])
 
 
-# Drops a document only if it is similar to an earlier one that is kept, so that a chain of edits does not collapse.
-
-_IS_ORIGINAL, _NAME = "is_original", "name"
+# Last, drop a document only if it is similar to an earlier one that is kept. Otherwise a long chain of small edits
+# would lose all but its first document, however different the last one is.
 
 
 def mark_originals(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
@@ -364,14 +372,14 @@ def settle_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
 
 def settle_chains(plan: ExportPlan) -> None:
-    """Each of these verdicts depends on earlier ones, so one worker gives them all. It needs only their numbers."""
+    """In a chain, each verdict depends on earlier ones, so one worker gives them all. It reads only pairs of ranks."""
     ranking, kept, count = Ranking(plan), np.zeros(0, np.int64), 0
     notes = plan.for_each(lambda task: plan.load_table("chain-links", *task), ranking.tasks)
     for task, first, links in zip(ranking.tasks, ranking.firsts, notes, strict=False):
         if len(links):
             kept = kept if count + len(links) <= len(kept) else np.resize(kept, 2 * count + len(links))
             drops, twins = np.zeros(len(links), bool), fixed(links["twin"].to_numpy())
-            count = follow_chains(links["row"].to_numpy() + first, twins, kept, count, drops)
+            count = _follow_chains(links["row"].to_numpy() + first, twins, kept, count, drops)
             plan.save(drops.tobytes(), "chain-drops", *task)
 
 
@@ -383,20 +391,17 @@ def _dropped(plan: ExportPlan, split: str, number: int) -> pa.RecordBatch:
     return pa.concat_batches([plan.load_table("copies-of-originals", split, number), chained])
 
 
-def all_but_near_duplicates(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def _all_but_near_duplicates(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     wanted = np.ones(plan.sizes[split][number], bool)
     wanted[_dropped(plan, split, number)["row"].to_numpy()] = False
     return wanted
 
 
-def kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
+def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
     pairs = _dropped(plan, split, number)
     pairs = pairs.take(pc.index_in(rows, pairs["row"]))
     percent = pa.array((pairs["similarity"].to_numpy() * 100 + 1e-9).astype(np.int64)).cast(pa.string())
     return pc.binary_join_element_wise(percent, "% similar to ", pairs[_NAME], "")
-
-
-# Puts the stages of --near-dedup in order.
 
 
 def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> Shingler:
@@ -406,18 +411,20 @@ def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Sh
 
 
 def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
-    """Conversations that were rendered beforehand and read as text, or of which every token is trained."""
+    """Whether a source has conversations that were rendered beforehand and read as text, or that train every token."""
     if source.has(TYPE_IDS) or source.has(TARGET):
         return False
     if source.has(TRAINED) and source.manifest.options.get("train_on") != "all":
         return False
-    return bool(have_turns(Ragged.from_arrow(source.sample[IDS]).head(source.sample[LENGTH].to_numpy()), lexicon).any())
+    return bool(
+        _have_turns(Ragged.from_arrow(source.sample[IDS]).head(source.sample[LENGTH].to_numpy()), lexicon).any()
+    )
 
 
 SELECTOR = Selector(
     REASON,
     lambda options: options.near_dedup,
-    all_but_near_duplicates,
+    _all_but_near_duplicates,
     stages=[
         Stage("Sign", sign_piece, reads_tokens=True),
         Stage("LinkBands", link_bucket),
@@ -427,7 +434,7 @@ SELECTOR = Selector(
         Stage("TellFates", mark_originals),
         Stage("Settle", settle_piece, settle_chains),
     ],
-    evidence=kept_twins,
+    evidence=_kept_twins,
     prepare=_prepare,
     sees_survivors=True,
 )

@@ -1,4 +1,4 @@
-"""What a selector provides."""
+"""What a selector provides, and what its stages can ask of the export."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
@@ -19,7 +19,7 @@ from tokcore.run.splits import TRAIN
 class Selector(NamedTuple):
     """Its functions are called from several threads, so they keep what they learn in the plan's files."""
 
-    reason: str  # What the ledger calls the documents of which it wants no copy.
+    reason: str  # The reason under which the documents that it drops are counted.
     is_wanted: Callable[[ExportOptions], bool]
     # Given a split and the number of a piece: how many copies to take of each of its documents. True counts as one.
     copies: Callable[[ExportPlan, str, int], np.ndarray]
@@ -36,6 +36,7 @@ class Selector(NamedTuple):
 
 
 def can_leak(splits: Collection[str]) -> bool:
+    """Whether there is a held-out split, and a train split that could repeat it."""
     return TRAIN in splits and len(splits) > 1
 
 
@@ -45,6 +46,7 @@ def survivors(plan: ExportPlan, reason: str, split: str, number: int) -> np.ndar
 
 
 def prepared(plan: ExportPlan, reason: str, of: type[Note]) -> Note:
+    """What `prepare` gave for the selector with this reason."""
     return _decoded(plan.folder.at(plan.path(reason)), of)  # type: ignore[arg-type]
 
 

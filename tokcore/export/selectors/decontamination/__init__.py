@@ -1,1 +1,150 @@
-"""--decontaminate: drops the documents that hold an item of a benchmark. docs/mixing.md has the rules."""
+"""--decontaminate: drops the documents that hold an item of a benchmark. docs/mixing.md has the rules.
+
+`items` reads the benchmarks on the launcher, `index` holds them on each worker, and `matches` searches documents for
+them. The stages here find the matches, count the documents that have each doubtful one, and then judge each document.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore.core.columns import IDS, TARGET, TRAINED
+from tokcore.core.ragged import places_in_rows
+from tokcore.export.documents import NUMBER, read_rows, tokens_in
+from tokcore.export.exchange import KEY, Exchange, Ranking, by_key
+from tokcore.export.plan import ExportPlan
+from tokcore.export.selectors.decontamination.index import Items
+from tokcore.export.selectors.decontamination.items import read_items
+from tokcore.export.selectors.decontamination.matches import matches_in
+from tokcore.export.selectors.selector import Selector, prepared, survivors
+from tokcore.export.shuffle import edges_of_equals
+from tokcore.export.stage import Stage, Tick
+
+REASON = "contaminated"
+_USUAL_MOST, _ONE_IN = 10, 100_000  # A run is a stock phrase if it is in over 10 documents and over 1 in 100,000.
+_DOCUMENT = "_document"
+_VERDICTS = pa.schema({"row": pa.int64(), "evidence": pa.string()})
+
+
+def _read(plan: ExportPlan, split: str, number: int, wanted: np.ndarray) -> Iterator[pa.RecordBatch]:
+    columns = [IDS, *(name for name in (TARGET, TRAINED) if name in plan.shape.columns)]
+    return read_rows(plan.piece(split, number), plan.shape, columns, np.flatnonzero(wanted))
+
+
+def match_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Notes which documents have any match, and sends each doubtful match to be counted."""
+    items, exchange, piece = prepared(plan, REASON, Items), Exchange(plan, "hits"), plan.piece(split, number)
+    is_suspect = np.zeros(len(piece), bool)
+
+    def sightings() -> Iterator[pa.RecordBatch]:
+        for documents in _read(plan, split, number, survivors(plan, REASON, split, number)):
+            found, identities = matches_in(documents, plan.shape, items)
+            is_leak = np.zeros(len(documents), bool)
+            for matches in found:
+                is_suspect[documents[NUMBER].to_numpy()[matches.rows] - piece.first] = True
+                is_leak[matches.rows] |= matches.is_sure
+            for matches in found:  # The pages that hold a whole item do not make its words a stock phrase.
+                if len((doubtful := matches.where(~is_leak[matches.rows])).rows):
+                    seen = pa.record_batch({KEY: doubtful.hashes, _DOCUMENT: identities[doubtful.rows]})
+                    yield _enough_of(seen, _most_documents(plan))
+            tick(tokens_in(documents))
+
+    exchange.write(Ranking(plan).place_of(split, number), sightings(), partial(by_key, exchange.count))
+    plan.save(is_suspect.tobytes(), "suspects", split, number)
+
+
+def _most_documents(plan: ExportPlan) -> int:
+    documents = sum(map(sum, plan.sizes.values()))
+    return plan.options.decontaminate_common or max(_USUAL_MOST, documents // _ONE_IN)
+
+
+def _enough_of(sightings: pa.RecordBatch, most: int) -> pa.RecordBatch:
+    """The distinct sightings, in order. Of each run it keeps `most` + 1, which is enough to show that it is common."""
+    table = pa.Table.from_batches([sightings]).group_by([KEY, _DOCUMENT], use_threads=False).aggregate([])
+    keys = table[KEY].to_numpy()
+    order = np.argsort(keys)
+    order = order[places_in_rows(np.diff(edges_of_equals(keys[order]))) <= most]
+    return pa.record_batch({KEY: keys[order], _DOCUMENT: table[_DOCUMENT].to_numpy()[order]})
+
+
+def count_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Finds the runs of a bucket that many documents have."""
+    exchange, most, common = Exchange(plan, "hits"), _most_documents(plan), b""
+    for batches in exchange.key_ranges(Ranking(plan).place_of(split, number)):
+        seen: list[pa.RecordBatch] = []
+        for rows in exchange.coalesced(batches):
+            seen = [_enough_of(pa.concat_batches([*seen, rows]), most)]
+            tick(0)
+        for rows in seen:
+            keys, documents = np.unique(rows[KEY].to_numpy(), return_counts=True)
+            common += keys[documents > most].tobytes()
+    plan.save(common, "common", split, number)
+
+
+def find_stock_phrases(plan: ExportPlan) -> None:
+    common = b"".join(plan.for_each(lambda task: plan.load(bytes, "common", *task), plan.tasks()))
+    plan.save(prepared(plan, REASON, Items).index.stock_phrases(np.frombuffer(common, np.uint64)).tobytes(), "stock")
+
+
+def _stock_phrases(plan: ExportPlan) -> np.ndarray:
+    return np.frombuffer(plan.load(bytes, "stock"), np.uint64)
+
+
+def judge_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Searches the documents with a match again, now that stock phrases are known, and keeps the first evidence."""
+    items, first, stock = prepared(plan, REASON, Items), plan.piece(split, number).first, _stock_phrases(plan)
+    evidence: dict[int, str] = {}
+    for documents in _read(plan, split, number, np.frombuffer(plan.load(bytes, "suspects", split, number), bool)):
+        rows = documents[NUMBER].to_numpy() - first
+        for matches in matches_in(documents, plan.shape, items)[0]:
+            counted = matches if matches.is_sure else matches.where(~np.isin(matches.hashes, stock))
+            for match in np.unique(counted.rows, return_index=True)[1]:
+                if (row := int(rows[counted.rows[match]])) not in evidence:
+                    evidence[row] = counted.evidence(match, items)
+        tick(0)
+    plan.save_table(pa.record_batch([list(evidence), list(evidence.values())], _VERDICTS), "leaks", split, number)
+
+
+def _all_but_leaks(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    wanted = np.ones(plan.sizes[split][number], bool)
+    wanted[plan.load_table("leaks", split, number)["row"].to_numpy()] = False
+    return wanted
+
+
+def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
+    leaks = plan.load_table("leaks", split, number)
+    return leaks["evidence"].take(pc.index_in(rows, leaks["row"]))
+
+
+def _findings(plan: ExportPlan) -> dict[str, Any]:
+    items = prepared(plan, REASON, Items)
+    found = {
+        "items": len(items.names),
+        "ngram": items.size,
+        "short": items.short,
+        "wordless": len(items.wordless),
+        "first_wordless": next(iter(items.wordless), None),
+        "most_documents": _most_documents(plan),
+        "partly_common": len(items.index.items_with(_stock_phrases(plan))),
+    }
+    return {"decontamination": found}
+
+
+SELECTOR = Selector(
+    REASON,
+    lambda options: bool(options.decontaminate),
+    _all_but_leaks,
+    stages=[
+        Stage("MatchItems", match_piece, reads_tokens=True),
+        Stage("CountMatches", count_bucket, find_stock_phrases),
+        Stage("JudgeMatches", judge_piece),
+    ],
+    evidence=_evidence,
+    prepare=read_items,
+    findings=_findings,
+    sees_survivors=True,
+)

@@ -1,16 +1,21 @@
-"""Reads the benchmarks' items, and works out what in a document would show that it holds one."""
+"""Reads the benchmarks' items, and works out what in a document would show that it holds one.
+
+Words that many items share are no evidence, and neither are runs with next to no variety, such as "1 2 3 4".
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokcore.core.errors import InputError, plural
-from tokcore.core.ragged import Ragged, slices_of
+from tokcore.core.ragged import Ragged, offsets_of, places_in_rows, slices_of
 from tokcore.encoders.engine import Engine
 from tokcore.export.options import ExportOptions
 from tokcore.export.selectors.decontamination.index import (
@@ -22,14 +27,10 @@ from tokcore.export.selectors.decontamination.index import (
     SURE,
     WITH_COMPANIONS,
     Items,
-    Owners,
-    Variety,
     are_mostly,
+    covered_by,
     paired,
     run_starts,
-    shared_strings,
-    shared_words,
-    without_templates,
 )
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.words import Lexicon, distinct, engine_of, hashes_of_rows, runs_in
@@ -38,24 +39,55 @@ from tokcore.sources.strings import strings_in
 
 _SLICE_BYTES = 1 << 20
 _FEWEST_IN_A_PART = 3
-# Some files are one record. Any longer string may be a question there, and only the nearest strings belong to it.
+# Some files are one large record. There, each string of five words may be a question, with its neighbours as answers.
 _MOST_IN_ONE_ITEM, _FEWEST_AMONG_MANY, _NEIGHBOURS = 64, 5, 12
 _MOST_COMPANIONS, _MOST_COMPANION_WORDS = 64, 32
 _LINKS = re.compile(r"(?:https?://\S+(?:\s+|$))+")
 _ENDS_IN_A_QUESTION = re.compile(r"[?？؟][\"'”’)]?$")
 _UP_TO_A_QUESTION = re.compile(r".*(?:[?؟][\"'”’)]?(?=\s)|？)", re.DOTALL)
 _BETWEEN_ANSWERS = re.compile(r"""[;；|\n?？؟]|['"], ?['"]""")
-_LONG_WORD = re.compile(r"\b[^\W\d_\u0e00-\U0010ffff]{4,}\b")  # Of an alphabet. Shorter ones say little of a topic.
+_LONG_WORD = re.compile(r"\b[^\W\d_\u0e00-\U0010ffff]{4,}\b")  # Shorter words say little of a topic.
 _LABEL = re.compile(r"\W*[A-Za-z]\W*")
 
-WordsOf = Callable[[Sequence[str]], Ragged]
+_MANY, _SEVERAL = 10, 3  # Text is shared if over 10 items have it, or a quarter of a file's items and at least 3.
+_MANY_ROWS = 50  # A question has a row for each of its answers, and a passage one for each of its questions.
+_SENTENCE_END = re.compile(r"(?<=[.?!:]\s)|(?<=[\n。？！：])")
+_RECITED = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+seventeen eighteen nineteen twenty january february march april may june july august september october november december
+jan feb mar apr jun jul aug sep oct nov dec monday tuesday wednesday thursday friday saturday sunday mon tue wed thu fri
+sat sun a b c d e f g h i j k l m n o p q r s t u v w x y z"""
+_NUMBERS, _SMALL_STEP = 10_000, 10
+
+_WordsOf = Callable[[Sequence[str]], Ragged]
+
+
+class _Owners(NamedTuple):
+    """Where each distinct string of the benchmarks comes from."""
+
+    items: np.ndarray  # The first item that has it.
+    peers: np.ndarray  # The number of items in that item's file.
+
+    def share(self, keys: np.ndarray, strings: np.ndarray) -> np.ndarray:
+        """For each key, found in the string beside it: whether many strings or a quarter of a file's items have it."""
+        if not len(keys):
+            return np.zeros(0, bool)
+        order = np.lexsort((strings, keys))
+        keys, strings = keys[order], strings[order]
+        is_first = np.append(True, keys[1:] != keys[:-1])
+        groups = np.cumsum(is_first) - 1
+        in_strings, in_items = (
+            np.bincount(groups, is_first | (each != np.roll(each, 1))) for each in (strings, self.items[strings])
+        )
+        is_shared = np.empty(len(keys), bool)
+        is_shared[order] = ((in_strings > _MANY) | _are_a_good_part(in_items, self.peers[strings[is_first]]))[groups]
+        return is_shared
 
 
 class _Benchmarks(NamedTuple):
     names: list[str]  # Of the items.
     items: list[tuple[int, ...]]  # The numbers of each one's strings.
     strings: list[str]  # Distinct.
-    owners: Owners
+    owners: _Owners
 
 
 class _Phrase(NamedTuple):
@@ -80,11 +112,11 @@ def read_items(sources: Sequence[SourceDataset], options: ExportOptions, shape: 
     parts, parts_by_string = _parts_of(read)
     texts = Ragged.stacked([words, words_of(parts)])
     asks = np.array([bool(_ENDS_IN_A_QUESTION.search(each)) for each in (*read.strings, *parts)])
-    is_shared = shared_strings(list(set(read.items)), read.owners, words.lengths < size, asks[: len(words)])
+    is_shared = _shared_strings(list(set(read.items)), read.owners, words.lengths < size, asks[: len(words)])
     phrases = list(_phrases(read, parts_by_string, texts.lengths.tolist(), is_shared.tolist(), asks.tolist()))
 
-    variety, starts = Variety(texts, words_of), run_starts(words, size)[1]
-    is_boilerplate = shared_words(words, read.owners, fewest) | np.repeat(is_shared, words.lengths)
+    variety, starts = _Variety(texts, words_of), run_starts(words, size)[1]
+    is_boilerplate = _shared_words(words, read.owners, fewest) | np.repeat(is_shared, words.lengths)
     starts_a_run = np.zeros(len(words.values), bool)
     starts_a_run[starts] = variety.of_runs(starts, size) & ~are_mostly(is_boilerplate, starts, size)
 
@@ -95,8 +127,9 @@ def read_items(sources: Sequence[SourceDataset], options: ExportOptions, shape: 
     # Beside other strings, one word is more often an id or a class than a question.
     can_be_message = (lengths > 1) | (np.array(list(map(len, read.items)))[items] == 1)
     roles, owners = np.zeros(len(texts), np.int64), np.append(read.owners.items, np.full(len(parts), len(read.items)))
-    own_roles = np.where(is_question | (lengths >= size), SURE, IF_RARE) * stands_alone
-    own_roles |= (WITH_COMPANIONS | IS_MESSAGE * can_be_message | ASKS * asks[numbers]) * is_short
+    if_alone = np.where(is_question | (lengths >= size), SURE, IF_RARE)
+    if_short = WITH_COMPANIONS | np.where(can_be_message, IS_MESSAGE, 0) | np.where(asks[numbers], ASKS, 0)
+    own_roles = np.select([stands_alone, is_short], [if_alone, if_short], 0)
     np.bitwise_or.at(roles, numbers, own_roles)
     np.minimum.at(owners, numbers, items)
 
@@ -127,24 +160,24 @@ def _read(options: ExportOptions) -> _Benchmarks:
             firsts += [len(names)] * (len(numbers) - len(firsts))
             names.append(f"{file.name}, line {line}")
         peers += [len(items) - before] * (len(numbers) - len(peers))
-    return _Benchmarks(names, items, list(numbers), Owners(np.array(firsts, np.int64), np.array(peers, np.int64)))
+    return _Benchmarks(names, items, list(numbers), _Owners(np.array(firsts, np.int64), np.array(peers, np.int64)))
 
 
 def _words_of(engine: Engine, lexicon: Lexicon, strings: Sequence[str]) -> Ragged:
-    """By way of the tokenizer, so that an item loses what the documents lost, such as unknown characters."""
+    """The strings go through the tokenizer, so that they lose what the documents lost, such as unknown characters."""
     slices = slices_of(pa.array(strings, pa.large_string()), _SLICE_BYTES)
-    # A copy, so that the room that was kept for more words is given back.
+    # The hashes are a view of a much larger array, so a copy frees memory.
     found = (lexicon.words_of(engine.encode_bare(each)).hashes for each in slices)
     return Ragged.stacked([Ragged(each.values.copy(), each.offsets) for each in found])
 
 
 def _parts_of(read: _Benchmarks) -> tuple[list[str], dict[int, list[int]]]:
-    """A page has a question without the benchmark's template, and without the choices or the answer that follow it.
+    """The strings as a page would quote them: without the template, and without the choices or answer that follow.
 
-    Gives those parts, and their numbers by string. They are numbered on from the strings.
+    Gives those parts, and for each string the numbers of its parts. The numbers go on after the last string's.
     """
     parts, by_string = list[str](), defaultdict[int, list[int]](list)
-    for number, own in enumerate(without_templates(read.strings, read.owners)):
+    for number, own in enumerate(_without_templates(read.strings, read.owners)):
         question = _UP_TO_A_QUESTION.match(own)
         for part in dict.fromkeys([own, question[0] if question else ""]):
             if part and part != read.strings[number]:
@@ -175,7 +208,7 @@ def _phrases(
 
 
 def _companions(
-    read: _Benchmarks, questions: Sequence[_Phrase], texts: Ragged, words_of: WordsOf
+    read: _Benchmarks, questions: Sequence[_Phrase], texts: Ragged, words_of: _WordsOf
 ) -> tuple[bytes, bytes]:
     """Keys that pair these questions with their short answers or a few words of a longer one, and with topics."""
     answers, pairs = dict[str, int](), list[tuple[int, int]]()
@@ -199,3 +232,72 @@ def _companions(
 def _keys(questions: np.ndarray, rows: np.ndarray, hashes: Ragged) -> np.ndarray:
     own = hashes.spans(hashes.offsets[rows], hashes.offsets[rows + 1])
     return paired(np.repeat(questions, own.lengths), own.values)
+
+
+# What is no evidence.
+
+
+def _are_a_good_part(items: np.ndarray, peers: np.ndarray) -> np.ndarray:
+    return (items >= _SEVERAL) & (4 * items >= peers)
+
+
+def _shared_strings(
+    items: Sequence[Sequence[int]], owners: _Owners, is_short: np.ndarray, asks: np.ndarray
+) -> np.ndarray:
+    """Marks such strings as an instruction, a category or "None of the above". Each item lists its strings' numbers."""
+    times, in_items = (
+        np.bincount(np.fromiter(chain.from_iterable(each), np.int64), minlength=len(asks))
+        for each in (items, map(set, items))
+    )
+    return (times > _MANY_ROWS) | (is_short & (in_items > _MANY)) | (~asks & _are_a_good_part(in_items, owners.peers))
+
+
+def _without_templates(strings: Sequence[str], owners: _Owners) -> Iterator[str]:
+    """Each string without the shared sentences at its ends, such as an instruction, worked examples and "Answer:"."""
+    sentences = [_SENTENCE_END.split(each) for each in strings]
+    counts = np.array(list(map(len, sentences)))
+    flat = pa.array((each.strip() for each in chain.from_iterable(sentences)), pa.large_string())
+    is_own = ~owners.share(flat.dictionary_encode().indices.to_numpy(), np.repeat(np.arange(len(counts)), counts))
+    is_own &= Ragged.from_bytes(flat).lengths > 0
+    for parts, start in zip(sentences, offsets_of(counts), strict=False):
+        own = np.flatnonzero(is_own[start : start + len(parts)])
+        yield "".join(parts[own[0] : own[-1] + 1]).strip() if len(own) else ""
+
+
+def _shared_words(words: Ragged, owners: _Owners, size: int) -> np.ndarray:
+    """For each word, whether it is in a run that many items share."""
+    rows, starts = run_starts(words, size)
+    return covered_by(starts[owners.share(runs_in(words, size).values, rows)], size, len(words.values))
+
+
+class _Variety:
+    """A word adds to a run's variety if it is new there, and is not one of those that people count or recite."""
+
+    _LONGEST = 13  # A longer run needs no more such words than one of this size.
+
+    def __init__(self, words: Ragged, words_of: _WordsOf) -> None:
+        self._words, order = words, np.argsort(words.values, kind="stable")
+        is_again = words.values[order[1:]] == words.values[order[:-1]]
+        self._new_for = np.full(len(order), len(order) + 1)  # How far back its last occurrence is.
+        self._new_for[order[1:][is_again]] = np.diff(order)[is_again]
+        self._new_for[_are_recited(words.values, words_of)] = 0
+
+    def of_runs(self, starts: np.ndarray, size: int) -> np.ndarray:
+        new = sum((self._new_for[starts + place] > place for place in range(size)), np.zeros_like(starts))
+        return 3 * new > min(size, self._LONGEST)
+
+    def of_rows(self) -> np.ndarray:
+        lengths = self._words.lengths
+        return 3 * self._words.sums(self._new_for > places_in_rows(lengths)) > np.minimum(lengths, self._LONGEST)
+
+
+def _are_recited(words: np.ndarray, words_of: _WordsOf) -> np.ndarray:
+    """Digits, letters, days and months, and numbers that follow from those before them."""
+    known = words_of([*map(str, range(_NUMBERS)), *_RECITED.split()])
+    values = np.append(np.arange(_NUMBERS), np.zeros(len(known) - _NUMBERS))[known.lengths == 1]
+    hashes = known.values[known.offsets[:-1][known.lengths == 1]]
+    places = pc.index_in(words, pa.array(hashes)).fill_null(-1).to_numpy()
+    number = np.append(values, np.nan)[places]
+    last, earlier = np.roll(number, 1), np.roll(number, 2)
+    follows = (abs(number - last) <= _SMALL_STEP) | (number - last == last - earlier) | (number == 2 * last)
+    return (number < 10) | follows | (number == last + earlier)

@@ -1,4 +1,4 @@
-"""Finds what a batch of documents has of the items."""
+"""Searches a batch of documents for the benchmarks' items."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from tokcore.export.selectors.decontamination.index import (
 from tokcore.export.sources import Shape
 from tokcore.export.words import MARKER, HashedWords, hashes_of_rows, runs_in
 
-_NEARLY_ALL = 0.85  # Of a string's words.
+_NEARLY_ALL = 0.85  # The share of a string's words that counts as the whole string.
 _NEAR, _RIGHT_BEHIND = 40, 8  # In words.
 _FEWEST_IN_A_QUESTION = 3
 _ANSWER_WORDS, _FEWEST_TOPICS = 24, 2
@@ -41,11 +41,13 @@ _ANSWERER = _LABEL.format(r"a\d*|ans|answer|assistant|response|inst|output|solut
 
 
 class Matches(NamedTuple):
+    """Each of the arrays has an entry for each match."""
+
     words: HashedWords
-    rows: np.ndarray  # For each match: the document in its batch,
-    places: np.ndarray  # the word at which it starts there,
-    texts: np.ndarray  # the items' text that it is in,
-    hashes: np.ndarray  # and the hash of its words.
+    rows: np.ndarray  # The document, in its batch.
+    places: np.ndarray  # The word of the document at which the match starts.
+    texts: np.ndarray  # The text of the items that it matches.
+    hashes: np.ndarray  # The hash of its words.
     is_sure: bool  # If not, it may be a stock phrase.
     remark: str = ""
 
@@ -60,35 +62,35 @@ class Matches(NamedTuple):
 
 
 def matches_in(documents: pa.RecordBatch, shape: Shape, items: Items) -> tuple[list[Matches], np.ndarray]:
-    """Gives also a hash for each document, under which it is counted.
+    """The matches, and for each document a hash of its words, or of its prompt's if it has one.
 
-    That is of its words, or of its prompt's. So neither the copies of a page nor the answers to one prompt are many.
+    Documents with equal hashes count once. So copies of a page, or answers to one prompt, do not make a stock phrase.
     """
     lengths = documents[LENGTH].to_numpy()
     words = items.lexicon.words_of(ids_of(documents, shape).head(lengths))
-    is_given = np.zeros(len(words.starts), bool)  # For each word, whether it is in a prompt.
+    is_prompt = np.zeros(len(words.starts), bool)  # For each word, whether it is in a prompt.
     if TRAINED in shape.columns:
         is_trained = Ragged.from_arrow(documents[TRAINED]).head(lengths).values > 0
         changes = words.token_starts[np.flatnonzero(np.diff(is_trained, prepend=True))]
-        is_given = np.searchsorted(changes, words.starts, side="right") % 2 == 1
-    found = list(_matches(words, is_given, items.index))
+        is_prompt = np.searchsorted(changes, words.starts, side="right") % 2 == 1
+    found = list(_matches(words, is_prompt, items.index))
     if TARGET in shape.columns:
         target = Ragged.from_arrow(documents[TARGET])
         answers = items.lexicon.words_of(target.head(target.sums(target.values >= 0)))
         found += _matches(answers, np.zeros(len(answers.starts), bool), items.index)
-    identities, given = hashes_of_rows(words.hashes), words.hashes.sums(is_given)
-    if given.any():
-        prompts = hashes_of_rows(Ragged(words.hashes.values[is_given], offsets_of(given)))
-        identities = np.where(given >= FEWEST_WORDS, prompts, identities)
+    identities, prompt_words = hashes_of_rows(words.hashes), words.hashes.sums(is_prompt)
+    if prompt_words.any():
+        prompts = hashes_of_rows(Ragged(words.hashes.values[is_prompt], offsets_of(prompt_words)))
+        identities = np.where(prompt_words >= FEWEST_WORDS, prompts, identities)
     return [each for each in found if len(each.rows)], identities
 
 
-def _matches(words: HashedWords, is_given: np.ndarray, index: Index) -> Iterator[Matches]:
+def _matches(words: HashedWords, is_prompt: np.ndarray, index: Index) -> Iterator[Matches]:
     starts, texts, hashes = index.whole_texts(words.hashes)
     whole, roles = Matches(words, *_located(starts, words.hashes), texts, hashes, is_sure=True), index.roles[texts]
     yield whole.where(roles & SURE > 0)
     if len((short := whole.where(roles & IS_MESSAGE > 0)).rows):
-        yield short.where(_are_messages(short, is_given, index), " as a whole message")
+        yield short.where(_are_messages(short, is_prompt, index), " as a whole message")
     short = whole.where(roles & WITH_COMPANIONS > 0)
     for start in range(0, len(short.rows), _QUESTIONS_AT_ONCE):
         some = short.where(np.arange(start, min(start + _QUESTIONS_AT_ONCE, len(short.rows))))
@@ -98,12 +100,13 @@ def _matches(words: HashedWords, is_given: np.ndarray, index: Index) -> Iterator
 
 
 def _located(starts: np.ndarray, rows: Ragged) -> tuple[np.ndarray, np.ndarray]:
+    """The row of each start, and its place in that row."""
     found = np.searchsorted(rows.offsets, starts, side="right") - 1
     return found, starts - rows.offsets[found]
 
 
 def _runs(words: HashedWords, index: Index) -> Iterator[Matches]:
-    """Those that make up nearly all of a string are sure."""
+    """The runs that the documents share with the items. They are sure only where they cover nearly all of a string."""
     own = runs_in(words.hashes, index.size)
     starts = index.runs.find(own.values)
     (rows, places), hashes = _located(starts, own), own.values[starts]
@@ -123,19 +126,20 @@ def _have(written: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(written, pattern).to_numpy(zero_copy_only=False)
 
 
-def _are_messages(found: Matches, is_given: np.ndarray, index: Index) -> np.ndarray:
-    """Between special tokens or a document's ends, on a line of a prompt, or after "Q:" or before "A:"."""
+def _are_messages(found: Matches, is_prompt: np.ndarray, index: Index) -> np.ndarray:
+    """A message lies between special tokens or a document's ends, on a line of a prompt, after "Q:" or before "A:"."""
     words, rows, stops = found.words, found.rows, found.places + index.lengths[found.texts]
     before, last, after = (words.written(rows, each) for each in (found.places - 1, stops - 1, stops))
     following = words.hashes.offsets[rows] + stops
-    in_prompt, is_labelled = is_given[following - 1], _have(before, _ASKER)
+    in_prompt, is_labelled = is_prompt[following - 1], _have(before, _ASKER)
     begins = (found.places == 0) | _have(before, _MARKER) | is_labelled | (in_prompt & _have(before, _LINE_END))
     ends = (stops == words.hashes.lengths[rows]) | _have(last, _MARKER)
-    ends |= (in_prompt & ~is_given.take(following, mode="clip")) | ((in_prompt | is_labelled) & _have(last, _LINE_END))
+    ends |= (in_prompt & ~is_prompt.take(following, mode="clip")) | ((in_prompt | is_labelled) & _have(last, _LINE_END))
     return (begins & ends) | (_have(after, _ANSWERER) & (begins | _have(before, _SENTENCE_END)))
 
 
 def _have_companions(found: Matches, index: Index) -> np.ndarray:
+    """For each short question, whether an answer follows it or enough of its item's other words are nearby."""
     words, lengths = found.words.hashes, index.lengths[found.texts]
     starts, firsts, ends = (
         words.offsets[found.rows] + found.places,
