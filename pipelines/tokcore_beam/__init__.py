@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokcore_beam.api import export, run
-    from tokcore_beam.jobs.results import ExportResult, RunResult
-    from tokcore_beam.transforms.blocks import FilterByWords, ReadBlocks, Tokenize
-    from tokcore_beam.transforms.writing import WriteShards
+    from tokcore_beam.jobs.call import ExportResult, RunResult
+    from tokcore_beam.transforms import FilterByWords, ReadBlocks, Tokenize, WriteShards
 
 __all__ = ["ExportResult", "FilterByWords", "ReadBlocks", "RunResult", "Tokenize", "WriteShards", "export", "run"]
 
@@ -19,12 +18,12 @@ __all__ = ["ExportResult", "FilterByWords", "ReadBlocks", "RunResult", "Tokenize
 _HOMES = {
     "run": "api",
     "export": "api",
-    "RunResult": "jobs.results",
-    "ExportResult": "jobs.results",
-    "FilterByWords": "transforms.blocks",
-    "ReadBlocks": "transforms.blocks",
-    "Tokenize": "transforms.blocks",
-    "WriteShards": "transforms.writing",
+    "RunResult": "jobs.call",
+    "ExportResult": "jobs.call",
+    "FilterByWords": "transforms",
+    "ReadBlocks": "transforms",
+    "Tokenize": "transforms",
+    "WriteShards": "transforms",
 }
 
 

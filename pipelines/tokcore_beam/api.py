@@ -2,20 +2,34 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from typing import Any
 
-from tokcore.core.errors import as_tokcore_errors
+from tokcore.core.errors import UsageError, as_tokcore_errors
 from tokcore.core.options import Options
 from tokcore.export.options import ExportRequest
 from tokcore.run.options import RunRequest
 from tokcore_beam import process
-from tokcore_beam.jobs.call import Call, make_call
+from tokcore_beam.jobs.call import Call, ExportResult, RunResult, make_call
 from tokcore_beam.jobs.export import ExportJob
 from tokcore_beam.jobs.lifecycle import Job, Result, carry_out
-from tokcore_beam.jobs.results import ExportResult, RunResult
 from tokcore_beam.jobs.run import RunJob
-from tokcore_beam.runners.base import Progress, no_progress
-from tokcore_beam.runners.choosing import choose_runner
+from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, no_progress
+from tokcore_beam.runners.local import LocalRunner, usable_cores
+
+# The runner that the options ask for.
+
+_LOCAL_NAMES = ("direct", "fnapi", "switchingdirect", "local")
+
+
+def choose_runner(options: RunnerOptions, beam_arguments: Sequence[str], progress: Progress) -> Runner:
+    if options.runner.lower().removesuffix("runner") not in _LOCAL_NAMES:
+        from tokcore_beam.runners.cluster import ClusterRunner
+
+        return ClusterRunner(options, beam_arguments, progress)
+    if options.no_wait:
+        raise UsageError("--no-wait needs a cluster to leave the job with. Give --runner, or leave it out.")
+    return LocalRunner(options.workers or usable_cores(), beam_arguments, progress)
 
 
 def run(job_file: str | os.PathLike[str] | None = None, /, **options: Any) -> RunResult:

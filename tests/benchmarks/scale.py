@@ -132,9 +132,9 @@ class Workers:
 
 
 def commit(options):
-    """The stages of `jobs/run_graph.py` and `transforms/publishing.py`."""
+    """The stages of `jobs/run_graph.py` and `tokcore_beam/graph.py`."""
     from tokcore.dataset import lease
-    from tokcore.run import committing
+    from tokcore.run import assembly
     from tokcore.run.plan import sections_of
 
     workers = Workers(options.workers)
@@ -142,13 +142,13 @@ def commit(options):
         made = msgspec.structs.replace(saved_plan(options), run=run)
         shared = made.shared_commit
         sections = workers.first(lambda: list(sections_of(made)))
-        saved = list(workers.share(lambda section: committing.save_section(made, section), sections))
-        workers.first(lambda: committing.prepare_commit(made, saved))
+        saved = list(workers.share(lambda section: assembly.save_section(made, section), sections))
+        workers.first(lambda: assembly.prepare_commit(made, saved))
         spans = workers.first(lambda: list(shared.spans()))
         list(workers.share(shared.move, workers.share(shared.find_moves, spans)))
         workers.first(shared.publish)
         list(workers.share(shared.delete, workers.share(shared.find_stale, spans)))
-        workers.first(lambda: committing.commit(made))
+        workers.first(lambda: assembly.commit(made))
     requests, size = SimulatedStore.requests, storage.stat(OUTPUT.at("manifest.json")).size
     assert not storage.list_files(OUTPUT.at("_tokcore/work"))
     return (

@@ -18,9 +18,9 @@ from google.cloud import dataflow
 from tests.clusters import dataflow_api
 from tests.exporting import EVERY_SELECTOR, make_mixable
 from tests.support import ROOT, files_in, manifest_of, write
+from tokcore_beam.api import choose_runner
+from tokcore_beam.graph import Spread
 from tokcore_beam.runners.base import RunnerOptions, Size, Work
-from tokcore_beam.runners.choosing import choose_runner
-from tokcore_beam.transforms.flow import Spread
 
 JOB = ROOT / "configs/dataflow/job.toml"
 

@@ -19,8 +19,7 @@ from tokcore_beam.cli.terminal import (
     short,
     summary_length_rows,
 )
-from tokcore_beam.jobs.call import Call
-from tokcore_beam.jobs.results import ExportResult
+from tokcore_beam.jobs.call import Call, ExportResult
 
 if TYPE_CHECKING:
     from tokcore.dataset.manifest import Manifest

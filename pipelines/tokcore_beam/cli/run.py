@@ -21,8 +21,7 @@ from tokcore_beam.cli.terminal import (
     summary_length_rows,
     tokenizer_row,
 )
-from tokcore_beam.jobs.call import Call
-from tokcore_beam.jobs.results import RunResult
+from tokcore_beam.jobs.call import Call, RunResult
 
 if TYPE_CHECKING:
     from tokcore_beam.jobs.run import RunJob

@@ -1,12 +1,16 @@
-"""One call of a command, from a job file and the flags or keywords that override it. Does not import Beam."""
+"""One call of a command: what it asks for, from a job file and flags or keywords, and what it returns."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
 
+from tokcore.core.counts import Counts, EngineUse
 from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Options, flag, option, options_of, overlaid, pick, read_job_file
 from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_private import COMMON, beam_flags
+
+# One call of a command, from a job file and the flags or keywords that override it. Does not import Beam.
 
 
 class Display(Options, frozen=True, kw_only=True):
@@ -68,3 +72,48 @@ def _as_flags(key: str, value: Any) -> list[str]:
     if isinstance(value, list | tuple):
         return [argument for item in value for argument in _as_flags(key, item)]
     return [f"--{key}"] * value if isinstance(value, bool) else [f"--{key}={value}"]
+
+
+# What `run` and `export` return. `--json` prints the same, with each field as a key.
+
+Status = Literal["committed", "submitted", "planned"]
+
+
+@dataclass(frozen=True)
+class Units:
+    processed: int
+    reused: int
+    removed: int  # Published units that held a file, or a part of one, that is input no more.
+
+
+@dataclass(frozen=True)
+class RunResult:
+    status: Status
+    output: str
+    counts: Counts | None  # Of the whole dataset. This and `shards` are None unless the status is "committed".
+    units: Units
+    files: int
+    skipped_files: int
+    bytes_processed: int
+    shards: int | None
+    rejected_log: str | None
+    job: str | None  # What a cluster calls the job that it still has.
+    seconds: float
+    warnings: list[str]
+    engines: list[EngineUse] = field(default_factory=list)  # Of a local run whose tokenizer has more than one.
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    status: Status
+    output: str
+    up_to_date: bool
+    reused_stages: list[str]  # Those that an interrupted export had finished.
+    counts: Counts | None  # This and the next four are None unless the status is "committed".
+    rows: int | None
+    left_out: list[str] | None  # The kept fields that were not carried over.
+    sources: list[dict[str, Any]] | None  # What was taken from each, as in the manifest.
+    shards: int | None
+    job: str | None
+    seconds: float
+    warnings: list[str]

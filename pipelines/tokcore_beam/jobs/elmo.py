@@ -14,7 +14,7 @@ from tokcore.tools.elmo import Script, WrittenFiles, find_shards, notes_folder
 from tokcore.tools.options import ElmoRequest
 from tokcore_beam.jobs.lifecycle import Ending, Job
 from tokcore_beam.runners.base import Runner, Size, Work
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.work import Supervision
 
 _PIECE_BYTES = 1 << 12  # Each kept line becomes a file, so even this little input keeps a worker busy.
 

@@ -9,9 +9,9 @@ from tokcore.core.units import Unit
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading
 from tokcore.tools.elmo import KeptLines, Script
-from tokcore_beam.transforms.blocks import read_units
-from tokcore_beam.transforms.flow import ForEach, Gather, Spread
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.graph import ForEach, Gather, Spread
+from tokcore_beam.transforms import read_units
+from tokcore_beam.work import Supervision
 
 
 def build(pipeline: beam.Pipeline, supervision: Supervision, script: Script, units: list[Unit]) -> beam.PCollection:

@@ -11,10 +11,8 @@ from tokcore import storage
 from tokcore.dataset.commit import publish
 from tokcore.dataset.fixed_names import is_swapping, require_room
 from tokcore.dataset.manifest import find_manifest
-from tokcore.export.committing import commit
 from tokcore.export.options import ExportRequest
-from tokcore.export.plan import LIMITS, ExportPlan, Task
-from tokcore.export.planning import (
+from tokcore.export.outline import (
     outline,
     plan_export,
     prepare,
@@ -24,15 +22,16 @@ from tokcore.export.planning import (
     sweep_leftovers,
     write_plan,
 )
+from tokcore.export.plan import LIMITS, ExportPlan, Task
 from tokcore.export.selection import export_warnings
 from tokcore.export.sources import open_sources, settled, shape_of
 from tokcore.export.stage import Stage
-from tokcore.export.stages import note_finished, progress_of, stages_of
+from tokcore.export.stages import commit, note_finished, progress_of, stages_of
 from tokcore.shards.folder import is_foreign_file
+from tokcore_beam.jobs.call import ExportResult
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
-from tokcore_beam.jobs.results import ExportResult
 from tokcore_beam.runners.base import Round, Runner, Size, Work
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.work import Supervision
 
 
 class ExportJob(DatasetJob[ExportResult]):

@@ -7,12 +7,11 @@ from typing import Any
 import apache_beam as beam
 
 from tokcore.dataset.commit import SharedCommit
-from tokcore.export.committing import is_worth_sharing, prepare_commit, shared_commit_of
 from tokcore.export.plan import ExportPlan
+from tokcore.export.stages import is_worth_sharing, prepare_commit, shared_commit_of
+from tokcore_beam.graph import ForEach, Gather, Publish, Spread
 from tokcore_beam.runners.base import Round
-from tokcore_beam.transforms.flow import ForEach, Gather, Spread
-from tokcore_beam.transforms.publishing import Publish
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.work import Supervision
 
 
 def build(

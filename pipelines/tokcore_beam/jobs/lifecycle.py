@@ -11,7 +11,7 @@ from tokcore.core.errors import plural
 from tokcore.dataset import lease
 from tokcore.dataset.manifest import Manifest, find_manifest, read_manifest
 from tokcore.shards.folder import Folder
-from tokcore_beam.jobs.results import Status
+from tokcore_beam.jobs.call import Status
 from tokcore_beam.runners.base import Hold, Runner, Work
 
 Result = TypeVar("Result")

@@ -12,8 +12,8 @@ from tokcore.core.units import Unit
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
+from tokcore.run.assembly import commit
 from tokcore.run.chain import Chain, require_fields
-from tokcore.run.committing import commit
 from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.plan import RunPlan, require_rejects_within, require_same_recipe, survey, write_plan
 from tokcore.run.receipts import engines_in
@@ -24,10 +24,10 @@ from tokcore.sources.files import find_files
 from tokcore.sources.reader import plan_units, settle_types
 from tokcore.steps import BUILT_IN
 from tokcore.steps.loader import load_steps
+from tokcore_beam.jobs.call import RunResult, Units
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
-from tokcore_beam.jobs.results import RunResult, Units
 from tokcore_beam.runners.base import Runner, Size, Work
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.work import Supervision
 
 _WORTH_WARMING_UP = 1 << 20  # Bytes of input.
 

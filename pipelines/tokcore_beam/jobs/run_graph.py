@@ -6,17 +6,15 @@ import apache_beam as beam
 
 from tokcore.core.units import Unit
 from tokcore.dataset import commit
+from tokcore.run.assembly import prepare_commit, save_section
 from tokcore.run.chain import Chain
-from tokcore.run.committing import prepare_commit, save_section
 from tokcore.run.discretion import hides_rejects
 from tokcore.run.options import RejectLimit
 from tokcore.run.plan import RunPlan, is_finished, pending_units, sections_of
 from tokcore.run.writer import Destination
-from tokcore_beam.transforms.blocks import apply_step, read_units, tokenize_blocks
-from tokcore_beam.transforms.flow import ForEach, Gather, Spread
-from tokcore_beam.transforms.publishing import Publish
-from tokcore_beam.transforms.supervision import Supervision
-from tokcore_beam.transforms.writing import WriteUnits
+from tokcore_beam.graph import ForEach, Gather, Publish, Spread
+from tokcore_beam.transforms import WriteUnits, apply_step, read_units, tokenize_blocks
+from tokcore_beam.work import Supervision
 
 
 def build(

@@ -17,7 +17,7 @@ from tokcore.tools.options import VocabRequest
 from tokcore.tools.vocab import Best, Summary, write_vocabulary
 from tokcore_beam.jobs.lifecycle import Ending, Job
 from tokcore_beam.runners.base import Runner, Size, Work
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.work import Supervision
 
 _HEADER = b"### TokenTextEncoder"
 

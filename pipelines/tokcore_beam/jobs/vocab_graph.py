@@ -11,9 +11,9 @@ from tokcore.core.units import Unit
 from tokcore.sources.reader import Reading
 from tokcore.tools.options import VocabRequest
 from tokcore.tools.vocab import WordCounts, count_block, keep_commonest
-from tokcore_beam.transforms.blocks import read_units
-from tokcore_beam.transforms.flow import ForEach, Spread
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.graph import ForEach, Spread
+from tokcore_beam.transforms import read_units
+from tokcore_beam.work import Supervision
 
 
 class _AddTallies(beam.CombineFn):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from tokcore.core.options import Name, Options, Positive, option
-from tokcore_beam.transforms.supervision import Supervision
+from tokcore_beam.work import Supervision
 
 if TYPE_CHECKING:
     from tokcore.core.runtime import EngineThreads

@@ -72,7 +72,7 @@ class ClusterRunner(Runner):
         import apache_beam as beam
         from apache_beam.options.pipeline_options import PipelineOptions
 
-        from tokcore_beam.transforms.flow import Gather
+        from tokcore_beam.graph import Gather
 
         service, run = self._service, work.hold.run if work.hold else uuid.uuid4().hex
         options = PipelineOptions(service.arguments(work, _job_name(work, run)))

@@ -21,7 +21,7 @@ from tokcore.core.runtime import EngineThreads, PerProcess
 from tokcore_beam import process
 from tokcore_beam.runners.base import Graph, Progress, Round, Runner, Size, Work
 from tokcore_beam.runners.beam_private import import_beam_for_a_local_run
-from tokcore_beam.transforms.supervision import Guard, Item, Supervision
+from tokcore_beam.work import Guard, Item, Supervision
 
 # What the workers of a local run share, be they threads or processes: a few counters, and the first error.
 

@@ -16,7 +16,7 @@ from tokcore.dataset import lease
 from tokcore.run.receipts import LOOSE
 from tokcore_beam.runners.base import Hold, Work
 from tokcore_beam.runners.beam_private import forget_metrics
-from tokcore_beam.transforms.supervision import Guard, Supervision
+from tokcore_beam.work import Guard, Supervision
 
 # What a cluster's workers do for their launcher: renew its lease, count progress, and leave it their errors.
 

@@ -19,13 +19,13 @@ from tokcore.dataset import lease
 from tokcore.dataset.commit import SharedCommit
 from tokcore.dataset.inventory import cut_spans
 from tokcore.dataset.manifest import read_manifest
-from tokcore.run import committing
+from tokcore.run import assembly
 from tokcore.run.plan import pending_units, sections_of
 from tokcore.shards.folder import Folder, StoredFile, staged
 from tokcore_beam.jobs import export_graph
 from tokcore_beam.jobs import run as run_job
 from tokcore_beam.runners.local import run_on_threads
-from tokcore_beam.transforms.supervision import UNSUPERVISED
+from tokcore_beam.work import UNSUPERVISED
 
 
 class Crash(tokcore.TokcoreError):
@@ -75,12 +75,12 @@ def steps_of(plan, times=2):
     """Does the stages as the graph would, but each task twice. It yields after every task."""
     shared, saved = plan.shared_commit, []
     for section in list(sections_of(plan)) * times:
-        yield saved.extend(committing.save_section(plan, section))
+        yield saved.extend(assembly.save_section(plan, section))
     for _ in range(times):
-        yield committing.prepare_commit(plan, reversed(saved))
+        yield assembly.prepare_commit(plan, reversed(saved))
     yield from steps_after_preparing(shared, times)
     for _ in range(times):
-        yield committing.commit(plan)
+        yield assembly.commit(plan)
 
 
 def steps_after_preparing(shared, times=2):
@@ -125,7 +125,7 @@ def test_late_attempts_after_the_end_change_nothing(cli, change, monkeypatch):
         list(steps_of(plan))
         lease.release(plan.folder, plan.run)
         assert not list(pending_units(plan))
-        assert not [each for section in sections for each in committing.save_section(plan, section)]
+        assert not [each for section in sections for each in assembly.save_section(plan, section)]
         list(steps_of(plan))
 
     monkeypatch.setattr(run_job, "commit", commit)
@@ -156,7 +156,7 @@ def test_nothing_is_published_if_work_is_lost(cli, change, monkeypatch, lost, sa
         if lost:
             next(Path("out/_tokcore/work").glob(lost)).unlink()
             list(steps_of(plan))
-        committing.prepare_commit(plan, committing.save_section(plan, next(sections_of(plan))))
+        assembly.prepare_commit(plan, assembly.save_section(plan, next(sections_of(plan))))
 
     monkeypatch.setattr(run_job, "commit", commit)
     assert said in cli(*change.run, code=1).err
@@ -167,8 +167,8 @@ def test_one_workers_commit_that_died_in_its_sweep_sweeps_when_it_is_repeated(cl
     def commit(plan, fresh):
         with monkeypatch.context() as dying, pytest.raises(Crash):
             dying.setattr(publishing, "sweep", die)
-            committing.commit(plan, fresh)
-        committing.commit(plan, fresh)
+            assembly.commit(plan, fresh)
+        assembly.commit(plan, fresh)
 
     monkeypatch.setattr(run_job, "commit", commit)
     cli(*change.run)
@@ -180,7 +180,7 @@ def test_the_graph_replaces_a_nanogpt_export_and_spares_other_peoples_files(cli,
     theirs = {"mine.bin": b"1", "train/mine.bin": b"2", "_tokcore/work/note.tmp": b"3", "_tokcore/pages/a.jsonl": b"4"}
     for name, content in theirs.items():
         write(f"nano/{name}", content)
-    monkeypatch.setattr(committing, "publish", None)  # No worker does it alone.
+    monkeypatch.setattr(assembly, "publish", None)  # No worker does it alone.
     cli(*change.run, "--output", "nano", "--overwrite", *AS_CLUSTER)
     assert files_in("nano") == files_in("clean") | theirs
 
@@ -199,7 +199,7 @@ def test_an_export_that_starts_again_during_its_sweep_leaves_a_local_runs_files(
         return build(pipeline, supervision, *parts)
 
     monkeypatch.setattr(export_graph, "build", after_a_first_attempt)
-    monkeypatch.setattr("tokcore.export.committing.publish", None)  # No worker does it alone.
+    monkeypatch.setattr("tokcore.export.stages.publish", None)  # No worker does it alone.
     cli(*export, "out", *AS_CLUSTER)
     assert files_in("out") == files_in("alone")
 

@@ -16,14 +16,13 @@ from tokcore.core.columns import IDS, LENGTH, TYPE_IDS
 from tokcore.core.ragged import Ragged
 from tokcore.dataset import lease
 from tokcore.export import selectors
-from tokcore.export.committing import commit
 from tokcore.export.options import ExportOptions
+from tokcore.export.outline import outline, plan_export, prepare, write_plan
 from tokcore.export.packing import concatenated
 from tokcore.export.plan import Limits
-from tokcore.export.planning import outline, plan_export, prepare, write_plan
 from tokcore.export.selectors.selector import Selector
 from tokcore.export.sources import Shape, open_sources, shape_of
-from tokcore.export.stages import stages_of
+from tokcore.export.stages import commit, stages_of
 from tokcore.shards.folder import Folder
 
 TEXTS = sentences(200)

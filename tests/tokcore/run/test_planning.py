@@ -10,7 +10,7 @@ from tokcore import TokcoreError, load_tokenizer
 from tokcore.core.units import InputFile, UnitSizes, cut_units
 from tokcore.dataset import lease
 from tokcore.dataset.manifest import find_manifest
-from tokcore.run.committing import commit
+from tokcore.run.assembly import commit
 from tokcore.run.options import WriteOptions
 from tokcore.run.plan import pending_units, survey, write_plan
 from tokcore.run.recipe import Recipe

@@ -27,7 +27,7 @@ from tests.support import (
 )
 from tokcore import storage
 from tokcore.dataset import lease
-from tokcore.run import committing
+from tokcore.run import assembly
 from tokcore.run.plan import pending_units
 from tokcore.run.writer import UnitWriter
 from tokcore.shards.folder import Folder
@@ -177,15 +177,15 @@ def test_units_and_the_commit_may_be_executed_twice_at_once(cli, small_units, mo
     with monkeypatch.context() as twice:
         doubled = lambda plan: [unit for unit in pending_units(plan) for _ in range(2)]  # noqa: E731
         twice.setattr(run_graph, "pending_units", doubled)
-        assemble = committing.assemble
+        assemble = assembly.assemble
 
         def assemble_twice(folder, recipe, receipts, *rest):
             receipts = list(receipts)
             with ThreadPoolExecutor(2) as pool:
                 return list(pool.map(lambda _: assemble(folder, recipe, receipts, *rest), range(2)))[1]
 
-        twice.setattr(committing, "assemble", assemble_twice)
-        twice.setattr(run, "commit", lambda plan, fresh: [committing.commit(plan, fresh) for _ in range(2)])
+        twice.setattr(assembly, "assemble", assemble_twice)
+        twice.setattr(run, "commit", lambda plan, fresh: [assembly.commit(plan, fresh) for _ in range(2)])
         cli(*RUN, "--workers", 2)
     assert_as_if_clean(cli)
 

@@ -88,7 +88,7 @@ def test_a_retry_skips_finished_units_and_still_commits(cli, monkeypatch):
     """The job's first attempt finishes its only unit, and is lost before the commit."""
     from tokcore_beam.jobs import run_graph
     from tokcore_beam.runners.local import run_on_threads
-    from tokcore_beam.transforms.supervision import UNSUPERVISED
+    from tokcore_beam.work import UNSUPERVISED
 
     build = run_graph.build
 

@@ -1,4 +1,4 @@
-"""Turns the receipts of all units into a manifest."""
+"""Assembles a run's manifest from the receipts of its units, and refuses one that is not fit to publish."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence

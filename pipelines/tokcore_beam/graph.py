@@ -1,12 +1,16 @@
-"""The three shapes that tokcore's graphs are made of: spread items out, work on each, and gather the results."""
+"""Turns stages into Beam, for every command and every runner."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import apache_beam as beam
 
-from tokcore_beam.transforms.supervision import UNSUPERVISED, Guard, Supervision
+from tokcore.dataset.commit import SharedCommit
+from tokcore_beam.work import UNSUPERVISED, Guard, Supervision
+
+# The three shapes that tokcore's graphs are made of: spread items out, work on each, and gather the results.
 
 
 class _Guarded(beam.DoFn):
@@ -87,3 +91,36 @@ class Gather(beam.PTransform):
         # No check afterwards: a commit gives up the lease, and its worker would take that for the loss of it.
         do = _Guarded(call, guard, checks=False)
         return keyed | beam.GroupByKey() | "Call" >> beam.ParDo(do).with_output_types(Any)
+
+
+# The stages in which a cluster's workers share a commit. Beam shuffles only names of files.
+
+
+class Publish(beam.PTransform):
+    """Follows the `Gather` that has called `commit.prepare`. The runner's commit must call `commit.finish`."""
+
+    def __init__(self, commit: SharedCommit, supervision: Supervision) -> None:
+        super().__init__()
+        self.commit, self.supervision = commit, supervision
+
+    def expand(self, prepared: beam.PCollection) -> beam.PCollection:
+        commit = self.commit
+        moved = self._in_every_span(prepared, "Move", commit.find_moves, commit.move)
+        published = moved | "WriteManifest" >> Gather(partial(_call, commit.publish), self.supervision, True)
+        return self._in_every_span(published, "Sweep", commit.find_stale, commit.delete)
+
+    def _in_every_span(
+        self, start: beam.PCollection, name: str, find: Callable[[Any], Any], do: Callable[[Any], None]
+    ) -> beam.PCollection:
+        """One span may give far more work than another, so the work is dealt out anew."""
+        return (
+            start
+            | f"Spans to {name}" >> Spread(self.commit.spans, self.supervision)
+            | f"Find what to {name}" >> ForEach(find, self.supervision)
+            | f"Deal out {name}" >> beam.Reshuffle()
+            | name >> ForEach(do, self.supervision)
+        )
+
+
+def _call(function: Callable[[], None], _: object) -> None:
+    function()

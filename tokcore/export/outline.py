@@ -1,4 +1,4 @@
-"""What the launcher does before any stage runs."""
+"""An export's outline: its manifest before any work, and whether the published one may be replaced by it."""
 
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence

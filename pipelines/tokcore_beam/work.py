@@ -1,7 +1,4 @@
-"""What a graph gets from whoever runs it, where Beam offers nothing: a way to stop, progress, and a queue of work.
-
-Each runner supplies its own parts. The defaults do nothing, and serve a user's own pipeline. Does not import Beam.
-"""
+"""What a job hands to a runner, and what a runner hands to the graph. Does not import Beam."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator

@@ -1,1 +1,0 @@
-"""PTransforms and DoFns. They only wire together functions of tokcore."""
