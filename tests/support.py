@@ -105,9 +105,13 @@ def spawn(*arguments, **how):
 
 
 def imports_beam(*arguments):
-    """Whether a successful call of the command line imports Beam."""
+    return "apache_beam" in imported_by(*arguments)
+
+
+def imported_by(*arguments):
+    """The modules that a successful call of the command line imports."""
     code = "import sys; from tokcore_beam.cli.main import main; assert not main(sys.argv[1:]); print(*sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", code, *with_a_tokenizer(arguments)], capture_output=True, text=True, check=True
     )
-    return "apache_beam" in done.stdout.split()
+    return set(done.stdout.split())

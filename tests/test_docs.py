@@ -1,13 +1,12 @@
 """Runs the manual's examples, and holds its option tables to the options' definitions."""
 
 import re
-from importlib import import_module
 
 import pytest
 
 from tests.manual import PAGES, blocks_of, follow
 from tokcore.core.options import options_of
-from tokcore_beam.cli.main import COMMANDS
+from tokcore_beam.cli.main import COMMANDS, command_named
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ def rows_in(page, heading):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_tables_have_each_option_with_its_values_and_default(name):
-    command, own = import_module(f"tokcore_beam.cli.{name}").COMMAND, rows_in(*TABLES[name])
+    command, own = command_named(name), rows_in(*TABLES[name])
     shared = rows_in("options.md", "Running") | rows_in("options.md", "For every command")
     shared |= rows_in("options.md", "Reading") if name == "vocab" else {}
     shared |= rows_in(*TABLES["run"]) if name == "preview" else {}

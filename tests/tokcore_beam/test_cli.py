@@ -4,16 +4,39 @@ import numpy as np
 import pytest
 
 import tokcore_beam
-from tests.support import imports_beam, sentences, texts_in, write, write_lines
+from tests.support import imported_by, sentences, texts_in, write, write_lines
 from tokcore.core.errors import UsageError
 from tokcore_beam.cli import export, preview, run
 from tokcore_beam.cli.flags import parse
+from tokcore_beam.cli.main import command_named
+from tokcore_beam.cli.terminal import print_rows
 from tokcore_beam.runners.beam_private import COMMON, beam_flags, beam_switches
 
 
-def test_help_does_not_import_beam():
-    assert not imports_beam("--help")
-    assert not imports_beam("run", "--help")
+@pytest.mark.parametrize("command", [(), ("run",), ("inspect",)])
+def test_help_imports_nothing_heavy(command):
+    assert imported_by(*command, "--help") & {"apache_beam", "pyarrow", "rich", "jinja2"} == set()
+
+
+def test_only_a_table_imports_rich(cli):
+    run = ("run", "--input", write("a.txt", "one"), "--output", "out")
+    cli(*run)
+    assert ["rich.table" in imported_by(*run, *how) for how in (["--json"], ["--quiet"], [])] == [False, False, True]
+
+
+def test_a_table_aligns_wide_characters_and_leaves_text_as_it_is(capsys, monkeypatch):
+    for name, value in {"COLUMNS": "20", "FORCE_COLOR": "1", "TERM": "dumb"}.items():
+        monkeypatch.setenv(name, value)
+    markup, command = "[red]:smile:\\[/]", "train " + "--flag  value " * 50 + "end"
+    rows = [(markup, "1", "中", markup), ("中文", "1,000", "x" * 90, ""), ("\x1b[1m", command), ("", "\u202e\n")]
+    print_rows("[b]title", rows)
+    assert capsys.readouterr().out.splitlines() == [
+        "[b]title",
+        f"  {markup}     1  {' ' * 88}中  {markup}",
+        f"  中文             1,000  {'x' * 90}",
+        rf"  \x1b[1m          {command}",
+        r"                   \u202e\n",
+    ]
 
 
 def test_the_flags_that_are_taken_on_trust_are_beams():
@@ -40,6 +63,17 @@ def options(*given, command=run):
 def test_a_list_or_an_equal_value_may_be_repeated_and_a_value_may_be_dashes():
     request = options(*GIVEN, "--input", "b", "--output=o", "--separator", "---")
     assert (request.input, request.output, request.reading.separator) == (("a", "b"), "o", "---")
+
+
+def test_a_value_may_be_two_dashes():
+    assert options(*GIVEN, "--separator=--").reading.separator == "--"
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"), [("", None), ("--dropped", ""), ("--dropped --json", ""), ("--dropped empty --json", "empty")]
+)
+def test_a_reason_may_be_left_out(flags, reason):
+    assert parse("inspect", "x", command_named("inspect"), ["out", *flags.split()]).options.dropped == reason
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -17,7 +17,7 @@ from tokcore.core.columns import step_field
 from tokcore.core.counts import ListMatches, NearMiss, Notes, Reject
 from tokcore.core.errors import InputError, plural
 from tokcore.core.options import Name, Options, option
-from tokcore.dataset.manifest import ListUse, Manifest
+from tokcore.dataset.manifest import ListUse
 from tokcore.steps.id_files import ids_in
 from tokcore.steps.step import Apply, BuiltInStep
 from tokcore.steps.where import Values, comparable, values_of
@@ -148,9 +148,3 @@ def uses_of_lists(matches: Sequence[ListMatches]) -> list[ListUse]:
                 f"{more} Write the id as the record does, or take it off the list if that record is somebody else's."
             )
     return [ListUse(each.field, each.listed, len(each.lines)) for each in matches]
-
-
-def exclusion_rows(manifest: Manifest) -> Iterable[tuple[str, str]]:
-    """For a summary."""
-    for use in manifest.excluded or ():
-        yield "excluded", f"{use.matched:,} of {plural(use.listed, 'listed id')} matched a record's {use.field}"

@@ -1,4 +1,4 @@
-"""tokcore export"""
+"""`tokcore export`, its summary, and its advice on how to point a trainer at the result."""
 
 from typing import TYPE_CHECKING
 
@@ -25,37 +25,6 @@ if TYPE_CHECKING:
     from tokcore.dataset.manifest import Manifest
     from tokcore.shards.folder import Folder
     from tokcore_beam.jobs.export import ExportJob
-
-# How to point a trainer at an export.
-
-
-def trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
-    from tokcore.export.sources import SourceDataset
-    from tokcore.shards.format import Written
-
-    format, options, counts = shard_format(manifest.format), manifest.options, manifest.counts
-    has_classes = options.get("label_field") and (options.get("field_types") or {}).get(LABEL) != "string"
-    has_labels = bool(has_classes) or counts.trained is not None
-    is_causal = manifest.width == 1 and not any(map(options.get, ("label_field", "target_field", "pair_field")))
-    is_bare = is_causal and not (has_labels or counts.padding or manifest.packed_to)
-    smallest = {name: min(shard.tokens for shard in shards) for name, shards in manifest.splits.items() if shards}
-    written = Written(
-        root=folder.root,
-        shown_root=short(folder.root),
-        splits=list(smallest),
-        smallest_shards=smallest,
-        vocab_size=manifest.tokenizer.vocab_size,
-        is_stream_of_documents=is_bare and SourceDataset.of(folder, manifest).end_id is not None,
-        is_packed=bool(manifest.packed_to),
-        has_labels=has_labels,
-        is_causal=is_causal,
-    )
-    if "://" in folder.root and format.is_stream:
-        return [("note", "the trainer reads only local files, so copy the folder first")]
-    rows = format.advice(written)
-    if any("(model" in text for _, text in rows):
-        rows.append(("", "`model` is your transformers model"))
-    return rows
 
 
 def main(call: Call) -> None:
@@ -84,7 +53,7 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
         if result.reused_stages:
             rows.append(("resumed", f"after {plural(len(result.reused_stages), 'stage')} of an earlier attempt"))
         print_rows(f"{title}: {contents(manifest)}", rows)
-        advice = trainer_rows(folder, manifest)
+        advice = _trainer_rows(folder, manifest)
         options = job.request.exporting
         if options.mixes and options.shuffle is None and len(job.sources) > 1:
             advice.append(("note", "the sources follow one another: give --shuffle SEED, or shuffle when you read"))
@@ -99,11 +68,40 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
 
 
 def _fitting_rows(job: "ExportJob", manifest: "Manifest") -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     if cut := manifest.counts.truncated:
         rows.append(("truncated", f"{plural(cut, 'conversation')}, after the last answer that fits in a row"))
     if added := [each.eos for each in job.shape.fittings if each.eos is not None]:
         rows.append(("EOS", f"id {added[0]} was added to the documents that had no end marker"))
+    return rows
+
+
+def _trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
+    from tokcore.export.sources import SourceDataset
+    from tokcore.shards.format import Written
+
+    format, options, counts = shard_format(manifest.format), manifest.options, manifest.counts
+    has_classes = options.get("label_field") and (options.get("field_types") or {}).get(LABEL) != "string"
+    has_labels = bool(has_classes) or counts.trained is not None
+    is_causal = manifest.width == 1 and not any(map(options.get, ("label_field", "target_field", "pair_field")))
+    is_bare = is_causal and not (has_labels or counts.padding or manifest.packed_to)
+    smallest = {name: min(shard.tokens for shard in shards) for name, shards in manifest.splits.items() if shards}
+    written = Written(
+        root=folder.root,
+        shown_root=short(folder.root),
+        splits=list(smallest),
+        smallest_shards=smallest,
+        vocab_size=manifest.tokenizer.vocab_size,
+        is_stream_of_documents=is_bare and SourceDataset.of(folder, manifest).end_id is not None,
+        is_packed=bool(manifest.packed_to),
+        has_labels=has_labels,
+        is_causal=is_causal,
+    )
+    if "://" in folder.root and format.is_stream:
+        return [("note", "the trainer reads only local files, so copy the folder first")]
+    rows: list[Row] = [*format.advice(written)]
+    if any("(model" in text for _, text in rows):
+        rows.append(("", "`model` is your transformers model"))
     return rows
 
 

@@ -1,4 +1,4 @@
-"""Makes a command's flags and help from its option groups."""
+"""Makes a command's flags and help from its option groups, and parses a call with argparse."""
 
 import argparse
 import re
@@ -13,7 +13,7 @@ from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_private import is_switch
 
 _FLAG = re.compile(r"--[a-z]|-h$")
-# A script may end a call with other values for these, and the last counts. No record is lost or changed by that.
+# These may be given twice, and the last value counts, so that a script can override them. None changes a record.
 _OVERRIDABLE = {"--output", "--workers", "--runner", "--max-rejects", "--max-shrink"}
 _ESCAPE = re.compile(r"(\\\\?)([nt])(?=([a-z]*))")
 
@@ -26,7 +26,7 @@ class Command(NamedTuple):
 
     @property
     def groups(self) -> list[type[Options]]:
-        return [self.options, *([RunnerOptions] if self.runs_a_pipeline else []), Display]
+        return [self.options, RunnerOptions, Display] if self.runs_a_pipeline else [self.options, Display]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,7 +34,23 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
+class _OneValue(argparse.Action):
+    """Stores a flag's value. A second value is refused, where argparse would silently forget the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, name: str | None = None) -> None:
+        if value == []:  # Before Python 3.13, that is what argparse makes of --flag=--.
+            value = "--"
+        earlier = getattr(namespace, self.dest, value)
+        if earlier != value and name not in _OVERRIDABLE:
+            cure = "Give it once"
+            if name == "--text-field":
+                cure = f"To join the fields, give --text-template '{{{earlier}}} {{{value}}}'"
+            raise UsageError(f"{name} takes one value, but was given {earlier!r} and {value!r}. {cure}.")
+        setattr(namespace, self.dest, value)
+
+
 def parse(name: str, summary: str, command: Command, arguments: Sequence[str]) -> Call:
+    """All that follows a `--` goes to Beam unchecked."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     known = {each.name: each for group in command.groups for each in options_of(group)}
     own, others = _separate(arguments[:cut], known, command.runs_a_pipeline)
@@ -42,7 +58,6 @@ def parse(name: str, summary: str, command: Command, arguments: Sequence[str]) -
         for unknown in map(flag, others):
             hint = suggestion(unknown, [each.flag for each in known.values()]) or " See --help."
             raise UsageError(f"Unknown option {unknown}.{hint}")
-    _refuse_repeats(own, known)
     parsed = vars(_parser(name, summary, command).parse_intermixed_args(own))
     values = {key: value for key, value in parsed.items() if value not in (None, [])}
     for key in values.keys() & {"text_template", "separator"}:
@@ -63,13 +78,21 @@ def _negation(each: Option) -> str:
     return each.name.removeprefix("no_") if each.name.startswith("no_") else f"no_{each.name}"
 
 
+def _takes_one_value(each: Option) -> bool:
+    return each.kind is not bool and not each.is_list and not each.each
+
+
 def _separate(
     arguments: Sequence[str], known: Mapping[str, Option], for_beam: bool
 ) -> tuple[list[str], dict[str, list[str]]]:
-    """tokcore's own arguments, spelt with dashes, and the other flags with their values, by name."""
+    """tokcore's own arguments, spelt with dashes, and the other flags with their values, by name.
+
+    argparse's parse_known_args cannot do this. It would take the value in `--project P` for a job file, and all of
+    `--environment_config='{"a": 1}'` for one more --input, because it has a space.
+    """
     negations = [flag(_negation(each)) for each in known.values() if each.kind is bool or each.adds]
     ours = {"--help", *(each.flag for each in known.values()), *negations}
-    single = _single_valued(known)
+    single = {each.flag for each in known.values() if _takes_one_value(each)}
     own: list[str] = []
     others: dict[str, list[str]] = {}
     rest = list(arguments)
@@ -96,21 +119,8 @@ def _is_value_of(beam_flag: str, word: str) -> bool:
     return word.lower() in ("true", "false") or not is_switch(beam_flag)
 
 
-def _single_valued(known: Mapping[str, Option]) -> set[str]:
-    return {each.flag for each in known.values() if each.kind is not bool and not each.is_list and not each.each}
-
-
-def _refuse_repeats(own: Sequence[str], known: Mapping[str, Option]) -> None:
-    for name in sorted(_single_valued(known) - _OVERRIDABLE):
-        values = list(dict.fromkeys(each.partition("=")[2] for each in own if each.startswith(f"{name}=")))
-        if len(values) > 1:
-            join = "--text-template '" + " ".join(f"{{{each}}}" for each in values) + "'"
-            cure = f"To join the fields, give {join}" if name == "--text-field" else "Give it once"
-            raise UsageError(f"{name} takes one value, but was given {' and '.join(map(repr, values))}. {cure}.")
-
-
 def _unescaped(name: str, found: re.Match[str]) -> str:
-    """A shell leaves the \\n in '{a}\\n{b}' as two characters, which would then be in every record."""
+    """Reads \\n and \\t in a value. A shell leaves each as two characters, which would be in every record."""
     backslashes, letter, rest = found.groups()
     if len(backslashes) == 2:
         return f"\\{letter}"
@@ -126,7 +136,9 @@ def _unescaped(name: str, found: re.Match[str]) -> str:
 def _parser(name: str, summary: str, command: Command) -> argparse.ArgumentParser:
     known = [each for group in command.groups for each in options_of(group)]
     positional = next((each for each in known if each.name == command.positional), None)
-    leading = f"{positional.metavar}{'...' * positional.is_list}" if positional else "[JOB.toml]"
+    leading = "[JOB.toml]"
+    if positional:
+        leading = f"{positional.metavar}..." if positional.is_list else f"{positional.metavar}"
     parser = _Parser(
         prog=f"tokcore {name}",
         usage=f"tokcore {name} {leading} [options]",
@@ -164,5 +176,13 @@ def _add(section: Any, each: Option) -> None:
         return
     if not each.required and each.default not in (None, ()):
         about += f" (default: {each.default})"
-    many = {"action": "append"} if each.each else {"nargs": "+", "action": "extend"} if each.is_list else {}
-    section.add_argument(each.flag, dest=each.name, metavar=each.metavar or "|".join(each.choices), help=about, **many)
+    metavar = each.metavar or "|".join(each.choices)
+    add = partial(section.add_argument, each.flag, dest=each.name, help=about)
+    if each.each:
+        add(metavar=metavar, action="append")
+    elif each.is_list:
+        add(metavar=metavar, action="extend", nargs="+")
+    elif metavar.startswith("["):  # As in --dropped [REASON], the value may be left out.
+        add(metavar=metavar.strip("[]"), action=_OneValue, nargs="?", const="")
+    else:
+        add(metavar=metavar, action=_OneValue)

@@ -1,7 +1,10 @@
-"""tokcore inspect"""
+"""`tokcore inspect`, which shows a dataset's counts and inputs, one of its records, or the records that it dropped."""
 
-from typing import Annotated, Any
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 from msgspec import Meta
 
 from tokcore.core.errors import UsageError, plural
@@ -14,11 +17,20 @@ from tokcore_beam.cli.terminal import (
     ledger_rows,
     print_json,
     print_rows,
+    quoted,
     short,
+    tally,
     tokenizer_row,
 )
 from tokcore_beam.jobs.call import Call
 
+if TYPE_CHECKING:
+    from tokcore.dataset.manifest import Manifest
+    from tokcore.shards.folder import Folder
+    from tokcore.tools.dropped import Drop
+    from tokcore.tools.inspection import Counted
+
+_MOST_INPUTS = 8
 _SAMPLE_CHARS = 200
 _SAMPLE_IDS = 16
 _SAMPLE_ORIGINS = 3
@@ -51,26 +63,25 @@ def main(call: Call) -> None:
     from tokcore.dataset.pages import size_of
     from tokcore.shards.folder import Folder
     from tokcore.tools.inspection import Lengths, describe_record, input_totals
-    from tokcore_beam.cli.origins import input_rows, print_dropped
 
     options: InspectOptions = call.options
     folder = Folder(storage.absolute(options.dataset))
     manifest = read_manifest(folder)
     if options.dropped is not None:
-        print_dropped(folder, manifest, options.dropped or None, options.limit or None, call.display.json)
+        _print_dropped(folder, manifest, options.dropped or None, options.limit or None, call.display.json)
         return
     splits, split = manifest.splits, options.split
     if split not in splits:
         raise UsageError(f"{options.dataset} has no split {split!r}. It has {', '.join(splits)}.")
     whole = options.record is not None
     record = describe_record(folder, manifest, split, options.record or 0) if whole or splits[split] else None
-    tally = Lengths(folder, manifest, () if whole and not options.html else splits[split])
-    lengths = {} if whole else tally.summary()
+    tallied = Lengths(folder, manifest, () if whole and not options.html else splits[split])
+    lengths = {} if whole else tallied.summary()
     page = options.html and storage.absolute(options.html)
     if page:
         from tokcore.tools.report import write_report
 
-        write_report(page, folder, manifest, split, tally)
+        write_report(page, folder, manifest, split, tallied)
     tokenizer = manifest.tokenizer
     spec = tokenizer.spec
     if call.display.json:
@@ -91,16 +102,65 @@ def main(call: Call) -> None:
         rows = [
             tokenizer_row(manifest),
             *ledger_rows(folder, manifest),
-            *input_rows(manifest, options.inputs),
+            *_input_rows(manifest, options.inputs),
         ]
         if lengths:
             rows.append(("lengths", ", ".join(f"{name} {value:,}" for name, value in lengths.items())))
-            rows += histogram_rows(tally)
+            rows += histogram_rows(tallied)
         print_rows(f"{short(folder.root)}: {contents(manifest)}", rows)
     if record:
         print_rows(f"Record {record['number']} of {split}", _record_rows(record, whole))
     if page:
-        print_rows(f"Wrote {short(page)}", [])
+        print_rows(f"Wrote {short(page)}")
+
+
+def _input_rows(manifest: "Manifest", every_file: bool) -> list[Row]:
+    from tokcore.tools.inspection import input_totals, uncounted_note
+
+    totals, files, tokens = input_totals(manifest), manifest.inputs, manifest.counts.tokens
+    rows = _figure_rows("input", totals, tokens, every_file) if 1 < len(totals) < len(files) else []
+    rows += _figure_rows("file", files, tokens, every_file)
+    if note := uncounted_note(manifest):
+        rows.append(("note", note))
+    return rows
+
+
+def _figure_rows(noun: str, counted: Sequence["Counted"], total: int, everything: bool) -> list[Row]:
+    from tokcore.tools.inspection import largest
+
+    shown = largest(counted, len(counted) if everything else _MOST_INPUTS)
+    rows: list[Row] = []
+    for each in shown:
+        records, tokens = each.records or 0, each.tokens or 0
+        label, share = "" if rows else f"{noun}s", f"{tokens / max(total, 1):6.1%}"
+        rows.append((label, plural(records, "record"), plural(tokens, "token"), share, short(each.path)))
+    if smaller := sum(each.tokens is not None for each in counted) - len(shown):
+        rows.append(("", f"and {smaller:,} more, none larger; --inputs lists them"))
+    return rows
+
+
+def _record_rows(record: dict[str, Any], whole: bool) -> list[Row]:
+    ids = record["input_ids"]
+    most_ids = len(ids) if whole else 1 if ids and isinstance(ids[0], list) else _SAMPLE_IDS
+    shown = " ".join(map(str, ids[:most_ids])) + (" ..." if len(ids) > most_ids else "")
+    origins = record.get("origins") or ([record] if record["source"] else [])
+    named = origins if whole else origins[:_SAMPLE_ORIGINS]
+    rows: list[Row] = [("source", f"{short(each['source'])}, line {each['line']}") for each in named]
+    if more := len(origins) - len(named):
+        rows.append(("", f"and {more:,} more"))
+    for path in record["changed_sources"][: None if whole else 1]:
+        rows.append(("note", f"{short(path)} has changed or gone since it was read, so that line may be another now"))
+    texts = _text_rows(record)
+    cut = texts if whole else texts[:_SAMPLE_PARTS]
+    rows += [
+        (name, text if whole or len(text) <= _SAMPLE_CHARS else text[:_SAMPLE_CHARS] + " ...") for name, text in cut
+    ]
+    if more := len(texts) - len(cut):
+        rows.append(("", f"and {plural(more, 'more part')}"))
+    rows.append(("ids", f"{shown} ({plural(record['length'], 'token')})"))
+    return rows + [
+        (name, str(value) if whole else str(value)[:_SAMPLE_CHARS]) for name, value in record["fields"].items()
+    ]
 
 
 def _text_rows(record: dict[str, Any]) -> list[Row]:
@@ -113,26 +173,44 @@ def _text_rows(record: dict[str, Any]) -> list[Row]:
     return [(name, text.rstrip(" ") + "\\x20" * (len(text) - len(text.rstrip(" ")))) for name, text in rows]
 
 
-def _record_rows(record: dict[str, Any], whole: bool) -> list[Row]:
-    ids = record["input_ids"]
-    most_ids = len(ids) if whole else 1 if ids and isinstance(ids[0], list) else _SAMPLE_IDS
-    shown = " ".join(map(str, ids[:most_ids])) + (" ..." if len(ids) > most_ids else "")
-    origins = record.get("origins") or ([record] if record["source"] else [])
-    named = origins if whole else origins[:_SAMPLE_ORIGINS]
-    rows = [("source", f"{short(each['source'])}, line {each['line']}") for each in named]
-    rows += [("", f"and {len(origins) - len(named):,} more")] * (len(origins) > len(named))
-    for path in record["changed_sources"][: None if whole else 1]:
-        rows.append(("note", f"{short(path)} has changed or gone since it was read, so that line may be another now"))
-    texts = _text_rows(record)
-    cut = texts if whole else texts[:_SAMPLE_PARTS]
-    rows += [
-        (name, text if whole or len(text) <= _SAMPLE_CHARS else text[:_SAMPLE_CHARS] + " ...") for name, text in cut
-    ]
-    rows += [("", f"and {plural(len(texts) - len(cut), 'more part')}")] * (len(texts) > len(cut))
-    rows.append(("ids", f"{shown} ({plural(record['length'], 'token')})"))
-    return rows + [
-        (name, str(value) if whole else str(value)[:_SAMPLE_CHARS]) for name, value in record["fields"].items()
-    ]
+def _print_dropped(
+    folder: "Folder", manifest: "Manifest", reason: str | None, limit: int | None, as_json: bool
+) -> None:
+    from tokcore.tools.dropped import find_drops, find_unlisted, require_reason
+
+    if reason is not None:
+        require_reason(manifest, reason)
+    counts = {name: count for name, count in manifest.counts.dropped.items() if reason in (None, name)}
+    drops, unlisted = find_drops(folder, manifest, reason, limit), find_unlisted(folder, manifest)
+    if as_json:
+        _print_drops_as_json({"counts": manifest.counts, "reason": reason, "limit": limit, "unlisted": unlisted}, drops)
+        return
+    lost = f"{sum(counts.values()):,} of {plural(manifest.counts.read, 'record')}"
+    title = f"{short(folder.root)} dropped " + (f"{lost}: {tally(counts)}" if counts else "nothing")
+    notes = [("note", unlisted.note)] if unlisted else []
+    if limit and manifest.drop_lists and any(count > limit for count in counts.values()):
+        notes.append(("note", f"these are the first {limit:,} of each reason; --limit 0 lists all"))
+    print_rows(title, notes)
+    for drop in drops:
+        place = f"{short(drop.source)}, line {drop.line}: " if drop.source else ""
+        print_rows(place + drop.reason, _drop_rows(drop))
+
+
+def _drop_rows(drop: "Drop") -> Iterator[Row]:
+    yield ("no text", drop.note or "") if drop.text is None else ("text", quoted(drop.text))
+    if drop.evidence:
+        yield "evidence", drop.evidence
+
+
+def _print_drops_as_json(head: dict[str, object], drops: Iterable["Drop"]) -> None:
+    """One object, a drop at a time, since there may be more of them than memory holds."""
+    print(json.dumps(msgspec.to_builtins(head)).removesuffix("}") + ', "dropped": [', end="")
+    try:
+        for number, drop in enumerate(drops):
+            print((", " if number else "") + json.dumps(msgspec.to_builtins(drop)), end="")
+        print("]}", end="")
+    finally:
+        print()  # An error's own object then has a line to itself.
 
 
 COMMAND = Command(InspectOptions, main, positional="dataset", runs_a_pipeline=False)

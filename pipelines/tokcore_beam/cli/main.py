@@ -8,15 +8,13 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib import import_module
-from itertools import pairwise
+from pkgutil import resolve_name
 from typing import NoReturn
 
 import tokcore
 from tokcore.core.errors import TokcoreError, UsageError, as_tokcore_errors, cause_of, printable, suggestion
 from tokcore_beam import process
-from tokcore_beam.cli.flags import parse
-from tokcore_beam.process import take_over
+from tokcore_beam.cli.flags import Command, parse
 
 COMMANDS = {
     "run": "tokenize text into a dataset, doing only what has changed since the last run",
@@ -27,14 +25,30 @@ COMMANDS = {
     "vocab": "count the words of a corpus, and write the commonest as a .tokens file",
     "elmo": "write each short line of the One Billion Word shards as ELMo characters",
 }
-_VALUE_IS_OPTIONAL = ("--dropped",)
+# By name, so that only the command that is called gets imported.
+_HOMES = {
+    "run": "tokcore_beam.cli.run:COMMAND",
+    "preview": "tokcore_beam.cli.preview:COMMAND",
+    "inspect": "tokcore_beam.cli.inspect:COMMAND",
+    "verify": "tokcore_beam.cli.tools:VERIFY",
+    "export": "tokcore_beam.cli.export:COMMAND",
+    "vocab": "tokcore_beam.cli.tools:VOCAB",
+    "elmo": "tokcore_beam.cli.tools:ELMO",
+}
 
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM, which is handled as Ctrl-C is."""
 
 
+def command_named(name: str) -> Command:
+    if name not in COMMANDS:
+        raise UsageError(f"Unknown command {name}.{suggestion(name, COMMANDS)} See tokcore --help.")
+    return resolve_name(_HOMES[name])
+
+
 def main(arguments: Sequence[str]) -> int:
+    # An error can come before the flags are parsed, and must still be shown as these two ask.
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     debug, as_json = "--debug" in own, "--json" in own
     try:
@@ -42,11 +56,9 @@ def main(arguments: Sequence[str]) -> int:
             print(f"tokcore {tokcore.__version__}" if "--version" in arguments else _overview())
             return 0 if arguments else 2
         name = arguments[0]
-        if name not in COMMANDS:
-            raise UsageError(f"Unknown command {name}.{suggestion(name, COMMANDS)} See tokcore --help.")
-        command = import_module(f"tokcore_beam.cli.{name}").COMMAND
+        command = command_named(name)
         with process.left_unconfigured(), as_tokcore_errors():
-            call = parse(name, COMMANDS[name], command, _with_values(arguments[1:]))
+            call = parse(name, COMMANDS[name], command, arguments[1:])
             debug, as_json = call.display.debug, call.display.json
             return command.main(call) or 0
     except SystemExit as request:  # From argparse, for --help or for a bad value of one of Beam's flags.
@@ -64,14 +76,6 @@ def main(arguments: Sequence[str]) -> int:
         if as_json:
             print(json.dumps({"status": "failed", "error": message, "exit_code": code}))
         return code
-
-
-def _with_values(arguments: Sequence[str]) -> list[str]:
-    """A flag whose value may be left out gets an empty one."""
-    return [
-        f"{each}=" if each in _VALUE_IS_OPTIONAL and following.startswith("--") else each
-        for each, following in pairwise([*arguments, "--"])
-    ]
 
 
 def _explain(error: BaseException) -> tuple[str, int]:
@@ -97,7 +101,7 @@ def _terminate(*_: object) -> None:
 def console() -> NoReturn:
     """The `tokcore` program. What it sets holds for the whole process, so `main` leaves that to this function."""
     signal.signal(signal.SIGTERM, _terminate)
-    take_over()
+    process.take_over()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if "--debug" in sys.argv:

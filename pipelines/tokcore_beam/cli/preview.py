@@ -1,4 +1,4 @@
-"""tokcore preview"""
+"""`tokcore preview`, which prints the estimate of a run, a comparison of tokenizers, and examples of what is lost."""
 
 import contextlib
 import sys
@@ -18,7 +18,7 @@ from tokcore_beam.jobs.call import Call
 if TYPE_CHECKING:
     from tokcore.tools.preview import Preview
 
-_WORTH_A_NOTE = 0.02  # Of the input, out of the sample's reach.
+_WORTH_A_NOTE = 0.02  # The share of the input that the sample could not reach.
 _QUOTED_CHARS = 100
 
 
@@ -50,12 +50,11 @@ def _figure(found: "Preview", count: int) -> str:
 
 def _ledger_rows(found: "Preview") -> Iterator[Row]:
     counts = found.counts
-    width = len(_figure(found, counts.read))
 
     def row(name: str, count: int, note: str = "") -> Row:
-        return name, f"{_figure(found, count):>{width}}  {count / max(counts.read, 1):>6.1%}  {note}"
+        return name, _figure(found, count), f"{count / max(counts.read, 1):6.1%}", note
 
-    yield "read", _figure(found, counts.read)
+    yield "read", _figure(found, counts.read), "", ""
     yield row("written", counts.written)
     for name, reasons in (("dropped", counts.dropped), ("rejected", counts.rejected), ("changed", counts.changed)):
         for number, (reason, count) in enumerate(sorted(reasons.items(), key=lambda each: -each[1])):
@@ -100,14 +99,11 @@ def _notes(found: "Preview", request: PreviewRequest) -> Iterator[str]:
 
 
 def _comparison(found: "Preview") -> Iterator[Row]:
-    table = [("", "ids", "tokens", "a word", "unknown", "size", "time")]
+    yield "", "ids", "tokens", "a word", "unknown", "size", "time", ""
     for each in found.tokenizers:
         rates = f"{each.tokens_per_word or 0:.2f}", f"{each.unknown_rate or 0:.2%}"
         costs = size(each.output_bytes), duration(each.seconds)
-        table.append((short(each.name), f"{each.vocab_size:,}", _figure(found, each.counts.tokens), *rates, *costs))
-    name_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    for name, *cells in table:
-        yield name.ljust(name_width), "  ".join(map(str.rjust, cells, widths))
+        yield short(each.name), f"{each.vocab_size:,}", _figure(found, each.counts.tokens), *rates, *costs, ""
 
 
 def _print_examples(found: "Preview") -> None:
@@ -117,9 +113,10 @@ def _print_examples(found: "Preview") -> None:
             place = f"near byte {each.near_byte:,}" if each.line is None else f"line {each.line}"
             text = "not quoted, since a step may mask or exclude it"
             if each.text is not None:
-                text = quoted(each.text[:_QUOTED_CHARS]) + " ..." * (len(each.text) > _QUOTED_CHARS)
+                text = quoted(each.text[:_QUOTED_CHARS]) + (" ..." if len(each.text) > _QUOTED_CHARS else "")
             rows.append((f"{short(each.source)}, {place}:", text))
-            rows += [(" ", each.detail)] if each.detail else []
+            if each.detail:
+                rows.append(("", each.detail))
         print_rows(f"{'Rejected' if reason in found.counts.rejected else 'Dropped'} as {reason}", rows)
 
 

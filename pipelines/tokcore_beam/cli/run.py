@@ -1,11 +1,10 @@
-"""tokcore run"""
+"""`tokcore run`, and its summary of what it wrote or would write."""
 
 from typing import TYPE_CHECKING
 
 from tokcore.core.counts import EngineUse
 from tokcore.core.errors import plural
 from tokcore.run.options import RunRequest
-from tokcore.steps.exclude import exclusion_rows
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.terminal import (
     Row,
@@ -53,7 +52,10 @@ def _print_summary(job: "RunJob", result: RunResult) -> None:
         units = ("units", f"{len(found.pending):,} processed, {found.reused:,} reused, {found.removed:,} removed")
         pace = ("time", duration(seconds) + (f", {size(todo / seconds)}/s" if todo >= 1e6 else ""))
         rows = _engine_rows(result.engines) + ledger_rows(job.folder, manifest)
-        rows += [*exclusion_rows(manifest), *(("redone", f"since the step {each}") for each in found.changed_reads)]
+        for use in manifest.excluded or ():
+            matched = f"{use.matched:,} of {plural(use.listed, 'listed id')}"
+            rows.append(("excluded", f"{matched} matched a record's {use.field}"))
+        rows += [("redone", f"since the step {each}") for each in found.changed_reads]
         if found.pending:
             rows += summary_length_rows(job.folder, manifest)
         print_rows(f"{title}: {contents(manifest)}", [tokenizer_row(manifest), *rows, source, units, pace])
@@ -69,7 +71,7 @@ def _print_summary(job: "RunJob", result: RunResult) -> None:
 def _engine_rows(uses: list[EngineUse]) -> list[Row]:
     total = sum(use.bytes for use in uses)
     shown = [use for use in uses if use.bytes >= total * _LEAST_SHARE_SHOWN]
-    rows = []
+    rows: list[Row] = []
     for use in shown:
         share = f", for {use.bytes / total:.0%} of the text" if len(shown) > 1 else ""
         rows.append(("engine", use.name + share + (f"; a slow one, since {use.why_slow}" if use.why_slow else "")))
@@ -77,12 +79,15 @@ def _engine_rows(uses: list[EngineUse]) -> list[Row]:
 
 
 def _pending_rows(job: "RunJob") -> list[Row]:
-    pending, rows = job.survey.pending, []
+    pending = job.survey.pending
+    rows: list[Row] = []
     for unit in pending[:_MOST_UNITS_SHOWN]:
         others = f" and {plural(len(unit.files) - 1, 'more small file')}" if len(unit.files) > 1 else ""
         part = f", bytes {unit.start:,} to {unit.end:,}" if unit.end else ""
         rows.append(("process", f"{short(unit.files[0].path)}{others}{part}"))
-    return rows + [("", f"and {len(pending) - len(rows):,} more")] * (len(pending) > len(rows))
+    if more := len(pending) - len(rows):
+        rows.append(("", f"and {more:,} more"))
+    return rows
 
 
 COMMAND = Command(RunRequest, main)

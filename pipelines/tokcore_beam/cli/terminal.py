@@ -1,14 +1,20 @@
-"""What a command shows: results on stdout, and progress on stderr."""
+"""What a command shows: results on stdout, and progress on stderr.
+
+Whatever is printed goes through `printable`, so that users' text cannot act on a terminal. Results are never wrapped,
+cut or coloured, because scripts read them and people copy commands out of them.
+"""
 
 import contextlib
+import io
 import json
+import math
 import os
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -22,13 +28,19 @@ if TYPE_CHECKING:
     from tokcore.tools.inspection import Lengths
     from tokcore_beam.jobs.lifecycle import Job, Result
 
-# Results on stdout.
+Row = tuple[str, ...]  # A label, any number of figures, and a text.
 
-Row = tuple[str, str]
+_LABEL_CELLS = 10
+_UNLIMITED = 1 << 30
 _MOST_CLASSES, _MOST_NAMES = 12, 200
 _BINS, _BAR_CELLS = 6, 24
 _SUMMARY_SHARDS = 16
 _QUOTED_CHARS = 200
+_FIRST_LINE_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 300
+
+
+# Wording.
 
 
 def size(count: float) -> str:
@@ -50,9 +62,16 @@ def short(path: str) -> str:
     return path.removeprefix(os.getcwd() + os.sep)
 
 
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
 def quoted(text: str) -> str:
     """The start of a user's text. The quotes show where it has only spaces, or nothing."""
     return f'"{text[:_QUOTED_CHARS]}"' + (f" ... ({len(text):,} characters)" if len(text) > _QUOTED_CHARS else "")
+
+
+# Printing.
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
@@ -65,14 +84,38 @@ def print_json(result: object) -> None:
     print(json.dumps(msgspec.to_builtins(result)))
 
 
-def print_rows(title: str, rows: Iterable[Row]) -> None:
+def print_rows(title: str, rows: Iterable[Row] = ()) -> None:
+    """Aligns the labels, and the figures of all the rows that have equally many. Each text follows as it is."""
+    rows = [tuple(map(printable, row)) for row in rows]
+    labels = _aligned(tuple(row[:1] for row in rows), "left", _LABEL_CELLS)
+    figures = {
+        count: iter(_aligned(tuple(row[1:-1] for row in rows if len(row) == count), "right"))
+        for count in set(map(len, rows)) - {2}
+    }
     print(printable(title))
-    for name, value in rows:
-        print(printable(f"  {name:<10} {value}").rstrip())
+    for label, row in zip(labels, rows, strict=True):
+        text = f"{next(figures[len(row)])}  {row[-1]}" if len(row) in figures else row[-1]
+        print(f"  {label} {text}".rstrip())
 
 
-def tally(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+@lru_cache(maxsize=16)  # A list of drops has the same labels a million times.
+def _aligned(rows: Sequence[Row], justify: Literal["left", "right"], min_width: int = 0) -> list[str]:
+    """The cells in columns, as a line for each row."""
+    if not rows:
+        return []
+    # Imported here, so that --help, --json and --quiet do not wait for it.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table.grid(*(Column(justify=justify, min_width=min_width, no_wrap=True) for _ in rows[0]), padding=(0, 2))
+    # In a Text, rich looks for no markup and no emoji codes. One for each column is far faster than one a cell.
+    table.add_row(*(Text("\n".join(column)) for column in zip(*rows, strict=True)))
+    console = Console(file=io.StringIO(), width=_UNLIMITED, force_terminal=False)
+    return ["".join(part.text for part in line) for line in console.render_lines(table, pad=False)]
+
+
+# The rows that describe a dataset.
 
 
 def contents(manifest: "Manifest") -> str:
@@ -88,17 +131,16 @@ def tokenizer_row(manifest: "Manifest") -> Row:
 
 
 def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
+    """What became of the records that were read."""
     from tokcore.dataset.pages import size_of
 
-    counts = manifest.counts
-    width = len(f"{counts.read:,}")
-
     def row(name: str, count: int, note: str = "") -> Row:
-        return name, f"{count:>{width},}  {note}"
+        return name, f"{count:,}", note
 
+    counts = manifest.counts
     log = f"; listed in {short(folder.at(manifest.rejected_log.path))}" if manifest.rejected_log else ""
     rows = [
-        row("read", counts.read, "with each further epoch's copies" * _repeats(manifest)),
+        row("read", counts.read, "with each further epoch's copies" if _repeats(manifest) else ""),
         row("written", counts.written),
         row("dropped", counts.total_dropped, tally(counts.dropped)),
         row("rejected", counts.total_rejected, tally(counts.rejected) + log),
@@ -173,7 +215,7 @@ def _export_rows(manifest: "Manifest", export: Mapping[str, Any]) -> list[Row]:
     from tokcore.export.selection import decontamination_note, source_summaries
 
     options = export["options"]
-    rows = [
+    rows: list[Row] = [
         ("" if n else "sources", f"{short(path)}: {summary}")
         for n, (path, summary) in enumerate(source_summaries(manifest))
     ]
@@ -182,7 +224,7 @@ def _export_rows(manifest: "Manifest", export: Mapping[str, Any]) -> list[Row]:
     if options["shuffle"] is not None:
         rows.append(("shuffled", f"with seed {options['shuffle']}"))
     if manifest.packed_to:
-        length = "at most " * options.get("no_pad", False) + plural(manifest.packed_to, "token")
+        length = ("at most " if options.get("no_pad") else "") + plural(manifest.packed_to, "token")
         rows.append(("rows", f"{export['rows']:,} of {length} ({options['pack_mode']})"))
     if export["left_out"]:
         why = "a packed row has no place for fields" if manifest.packed_to else "not alike in all the sources"
@@ -195,10 +237,10 @@ def histogram_rows(lengths: "Lengths") -> list[Row]:
     if len(bins) < 2:
         return []
     cell = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
-    tallest, width = max(each.records for each in bins), max(len(each.label) for each in bins)
+    tallest, labels = max(each.records for each in bins), _aligned(tuple((each.label,) for each in bins), "right")
     return [
-        ("", f"{each.label:>{width}} {cell * -(-_BAR_CELLS * each.records // tallest)} {each.records:,}")
-        for each in bins
+        ("", f"{label} {cell * math.ceil(_BAR_CELLS * each.records / tallest)} {each.records:,}")
+        for label, each in zip(labels, bins, strict=True)
     ]
 
 
@@ -212,10 +254,7 @@ def summary_length_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
     return [("lengths", f"records by their tokens{among}"), *rows] if rows else []
 
 
-# Progress on stderr: a live bar on a terminal, and an occasional plain line in a log.
-
-_FIRST_LINE_SECONDS = 5
-_LAST_LINE_SECONDS = 300
+# Progress: a live bar on a terminal, and an occasional plain line in a log.
 
 
 def perform(job: "Job[Result]", call: Call, verb: str) -> "Result":
@@ -247,7 +286,7 @@ def _lines(verb: str, total: int) -> Iterator[Callable[[int], None]]:
         nonlocal due
         elapsed, done = time.monotonic() - start, min(done, total)
         if elapsed >= due:
-            due = elapsed + min(elapsed, _LAST_LINE_SECONDS)
+            due = elapsed + min(elapsed, _LONGEST_PAUSE_SECONDS)
             pace = f", {size(done / elapsed)}/s, {duration((total - done) * elapsed / done)} left" if done else ""
             print(f"{verb}: {size(done)} of {size(total)}{pace}", file=sys.stderr, flush=True)
 
