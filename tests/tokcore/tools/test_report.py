@@ -60,7 +60,7 @@ def test_the_figures(cli, small_units):
 
 
 def test_a_large_split_is_sampled_from_end_to_end(cli, small_units, monkeypatch):
-    monkeypatch.setattr("tokcore.tools.report.COUNTED_IDS", 4000)
+    monkeypatch.setattr("tokcore.tools.report._COUNTED_IDS", 4000)
     monkeypatch.setattr("tokcore.tools.report._RUN_IDS", 100)
     page = report(cli, make(cli, "out", ["a" * 20] * 1000 + ["b" * 20] * 1000))
     assert "Counted in a sample" in page.text
@@ -87,6 +87,18 @@ def test_users_text_stays_text_and_the_page_loads_nothing(cli):
     assert not any({"src", "href"} & each.keys() for _, each in page.tags)
     assert "".join(page.samples[0]) == shown
     assert page.counts[shown] == 1
+
+
+def test_no_part_of_the_page_has_a_character_that_hides_or_reorders_text(cli):
+    odd = "<b>\u202e\x1b\u2066{{ 7 * 7 }}"
+    records = [{"text": text, "y": odd, odd: odd} for text in (odd, f"{odd}\n  {odd}")]
+    source = write_jsonl(f"{odd}.jsonl", records)
+    cli("run", "--input", source, "--output", odd, "--label-field", "y", "--keep-field", odd, "--max-words", 5)
+    cli("inspect", odd, "--html", "page.html")
+    written, shown = Path("page.html").read_text(), r"&lt;b&gt;\u202e\x1b\u2066{{ 7 * 7 }}"
+    assert written.replace("\n", "").isprintable() and "<b>" not in written
+    assert f"<blockquote>{shown}\n  {shown}</blockquote>" in written
+    assert '<div class="text"><span' in written and not re.search(r'</span>\s+<span class="t', written)
 
 
 @pytest.mark.parametrize("options", [("--pack", 32), ("--format", "nanogpt"), ("--format", "llmc")])
