@@ -12,7 +12,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 # Many container images set this. Each process that a test starts would then compile Beam anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-judged test-clusters test-flink test-dataflow test-portable test-trainers flink-jar lint bench pin clean
+.PHONY: install demo test test-slow test-judged test-clusters test-flink test-dataflow test-portable test-trainers flink-jar lint docs bench pin clean
 
 install: $(VENV)/installed
 
@@ -53,6 +53,10 @@ lint: $(VENV)/tested
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Rewrites the lists in docs/options.md from the options' declarations.
+docs: $(VENV)/tested
+	$(BIN)/python -m tests.reference
 
 bench: $(VENV)/installed $(VENV)/tokenizers-0.2x/installed .venv-peers/installed
 	$(BIN)/python -m tests.benchmarks.bench --peers .venv-peers/bin/python $(ARGS)

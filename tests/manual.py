@@ -18,9 +18,11 @@ BLOCK = re.compile(r"(<!-- (?:not run: .+|needs trainers) -->\n)? *```(\w*)\n((?
 SHELL_TOOLS = ("cp", "echo", "mkdir", "printf")  # Lines that install things or start a trainer are passed over.
 
 
-def blocks_of(page, with_trainers=False):
+def blocks_of(page, with_trainers=False, until=None):
+    """The page's examples, or those above the heading `until`."""
     marks = ("", "<!-- needs trainers -->\n") if with_trainers else ("",)
-    found = BLOCK.findall(PAGES[page].read_text())
+    text = PAGES[page].read_text()
+    found = BLOCK.findall(text[: text.index(f"# {until}\n")] if until else text)
     return [
         (kind, textwrap.dedent(code))
         for mark, kind, code in found
@@ -91,13 +93,13 @@ class Reader:
         self.done += 1
 
 
-def follow(page, cli, monkeypatch, with_trainers=False):
+def follow(page, cli, monkeypatch, with_trainers=False, until=None):
     """Gives the reader, whose `scope` has what the page's Python has made."""
     shutil.copytree(ROOT / "configs", "configs")
     write("corpus/posts.jsonl", (ROOT / "configs/sample/posts.jsonl").read_bytes())
     for file in (model(GPT2) / "vocab.json", model(GPT2) / "merges.txt", model("google-t5/t5-small") / "spiece.model"):
         shutil.copy(file, ".")
     reader = Reader(cli, monkeypatch)
-    for kind, code in blocks_of(page, with_trainers):
+    for kind, code in blocks_of(page, with_trainers, until):
         reader.follow(kind, code)
     return reader

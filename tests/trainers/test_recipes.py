@@ -20,7 +20,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_each_recipe_takes_a_step(cli, monkeypatch, one_step):
-    assert follow("trainers.md", cli, monkeypatch, with_trainers=True).scope["loss"] > 0
+    assert follow("training.md", cli, monkeypatch, with_trainers=True).scope["loss"] > 0
     assert one_step == [
         ("SFTTrainer", "LlamaForCausalLM"),
         ("Trainer", "LlamaForCausalLM"),
@@ -66,7 +66,8 @@ def test_packed_conversations_give_the_loss_that_they_give_alone(cli, trainer, p
 
 
 def test_a_data_loader_and_the_default_collator_take_any_dataset_with_labels(cli, monkeypatch):
-    assert follow("python.md", cli, monkeypatch, with_trainers=True).scope["batch"]["input_ids"].shape[1] == 64
+    reader = follow("training.md", cli, monkeypatch, with_trainers=True, until="Shuffling and resuming")
+    assert reader.scope["batch"]["input_ids"].shape[1] == 64
     cli("export", "out/tokens", "--output", "causal", "--labels")
     data = tokcore.open_dataset("causal")
     batch = next(iter(torch.utils.data.DataLoader(data, batch_size=len(data), collate_fn=default_data_collator)))

@@ -19,7 +19,7 @@ _SET_BY_TOKCORE = ("messages", "add_generation_prompt")
 
 
 def _read_variables(given: Any, _folder: str) -> dict[str, Any]:
-    """Takes NAME=VALUE, or a table. `false` and `False` are both the boolean, since the string would count as true."""
+    """Takes NAME=VALUE, or a table. `False` is read as the boolean too, since Jinja takes that string for true."""
     if isinstance(given, Mapping):
         try:
             return json.loads(json.dumps(dict(given), allow_nan=False))
@@ -37,7 +37,12 @@ def _read_variables(given: Any, _folder: str) -> dict[str, Any]:
 class TuningOptions(Options, frozen=True, kw_only=True):
     """Fine-tuning"""
 
-    as_chat: Annotated[bool, option("render a prompt and a completion that are strings with the chat template")] = False
+    as_chat: Annotated[
+        bool,
+        option(
+            "render string prompts and completions with the chat template; any option for the template implies this"
+        ),
+    ] = False
     chat_template: Annotated[
         Name | None,
         option("a Jinja file, or another model's folder or name, to take the template from", "PATH", path="if-found"),
@@ -45,14 +50,14 @@ class TuningOptions(Options, frozen=True, kw_only=True):
     template_vars: Annotated[
         tuple[dict[str, Any], ...],
         option(
-            "a variable for the chat template, as JSON or a string; repeat it for more",
+            "a variable for the chat template, such as enable_thinking=false; repeat it for more",
             "NAME=VALUE",
             each=("template_var", _read_variables),
         ),
     ] = ()
     train_on: Annotated[
         Literal["assistant", "last", "all"] | None,
-        option("which tokens have a loss: every assistant's turn (the default), the last one, or all"),
+        option("train every answer (the default), the last answer, or all tokens"),
     ] = None
     chat_date: Annotated[
         datetime.date | None, option("the date for templates that print today's; 2024-07-26 by default", "YYYY-MM-DD")

@@ -1,4 +1,4 @@
-"""Options are declared once, as struct fields. Flags, TOML keys, help and validation all come from there."""
+"""Options are declared once, as struct fields. Flags, TOML keys, checks, help and docs/options.md come from there."""
 
 import contextlib
 import hashlib
@@ -15,13 +15,14 @@ import msgspec.inspect
 
 from tokcore.core.errors import UsageError, cause_of, suggestion
 
+_LONGEST_SHOWN = 100  # Characters of a value in a message. A chat template has thousands.
+
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     """A group of options. A field that is itself a group adds its options under their own names."""
 
 
 Group = TypeVar("Group", bound=Options)
-_LONGEST_SHOWN = 100  # Characters of a value in a message. A chat template has thousands.
 
 
 def option(
@@ -45,12 +46,22 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Paths = Annotated[tuple[Name, ...], msgspec.Meta(min_length=1)]
 Inputs = Annotated[
-    Paths, option("files, folders or globs to read; local, or gs://, s3:// or hf:// URLs", "PATH", path="always")
+    Paths,
+    option("files, folders or globs to read; local, or gs://, s3://, hf:// or https:// URLs", "PATH", path="always"),
 ]
-OutputFolder = Annotated[Name, option("the dataset's folder; local, or a gs:// or s3:// URL", "DIR", path="always")]
+OutputFolder = Annotated[
+    Name,
+    option(
+        "the dataset's folder, local or a gs:// or s3:// URL; it must be new, empty or tokcore's own",
+        "DIR",
+        path="always",
+    ),
+]
 
 
 class Option(NamedTuple):
+    """One declared option, with all that its flag and its help are made of."""
+
     name: str
     group: type[Options]
     annotation: Any
@@ -101,6 +112,7 @@ def _is_group(annotation: Any) -> bool:
 
 
 def options_of(group: type[Options]) -> Iterator[Option]:
+    """The options of a group and of the groups inside it, in the order of their declaration."""
     for field in msgspec.structs.fields(group):
         if _is_group(field.type):
             yield from options_of(field.type)
@@ -154,6 +166,7 @@ def _plain(value: Any) -> Any:
 
 
 def _expected(each: Option, value: Any) -> str:
+    """What to give in place of a value that was refused, as the end of a sentence."""
     if each.choices:
         return "one of " + ", ".join(each.choices)
     if each.kind in (int, float):
@@ -161,7 +174,9 @@ def _expected(each: Option, value: Any) -> str:
         while not isinstance(info, msgspec.inspect.IntType | msgspec.inspect.FloatType):
             info = info.types[0] if isinstance(info, msgspec.inspect.UnionType) else info.type
         if each.kind is float:
-            return "a number" + ("" if info.ge != 0 else " from 0 to 1" if info.le == 1 else " of at least 0")
+            if info.ge != 0:
+                return "a number"
+            return "a number from 0 to 1" if info.le == 1 else "a number of at least 0"
         too_high = str(value).isdecimal() and info.le is not None and int(value) > info.le
         return "a whole number " + (f"of at most {info.le}" if too_high else f"of at least {info.ge}")
     return "true or false" if each.kind is bool else f"a value of the form {each.metavar}"
@@ -177,18 +192,19 @@ def flatten(group: Options) -> dict[str, Any]:
 
 def describe_change(title: str, old: Any, new: Any) -> list[str]:
     """A phrase that says how an option has changed, if it has."""
-    before, now = (_shown(value) for value in (old, new))
-    same = msgspec.json.encode(old, order="sorted") == msgspec.json.encode(new, order="sorted")
-    if same:
+    if json_digest(old) == json_digest(new):
         return []
-    return [
-        f"{title} has changed" if max(len(before), len(now)) > _LONGEST_SHOWN else f"{title} was {before}, now {now}"
-    ]
+    before, now = _shown(old), _shown(new)
+    if max(len(before), len(now)) > _LONGEST_SHOWN:
+        return [f"{title} has changed"]
+    return [f"{title} was {before}, now {now}"]
 
 
 def _shown(value: Any) -> str:
-    if value is None or isinstance(value, bool):
-        return "not given" if value is None else "on" if value else "off"
+    if value is None:
+        return "not given"
+    if isinstance(value, bool):
+        return "on" if value else "off"
     return value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False)
 
 
@@ -219,7 +235,7 @@ def read_job_file(path: str, group: type[Options]) -> dict[str, Any]:
 
 
 def overlaid(group: type[Options], from_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A job file's values under those of flags or keywords. `no_NAME` leaves out the file's items of a list."""
+    """Flags or keywords override a job file's values, but add to some lists. `no_NAME` first empties such a list."""
     values = {**from_file, **given}
     declared = {each.name for each in options_of(group)}
     for each in options_of(group):
@@ -232,6 +248,7 @@ def overlaid(group: type[Options], from_file: Mapping[str, Any], given: Mapping[
 
 
 def _beside(folder: str, value: Any, always: bool) -> Any:
+    """Makes a path relative to the job file's folder. Unless `always`, the value may be a model's name instead."""
     if isinstance(value, list):
         return [_beside(folder, item, always) for item in value]
     if not isinstance(value, str) or "://" in value:

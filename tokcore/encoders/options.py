@@ -14,13 +14,17 @@ class EncodeOptions(Options, frozen=True, kw_only=True):
     tokenizer: Annotated[
         Name, option("bytes, elmo, a Hugging Face name[@revision], or a file or folder", "NAME|PATH", path="if-found")
     ] = "bytes"
-    eos: Annotated[bool, option("end each record in one EOS token")] = False
+    eos: Annotated[bool, option("end each record in exactly one EOS token")] = False
     eos_token: Annotated[Name | None, option("the EOS token, in place of the model's own; implies --eos", "T")] = None
     no_special_tokens: Annotated[bool, option("leave out the markers that the tokenizer adds, such as [CLS]")] = False
     parse_special_tokens: Annotated[bool, option("encode text that spells a special token as that token")] = False
-    add_prefix_space: Annotated[bool, option("byte-level BPE: treat the first word as if a space came before")] = False
-    max_length: Annotated[Positive | None, option("truncate records to N tokens, markers included", "N")] = None
-    pad: Annotated[bool, option("pad records to --max-length")] = False
+    add_prefix_space: Annotated[bool, option("byte-level BPE: treat the first word as if a space came before it")] = (
+        False
+    )
+    max_length: Annotated[
+        Positive | None, option("truncate records on the right to N tokens, markers included", "N")
+    ] = None
+    pad: Annotated[bool, option("pad records on the right to --max-length")] = False
     pad_token: Annotated[Name | None, option("the token to pad with, in place of the model's own", "T")] = None
 
     def __post_init__(self) -> None:

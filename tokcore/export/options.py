@@ -18,13 +18,16 @@ from tokcore.shards import FORMATS, shard_format
 if TYPE_CHECKING:
     from tokcore.shards.format import ShardFormat
 
-# Reads the weights and the token budget of a mix, as people write them.
-
+# An option on the left needs the one on its right.
+_NEEDS = {"near_dedup_threshold": "near_dedup"} | {
+    f"decontaminate_{name}": "decontaminate" for name in ("field", "ngram", "common")
+}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _COUNT = re.compile(r"(\d+(?:[_,]\d{3})*(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.IGNORECASE | re.ASCII)
 
 
 def read_token_count(given: str | float) -> int:
+    """Takes a count as people write it: 2000000, 2,000,000, 2e6 or 2M."""
     match = _COUNT.fullmatch(str(given).strip())
     count = Fraction(re.sub("[_,]", "", match[1])) * _UNITS[match[2].lower()] if match else Fraction(0)
     if count.denominator != 1 or not 0 < count < 2**63:
@@ -43,11 +46,6 @@ def read_weights(given: str | Sequence[float]) -> tuple[float, ...]:
     raise UsageError(f"--weights cannot be {given!r}: give a number for each dataset, such as 70,20,10 or 0.7,0.2,0.1.")
 
 
-_NEEDS = {"near_dedup_threshold": "near_dedup"} | {
-    f"decontaminate_{name}": "decontaminate" for name in ("field", "ngram", "common")
-}
-
-
 class ExportOptions(Options, frozen=True, kw_only=True):
     """Exporting"""
 
@@ -55,37 +53,52 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     near_dedup: Annotated[bool, option("drop documents that are nearly the same as one that is kept")] = False
     near_dedup_threshold: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        option("the share of their word 5-grams that two such documents have in common; 0.8 by default", "0..1"),
+        option("the share of word 5-grams that near-duplicates have in common; 0.8 by default", "0..1"),
     ] = None
     decontaminate: Annotated[
-        tuple[Name, ...], option("drop documents that share a run of words with an item here", "PATH", path="always")
+        tuple[Name, ...],
+        option(
+            "drop documents that contain an item of the benchmarks in these files or folders", "PATH", path="always"
+        ),
     ] = ()
     decontaminate_field: Annotated[tuple[Name, ...], option("the items' fields to look for; all by default", "F")] = ()
-    decontaminate_ngram: Annotated[Positive | None, option("the words in such a run; 13 by default", "N")] = None
+    decontaminate_ngram: Annotated[
+        Positive | None, option("how many words in a row make a match; 13 by default", "N")
+    ] = None
     decontaminate_common: Annotated[
-        Positive | None, option("a run in over N documents is a stock phrase; by default 10, or 1 in 100,000", "N")
+        Positive | None,
+        option(
+            "ignore a phrase that over N documents have; by default 10, or 1 in 100,000 documents if that is more", "N"
+        ),
     ] = None
     weights: Annotated[str | tuple[float, ...], option("each dataset's share of the tokens in train", "70,20,10")] = ()
     tokens: Annotated[
-        str | int | float | None, option("the tokens in train, such as 10e9 or 10B; as many as fit by default", "N")
+        str | int | float | None,
+        option("the tokens in train, such as 10e9 or 10B; by default the most that the weights allow", "N"),
     ] = None
     max_epochs: Annotated[
-        Annotated[float, Meta(gt=0, le=100_000)] | None, option("how often a mix may use a dataset; 1 by default", "E")
+        Annotated[float, Meta(gt=0, le=100_000)] | None,
+        option("how many times a mix may use a dataset, which may be a fraction; 1 by default", "E"),
     ] = None
-    shuffle: Annotated[Annotated[int, Meta(ge=0)] | None, option("shuffle each split, by this seed", "SEED")] = None
+    shuffle: Annotated[
+        Annotated[int, Meta(ge=0)] | None, option("shuffle each whole split uniformly, with this seed", "SEED")
+    ] = None
     pack: Annotated[Annotated[int, Meta(ge=1, le=1 << 24)] | None, option("make rows of N tokens", "N")] = None
     pack_mode: Annotated[
         Literal["concat", "best-fit"] | None,
-        option("concat joins and cuts; best-fit pads, and is the default if there are conversations or prompts"),
+        option("how to fill rows; concat by default, or best-fit for conversations and prompts"),
     ] = None
     eos_token: Annotated[Name | None, option("end joined documents with this, in place of the EOS", "T")] = None
     no_eos: Annotated[bool, option("join documents with nothing between them, as parts of one text")] = False
     pad_token: Annotated[Name | None, option("pad rows with this, in place of the pad token or the EOS", "T")] = None
-    no_pad: Annotated[bool, option("pad no row, and take a source's padding off")] = False
+    no_pad: Annotated[bool, option("leave rows unpadded, and remove a source's padding")] = False
     labels: Annotated[bool, option("give plain documents labels for a causal language model")] = False
     format: Annotated[str, option("the format to write", among=FORMATS)] = "bin"
     shard_tokens: Annotated[
-        Annotated[int, Meta(ge=1)] | None, option("make even shards of up to about N tokens", "N")
+        Annotated[int, Meta(ge=1)] | None,
+        option(
+            "make equal shards of up to about N tokens; by default 256 MiB of ids, or 100 million tokens for llmc", "N"
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -126,12 +139,12 @@ class ExportOptions(Options, frozen=True, kw_only=True):
 
     @property
     def joins(self) -> bool:
-        """Whether documents run into each other, so that nothing but their tokens is left to tell them apart."""
+        """Whether documents are joined, so that only an end marker can show where one stops."""
         return self.target.is_stream or self.pack is not None
 
     @property
     def adds_eos(self) -> bool:
-        """To the plain documents that end in no marker."""
+        """Whether an EOS is added to the plain documents that end in no marker."""
         return self.joins and not self.no_eos
 
     @property
@@ -168,7 +181,9 @@ class ExportRequest(Options, frozen=True, kw_only=True):
 
     datasets: Annotated[Paths, option("the finished datasets to export; folders or URLs", "DIR", path="always")]
     output: OutputFolder
-    overwrite: Annotated[bool, option("replace a dataset that is no export, or one with other options")] = False
+    overwrite: Annotated[bool, option("replace a dataset that is not an export, or an export with other options")] = (
+        False
+    )
     max_shrink: MaxShrink = None
     dry_run: Annotated[bool, option("check the call, say what it would do, and write nothing")] = False
     exporting: ExportOptions

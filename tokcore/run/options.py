@@ -16,7 +16,7 @@ from tokcore.sources.options import ReadOptions
 from tokcore.steps.options import StepOptions, WordLimits
 
 MaxRejects = Annotated[
-    str | int, option("how many unreadable records to tolerate, as a count or a share of those read", "N|P%")
+    str | int, option("how many unreadable records to skip, as a count or a share of those read", "N|P%")
 ]
 DEFAULT_SHRINK = "10%"
 MaxShrink = Annotated[
@@ -28,13 +28,15 @@ class WriteOptions(Options, frozen=True, kw_only=True):
     """Writing"""
 
     format: Annotated[str, option("bare ids with Megatron's index, or Parquet", among=RUN_FORMATS)] = "bin"
-    dtype: Annotated[Literal["int32", "uint16"], option("the type of an id")] = "int32"
+    dtype: Annotated[Literal["int32", "uint16"], option("the type of an id; one that does not fit fails the run")] = (
+        "int32"
+    )
     split: Annotated[
         str | dict[str, float] | None,
-        option("hold out shares of the records, by a hash of their text or prompt", "NAME=SHARE,..."),
+        option("hold out shares of the records, as in val=0.01,test=0.01; the rest is train", "NAME=SHARE,..."),
     ] = None
     split_by: Annotated[Name | None, option("keep the records that agree in this field in one split", "FIELD")] = None
-    split_seed: Annotated[Count | None, option("draw other splits; 0 is the default", "N")] = None
+    split_seed: Annotated[Count | None, option("draw other splits; 0 is the same as no seed", "N")] = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "split", _parse_split(self.split) if self.split else None)
@@ -102,7 +104,7 @@ class TokenizeOptions(EncodeOptions, frozen=True, kw_only=True):
             "the model's Hugging Face name[@revision], a file or folder, elmo, or bytes", "NAME|PATH", path="if-found"
         ),
     ]
-    # None is off too, but then a job in which most records spell one is refused.
+    # None acts as False, except that a job in which most records spell a special token is then refused.
     parse_special_tokens: Annotated[bool | None, option("encode text that spells a special token as that token")] = None  # type: ignore[assignment]
 
 
@@ -112,7 +114,9 @@ class RunRequest(Options, frozen=True, kw_only=True):
     input: Inputs
     output: OutputFolder
     max_rejects: MaxRejects = 0
-    overwrite: Annotated[bool, option("replace a dataset that was made with another tokenizer or options")] = False
+    overwrite: Annotated[bool, option("replace a dataset that was made with another tokenizer or other options")] = (
+        False
+    )
     rebuild: Annotated[bool, option("process every unit again, even those that seem unchanged")] = False
     max_shrink: MaxShrink = None
     dry_run: Annotated[bool, option("print the plan and write nothing")] = False

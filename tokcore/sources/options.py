@@ -1,4 +1,4 @@
-"""The options that say how input files are read."""
+"""The options that say how input files are read. `--help` imports this module, so it must not import Arrow."""
 
 import codecs
 import re
@@ -12,13 +12,37 @@ from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, flag, option
 from tokcore.sources.formats import FORMATS
 
-# Parses `--text-template`, which makes one text of several fields. `--help` imports this, so it needs no Arrow.
+LabelType = Literal["int", "float", "string"]
+
+# An option on the left needs one of those on its right.
+_NEEDS = {
+    "label_type": ("label_field",),
+    "label_names": ("label_field",),
+    "prompt_field": ("completion_field",),
+    "completion_field": ("prompt_field", "text_template"),
+    "tools_field": ("chat_field", "completion_field"),
+    "ignore_field": ("chat_field", "completion_field", "target_field"),
+}
+# An option on the left cannot be given with any on its right.
+_EXCLUDES = {
+    "chat_field": ("text_field", "pair_field", "label_field", "target_field", "prompt_field"),
+    "completion_field": ("text_field", "pair_field", "label_field", "target_field"),
+    "target_field": ("label_field",),
+    "text_template": ("text_field", "chat_field", "prompt_field"),
+    "separator": ("records",),
+    "label_names": ("label_type",),
+}
+_BESIDE_CONVERSATIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+# Alpaca's and Dolly's records divide a prompt between two fields.
+_BESIDE_PROMPTS = {"instruction": ("input", "context"), "input": ("instruction",)}
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]|[^{}]+")
 _BRACKETED_INDEX = re.compile(r"\[(-?[0-9]+)\]")
 
 
 class TextTemplate:
+    """A parsed --text-template, which makes one text of several fields."""
+
     def __init__(self, text: str) -> None:
         self.pieces: list[tuple[str, bool]] = []  # Each with whether it is a field's name.
         for piece in _PIECE.finditer(text):
@@ -38,29 +62,6 @@ class TextTemplate:
             raise UsageError("--text-template names no field. Put each in braces, as in '{title}: {body}'.")
 
 
-LabelType = Literal["int", "float", "string"]
-
-_NEEDS = {
-    "label_type": ("label_field",),
-    "label_names": ("label_field",),
-    "prompt_field": ("completion_field",),
-    "completion_field": ("prompt_field", "text_template"),
-    "tools_field": ("chat_field", "completion_field"),
-    "ignore_field": ("chat_field", "completion_field", "target_field"),
-}
-_EXCLUDES = {
-    "chat_field": ("text_field", "pair_field", "label_field", "target_field", "prompt_field"),
-    "completion_field": ("text_field", "pair_field", "label_field", "target_field"),
-    "target_field": ("label_field",),
-    "text_template": ("text_field", "chat_field", "prompt_field"),
-    "separator": ("records",),
-    "label_names": ("label_type",),
-}
-_BESIDE_CONVERSATIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
-# Alpaca's and Dolly's records divide a prompt between two fields.
-_BESIDE_PROMPTS = {"instruction": ("input", "context"), "input": ("instruction",)}
-
-
 class ReadOptions(Options, frozen=True, kw_only=True):
     """Reading"""
 
@@ -71,12 +72,12 @@ class ReadOptions(Options, frozen=True, kw_only=True):
     separator: Annotated[Name | None, option("in a text file, a line that is exactly this ends a record", "TEXT")] = (
         None
     )
-    encoding: Annotated[Name, option("of the files that have no byte-order mark", "NAME")] = "utf-8"
-    text_field: Annotated[Name, option("the field or column with the text; a.b is b inside a, a.0 an item", "F")] = (
-        "text"
-    )
+    encoding: Annotated[Name, option("the encoding of files that have no byte-order mark", "NAME")] = "utf-8"
+    text_field: Annotated[
+        Name, option("the field or column with the text; a.b is b inside a, and a.0 its first item", "F")
+    ] = "text"
     text_template: Annotated[
-        Name | None, option("make the text or prompt of fields, as in '{title}: {body}'", "TEXT")
+        Name | None, option("make the text or the prompt of several fields, as in '{title}: {body}'", "TEXT")
     ] = None
     pair_field: Annotated[Name | None, option("a second text, encoded with the first as a pair", "F")] = None
     chat_field: Annotated[Name | None, option("the field with a conversation, as messages or ShareGPT", "F")] = None
@@ -87,20 +88,22 @@ class ReadOptions(Options, frozen=True, kw_only=True):
     completion_field: Annotated[Name | None, option("the field with the answer to the prompt", "F")] = None
     target_field: Annotated[Name | None, option("the field with a sequence-to-sequence model's answer", "F")] = None
     ignore_field: Annotated[
-        tuple[Name, ...], option("well-known fields, such as `system` or `input`, that are no part of the prompt", "F")
+        tuple[Name, ...], option("well-known fields, such as `system` or `input`, to leave out of the prompt", "F")
     ] = ()
     keep_field: Annotated[tuple[Name, ...], option("fields to carry into the dataset", "F")] = ()
     columns: Annotated[str | tuple[str, ...], option("column names for CSV or TSV with no header", "A,B,C")] = ()
     quoting: Annotated[
         Literal["standard", "none"] | None,
-        option("whether quotes enclose cells, as in CSV, or are text; judged for TSV"),
+        option("whether quotes enclose cells or are text; by default each TSV file is judged by its cells"),
     ] = None
     label_field: Annotated[Name | None, option("the field to store as `label`", "F")] = None
-    label_type: Annotated[LabelType | None, option("the labels' type; inferred from the first records")] = None
+    label_type: Annotated[LabelType | None, option("the labels' type; by default it is inferred from a sample")] = None
     label_names: Annotated[
         str | tuple[str | int, ...], option("the classes, which are stored as ids from 0 in this order", "A,B,C")
     ] = ()
-    max_record_bytes: Annotated[int, Meta(ge=1, le=1 << 29), option("reject longer records", "N")] = 64 << 20
+    max_record_bytes: Annotated[
+        int, Meta(ge=1, le=1 << 29), option("reject records of more bytes than this, which can be up to 512 MiB", "N")
+    ] = 64 << 20
 
     def __post_init__(self) -> None:
         try:

@@ -78,11 +78,13 @@ class StepOptions(Options, frozen=True, kw_only=True):
 
 
 class WordLimits(Options, frozen=True, kw_only=True):
-    """Filtering (white space divides words; in Chinese, Thai and the like, a syllable counts as one)"""
+    """Filtering (white space divides words; in Chinese, Thai and the like, a syllable counts as a word)"""
 
-    min_words: Annotated[Count | None, option("drop records with fewer words", "N")] = None
-    max_words: Annotated[Positive | None, option("drop records with more words", "N")] = None
-    max_word_chars: Annotated[Positive | None, option("drop records that have a longer word", "N")] = None
+    min_words: Annotated[Count | None, option("drop records with fewer words, as too_few_words", "N")] = None
+    max_words: Annotated[Positive | None, option("drop records with more words, as too_many_words", "N")] = None
+    max_word_chars: Annotated[
+        Positive | None, option("drop records that have a word of more characters, as word_too_long", "N")
+    ] = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "min_words", self.min_words or None)  # 0 is no limit, so it defines the same dataset.

@@ -62,7 +62,7 @@ def refuse_secrets(url: str) -> None:
         cure = "put the login into ~/.netrc, or download the file" if is_web else "give them to the store's client"
         raise UsageError(
             f"The URL of {re.split('[?#]', _LOGIN.sub('', url))[0]} seems to hold credentials, which tokcore would "
-            f"write into the dataset and its messages. Leave them out, and {cure}; see docs/cloud.md."
+            f"write into the dataset and its messages. Leave them out, and {cure}; see docs/inputs.md."
         )
 
 

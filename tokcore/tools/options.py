@@ -1,4 +1,4 @@
-"""The options of the commands beside `run` and `export`."""
+"""The options of `tokcore elmo`, `preview`, `verify` and `vocab`."""
 
 from typing import Annotated
 
@@ -11,8 +11,6 @@ from tokcore.run.options import MaxRejects, RejectLimit, RunRequest, TokenizeOpt
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.options import StepOptions
 
-# The options of `tokcore elmo`.
-
 
 class ElmoRequest(Options, frozen=True, kw_only=True):
     """The script's flags (--file_path works as well as --file-path)"""
@@ -24,14 +22,11 @@ class ElmoRequest(Options, frozen=True, kw_only=True):
     word_len: Annotated[Positive, option("keep lines of at most N words, and pad them to N", "N")] = 8
 
 
-# The options of `tokcore preview`. They are those of `run`, so that one job file serves both.
-
-
 class Tokenizers(TokenizeOptions, frozen=True, kw_only=True):
     """Tokenizing"""
 
     tokenizer: Annotated[
-        Paths, option("as for run; give several to compare them. The default is bytes", "NAME|PATH", path="if-found")
+        Paths, option("as for run, but give several to compare them; bytes by default", "NAME|PATH", path="if-found")
     ] = ()  # type: ignore[assignment]
 
     def each(self) -> list[EncodeOptions]:
@@ -40,17 +35,16 @@ class Tokenizers(TokenizeOptions, frozen=True, kw_only=True):
         return [pick(EncodeOptions, shared | {"tokenizer": name}) for name in names]
 
 
+# These are the options of `run`, so that one job file serves both commands.
 class PreviewRequest(RunRequest, frozen=True, kw_only=True):
     """Input and output (nothing is written, so the options about the output have no effect)"""
 
     output: Annotated[
-        Name | None, option("not needed; as in a run, it is never read as input", "DIR", path="always")
+        Name | None,
+        option("optional; nothing is written, but this folder is left out of the input", "DIR", path="always"),
     ] = None  # type: ignore[assignment]
     tokenizing: Tokenizers
     sample_bytes: Annotated[int, msgspec.Meta(ge=1024), option("how much text to sample", "N")] = 16 << 20
-
-
-# The options of `tokcore verify`.
 
 
 class VerifyRequest(Options, frozen=True, kw_only=True):
@@ -61,9 +55,6 @@ class VerifyRequest(Options, frozen=True, kw_only=True):
     job: Annotated[Name | None, option("the job file whose steps --sample is to run", "JOB.toml")] = None
     no_steps: Annotated[bool, option("leave out the job file's steps; without this, --step adds to them")] = False
     stepping: StepOptions
-
-
-# The options of `tokcore vocab`.
 
 
 class VocabRequest(Options, frozen=True, kw_only=True):

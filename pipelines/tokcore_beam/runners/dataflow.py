@@ -49,7 +49,7 @@ class Dataflow(Service):
                     raise UsageError(
                         f"Dataflow's workers cannot reach {path}: they do not get this machine's {lacking}. "
                         "Use a gs:// bucket that their service account can reach, or give an --sdk_container_image "
-                        "that has the settings; see docs/dataflow.md."
+                        "that has the settings; see docs/clusters.md."
                     )
 
     def needs_launcher(self) -> None:

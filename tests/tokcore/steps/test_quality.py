@@ -1,11 +1,8 @@
 """What holds for the quality filters whatever their rules are. tests/judged compares the rules with datatrove's."""
 
 import gc
-import re
 import sys
 import unicodedata
-from itertools import zip_longest
-from pkgutil import resolve_name
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +12,8 @@ from hypothesis import strategies as st
 
 from tests.filtering import split_words, step, verdicts
 from tests.pages import pages, prose
-from tests.support import ROOT
 from tokcore.core.blocks import block_of_strings
 from tokcore.core.errors import UsageError
-from tokcore.core.options import options_of
-from tokcore.steps import BUILT_IN
 from tokcore.steps.text import ngrams, spans
 from tokcore.steps.text.words import count_sentences
 
@@ -123,17 +117,3 @@ def test_an_option_that_is_switched_off_counts_in_the_definition():
 def test_a_wrong_call_is_refused(call, message):
     with pytest.raises(UsageError, match=message):
         step(call)
-
-
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "words"])
-def test_the_manual_has_each_option_with_its_default(name):
-    section = re.search(rf"(?s)\n#+ {name}\n(.*?)(\n#|$)", (ROOT / "docs/cleaning.md").read_text())[1]
-    listed = {}
-    for names, defaults in re.findall(r"(?m)^\| (`.*?`) \|(.*?)\|", section):
-        listed |= dict(zip_longest(*(re.findall("`(.*?)`", cell) for cell in (names, defaults))))
-
-    def shown(default):
-        return ",".join(default) if isinstance(default, tuple) else str(default).lower()
-
-    options = options_of(resolve_name(BUILT_IN[name]).options_type)
-    assert listed == {o.name: None if o.required or o.default in (None, ()) else shown(o.default) for o in options}

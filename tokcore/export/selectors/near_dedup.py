@@ -1,4 +1,4 @@
-"""--near-dedup: drops a document whose words are nearly those of an earlier one. docs/mixing.md has the rules.
+"""--near-dedup: drops a document whose words are nearly those of an earlier one. docs/exporting.md has the rules.
 
 A document is compared as a set of shingles, which are the hashes of its runs of five words. MinHash signatures find the
 pairs that are worth comparing, and each such pair is then compared exactly. Of a pair, the earlier is called the twin.

@@ -1,4 +1,4 @@
-"""--decontaminate: drops the documents that hold an item of a benchmark. docs/mixing.md has the rules.
+"""--decontaminate: drops the documents that hold an item of a benchmark. docs/exporting.md has the rules.
 
 `items` reads the benchmarks on the launcher, `index` holds them on each worker, and `matches` searches documents for
 them. The stages here find the matches, count the documents that have each doubtful one, and then judge each document.

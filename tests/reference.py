@@ -1,0 +1,117 @@
+"""Writes the lists of options in docs/options.md from the options' declarations. `make docs` runs it."""
+
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+from pkgutil import resolve_name
+
+from tokcore.core.options import options_of
+from tokcore.steps import BUILT_IN
+from tokcore_beam.cli.main import COMMANDS, command_named
+
+PAGE = Path(__file__).parents[1] / "docs/options.md"
+MARK = "<!-- `make docs` writes the rest of this page from the options' declarations. -->"
+WIDTH = 120
+
+
+def wrapped(text, indent=""):
+    return textwrap.fill(text, WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def sentence(text):
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def bullet(spelling, option, note=""):
+    return wrapped(f"- `{spelling}`: {option.help}. {'Required.' if option.required else note}", indent="  ")
+
+
+def flag_bullet(option):
+    value = option.metavar or "|".join(option.choices)
+    if option.is_list and not option.each:
+        value += "..."
+    has_default = option.kind is not bool and option.default not in (None, ())
+    return bullet(f"{option.flag} {value}".strip(), option, f"Default: `{option.default}`." if has_default else "")
+
+
+def step_bullet(option):
+    if option.required or option.default in (None, ()):
+        value = option.metavar
+    elif isinstance(option.default, tuple):
+        value = ",".join(option.default)
+    else:
+        value = str(option.default).lower() if option.kind is bool else option.default
+    return bullet(f"{option.name}={value}", option)
+
+
+def groups_of(command):
+    """The command's flags, under the groups that its --help shows."""
+    groups = defaultdict(list)
+    for group in command.groups:
+        for option in options_of(group):
+            if option.name != command.positional:
+                groups[option.group].append(option)
+    return groups
+
+
+def title_and_note(group):
+    """A group's docstring is its title, and may go on with a note in brackets."""
+    title, _, note = group.__doc__.partition(" (")
+    return title, note.removesuffix(")")
+
+
+def usage(name, command):
+    leading = "[JOB.toml]"
+    for option in options_of(command.options):
+        if option.name == command.positional:
+            leading = f"{option.metavar}..." if option.is_list else option.metavar
+    return f"`tokcore {name} {leading} [options]`: {COMMANDS[name]}."
+
+
+def run_paragraphs(command):
+    yield wrapped(usage("run", command))
+    for group, options in groups_of(command).items():
+        title, note = title_and_note(group)
+        yield f"### {title}"
+        if note:
+            yield wrapped(sentence(note))
+        yield "\n".join(map(flag_bullet, options))
+
+
+def other_paragraphs(name, command, groups_of_run):
+    """A group that `run` has too is linked to, and only the flags that differ from those of `run` are listed."""
+    links, bullets = [], []
+    for group, options in groups_of(command).items():
+        shared = next((each for each in groups_of_run if issubclass(group, each)), None)
+        if shared:
+            title = title_and_note(shared)[0]
+            links.append(f"[{title}](#{title.lower().replace(' ', '-')})")
+        listed = set(map(flag_bullet, groups_of_run.get(shared, ())))
+        bullets += [each for each in map(flag_bullet, options) if each not in listed]
+    yield wrapped(f"{usage(name, command)} It also takes these options of `run`: {', '.join(links)}.")
+    yield "\n".join(bullets)
+
+
+def paragraphs():
+    commands = {name: command_named(name) for name in COMMANDS}
+    for name, command in commands.items():
+        yield f"## tokcore {name}"
+        if name == "run":
+            yield from run_paragraphs(command)
+        else:
+            yield from other_paragraphs(name, command, groups_of(commands["run"]))
+    yield "## Built-in steps"
+    yield "[Cleaning](cleaning.md) explains each step. An option is shown with its default, if it has one."
+    for name, home in BUILT_IN.items():
+        yield f"### {name}"
+        yield "\n".join(map(step_bullet, options_of(resolve_name(home).options_type)))
+
+
+def renewed():
+    """The page as it should be. What stands above the mark is written by hand."""
+    introduction = PAGE.read_text().partition(MARK)[0]
+    return introduction + "\n\n".join([MARK, *paragraphs()]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(renewed())
