@@ -69,12 +69,12 @@ class OpenFile:
         return to_utf8(skip(self.chunks(), mark), encoding)
 
     @property
-    def is_utf8(self) -> bool:
-        return self._encoding[0] == "utf-8"
+    def encoding(self) -> str:
+        return self._encoding[0]
 
     @property
     def can_start_at_any_line(self) -> bool:
-        return not self.compression and can_start_at_any_line(self._encoding[0])
+        return not self.compression and can_start_at_any_line(self.encoding)
 
     def own_lines(self) -> range:
         """The bytes of the lines that begin in `span`. Line numbers count from the first of these."""

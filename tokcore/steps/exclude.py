@@ -1,8 +1,12 @@
-"""Drops the records whose field is in a file of ids, and refuses to guess about the others."""
+"""The step `exclude`, which drops the records whose field is in a file of ids.
+
+A listed record must never slip through, so whatever is in doubt is refused: a line that may be several ids, a record
+that has no id, and an id that nearly matches. No message quotes an id, since messages end up in logs.
+"""
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -15,14 +19,27 @@ import pyarrow.compute as pc
 from tokcore.core.blocks import Block
 from tokcore.core.columns import step_field
 from tokcore.core.counts import ListMatches, NearMiss, Notes, Reject
-from tokcore.core.errors import InputError, plural
+from tokcore.core.errors import InputError, UsageError, plural
 from tokcore.core.options import Name, Options, option
 from tokcore.dataset.manifest import ListUse
-from tokcore.steps.id_files import ids_in
+from tokcore.sources.side_files import cells_under, lines_in, table_with
 from tokcore.steps.step import Apply, BuiltInStep
-from tokcore.steps.where import Values, comparable, values_of
+from tokcore.steps.where import BLANKS, Values, comparable, values_of
 
-# For Arrow, which runs them in linear time.
+# Patterns for the file of ids.
+_DELIMITERS = "\t;,|"
+_PADDING = BLANKS.replace("\t", "")  # A tab beside a name is an empty cell.
+_HEADER_WITHIN_LINES = 10
+_COMMENT = re.compile(r"#(\s|$)")
+_QUOTED = re.compile(r"""=?"((?:[^"]|"")*+)"|'([^']*+)'|“([^”]*+)”""")
+_JSON = re.compile(r'\s*+(\[\s*+["\d{\]]|\{\s*+")')
+_REWRITTEN = re.compile(r"\d([.,]\d+)?E\+\d+|\d{1,3}(,\d{3})+")  # As a spreadsheet shows a long number.
+# A bullet, a number before an item, YAML's own lines, a key with or without a value, or a list in brackets.
+_MARKUP = re.compile(r"[-*+]\s.*|[•–—·].*|-\S+@\S+|\d{1,4}[.)]\s.*|---|[\w-]+:(\s.*)?|\[.*\]")
+_NAME_AND_ADDRESS = re.compile(r"[^<>@]*<[^<>\s]+>")
+_LIKE_AN_ID = re.compile(r"[^\s=@\d]*+[@\d]\S*")  # One word, with a digit or an @.
+
+# Patterns for matching. Arrow runs them, in linear time.
 _ADDRESS = r"""[^\s<>()\[\],;:"/@]+@[^\s<>()\[\],;:"/@?]+"""
 _IN_ANY_CASE = rf"^({_ADDRESS}|(?i:[0-9a-f]{{8}}(-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}|(0x)?[0-9a-f]{{24,}}))$"
 _WRAPPED_ADDRESS = rf"^(?:[^<>@]*<({_ADDRESS})>|(?i:mailto:)({_ADDRESS}))$"
@@ -31,26 +48,26 @@ _BETWEEN_ADDRESSES = r"""[\s<>()\[\],;:"?]+"""
 _TRIMMINGS = r"^[^\pL\pN]*(https?://)?(www\.)?0*|[^\pL\pN]+$|\p{Cf}"
 
 
-class Excluded(Options, frozen=True, kw_only=True):
+class ExcludeOptions(Options, frozen=True, kw_only=True):
     field: Annotated[Name, option("the field with a record's id; a.b is b inside a", "F")] = "id"
     ids: Annotated[Name, option("a file with the ids to drop, one on each line", "FILE", path="always")]
     keep_missing: Annotated[bool, option("keep the records that have no value, which are otherwise rejected")] = False
 
 
 class _Listed(NamedTuple):
-    """The line of each id in the list. Arrow's is_in would hash them all again for each block."""
+    """The list's lines, by id. These are dicts, because Arrow's is_in would hash all the ids again for each block."""
 
     exact: dict[str, int]
     loose: dict[str, list[int]]
 
 
-class Exclude(BuiltInStep[Excluded]):
+class Exclude(BuiltInStep[ExcludeOptions]):
     name = "exclude"
-    options_type = Excluded
+    options_type = ExcludeOptions
     version = "2"
     hides = "records"
 
-    def __init__(self, options: Excluded, folder: str = "") -> None:
+    def __init__(self, options: ExcludeOptions, folder: str = "") -> None:
         super().__init__(options, folder)
         self.files = {"ids": self.files["ids"]._replace(is_private=True)}
         self.fields = (options.field,)
@@ -83,7 +100,7 @@ class Exclude(BuiltInStep[Excluded]):
         return self.drop(block, {self.options.field: excluded}).noting(Notes(matches=(matches,)))
 
     def _without_unknown(self, block: Block) -> Block:
-        """Rejects the records that may be listed under an id that cannot be seen. None of them is quoted."""
+        """Rejects the records that have no id, since they may be a listed person's. None of them is quoted."""
         field = self.options.field
         missing = values_of(block, field).missing
         if not missing.any():
@@ -107,7 +124,24 @@ class Exclude(BuiltInStep[Excluded]):
         return replace(block, records=records, trail=block.trail.following(records)).with_rejects(rejects)
 
 
+def uses_of_lists(matches: Sequence[ListMatches]) -> list[ListUse]:
+    """`matches` are those of the whole dataset. Refuses an id that matched no record, but nearly matched one."""
+    for each in matches:
+        for miss in each.near:
+            more = f" That goes for {plural(len(each.near), 'line')} of the list." if len(each.near) > 1 else ""
+            raise InputError(
+                f"{miss.list_name}, line {miss.listed_at}: no record has this id, but the {each.field} at "
+                f"{miss.file}, line {miss.line} differs from it only in case, leading zeros or the marks around it."
+                f"{more} Write the id as the record does, or take it off the list if that record is somebody else's."
+            )
+    return [ListUse(each.field, each.listed, len(each.lines)) for each in matches]
+
+
+# Matching.
+
+
 def _other_spellings(field: str) -> list[str]:
+    """For author_id, these are authorId, AUTHOR_ID, Author-ID and so on."""
     parent, dot, last = field.rpartition(".")
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", last).lower().replace("-", "_").split("_")
     titled = [word.capitalize() for word in words]
@@ -124,6 +158,7 @@ def _keys(texts: pa.Array) -> pa.Array:
 
 
 def _loose(keys: pa.Array) -> pa.Array:
+    """Ids that are equal in this form, and differ as keys, nearly match."""
     return pc.replace_substring_regex(pc.utf8_lower(keys), _TRIMMINGS, "")
 
 
@@ -137,14 +172,94 @@ def _with_addresses_inside(values: Values) -> Values:
     return Values(texts, np.append(values.rows, rows[np.asarray(is_address)]), values.records)
 
 
-def uses_of_lists(matches: Sequence[ListMatches]) -> list[ListUse]:
-    """`matches` are those of the whole dataset. Refuses an id that matched no record, but nearly matched one."""
-    for each in matches:
-        for miss in each.near:
-            more = f" That goes for {plural(len(each.near), 'line')} of the list." * (len(each.near) > 1)
-            raise InputError(
-                f"{miss.list_name}, line {miss.listed_at}: no record has this id, but the {each.field} at "
-                f"{miss.file}, line {miss.line} differs from it only in case, leading zeros or the marks around it."
-                f"{more} Write the id as the record does, or take it off the list if that record is somebody else's."
+# The file of ids.
+
+
+def ids_in(data: bytes, field: str, shown: str) -> list[tuple[int, str]]:
+    """Each id with its line. The file has one id on each line, or is a table with a column named as the field."""
+    lines = lines_in(data, shown)
+    if not any(map(str.strip, lines)):
+        raise UsageError(f"{shown} is empty. If there is nothing to exclude yet, give it the one line {field}.")
+    if _JSON.match("".join(lines)):
+        raise UsageError(f"{shown} is JSON. Give a text file with one id on each line.")
+    ids = []
+    for number, each in _entries(lines, field, shown):
+        if _REWRITTEN.fullmatch(each := each.strip(BLANKS)):
+            raise UsageError(
+                f"{shown}, line {number}: a spreadsheet has rewritten this id. Format its column as text, enter "
+                "the ids again, and save the file."
             )
-    return [ListUse(each.field, each.listed, len(each.lines)) for each in matches]
+        if each:
+            ids.append((number, each))
+    return ids
+
+
+def _entries(lines: list[str], field: str, shown: str) -> Iterator[tuple[int, str]]:
+    names = [field.casefold(), field.rpartition(".")[2].casefold()]
+    uncommented = ["\n" if _COMMENT.match(line) else line for line in lines]
+    first_lines = uncommented[:_HEADER_WITHIN_LINES]
+    # A line that has the field's name alone is the header of one column.
+    bare = [line.strip(_PADDING + '"').casefold() for line in first_lines]
+    header = next((number for number, line in enumerate(bare, 1) if line in names), None)
+    if table := table_with(names, first_lines[:header]):
+        _require_title(first_lines[: table.skipped_lines - 1], shown)
+        yield from _ids_in_column(list(cells_under(names, table, lines, shown)), lines, field, shown)
+        return
+    for number, line in enumerate(uncommented, 1):
+        if number != header:
+            # With a header there is no doubt that a line is one id, so it may have a delimiter.
+            yield number, _id_on(line if header else _one_id(line, number, field, shown), number, shown)
+
+
+def _require_title(above_header: list[str], shown: str) -> None:
+    for number, line in enumerate(above_header, 1):
+        if _LIKE_AN_ID.fullmatch(line.strip(BLANKS + _DELIMITERS)):
+            raise UsageError(
+                f"{shown}, line {number}: is this an id, or the table's title? Move it below the header, or delete it."
+            )
+
+
+def _ids_in_column(
+    cells: list[tuple[int, str | None]], lines: list[str], field: str, shown: str
+) -> list[tuple[int, str]]:
+    ids = [(number, _unquoted(cell or "")) for number, cell in cells]
+    if ids and not any(each for _, each in ids):
+        raise UsageError(f"{shown} has rows, but its column {field} is empty. Fill in the ids.")
+    for number, cell in cells:
+        if cell is None and not _COMMENT.match(lines[number - 1]):
+            raise UsageError(
+                f"{shown}, line {number}: the row ends before the column {field}. Put its id in that column, "
+                "or delete the row."
+            )
+    return ids
+
+
+def _one_id(line: str, number: int, field: str, shown: str) -> str:
+    """The line without the empty cells that a spreadsheet adds. Refuses it if it may hold more than an id."""
+    line = line.strip(BLANKS + _DELIMITERS)
+    if not _QUOTED.fullmatch(line) and (re.search(r"[\t;,|]|\s(#|//\s)", line) or _seems_several(line)):
+        raise UsageError(
+            f"{shown}, line {number}: is this one id, or several cells? Put one id on each line, in double "
+            f"quotes if it has a delimiter or a space, or begin the file with a header that names {field}."
+        )
+    return line
+
+
+def _seems_several(line: str) -> bool:
+    """Words with spaces between them may be a name, but not if one is an address or has a digit."""
+    is_spaced = len(line.split()) > 1 and not _NAME_AND_ADDRESS.fullmatch(line) and not _MARKUP.fullmatch(line)
+    return is_spaced and re.search(r"[@\d]", line) is not None
+
+
+def _id_on(line: str, number: int, shown: str) -> str:
+    if _MARKUP.fullmatch(line.strip(BLANKS)):
+        raise UsageError(
+            f"{shown}, line {number}: this looks like YAML or a bulleted list. Put one bare id on each line, or put "
+            "the id in double quotes if the marks are part of it."
+        )
+    return _unquoted(line)
+
+
+def _unquoted(cell: str) -> str:
+    quoted = _QUOTED.fullmatch(cell.strip(BLANKS))
+    return quoted[quoted.lastindex or 0].replace('""', '"') if quoted else cell

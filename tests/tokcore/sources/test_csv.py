@@ -9,7 +9,7 @@ from tests.support import write
 from tests.tokcore.sources.helpers import read, refusal
 from tests.tokcore.sources.test_compression import PACKERS
 from tokcore.sources.files import find_files
-from tokcore.sources.strings import strings_in
+from tokcore.sources.side_files import strings_in
 
 FIELDS = {"label_field": "label", "keep_field": ("id",)}
 

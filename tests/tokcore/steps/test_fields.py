@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import AS_CLUSTER, manifest_of, texts_in, write, write_jsonl
 from tokcore.core.errors import UsageError
-from tokcore.steps.id_files import ids_in
+from tokcore.steps.exclude import ids_in
 from tokcore.steps.loader import built_in_step
 from tokcore.steps.options import StepCall
 
@@ -146,10 +146,14 @@ def test_the_file_of_ids_counts_in_the_definition_and_stays_out_of_the_dataset(c
         "a1;;\n;;\nzoë;;\n",
         "# Asked for in May, by post\na1\nzoë\n",
         "author\na1\nzoë\n",
+        "a1\n# From the table why,author\nzoë\n",
         'when,Author,why\n1,a1,"moved, twice"\n2,zoë,"two\nlines"\n,,\n',
         'Removals\n\n"author";"why"\n"a1";x, y\nzoë\n',
         "sep=;\nwhy;author\nx; a1\ny;zoë\n",
         "\tauthor\n0\ta1\n1\tzoë\n",
+        "# The columns: why,author\nauthor,why\na1,x\nzoë,y\n",
+        "why; in words,author\nx,a1\n# Since May\ny,zoë\n",
+        "why,meta.author\r\nx,a1\r\ny,zoë\r\n".encode("utf-16"),
     ],
 )
 def test_a_file_of_ids_is_read_as_people_save_it(tmp_path, content):
@@ -157,6 +161,12 @@ def test_a_file_of_ids_is_read_as_people_save_it(tmp_path, content):
         "a1",
         "zoë",
     ]
+
+
+@pytest.mark.parametrize("form", ["{}", "id,why\n{},x", 'why;id\r\nx;="{}"'])
+@pytest.mark.parametrize("listed", ["007", "1e5", "1.50", "NA", "true", "#7"])
+def test_an_id_that_looks_like_something_else_stays_as_it_is_spelt(form, listed):
+    assert ids_in(form.format(listed).encode(), "id", "f") == [(form.count("\n") + 1, listed)]
 
 
 @pytest.mark.parametrize(
@@ -180,6 +190,9 @@ def test_a_file_of_ids_is_read_as_people_save_it(tmp_path, content):
         ("1\n1.23457E+18\n", "line 2: a spreadsheet has rewritten"),
         ('id,why\n"a,x\nb,y\n', "Mend the quotes"),
         ("id,why\nLee, Jo,x\n", "line 2: it has more cells"),
+        ("why,id\nmoved,a\njo@corp.com\n", "line 3: the row ends before the column id"),
+        ("jo@corp.com\nid,why\na,moved\n", "line 1: is this an id, or the table's title"),
+        ("jo@corp.com,moved\nid,why\na,moved\n", "line 1: is this one id, or several"),
     ],
 )
 def test_a_file_that_could_leave_an_id_unmatched_is_refused(tmp_path, content, message):

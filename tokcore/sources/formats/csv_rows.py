@@ -42,7 +42,7 @@ class TableLayout(NamedTuple):
     def position(self, field: Field) -> int | None:
         """An exact name wins over one in another case or with other spacing."""
         found = [i for i, name in enumerate(self.names) if name == field.name]
-        found = found or [i for i, name in enumerate(self.names) if _folded(name) == _folded(field.name)]
+        found = found or [i for i, name in enumerate(self.names) if folded(name) == folded(field.name)]
         if len(found) > 1:
             raise Unreadable(f"has {len(found)} columns named {field.name!r}. Rename all but one.")
         return found[0] if found else None
@@ -54,7 +54,7 @@ def find_layout(head: bytes, fields: Fields, columns: Sequence[str], usual: str,
     if columns:
         delimiter = max(tables, key=lambda each: sum(len(row.cells) == len(columns) for row in tables[each]))
         first = next((row for row in tables[delimiter] if row.filled), None)
-        is_header = first and list(map(_folded, first.cells)) == list(map(_folded, columns))
+        is_header = first and list(map(folded, first.cells)) == list(map(folded, columns))
         names, header = columns, first if is_header else None
     else:
         delimiter, header = _find_header(tables, fields)
@@ -82,7 +82,7 @@ def numbered(columns: int) -> list[str]:
 
 def fits(head: bytes, layout: TableLayout) -> bool:
     """Whether a file that is not named as a table is one."""
-    rows = _rows(
+    rows = small_rows(
         head.splitlines(keepends=True),
         layout.delimiter.decode(),
         layout.skipped_lines,
@@ -111,29 +111,34 @@ def _tables(head: bytes, usual: str, quoting: str | None) -> dict[str, list[_Row
     """The first rows, as each possible delimiter would cut them."""
     lines, hint = head.splitlines(keepends=True), _HINT.match(head)
     delimiters = hint[1].decode() if hint else usual + _DELIMITERS.replace(usual, "")
-    return {each: list(islice(_rows(lines, each, bool(hint), quoting != "none"), _HEADER_ROWS)) for each in delimiters}
+    return {
+        each: list(islice(small_rows(lines, each, bool(hint), quoting != "none"), _HEADER_ROWS)) for each in delimiters
+    }
 
 
-def _rows(lines: list[bytes], delimiter: str, skipped: int, quoted: bool) -> Iterator[_Row]:
+def small_rows(lines: list[bytes], delimiter: str, skipped: int, quoted: bool, strict: bool = False) -> Iterator[_Row]:
+    """For a file's first lines, or a small file. With `strict`, a quote out of place raises `csv.Error`."""
     texts = (line.decode(errors="replace") for line in lines[skipped:])
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader, start = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, quoting=quoting), int(skipped)
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=strict)
+    start = int(skipped)
     for cells in reader:
         yield _Row(cells, start, start := skipped + reader.line_num)
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
+    """A column's name without the differences of case and spacing that people do not notice."""
     return "_".join(name.strip("\ufeff").replace("-", " ").casefold().split())
 
 
 def _find_header(tables: dict[str, list[_Row]], fields: Fields) -> tuple[str, _Row]:
     """The row that names the most fields, and has only a title above it."""
-    text, wanted = _folded(fields.all[0].name), {_folded(field.name) for field in fields.all}
+    text, wanted = folded(fields.all[0].name), {folded(field.name) for field in fields.all}
     found = [
         ((len(wanted & names), len(row.cells) > 1, -row.start, len(row.cells)), delimiter, row)
         for delimiter, rows in tables.items()
         for i, row in enumerate(rows)
-        if text in (names := {_folded(cell) for cell in row.cells if len(cell) < 4 * len(text) + 64})
+        if text in (names := {folded(cell) for cell in row.cells if len(cell) < 4 * len(text) + 64})
         and _is_title(rows[:i], row)
     ]
     if found:

@@ -55,7 +55,9 @@ def _splits(file: OpenFile) -> bool:
     if not file.can_start_at_any_line:
         return False
     if separator := file.options.separator:
-        return len(separator.encode()) <= _LONGEST_SEPARATOR_TO_SEEK and (separator.isascii() or file.is_utf8)
+        return len(separator.encode()) <= _LONGEST_SEPARATOR_TO_SEEK and (
+            separator.isascii() or file.encoding == "utf-8"
+        )
     return file.options.records != "file"
 
 

@@ -35,7 +35,7 @@ from tokcore.export.selectors.decontamination.index import (
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.words import Lexicon, distinct, engine_of, hashes_of_rows, runs_in
 from tokcore.sources.files import find_files
-from tokcore.sources.strings import strings_in
+from tokcore.sources.side_files import strings_in
 
 _SLICE_BYTES = 1 << 20
 _FEWEST_IN_A_PART = 3
