@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tests.support import ROOT, manifest_of, write
+from tokcore.core.schema import Schema
 from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, staged
 
@@ -27,7 +28,7 @@ def write_dataset(folder, records, shards=1, format="bin", dtype="int32", packed
     for number, (start, stop) in enumerate(pairwise(len(records) * i // shards for i in range(shards + 1))):
         if format == "nanogpt":
             start, stop = 0, len(records)
-        writer = shard_format(format).writer(Folder(str(folder)), dtype)
+        writer = shard_format(format).writer(Folder(str(folder)), Schema.of_records(records.to_batches()[0]), dtype)
         for batch in records[start:stop].to_batches(at_once):
             writer.write(batch)
         entries.append(writer.finish("train", f"part-{number}"))

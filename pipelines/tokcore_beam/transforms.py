@@ -153,7 +153,7 @@ def read_units(reading: Reading, supervision: Supervision = UNSUPERVISED) -> bea
 def _read(unit: Unit, reading: Reading) -> Iterator[Block]:
     for block in read_unit(unit, reading):
         count(block.counts)
-        yield block.vouched_for()
+        yield block.marked_unedited()
 
 
 # tokcore's steps as transforms.
@@ -177,7 +177,7 @@ class FilterByWords(beam.PTransform):
 
 def _note_limits(block: Block, limits: WordLimits) -> Block:
     """After several filters the manifest has the strictest of each limit."""
-    noted = dict(block.recipe.get("filtering", {}))
+    noted = dict(block.history.options.get("filtering", {}))
     for name, limit in that_are_set(flatten(limits)).items():
         noted[name] = (max if name == "min_words" else min)(limit, noted.get(name, limit))
     return block.made_with(filtering=noted)
@@ -242,9 +242,9 @@ def _load(
 def _tokenize(tokenizer: PerProcess[BlockTokenizer], counts_engines: bool, block: Block) -> Iterator[Block]:
     for part in tokenizer.get()(block):
         count(part.counts, block.counts)
-        for use in part.engines if counts_engines else ():
+        for use in part.history.engines if counts_engines else ():
             Metrics.counter("tokcore.engines", re.sub(r"\W+", "_", use.name)).inc(use.bytes)
-        yield part.vouched_for(block.is_vouched_for)
+        yield part.marked_unedited(block.is_unedited)
 
 
 # From blocks with ids to a dataset.
@@ -325,10 +325,10 @@ class _WriteWithRecipe(WriteUnits):
     def process(self, block: Block) -> Iterator[bytes]:
         if not isinstance(block, Block):
             raise UsageError(f"WriteShards got a {type(block).__name__}, which has no ids. Put Tokenize before it.")
-        steps = [{**each, "filtering": None, "reading": None} for each in (self.made_with, block.recipe)]
+        steps = [{**each, "filtering": None, "reading": None} for each in (self.made_with, block.history.options)]
         if self.made_with and steps[0] != steps[1]:
             raise _mixed_error()
-        self.made_with, self.edited = block.recipe, self.edited or not block.is_vouched_for
+        self.made_with, self.edited = block.history.options, self.edited or not block.is_unedited
         yield from super().process(block)
 
     def emit(self, receipt: Receipt) -> bytes:

@@ -75,12 +75,14 @@ def real_shard(options):
     import numpy as np
     import pyarrow as pa
 
+    from tokcore.core.schema import Schema
     from tokcore.shards import shard_format
 
     ids = pa.ListArray.from_arrays(np.arange(RECORDS + 1) * LENGTH, np.ones(RECORDS * LENGTH, np.int32))
     columns = {"_length": np.full(RECORDS, LENGTH, np.int32), "_source": ["a"] * RECORDS, "_line": np.arange(RECORDS)}
-    writer = shard_format("bin").writer(Folder(str(options.home)), "int32")
-    writer.write(pa.record_batch({"input_ids": ids, **columns}))
+    records = pa.record_batch({"input_ids": ids, **columns})
+    writer = shard_format("bin").writer(Folder(str(options.home)), Schema.of_records(records), "int32")
+    writer.write(records)
     return [(options.home / staged(file.path)).read_bytes() for file in writer.finish("train", "a", "a").files]
 
 

@@ -48,7 +48,7 @@ def test_files_keep_their_order(tmp_path, small_units):
         WriteShards(tmp_path / "out")
 
 
-@pytest.mark.parametrize("lost", [lambda block: block.number == 1, lambda block: block.last])
+@pytest.mark.parametrize("lost", [lambda block: block.position.number == 1, lambda block: block.position.is_last])
 def test_a_lost_block_fails_the_run(tmp_path, small_units, lost):
     with pytest.raises(Exception, match="did not reach its writer"), pipeline() as own:
         blocks = own | ReadBlocks(write_lines(tmp_path / "a.txt", sentences(90))) | beam.Filter(lambda b: not lost(b))

@@ -1,4 +1,4 @@
-"""Conversations to ids and a loss mask."""
+"""Gives conversations, and prompts with completions, their ids and their loss masks."""
 
 import json
 import re
@@ -32,7 +32,11 @@ from tokcore.encoders.encoder import Framed, FramedEncoder, engine_for
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
 
-# Rows of ids with their loss masks.
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTROL_TOKEN = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|<(?:start|end)_of_\w+>")
+_MOST_RENDERERS = 64
+_SPACE = 32  # Any byte above it is called ink here.
 
 
 class Encoded(NamedTuple):
@@ -42,7 +46,7 @@ class Encoded(NamedTuple):
     left_out: dict[int, Counter[str]]  # By row, the parts that its template was allowed to leave out.
 
 
-def mask_of(ids: Ragged, starts: np.ndarray, ends: np.ndarray) -> Ragged:
+def _mask_of(ids: Ragged, starts: np.ndarray, ends: np.ndarray) -> Ragged:
     """Marks `ids.values[start:end]` for each pair. The pairs are in order, and may overlap."""
     ends = np.maximum.accumulate(np.maximum(starts, ends))
     edges = np.column_stack([starts, ends]).reshape(-1)
@@ -50,7 +54,7 @@ def mask_of(ids: Ragged, starts: np.ndarray, ends: np.ndarray) -> Ragged:
     return Ragged(np.repeat((np.arange(len(runs)) & 1).astype(np.int8), runs), ids.offsets)
 
 
-def shared_lengths(some: Ragged, others: Ragged) -> np.ndarray:
+def _shared_lengths(some: Ragged, others: Ragged) -> np.ndarray:
     """For each row, how many ids the two start with alike."""
     lengths = np.minimum(some.lengths, others.lengths)
     some, others = some.head(lengths), others.head(lengths)
@@ -59,18 +63,15 @@ def shared_lengths(some: Ragged, others: Ragged) -> np.ndarray:
     return np.minimum(differences[np.searchsorted(differences, starts)] - starts, lengths)
 
 
-# From stretches of a text to the tokens that overlap them. The engines give no offsets, so there are three ways.
-#
-# Each is exact where it applies, and a row takes the first that does.
-
-_SPACE = 32  # Bytes above it are ink.
-
-
-def token_edges(
+def _token_edges(
     vocabulary: Vocabulary, texts: Sequence[Text], array: pa.Array, ids: Ragged, edges: Sequence[list[int]]
 ) -> tuple[np.ndarray, set[int]]:
-    """`edges` has each row's starts and ends by turns, in characters. Gives them all as places in `ids.values`, and
-    the rows for which that is not certain."""
+    """Finds the tokens that overlap some stretches of each text.
+
+    `edges` has each row's starts and ends by turns, in characters. Gives them all as places in `ids.values`, and the
+    rows for which that is not certain. The engines give no offsets, so there are three ways to find them. Each is exact
+    where it applies, and a row takes the first that does.
+    """
     rows = np.repeat(np.arange(len(texts)), np.fromiter(map(len, edges), np.int64, len(edges)))
     data = Ragged.from_bytes(array)
     in_bytes = (each if text.isascii() else _in_bytes(text, each) for (text, _), each in zip(texts, edges, strict=True))
@@ -142,17 +143,11 @@ def _by_prefixes(vocabulary: Vocabulary, whole: Text, ids: Ragged, edges: list[i
     for number, edge in enumerate(edges):
         text = Text(whole.text[:edge], [at for at in whole.literals if at < edge])
         prefix = vocabulary.encode([text], pa.array([text.text], pa.large_string()))
-        shared = int(shared_lengths(prefix, ids)[0])
+        shared = int(_shared_lengths(prefix, ids)[0])
         if (left_over := len(prefix.values) - shared) > 1:
             return None
         found.append(shared + left_over * (number % 2))
     return np.array(found, np.int64)
-
-
-_RESERVED = ("messages", "tools", "add_generation_prompt")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_CONTROL_TOKEN = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|<(?:start|end)_of_\w+>")
-_MOST_RENDERERS = 64
 
 
 class ChatEncoder:
@@ -194,8 +189,8 @@ class ChatEncoder:
         ids = self._vocabulary.encode(texts, array)
         if self.chat.train_on == "all" and not any(edges):
             return Encoded(ids, Ragged.filled(np.int8(1), ids.lengths), refused, left_out)
-        places, unsure = token_edges(self._vocabulary, texts, array, ids, edges)
-        trained = mask_of(ids, places[::2], places[1::2])
+        places, unsure = _token_edges(self._vocabulary, texts, array, ids, edges)
+        trained = _mask_of(ids, places[::2], places[1::2])
         if self.chat.train_on == "all":
             trained = Ragged(1 - trained.values, trained.offsets)
         if not unsure:
@@ -275,11 +270,10 @@ def _vocabulary(spec: TokenizerSpec, options: EncodeOptions, chat: ChatSpec, tem
     raise UsageError(f"{spec.name} cannot tokenize conversations. Use a Hugging Face or SentencePiece tokenizer.")
 
 
-# A prompt and its completion, as two strings, to the ids and mask that TRL's SFTTrainer gives them.
-
-
 def encode_completions(encoder: FramedEncoder, prompts: pa.Array, completions: pa.Array) -> Encoded:
-    """The two are tokenized as one text, inside the tokenizer's markers, and end in one EOS. Nothing is truncated.
+    """The ids and mask that TRL's SFTTrainer gives a prompt and a completion that are strings.
+
+    The two are tokenized as one text, inside the tokenizer's markers, and end in one EOS. Nothing is truncated.
 
     The loss starts at the first token that the prompt alone does not give. So a token that holds the end of the prompt
     and the start of the completion is trained, as in TRL.
@@ -299,15 +293,14 @@ def encode_completions(encoder: FramedEncoder, prompts: pa.Array, completions: p
         completions = pc.if_else(is_ended, pc.utf8_slice_codeunits(completions, 0, -len(spelt)), completions)
         after = after if eos in after else (eos, *after)
     whole = in_slices(engine, pc.binary_join_element_wise(prompts, completions, pa.scalar("", pa.large_string())))
-    shared = shared_lengths(in_slices(engine, prompts), whole)
+    shared = _shared_lengths(in_slices(engine, prompts), whole)
     ids: Ragged = join_rows([np.array(before, np.int32), whole, np.array(after, np.int32)])
-    return Encoded(ids, mask_of(ids, ids.offsets[:-1] + len(before) + shared, ids.offsets[1:]), {}, {})
-
-
-# Gives each conversation of a block its ids and its loss mask.
+    return Encoded(ids, _mask_of(ids, ids.offsets[:-1] + len(before) + shared, ids.offsets[1:]), {}, {})
 
 
 class Masker:
+    """Gives each conversation of a block its ids and its loss mask."""
+
     def __init__(self, encoder: FramedEncoder, chat: ChatSpec) -> None:
         self._encoder, self._spec = encoder, chat
 

@@ -4,29 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.chat.conversation import PART_LOST, Conversation, Refused, is_plain
 from tokcore.chat.messages import as_text, is_text, read_conversation, read_exchange, system_prompts
 from tokcore.core.blocks import Block, arrow_strings, mend_surrogates, reject_row
-from tokcore.core.columns import (
-    ASIDES,
-    CHAT,
-    COMPLETION,
-    NO_LOSS,
-    PROMPT,
-    TARGET,
-    TARGET_TEXT,
-    TEXT,
-    beside,
-    names_beside,
-)
-from tokcore.core.errors import UsageError
-from tokcore.core.ragged import join_padded
-from tokcore.core.words import count_words
-from tokcore.encoders.encoder import Framed, FramedEncoder
+from tokcore.core.columns import ASIDES, CHAT, COMPLETION, PROMPT, TEXT, beside, names_beside
 from tokcore.sources.values import ANY, convert_column, is_absent, strings_in, values_of_any, with_strings
 from tokcore.steps.step import Apply, Step
 
@@ -212,32 +196,3 @@ def _cut_like(before: list[str], joined: str) -> list[str] | None:
         start += size
         texts.append(text.removesuffix("\n") if start < len(pieces) else text)
     return texts
-
-
-# Encodes the answers of a sequence-to-sequence model.
-
-
-class Targets:
-    def __init__(self, source: FramedEncoder, limit: int | None) -> None:
-        self._source, self._limit = source, limit or source.options.max_length
-
-    def encoder(self) -> FramedEncoder:
-        """The texts' own, but with the targets' limit and without padding."""
-        spec = self._source.spec
-        if self._source.engine.width > 1:
-            raise UsageError(f"{spec.name} gives rows of characters, which are no labels. Use another tokenizer.")
-        try:
-            return FramedEncoder(spec, msgspec.structs.replace(self._source.options, max_length=self._limit, pad=False))
-        except UsageError:
-            raise UsageError(
-                f"--max-target-length {self._limit} leaves no room beside the markers. Give more."
-            ) from None
-
-    def without_blank(self, block: Block) -> Block:
-        return block.drop({"nothing_to_train": count_words(block.records[TARGET_TEXT], enough=1) == 0})
-
-    def added_to(self, framed: Framed, texts: pa.Array) -> Framed:
-        target = self.encoder().frame(texts)
-        is_padded = self._source.options.pad and self._limit
-        labels = join_padded([target.ids], NO_LOSS, self._limit - target.lengths) if is_padded else target.ids
-        return Framed(framed.columns | {TARGET: labels}, framed.lengths, framed.truncated | target.truncated)

@@ -17,10 +17,15 @@ from tokcore.encoders.location import Place, locate
 from tokcore.encoders.model_config.config import require_one_language
 from tokcore.sources.options import ReadOptions
 
-# How conversations are rendered and what is trained. It travels to workers and stands in the manifest.
+DEFAULT_DATE = "2024-07-26"  # Llama 3.1's template falls back on this one.
+_DEFAULT_TEMPLATE, _OTHER_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_FILES = (_DEFAULT_TEMPLATE, f"{_OTHER_TEMPLATES}/*.jinja")
+_CONFIG = "tokenizer_config.json"
 
 
 class ChatSpec(msgspec.Struct, frozen=True):
+    """How conversations are rendered, and what is trained."""
+
     templates: dict[str, str]  # By name: "tool_use" serves conversations with tools, and "default" the rest.
     special_tokens: dict[str, str] = {}  # Such as bos_token, which templates read as variables.
     variables: dict[str, Any] = {}
@@ -30,14 +35,9 @@ class ChatSpec(msgspec.Struct, frozen=True):
     allow_loss: tuple[str, ...] = ()  # The kinds of part that the template may leave out.
 
 
-# What a chat template needs from a model's configuration.
-
-_DEFAULT_TEMPLATE, _OTHER_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
-_FILES = (_DEFAULT_TEMPLATE, f"{_OTHER_TEMPLATES}/*.jinja")
-_CONFIG = "tokenizer_config.json"
-
-
 class ChatSettings(NamedTuple):
+    """What a chat template needs from a model's configuration."""
+
     templates: dict[str, str]  # By name. A model's only template is called "default".
     special_tokens: dict[str, str]  # Such as {"eos_token": "</s>"}: the variables that transformers gives a template.
 
@@ -90,7 +90,6 @@ def _by_name(stated: Any) -> dict[str, str]:
     return {"default": stated} if isinstance(stated, str) else stated or {}
 
 
-DEFAULT_DATE = "2024-07-26"  # Llama 3.1's template falls back on this one.
 _OPTION_OF = {field: f"chat_{field}" for field in ChatSpec.__struct_fields__} | {
     "templates": "chat_template",
     "variables": "template_vars",
@@ -107,6 +106,10 @@ class Tuning(msgspec.Struct, frozen=True):
     def recorded(cls, options: Mapping[str, Any]) -> "Tuning":
         chat = {field: options[name] for field, name in _OPTION_OF.items() if name in options}
         return cls(msgspec.convert(chat, ChatSpec) if chat else None, options.get("max_target_length"))
+
+    def max_length_of(self, role: str) -> int | None:
+        """The limit of a further text, if it has one apart from --max-length."""
+        return getattr(self, f"max_{role}_length", None)
 
     def as_options(self) -> dict[str, Any]:
         """Under the names of the flags, so that a change can be told in the user's terms."""

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.columns import CHAT, LINE, SOURCE, TEXT
+from tokcore.core.columns import CHAT, LINE, SOURCE, TEXT, is_reserved, is_within, step_field
 from tokcore.core.counts import NO_NOTES, Counts, EngineUse, Notes, Reject, reject
 from tokcore.core.errors import UsageError
 from tokcore.core.units import Unit
 
-# What a block remembers of its records as they were read, so that a dropped one can be found again.
+BLOCK_BYTES = 1 << 20
 
 
 class Dropped(NamedTuple):
@@ -32,6 +32,8 @@ class Origins(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trail:
+    """What a block remembers of its records as they were read, so that a dropped one can be found again."""
+
     read: int
     origins: Origins | None = None  # None for a user's own strings.
     left: np.ndarray | None = None  # The rows that are still in the block. None for all of them.
@@ -86,8 +88,25 @@ def _places(sources: pa.DictionaryArray, lines: pa.Array) -> pa.Array:
     return pa.array(lines.to_numpy() * len(sources.dictionary) + sources.indices.to_numpy())
 
 
-BLOCK_BYTES = 1 << 20
-_NEW = Trail(0)
+class Position(NamedTuple):
+    """Where a block stands in its unit. The writer uses it to notice a block that is lost or out of order."""
+
+    number: int = 0
+    is_last: bool = True
+    lines: int = 0  # Lines of the source that it covers. Line numbers count from the unit's start.
+    part: int = 1  # Of `parts`, where a block would have grown too large in one piece.
+    parts: int = 1
+
+
+class History(NamedTuple):
+    """What was done to a block. A user's own pipeline has no job behind it, so its manifest is made from this."""
+
+    options: Mapping[str, Any] = {}
+    unedited: pa.RecordBatch | None = None  # The block's records, for as long as only tokcore's code has made them.
+    engines: Sequence[EngineUse] = ()  # Those that made its ids.
+
+
+_NEW, _ALONE, _NO_HISTORY = Trail(0), Position(), History()
 
 
 @dataclass(frozen=True)
@@ -98,23 +117,17 @@ class Block:
     ...     block = block.keep(pc.greater(pc.utf8_length(block.texts), 3), "too_short")
     ...     return block.with_texts(pc.utf8_upper(block.texts))
 
-    `texts`, `records`, `keep`, `drop` and `with_texts` are public. The rest is tokcore's own.
+    `texts`, `records`, `keep`, `drop`, `with_texts` and `with_field` are public. The rest is tokcore's own.
     """
 
     records: pa.RecordBatch
     counts: Counts
     rejects: Sequence[Reject] = ()
     unit: Unit | None = None  # None for a user's own strings, which have no order or source.
-    number: int = 0
-    last: bool = True
-    part: tuple[int, int] = (1, 1)  # Part i of n, where a block would have grown too large in one piece.
-    lines: int = 0  # Lines of the source that it covers. Line numbers count from the unit's start.
-    input_bytes: int = 0
-    # What was done to it, for a manifest with no job behind it.
-    recipe: Mapping[str, Any] = field(default_factory=dict)
+    position: Position = _ALONE
+    input_bytes: int = 0  # Of the unit, for showing progress.
     step: str = "filtered"  # The reason for a drop that names none.
-    vouched: pa.RecordBatch | None = None  # `records` itself, for as long as only tokcore's own code has made them.
-    engines: Sequence[EngineUse] = field(default=(), compare=False)  # Those that made its ids.
+    history: History = field(default=_NO_HISTORY, compare=False, repr=False)
     notes: Notes = field(default=NO_NOTES, compare=False, repr=False)
     trail: Trail = field(default=_NEW, compare=False, repr=False)
 
@@ -152,7 +165,7 @@ class Block:
     def _without(self, faults: Mapping[str, np.ndarray], wanted: np.ndarray, counts: Counts) -> "Block":
         trail = self.trail.following(self.records).without(faults, wanted)
         kept = replace(self, records=self.records.filter(wanted), counts=self.counts + counts, trail=trail)
-        return kept.vouched_for(self.is_vouched_for)
+        return kept.marked_unedited(self.is_unedited)
 
     def _mask(self, values: Any, method: str) -> np.ndarray:
         if isinstance(values, np.ndarray) and values.dtype == bool and values.shape == (len(self.records),):
@@ -177,6 +190,17 @@ class Block:
         counts = self.counts + Counts(repaired=repaired, changed={self.step: changed})
         return replace(self, records=records, counts=counts, trail=trail)
 
+    def with_field(self, name: str, values: Any) -> "Block":
+        """The same records with one more field, from an Arrow array, a NumPy array or a list. NaN becomes null.
+
+        Later steps get it in place of an input field of that name. A step lists the fields that it adds in `adds`.
+        """
+        if is_reserved(name) or name in self.records.schema.names:
+            raise UsageError(f"with_field cannot add {name!r}, since that name is taken. Choose another name.")
+        column = _as_field(self._one_a_record(_as_arrow(name, values), "with_field"))
+        replaced = [each for each in self.records.schema.names if is_within(each, step_field(name))]
+        return replace(self, records=self.records.drop_columns(replaced).append_column(name, column))
+
     def _one_a_record(self, values: pa.Array | pa.ChunkedArray, method: str) -> pa.Array:
         if len(values) != len(self.records):
             raise UsageError(f"{method} got {len(values):,} values for a block of {len(self.records):,} records.")
@@ -187,12 +211,12 @@ class Block:
         return min(self.rejects, key=lambda each: (each.file, each.line), default=None)
 
     @property
-    def is_vouched_for(self) -> bool:
+    def is_unedited(self) -> bool:
         """Whether the records follow from their source and the recorded options alone."""
-        return self.vouched is self.records
+        return self.history.unedited is self.records
 
-    def vouched_for(self, truly: bool = True) -> "Block":
-        return replace(self, vouched=self.records if truly else None)
+    def marked_unedited(self, truly: bool = True) -> "Block":
+        return replace(self, history=self.history._replace(unedited=self.records if truly else None))
 
     def origin(self, row: int) -> tuple[str, int]:
         """The path of a record's file, and its line, which counts from the unit's start."""
@@ -208,17 +232,40 @@ class Block:
     def noting(self, notes: Notes) -> "Block":
         return replace(self, notes=Notes(self.notes.reads + notes.reads, self.notes.matches + notes.matches))
 
-    def made_with(self, **recipe: Any) -> "Block":
-        return replace(self, recipe={**self.recipe, **recipe})
+    def made_with(self, **options: Any) -> "Block":
+        return replace(self, history=self.history._replace(options={**self.history.options, **options}))
 
     def in_parts(self, most_records: int) -> list["Block"]:
         """The first part keeps the counts and the drops."""
         starts = range(0, max(len(self.records), 1), most_records)
-        bare = replace(self, counts=Counts(), rejects=(), lines=0, input_bytes=0, trail=replace(self.trail, dropped=()))
-        return [
-            replace(bare if i else self, records=self.records.slice(start, most_records), part=(i + 1, len(starts)))
-            for i, start in enumerate(starts)
-        ]
+        bare = replace(self, counts=Counts(), rejects=(), input_bytes=0, trail=replace(self.trail, dropped=()))
+        parts = []
+        for part, start in enumerate(starts, 1):
+            position = self.position._replace(lines=0 if start else self.position.lines, part=part, parts=len(starts))
+            records = self.records.slice(start, most_records)
+            parts.append(replace(bare if start else self, records=records, position=position))
+        return parts
+
+
+def _as_arrow(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, str | Mapping):
+        raise UsageError(f"with_field takes a value for each record, not one {type(values).__name__}.")
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
+        raise UsageError(f"with_field takes values of one type, one for each record, which {name!r} is not.") from error
+
+
+def _as_field(values: pa.Array) -> pa.Array:
+    """Fields have one type for each kind of scalar."""
+    if pa.types.is_floating(values.type):
+        values = values.cast(pa.float64())
+        return pc.if_else(pc.is_nan(values), None, values)
+    if pa.types.is_integer(values.type):
+        return values.cast(pa.int64())
+    return values.cast(pa.string()) if values.type in (pa.large_string(), pa.string_view()) else values
 
 
 def block_of_strings(texts: Sequence[str]) -> Block:

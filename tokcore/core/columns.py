@@ -1,80 +1,134 @@
-"""The columns that records can have. Code asks this table what a column is like, and lists no names of its own.
+"""The names of tokcore's own columns, and the token sequences that a record can have.
 
-A new column is one line in `COLUMNS`, and the code that fills it.
+Which of these one dataset has is said by its `Schema`. `--help` imports this module, so it must not import Arrow.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, Literal, NamedTuple
 
-IDS, MASK, TYPE_IDS, SEQ_LENGTHS, LABEL = "input_ids", "attention_mask", "token_type_ids", "seq_lengths", "label"
-# tokcore's own names start with `_`, which leaves names such as `text` and `source` to kept fields.
-TEXT, PAIR, SOURCE, LINE, LENGTH = "_text", "_pair", "_source", "_line", "_length"
-ORIGINS, OFFSET = "_packed_origins", "_shard_offset"
-TRAINED, TARGET = "_trained", "_target"
-CHAT, COMPLETION, TARGET_TEXT = "_chat", "_completion", "_target_text"
-ASIDES, PROMPT, DRAW = "_asides", "_prompt", "_draw"
-# Worked out for trainers from the stored columns. They are not in the table, so a kept field can have such a name.
-LABELS, POSITION_IDS = "labels", "position_ids"
+from msgspec import Struct
+from msgspec.structs import replace
+
+# What trainers see, under the names that transformers expects.
+IDS, MASK, TYPE_IDS, LABEL = "input_ids", "attention_mask", "token_type_ids", "label"
+SEQ_LENGTHS = "seq_lengths"  # The length of each document in a packed row.
+LABELS, POSITION_IDS = "labels", "position_ids"  # Worked out from the stored columns.
 NO_LOSS = -100
+
+# tokcore's other names start with `_`, which leaves names such as `text` and `source` to kept fields.
+TRAINED = "_trained"  # 1 where the model is to learn the token.
+TARGET = "_target"  # The ids that a sequence-to-sequence model is to answer with.
+
+SOURCE, LINE = "_source", "_line"  # The name of a record's input file, and its line there.
+LENGTH = "_length"  # Its tokens, without padding.
+ORIGINS = "_packed_origins"  # The source and line of each document in a packed row.
+OFFSET = "_shard_offset"  # The byte at which a record begins, in a shard with no index.
+BOOKKEEPING = (SOURCE, LINE, LENGTH, ORIGINS, OFFSET)  # Stored in a shard's sidecar, and no part of a Schema.
+
+# Only blocks have these, on their way from the reader to the writer.
+TEXT, PAIR = "_text", "_pair"
+CHAT, COMPLETION = "_chat", "_completion"  # As JSON: a conversation or a prompt, and the prompt's answer.
+ASIDES = "_asides"  # A conversation's strings that are not in its text, such as names and the tools' schemas.
+PROMPT = "_prompt"  # What precedes a conversation's first answer.
+DRAW = "_draw"  # The hash that decides a record's split.
 _STEP_FIELD, _BESIDE = "_step_field:", "_beside:"
 
 
-class Column(NamedTuple):
-    per_token: bool = False  # It has a value for each token, so it is cut, joined and padded with the ids.
-    padding: int = 0  # What a per-token column is padded with. The ids alone get the tokenizer's pad token.
-    numbers: bool = False  # It is a list of numbers that does not follow the tokens.
-    public: bool = True  # Trainers see it. The others stay in a shard's sidecar.
-    stored: bool = True  # False for what only the steps and the tokenizer need.
-    as_runs: bool = False  # A per-token 0 or 1, which is stored as the lengths of its runs.
+class TokenColumn(Struct, frozen=True, omit_defaults=True):
+    """A column with a number for each token of a sequence. It is cut, joined and padded together with the ids."""
+
+    name: str
+    # An attention mask is 0 on the padding. A loss mask is 1 on the tokens to learn, and is stored as runs.
+    role: Literal["attention", "loss"] | None = None
+    padding: int = 0
+
+
+class TokenSequence(Struct, frozen=True, omit_defaults=True):
+    """A list of ids in each record. Trainers see it and its columns, unless their names start with `_`."""
+
+    name: str
+    columns: tuple[TokenColumn, ...] = ()
+    labels: str | None = None  # The name under which trainers get its ids as labels, with its loss mask applied.
+    padding: int | None = None  # None for the tokenizer's pad token.
+    padded_to: int | None = None
 
     @property
-    def is_array(self) -> bool:
-        """Whether a reader gives it as a NumPy array."""
-        return self.per_token or self.numbers
+    def names(self) -> list[str]:
+        """Its own, and those of its columns."""
+        return [self.name, *(each.name for each in self.columns)]
+
+    @property
+    def attention_mask(self) -> str | None:
+        return next((each.name for each in self.columns if each.role == "attention"), None)
+
+    @property
+    def loss_mask(self) -> str | None:
+        return next((each.name for each in self.columns if each.role == "loss"), None)
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        """Those of `names` that have a value for each of its tokens."""
+        own = self.names
+        return [name for name in names if name in own]
+
+    def padding_of(self, name: str, pad_token: Any) -> Any:
+        if name == self.name:
+            return pad_token if self.padding is None else self.padding
+        return next(each.padding for each in self.columns if each.name == name)
+
+    def with_only(self, names: Collection[str | None]) -> "TokenSequence":
+        """Without the columns that are not in `names`. If its loss mask goes, so do its labels."""
+        labels = self.labels if self.loss_mask is None or self.loss_mask in names else None
+        return replace(self, columns=tuple(each for each in self.columns if each.name in names), labels=labels)
+
+    def padded(self, length: int | None) -> "TokenSequence":
+        """Padded to `length`, or else with no padding and so no attention mask."""
+        columns = tuple(each for each in self.columns if length or each.role != "attention")
+        return replace(self, columns=columns, padded_to=length)
 
 
-_USERS_OWN = Column()
-_TRANSIENT = Column(public=False, stored=False)
+class FurtherText(NamedTuple):
+    """A text that is tokenized into a sequence of its own. The option --ROLE-field names its input field."""
 
-# A Parquet shard has its public columns in this order, and then the label and the kept fields.
-COLUMNS = {
-    IDS: Column(per_token=True),
-    MASK: Column(per_token=True),
-    TYPE_IDS: Column(per_token=True),
-    SEQ_LENGTHS: Column(numbers=True),  # The length of each document in a packed row.
-    TRAINED: Column(per_token=True, public=False, as_runs=True),  # 1 where the model is to learn the token.
-    TARGET: Column(numbers=True, public=False),  # The ids that a sequence-to-sequence model is to answer with.
-    TEXT: _TRANSIENT,
-    PAIR: _TRANSIENT,
-    CHAT: _TRANSIENT,  # The JSON text of a conversation, or of a prompt.
-    COMPLETION: _TRANSIENT,
-    ASIDES: _TRANSIENT,  # A conversation's strings that are not in its text, such as names and the tools' schemas.
-    PROMPT: _TRANSIENT,  # What precedes a conversation's first answer.
-    DRAW: _TRANSIENT,  # The hash that decides a record's split.
-    TARGET_TEXT: _TRANSIENT,
-    SOURCE: Column(public=False),  # The name of the input file.
-    LINE: Column(public=False),
-    LENGTH: Column(public=False),  # Tokens, without padding.
-    ORIGINS: Column(public=False),  # The source and line of each document in a packed row.
-    OFFSET: Column(public=False),  # The byte at which a record begins, in a shard with no index.
-}
+    role: str
+    sequence: TokenSequence
+    if_blank: str  # The reason under which a record is dropped if this text is blank.
+
+    @property
+    def option(self) -> str:
+        return f"{self.role}_field"
+
+    @property
+    def column(self) -> str:
+        """Where a block has the text."""
+        return f"_{self.role}_text"
 
 
-def column(name: str) -> Column:
-    """Any name that is not in the table is the label or a kept field, which is one plain value a record."""
-    return _TRANSIENT if name.startswith((_STEP_FIELD, _BESIDE)) else COLUMNS.get(name, _USERS_OWN)
+# The sequence that a record's text or conversation becomes, with every column that it can have.
+INPUT = TokenSequence(
+    IDS, (TokenColumn(MASK, "attention"), TokenColumn(TYPE_IDS), TokenColumn(TRAINED, "loss")), labels=LABELS
+)
+# One more sequence is a line here, and its option in `ReadOptions`.
+FURTHER_TEXTS = [
+    FurtherText("target", TokenSequence(TARGET, labels=LABELS, padding=NO_LOSS), if_blank="nothing_to_train"),
+]
+
+
+def known_sequences() -> list[TokenSequence]:
+    return [INPUT, *(each.sequence for each in FURTHER_TEXTS)]
+
+
+def text_columns() -> list[str]:
+    """The columns of a block that go to the tokenizer as they are."""
+    return [TEXT, PAIR, *(each.column for each in FURTHER_TEXTS)]
 
 
 def is_reserved(name: str) -> bool:
-    return column(name) is not _USERS_OWN
-
-
-def per_token(names: Iterable[str]) -> list[str]:
-    return [name for name in names if column(name).per_token]
-
-
-def padding_of(name: str, pad_token: int | tuple[int, ...] | None) -> int | tuple[int, ...] | None:
-    return pad_token if name == IDS else column(name).padding
+    """Whether the name is tokcore's own. Any other column is a field."""
+    return (
+        name in (*BOOKKEEPING, SEQ_LENGTHS, CHAT, COMPLETION, ASIDES, PROMPT, DRAW, *text_columns())
+        or name.startswith((_STEP_FIELD, _BESIDE))
+        or any(name in each.names for each in known_sequences())
+    )
 
 
 def step_field(name: str) -> str:
@@ -84,6 +138,11 @@ def step_field(name: str) -> str:
 
 def is_step_field(name: str) -> bool:
     return name.startswith(_STEP_FIELD)
+
+
+def is_within(name: str, field: str) -> bool:
+    """Whether the dotted `name` is `field` or a part of it."""
+    return f"{name}.".startswith(f"{field}.")
 
 
 def beside(name: str) -> str:

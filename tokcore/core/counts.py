@@ -1,4 +1,7 @@
-"""The ledger: read = written + dropped + rejected."""
+"""What a job counts on its way: the ledger, its rejects, its engines' work, and what its steps have noted.
+
+The ledger always adds up: read = written + dropped + rejected.
+"""
 
 import contextlib
 from collections import Counter
@@ -117,10 +120,9 @@ def reject(line: int, reason: str, detail: str, record: bytes | memoryview | str
     return Reject(line, reason, plain, excerpt, discreet=None if plain == discreet else discreet)
 
 
-# Which engine encoded how much text. Engines that share a tokenizer give equal ids, so no dataset records this.
-
-
 class EngineUse(msgspec.Struct, frozen=True):
+    """How much text an engine encoded. A tokenizer's engines all give equal ids, so no dataset records this."""
+
     name: str
     bytes: int
     why_slow: str | None = None  # Why no faster engine ran.
@@ -159,9 +161,6 @@ def summed(uses: Iterable[EngineUse]) -> list[EngineUse]:
     return [EngineUse(name, size, why_slow) for (name, why_slow), size in totals.most_common()]
 
 
-# What steps report beside their counts. It rides on blocks, and ends in each unit's receipt.
-
-
 class Read(msgspec.Struct, frozen=True, order=True, array_like=True):
     """Something outside its arguments that a user's step depends on. `steps/function/watcher.py` has the kinds."""
 
@@ -191,6 +190,8 @@ class ListMatches(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What steps report beside their counts. It travels with the blocks, and ends in each unit's receipt."""
+
     reads: tuple[Read, ...] = ()
     matches: tuple[ListMatches, ...] = ()
 

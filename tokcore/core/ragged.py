@@ -205,13 +205,11 @@ def bits_of(runs: Ragged) -> Ragged:
     return Ragged(values, offsets_of(runs.values)[runs.offsets])
 
 
-# Where a fine-tuning example may be cut: only after a whole answer, which is a run of trained tokens.
-
-
 def whole_answers(trained: Ragged, limit: int) -> np.ndarray:
     """The length to keep of each row of 0/1 masks, so that none is longer than `limit`.
 
-    That is all of a row that fits. Of any other it is up to the end of the last answer that fits, or 0 if none does.
+    A row that fits is kept whole. Any other is cut after the last answer that fits, or to 0 if none does. An answer is
+    a run of trained tokens.
     """
     lengths, starts = trained.lengths, trained.offsets[:-1]
     too_long = lengths > limit

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -12,16 +12,22 @@ import pyarrow as pa
 from tokcore.core.columns import IDS, LABEL, LABELS, MASK, NO_LOSS, POSITION_IDS, SEQ_LENGTHS, TYPE_IDS
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, places_in_rows
-from tokcore.shards.tables import as_values
+from tokcore.core.schema import Schema
+from tokcore.shards.trainer_columns import as_values
 
-# Shapes records for a trainer's batch.
+Record = Mapping[str, Any]
+_RECURRENT_LAYERS = ("conv", "mamba", "linear_attention", "hybrid", "hybrid_sliding", "recurrent")
+_UNPACK = "Export without --pack, and give tokcore.Collator(model, packed=False)."
 
 
-def columns_of_arrow(records: pa.RecordBatch, is_array: Callable[[str], bool], rows_are_padded: bool) -> dict[str, Any]:
+def columns_of_arrow(records: pa.RecordBatch, schema: Schema, rows_are_padded: bool) -> dict[str, Any]:
+    """`records` have the columns that trainers see."""
     padded = rows_are_padded or MASK in records.schema.names
     return {
-        name: _as_arrays(records[name], padded and name != SEQ_LENGTHS) if is_array(name) else as_values(records[name])
-        for name in records.schema.names
+        name: as_values(records[name])
+        if each.kind == "value"
+        else _as_arrays(records[name], padded and bool(each.tokens))
+        for name, each in schema.for_trainers.items()
     }
 
 
@@ -44,29 +50,32 @@ def _as_arrays(lists: pa.Array, padded: bool) -> np.ndarray | list[np.ndarray]:
     return np.split(rows.values, rows.offsets[1:-1])
 
 
-def ready_to_stack(records: list[dict[str, Any]], pad_id: int) -> list[dict[str, Any]]:
-    """Makes the arrays int64, as models want them. Records with labels are also padded to the batch's longest."""
-    if not records:
-        return records
-    has_labels = isinstance(records[0].get(LABELS), np.ndarray)
+def ready_to_stack(records: list[dict[str, Any]], schema: Schema, pad_id: int) -> list[dict[str, Any]]:
+    """Makes the arrays int64, as models want them.
+
+    Records with labels or several sequences are also padded to the batch's longest, and get attention masks.
+    """
+    shown, paddings = schema.for_trainers, schema.paddings(pad_id)
+    pads, has_positions = schema.has_labels or bool(schema.further), schema.is_packed and schema.has_labels
+    arrays = [name for name, each in shown.items() if each.kind != "value"]
+    masks = schema.missing_masks() if pads and not has_positions else {}
     for record in records:
-        record.update({name: each.astype(np.int64) for name, each in record.items() if isinstance(each, np.ndarray)})
-        if has_labels and POSITION_IDS not in record:
-            record.setdefault(MASK, np.ones_like(record[IDS]))
-    arrays = [name for name, each in records[0].items() if isinstance(each, np.ndarray)]
-    for name in arrays if has_labels else {SEQ_LENGTHS}.intersection(arrays):
-        for record, row in zip(records, stacked(name, [record[name] for record in records], pad_id), strict=True):
+        record.update({name: record[name].astype(np.int64) for name in arrays})
+        record.update({mask: np.ones_like(record[name]) for mask, name in masks.items()})
+    for name in [*arrays, *masks] if pads else [SEQ_LENGTHS] if schema.is_packed else []:
+        rows = _stacked(name, [record[name] for record in records], paddings.get(name, 0))
+        for record, row in zip(records, rows, strict=True):
             record[name] = row
-    if has_labels and POSITION_IDS in arrays:
+    if has_positions:
         for record in records:
             record[IDS] = record[IDS].view(_PackedIds)
     return records
 
 
-def stacked(name: str, rows: Sequence[np.ndarray], pad_id: int) -> np.ndarray:
+def _stacked(name: str, rows: Sequence[np.ndarray], padding: int) -> np.ndarray:
     """One column of a batch as int64, with its rows padded on the right to the longest."""
     longest = max(map(len, rows))
-    batch = np.full((len(rows), longest, *rows[0].shape[1:]), {IDS: pad_id, LABELS: NO_LOSS}.get(name, 0), np.int64)
+    batch = np.full((len(rows), longest, *rows[0].shape[1:]), padding, np.int64)
     for padded, row in zip(batch, rows, strict=True):
         padded[: len(row)] = row
         if name == POSITION_IDS:  # The padding is one more document.
@@ -88,13 +97,6 @@ class _PackedIds(np.ndarray):
                 "other. Give data_collator=tokcore.Collator(model)."
             )
         return super().tolist()
-
-
-# Makes a model's batch out of records, and keeps the documents of packed rows apart.
-
-Record = Mapping[str, Any]
-_RECURRENT_LAYERS = ("conv", "mamba", "linear_attention", "hybrid", "hybrid_sliding", "recurrent")
-_UNPACK = "Export without --pack, and give tokcore.Collator(model, packed=False)."
 
 
 class ModelInputs(dict[str, Any]):
@@ -155,13 +157,14 @@ class Collator:
             rows[LABELS] = list(map(_labels, records))
         elif LABELS in records[0] and LABEL not in records[0]:
             rows[LABELS] = [np.asarray(record[LABELS]) for record in records]
-        columns = {name: stacked(name, each, self._pad_id) for name, each in rows.items()}
+        paddings = {IDS: self._pad_id, LABELS: NO_LOSS}
+        columns = {name: _stacked(name, each, paddings.get(name, 0)) for name, each in rows.items()}
         if LABEL in records[0] and not self._is_causal:
             columns[LABELS] = _classes([record[LABEL] for record in records])
         return columns
 
     def _packed(self, records: Sequence[Record]) -> dict[str, Any]:
-        ids = stacked(IDS, [np.asarray(record[IDS]) for record in records], self._pad_id)
+        ids = _stacked(IDS, [np.asarray(record[IDS]) for record in records], self._pad_id)
         positions, labels = np.empty_like(ids), np.full_like(ids, NO_LOSS)
         for row, record in enumerate(records):
             places = _positions(record)

@@ -1,4 +1,4 @@
-"""manifest.json, which alone says what a dataset is."""
+"""manifest.json, which alone says what a dataset is, and the ways to open what it describes."""
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +11,7 @@ from tokcore import storage
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, cause_of
 from tokcore.core.options import Group, pick
+from tokcore.core.schema import Schema
 from tokcore.core.units import InputFile
 from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.pages import Paged, Pages
@@ -19,13 +20,14 @@ from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, Shard, StoredFile, require_inside
-from tokcore.shards.reader import ShardReader
+from tokcore.shards.reader import Contents, ShardReader
 
-# What a dataset got from each input file, and from each of the paths that the user gave.
+ONE_FILE, PAGED = 1, 2  # The format's versions.
+MANIFEST = "manifest.json"
 
 
 class CountedFile(InputFile, frozen=True, gc=False, omit_defaults=True):
-    """The figures are None where an earlier release did not keep them."""
+    """An input file, and what the dataset got from it. An older dataset may lack the figures."""
 
     records: int | None = None  # Written.
     tokens: int | None = None
@@ -74,8 +76,6 @@ def _total(path: str, files: Sequence[CountedFile | InputTotal]) -> InputTotal:
     return InputTotal(path, len(files), sum(f.records or 0 for f in files), sum(f.tokens or 0 for f in files))
 
 
-ONE_FILE, PAGED = 1, 2  # The format's versions.
-MANIFEST = "manifest.json"
 # The lists that grow with the dataset, each with the type of its entries.
 LISTS: dict[str, type] = {"other_files": StoredFile, "drop_lists": DropList, "inputs": CountedFile, "shards": Shard}
 
@@ -88,6 +88,26 @@ class ListUse(msgspec.Struct, frozen=True):
     matched: int
 
 
+class Settings(msgspec.Struct, frozen=True):
+    """The recorded options that matter after a dataset is made. An export has only those that its sources share."""
+
+    eos: bool = False
+    no_special_tokens: bool = False
+    add_prefix_space: bool = False
+    parse_special_tokens: bool = False
+    max_length: int | None = None
+    max_target_length: int | None = None
+    label_field: str | None = None
+    label_names: list[str] = []
+    field_types: dict[str, str] = {}
+    chat_field: str | None = None
+    chat_template: dict[str, str] = {}
+    train_on: str | None = None
+    split: dict[str, float] = {}
+    split_by: str | None = None
+    edited: bool | None = None  # Whether a transform of a user's pipeline changed the records, if that is known.
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Where there are `pages`, each of `LISTS` is a `Paged`, and going through it reads files."""
 
@@ -98,6 +118,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str
     width: int
     tokenizer: TokenizerRecord
+    schema: Schema | None = None  # An older dataset has none, so ask `schema_of`.
     options: dict[str, Any]
     counts: Counts
     excluded: list[ListUse] | msgspec.UnsetType = msgspec.UNSET
@@ -119,9 +140,17 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """One group of the options that the dataset was made with."""
         return pick(group, self.options)
 
+    @property
+    def settings(self) -> Settings:
+        return msgspec.convert({name: value for name, value in self.options.items() if value is not None}, Settings)
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(self.schema, self.dtype, self.width)
+
     def class_name(self, label: str) -> str:
         """A key of `counts.classes`, with the name that --label-names gave it."""
-        names = self.options.get("label_names")
+        names = self.settings.label_names
         return f"{label} ({names[int(label)]})" if names else label
 
     def with_pages(self, folder: Folder, pages: Pages) -> "Manifest":
@@ -144,7 +173,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def splits(self) -> dict[str, Sequence[Shard]]:
         """`train` first. A split that was asked for is there even if no record fell into it."""
-        splits: dict[str, list[Shard]] = {name: [] for name in ("train", *(self.options.get("split") or ()))}
+        splits: dict[str, list[Shard]] = {name: [] for name in ("train", *self.settings.split)}
         if isinstance(paged := self.shards, Paged):
             names = dict.fromkeys([*splits, *(name for page in paged.pages for name in page.splits)])
             return {name: Paged(paged.folder, paged.pages, Shard, name) for name in names}
@@ -194,12 +223,19 @@ def read_manifest(folder: Folder) -> Manifest:
     raise DatasetError(f"{folder.root} holds no finished dataset: it has no {MANIFEST}. Give the --output of a run.")
 
 
-# Opens what a manifest describes: its shards, and its own copy of the tokenizer.
-
-
 def reader_of(folder: Folder, manifest: Manifest, shard: Shard) -> ShardReader:
-    return shard_format(manifest.format).reader(folder, shard, manifest.dtype, manifest.width)
+    return shard_format(manifest.format).reader(folder, shard, manifest.contents)
+
+
+def schema_of(folder: Folder, manifest: Manifest) -> Schema:
+    """The manifest's. For a dataset that has none there, it is derived from the first record."""
+    if manifest.schema:
+        return manifest.schema
+    first = reader_of(folder, manifest, manifest.shards[0]).read(0, 1)
+    return Schema.of_records(first, has_label=bool(manifest.settings.label_field))
 
 
 def own_encoder(folder: Folder, manifest: Manifest) -> FramedEncoder:
-    return FramedEncoder(manifest.tokenizer.spec_in(folder.root), manifest.recorded(EncodeOptions))
+    # An export of sources that were padded to different lengths has `pad` with no length.
+    options = manifest.options if manifest.settings.max_length else manifest.options | {"pad": False}
+    return FramedEncoder(manifest.tokenizer.spec_in(folder.root), pick(EncodeOptions, options))

@@ -1,4 +1,4 @@
-"""One split's shards, with the readers that this process has open."""
+"""One split's shards: which one holds a record, the readers that this process has open, and reading ahead."""
 
 from array import array
 from bisect import bisect_right
@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from tokcore import storage
 from tokcore.core.options import json_digest
+from tokcore.core.schema import Schema
 from tokcore.dataset.manifest import Manifest
 from tokcore.dataset.order import Order
 from tokcore.dataset.pages import Paged, SplitSize
@@ -19,10 +20,20 @@ from tokcore.shards import shard_format
 from tokcore.shards.cache import BlockCache, Budget, Kept
 from tokcore.shards.files import damaged
 from tokcore.shards.folder import Folder, Shard
-from tokcore.shards.for_trainers import for_trainers
 from tokcore.shards.reader import DECODED, RandomAccess, ShardReader
+from tokcore.shards.trainer_columns import for_trainers
 
-# Which of a split's shards holds a record.
+# So at most 8,192 shards are open. Each holds up to three memory maps, of the 65,530 that Linux allows a process.
+OPEN, _READER_BYTES = Budget(512 << 20), 64 << 10
+_MAPPED_PER_BYTE = 512  # The kernel's page tables take 8 bytes for each 4 KiB that have been read.
+_PARSED_PER_BYTE = 10  # What a Parquet footer grows by when it is parsed.
+
+RANGE_BYTES = 8 << 20
+_RANGE_RECORDS = 1 << 19  # Or else a range of tiny records would need far more of the index than of the ids.
+_GROWTH = 16  # The next range is this many times what has been read in order, so a short look stays cheap.
+# Reading in order may step over records, as ranks and a DataLoader's workers do. Up to these limits, fetching
+# those too is quicker than another request.
+_MOST_STRIDE, _MOST_SKIPPED_BYTES = 16, 256 << 10
 
 
 class ShardIndex:
@@ -66,19 +77,13 @@ def _starts_of(parts: Iterable[Shard | SplitSize]) -> list[int]:
     return [0, *accumulate(each.records for each in parts)]
 
 
-# So at most 8,192 shards are open. Each holds up to three memory maps, of the 65,530 that Linux allows a process.
-OPEN, _READER_BYTES = Budget(512 << 20), 64 << 10
-_MAPPED_PER_BYTE = 512  # The kernel's page tables take 8 bytes for each 4 KiB that have been read.
-_PARSED_PER_BYTE = 10  # What a Parquet footer grows by when it is parsed.
-
-
 class OpenShards:
     """Safe for several threads, and across a fork."""
 
     def __init__(self, folder: Folder, manifest: Manifest, split: str, cache: tuple[str, int] | None) -> None:
         self.folder, self.index = folder, ShardIndex(folder, manifest, split)
         self.is_remote = storage.is_remote(folder.root)
-        self._format, self._dtype, self._width = shard_format(manifest.format), manifest.dtype, manifest.width
+        self._format, self._contents = shard_format(manifest.format), manifest.contents
         self.rows_are_padded = bool(manifest.packed_to and not (manifest.export or {})["options"].get("no_pad"))
         # Any id would do, since neither attention nor the loss sees padding.
         self.pad_id = next(
@@ -91,11 +96,15 @@ class OpenShards:
         shard, row = self.index.locate(number)
         return self.reader(shard).record(row)
 
+    def schema_at(self, number: int) -> Schema:
+        """That of a record. In an older dataset only its shard can tell."""
+        return self._contents.schema or self.reader(self.index.locate(number)[0]).schema
+
     def reader(self, shard: int) -> ShardReader:
         return self._readers.get(shard) or self._readers.load(shard, lambda: self._open_and_weigh(shard))
 
-    def stretches(self, rows: range, size: int) -> Iterator[tuple[pa.RecordBatch, ShardReader]]:
-        """Consecutive records as a trainer gets them, `size` at a time. Each batch comes with its last shard."""
+    def stretches(self, rows: range, size: int) -> Iterator[tuple[pa.RecordBatch, Schema]]:
+        """Consecutive records as a trainer gets them, `size` at a time."""
         reader, opened = None, -1
         for start in rows[::size]:
             stop, parts = min(start + size, rows.stop), []
@@ -106,7 +115,7 @@ class OpenShards:
                 parts.append(reader.read(row, min(row + stop - start, reader.shard.records), reader.trainers_columns))
                 start += len(parts[-1])
             assert reader
-            yield for_trainers(parts[0] if len(parts) == 1 else pa.concat_batches(parts)), reader
+            yield for_trainers(parts[0] if len(parts) == 1 else pa.concat_batches(parts), reader.schema), reader.schema
 
     def _open_and_weigh(self, shard: int) -> tuple[ShardReader, int]:
         reader = self._open(shard, self._access)
@@ -117,21 +126,11 @@ class OpenShards:
     def _open(self, shard: int, access: RandomAccess | None) -> ShardReader:
         entry = self.index.entry(shard)
         try:
-            return self._format.reader(self.folder, entry, self._dtype, self._width, access)
+            return self._format.reader(self.folder, entry, self._contents, access)
         except (OSError, pa.ArrowInvalid) as error:
             if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
                 raise  # The machine's fault, not the file's.
             raise damaged(entry.path) from error
-
-
-# Reads a view's records from an object store: in large ranges if they come in order, and else many at once.
-
-RANGE_BYTES = 8 << 20
-_RANGE_RECORDS = 1 << 19  # Or else a range of tiny records would need far more of the index than of the ids.
-_GROWTH = 16  # The next range is this many times what has been read in order, so a short look stays cheap.
-# Reading in order may step over records, as ranks and a DataLoader's workers do. Up to these limits, fetching
-# those too is quicker than another request.
-_MOST_STRIDE, _MOST_SKIPPED_BYTES = 16, 256 << 10
 
 
 class _Range(NamedTuple):
@@ -141,7 +140,10 @@ class _Range(NamedTuple):
 
 
 class Fetcher:
-    """Threads may share one. They can only spoil its guess at what comes next."""
+    """Reads a view's records from an object store: in large ranges if they come in order, and else many at once.
+
+    Threads may share one. At worst they spoil its guess at what comes next.
+    """
 
     def __init__(self, shards: OpenShards, order: Order) -> None:
         self._shards = shards

@@ -58,7 +58,7 @@ class Dataset:
     """The records of one split, or a view of them. Get one from `open_dataset`.
 
     A record is a dict: `input_ids` as a read-only NumPy array, then whichever of `attention_mask`,
-    `token_type_ids`, `seq_lengths`, `labels`, `position_ids`, `label` and kept fields the dataset has. It pickles as a
+    `token_type_ids`, `seq_lengths`, `labels`, `position_ids`, `label` and other fields the dataset has. It pickles as a
     pointer to these very records, so a copy fails rather than read those of a later run.
     """
 
@@ -113,7 +113,8 @@ class Dataset:
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """What a PyTorch DataLoader calls for a batch. Its default collation can stack these, and a model take them."""
-        return ready_to_stack(self._records([self._number(index) for index in indices]), self._shards.pad_id)
+        numbers, shards = [self._number(index) for index in indices], self._shards
+        return ready_to_stack(self._records(numbers), shards.schema_at(numbers[0]), shards.pad_id) if numbers else []
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._shards.is_remote:
@@ -156,7 +157,7 @@ class Dataset:
         if shuffles or rows.step != 1 or shards.is_remote:
             return (columns_of_records(records, shards.rows_are_padded) for records in view._in_lists(size))
         stretches = shards.stretches(rows, size)
-        return (columns_of_arrow(records, reader.is_array, shards.rows_are_padded) for records, reader in stretches)
+        return (columns_of_arrow(records, schema, shards.rows_are_padded) for records, schema in stretches)
 
     def for_rank(self, rank: int, world_size: int, *, drop_last: bool = False) -> "Dataset":
         """One of `world_size` consecutive parts, whose sizes differ by at most 1; with `drop_last`, not at all."""

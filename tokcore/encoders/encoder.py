@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from tokcore.core.columns import IDS, MASK, TYPE_IDS, padding_of
+from tokcore.core.columns import IDS, INPUT, MASK, TYPE_IDS
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, join_padded, join_rows, slices_of
 from tokcore.core.runtime import EngineThreads, engine_threads, starting_engines
@@ -119,7 +119,8 @@ class Framing:
         if self._options.pad and limit:
             parts = {**parts, MASK: [Ragged.filled(np.int8(1), lengths)]}
             columns = {
-                name: join_padded(each, padding_of(name, self.pad), limit - lengths) for name, each in parts.items()
+                name: join_padded(each, INPUT.padding_of(name, self.pad), limit - lengths)
+                for name, each in parts.items()
             }
         else:
             columns = {name: join_rows(each) for name, each in parts.items()}

@@ -8,15 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.columns import IDS, LENGTH, LINE, SOURCE, TRAINED, column, per_token
+from tokcore.core.columns import LENGTH, LINE, SOURCE
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, even_runs, leading_ones
+from tokcore.core.schema import stored_type, unpadded_tokens
 from tokcore.export.plan import Piece, ShardSlice
 from tokcore.export.sources import Shape, unreadable
 from tokcore.shards import shard_format
 from tokcore.shards.files import DTYPES, narrowed
 from tokcore.shards.folder import Folder
-from tokcore.sources.values import arrow_type
+from tokcore.shards.reader import Contents
 
 NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
 BATCH_IDS = 1 << 19
@@ -24,7 +25,7 @@ _RECORD_IDS = 32  # What a record counts for beside its ids, so that a batch of 
 
 
 def ids_of(documents: pa.RecordBatch, shape: Shape) -> Ragged:
-    raw = Ragged.from_bytes(documents[IDS])
+    raw = Ragged.from_bytes(documents[shape.main.name])
     dtype = DTYPES[shape.dtype]
     values = raw.values.view(dtype)
     return Ragged(
@@ -44,7 +45,7 @@ def tokens_in(documents: pa.RecordBatch) -> int:
 
 def token_values(documents: pa.RecordBatch, name: str, shape: Shape) -> Ragged:
     """Any per-token column."""
-    return ids_of(documents, shape) if name == IDS else Ragged.from_arrow(documents[name])
+    return ids_of(documents, shape) if name == shape.main.name else Ragged.from_arrow(documents[name])
 
 
 def with_column(records: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
@@ -108,15 +109,21 @@ def names_of(documents: pa.RecordBatch, piece: Piece, split: str) -> pa.Array:
 
 
 def _read_span(span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.RecordBatch]:
-    reader = shard_format(span.format).reader(Folder(span.root), span.shard, span.dtype, shape.width)
+    source = shape.source_schemas[span.dataset]
+    reader = shard_format(span.format).reader(Folder(span.root), span.shard, Contents(source, span.dtype, shape.width))
     sizes = sizes_of(reader.read(span.start, span.stop, [LENGTH]), shape)
     fitting = shape.fittings[span.dataset] if shape.fittings else None
-    needed = [*names, *fitting.needs(sizes)] if fitting else names
+    needed = [*names, *fitting.needs(source.main, sizes)] if fitting else names
+    # The further sequences that lose their padding.
+    unpadded = [each for each in source.further if each.attention_mask and each.attention_mask not in shape.columns]
+    needed = [*needed, *(each.attention_mask for each in unpadded if each.attention_mask and each.among(names))]
     for start, stop in batch_edges(sizes, shape):
         found = reader.read(span.start + start, span.start + stop, needed)
-        found = fitting.applied_to(found, names) if fitting else found
-        columns = {name: _tokens(found, name, shape) if column(name).per_token else found[name] for name in names}
-        columns |= {name: found[name].cast(arrow_type(kind)) for name, kind in shape.widened.items() if name in names}
+        found = fitting.applied_to(source.main, found, names) if fitting else found
+        columns = {name: _tokens(found, name, shape) if name in shape.main.names else found[name] for name in names}
+        for each in unpadded:
+            columns |= {name: unpadded_tokens(found, each, name).to_arrow() for name in each.among(names)}
+        columns |= {name: found[name].cast(stored_type(kind)) for name, kind in shape.widened.items() if name in names}
         if SOURCE in columns:
             columns[SOURCE] = pc.binary_join_element_wise(span.prefix, found[SOURCE].cast(pa.string()), "")
         yield pa.record_batch(columns)
@@ -125,10 +132,10 @@ def _read_span(span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.
 def _tokens(found: pa.RecordBatch, name: str, shape: Shape) -> pa.Array:
     """A per-token column, with the padding that the export is to have."""
     lengths, sizes = found[LENGTH].to_numpy(), sizes_of(found, shape)
-    if name == TRAINED and name not in found.schema.names:
+    if name == shape.main.loss_mask and name not in found.schema.names:
         return leading_ones(lengths, sizes).to_arrow()  # By position, so that an EOS is learnt where it also pads.
     values = Ragged.from_arrow(found[name]).head(sizes)
-    return narrowed(values, shape.dtype).to_bytes() if name == IDS else values.to_arrow()
+    return narrowed(values, shape.dtype).to_bytes() if name == shape.main.name else values.to_arrow()
 
 
 def cut(documents: pa.RecordBatch, points: np.ndarray, shape: Shape) -> pa.RecordBatch:
@@ -139,9 +146,9 @@ def cut(documents: pa.RecordBatch, points: np.ndarray, shape: Shape) -> pa.Recor
         return documents
     parents = np.searchsorted(ids.offsets, offsets[:-1], side="right") - 1
     made = {LENGTH: pa.array(np.diff(offsets), pa.int32())}
-    for name in per_token(documents.schema.names):
+    for name in shape.main.among(documents.schema.names):
         parts = Ragged(token_values(documents, name, shape).values, offsets)
-        made[name] = parts.to_bytes() if name == IDS else parts.to_arrow()
+        made[name] = parts.to_bytes() if name == shape.main.name else parts.to_arrow()
     return pa.record_batch(
         {name: made[name] if name in made else documents[name].take(parents) for name in documents.schema.names}
     )

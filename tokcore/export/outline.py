@@ -46,7 +46,9 @@ def outline(
             f"--shard-tokens {options.shard_tokens} would make over {_MOST_SHARDS:,} shards of {tokens:,} tokens. "
             f"Give at least {-(-tokens // _MOST_SHARDS)}."
         )
-    dtype = "uint16" if options.target.is_stream or all(each.dtype == "uint16" for each in manifests) else "int32"
+    dtype = options.target.writer.only_dtype or (
+        "uint16" if all(each.dtype == "uint16" for each in manifests) else "int32"
+    )
     about = {
         "options": flatten(options),
         "sources": [{"path": each.folder.root, "fingerprint": each.manifest.fingerprint} for each in sources],
@@ -72,6 +74,7 @@ def outline(
         dtype=dtype,
         width=first.width,
         tokenizer=first.tokenizer,
+        schema=shape.schema,
         options=_shared_options(manifests, shape) | {"format": options.format, "dtype": dtype},
         counts=Counts(),
         by_input=[InputTotal(each.folder.root, len(each.manifest.inputs), None, None) for each in sources],

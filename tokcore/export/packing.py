@@ -7,18 +7,19 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokcore.core.columns import LENGTH, LINE, MASK, ORIGINS, SEQ_LENGTHS, SOURCE, TRAINED, padding_of, per_token
+from tokcore.core.columns import LENGTH, LINE, ORIGINS, SEQ_LENGTHS, SOURCE
 from tokcore.core.ragged import Ragged, join_padded, leading_ones, offsets_of
 from tokcore.export.documents import cut, sizes_of, token_values
 from tokcore.export.sources import Shape
 
-# Best-fit-decreasing over a whole split, worked out from how many items there are of each length.
-#
-# Items stand in a line, the longest first, and an item's place in it is its slot. The packing is a short list of runs:
-# from this slot on, so many items go into each row, from that row on.
-
 
 class Packing(msgspec.Struct, frozen=True):
+    """Best-fit-decreasing over a whole split, worked out from how many items there are of each length.
+
+    Items stand in a line, the longest first, and an item's place in it is its slot. The packing is a short list of
+    runs: from this slot on, so many items go into each row, from that row on.
+    """
+
     rows: int
     lengths: list[int]  # Ascending.
     counts: list[int]
@@ -75,21 +76,18 @@ class RowLookup:
         return slots, first_row + row, (new == 1) & (place == 0)
 
 
-# Joins documents into rows of one length.
-
-
 def rows_of(items: pa.RecordBatch, edges: np.ndarray, size: int, shape: Shape) -> pa.RecordBatch:
     """Row i is the items from `edges[i]` to `edges[i + 1]`, and padding if the shape has a pad token."""
     offsets = offsets_of(sizes_of(items, shape))[edges]
     lengths, list_edges = np.diff(offsets), pa.array(edges, pa.int32())
     room = np.zeros_like(lengths) if shape.pad_id is None else size - lengths
-    columns = {}
-    for name in per_token(items.schema.names):
+    main, columns = shape.main, {}
+    for name in main.among(items.schema.names):
         values = token_values(items, name, shape)
-        filled = Ragged(_without_joins(values, edges) if name == TRAINED else values.values, offsets)
-        columns[name] = join_padded([filled], padding_of(name, shape.pad_id), room).to_arrow()
-    if shape.pad_id is not None:
-        columns[MASK] = leading_ones(lengths, lengths + room).to_arrow()
+        filled = Ragged(_without_joins(values, edges) if name == main.loss_mask else values.values, offsets)
+        columns[name] = join_padded([filled], main.padding_of(name, shape.pad_id), room).to_arrow()
+    if main.attention_mask:
+        columns[main.attention_mask] = leading_ones(lengths, lengths + room).to_arrow()
     columns |= {
         SEQ_LENGTHS: pa.ListArray.from_arrays(list_edges, items[LENGTH]),
         LENGTH: pa.array(lengths, pa.int32()),

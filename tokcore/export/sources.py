@@ -1,4 +1,4 @@
-"""Checks that datasets can be exported together as asked, and says what their documents look like."""
+"""The datasets that an export reads: whether they go together as asked, and what their documents look like."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -10,24 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import (
-    IDS,
-    LABEL,
-    LABELS,
-    LENGTH,
-    LINE,
-    MASK,
-    SOURCE,
-    TARGET,
-    TRAINED,
-    TYPE_IDS,
-    column,
-    per_token,
-)
+from tokcore.core.columns import FURTHER_TEXTS, INPUT, LABELS, LENGTH, LINE, SOURCE, TYPE_IDS, TokenSequence
 from tokcore.core.errors import DatasetError, TokcoreError, UsageError
 from tokcore.core.options import flag, json_digest
 from tokcore.core.ragged import Ragged, join_padded, whole_answers
-from tokcore.dataset.manifest import Manifest, find_manifest, own_encoder, read_manifest, reader_of
+from tokcore.core.schema import Field, Schema, is_shape
+from tokcore.dataset.manifest import Manifest, find_manifest, own_encoder, read_manifest, reader_of, schema_of
 from tokcore.encoders.encoder import engine_for
 from tokcore.encoders.engine import Engine, UnencodableText
 from tokcore.encoders.options import EncodeOptions
@@ -35,9 +23,7 @@ from tokcore.encoders.spelling import spellings
 from tokcore.export.options import ExportOptions
 from tokcore.shards import shard_format
 from tokcore.shards.folder import PRIVATE, Folder, Shard
-from tokcore.sources.values import common_shape, is_shape
-
-# Whether the ids of two datasets mean the same, however their tokenizers' files were saved.
+from tokcore.sources.values import common_shape
 
 # One vocabulary can serve tokenizers that differ in how they treat case, accents, digits or spaces.
 _PROBES = [
@@ -48,60 +34,19 @@ _PROBES = [
 ]
 
 
-def difference_in_meaning(first: tuple[Folder, Manifest], second: tuple[Folder, Manifest]) -> str | None:
-    """A phrase for a message, or None if there is no difference."""
-    a, b = first[1].tokenizer, second[1].tokenizer
-    if (a.vocab_size, a.width) != (b.vocab_size, b.width):
-        return f"{a.spec.name} has {a.vocab_size:,} ids, and {b.spec.name} has {b.vocab_size:,}"
-    if a.sha256 == b.sha256:
-        return None
-    names = f"{a.spec.name} and {b.spec.name}" if a.spec.name != b.spec.name else f"two versions of {a.spec.name}"
-    try:
-        engines = [engine_for(each.tokenizer.spec_in(folder.root), EncodeOptions()) for folder, each in (first, second)]
-    except TokcoreError as error:
-        return f"{names} have other files, which cannot be compared ({str(error).partition('. ')[0]})"
-    definitions = [definition for each in engines if (definition := getattr(each, "definition", None))]
-    mine, theirs = (
-        map(_tokens, definitions) if len(definitions) == 2 else (dict(enumerate(spellings(e))) for e in engines)
-    )
-    if mine != theirs:
-        number = min(number for number, _ in mine.items() ^ theirs.items())
-        return f"id {number} is {mine.get(number)!r} and {theirs.get(number)!r} in {names}"
-    if len({(each.markers.before, each.markers.after) for each in engines}) > 1:
-        return f"{names} put other markers around a text"
-    for text in _PROBES:
-        if _ids(engines[0], text) != _ids(engines[1], text):
-            return f"{names} give other ids for {text!r}"
-    return None
-
-
-def _tokens(definition: Mapping[str, Any]) -> dict[int, Any]:
-    """Of a tokenizer.json. Unlike `spellings`, it tells special tokens apart."""
-    vocab = definition["model"]["vocab"]
-    pairs = vocab.items() if isinstance(vocab, dict) else ((piece, number) for number, (piece, _) in enumerate(vocab))
-    added = {token["id"]: token["content"] for token in definition.get("added_tokens") or []}
-    return {number: piece for piece, number in pairs} | added
-
-
-def _ids(engine: Engine, text: str) -> list[Any] | None:
-    try:
-        return engine.encode_bare(pa.array([text])).values.tolist()
-    except UnencodableText:
-        return None
-
-
-# What joining asks of each record: a plain document must end in a marker, and an example must fit in one row.
-#
-# An example is a conversation, or a prompt with its completion. Records are fitted as they are read, so that every
-# stage of an export sees the same tokens.
-
 # Two columns that can be asked for, if the source has a `JoinRules`. An example that is too long is left as it is.
 IS_CUT, IS_TOO_LONG = "_tokcore_is_cut", "_tokcore_is_too_long"
 EVERY_FILE = ""
+_SAMPLE_RECORDS = 16
+_MARKER_OPTIONS = ("no_special_tokens", "add_prefix_space")
 
 
 class JoinRules(msgspec.Struct, frozen=True, omit_defaults=True):
-    """For the records of one source."""
+    """What joining asks of one source's records: a plain document ends in a marker, and an example fits in one row.
+
+    An example is a conversation, or a prompt with its completion. Records are fitted as they are read, so that every
+    stage of an export sees the same tokens.
+    """
 
     row: int | None = None  # The most tokens that an example may have.
     examples: tuple[str, ...] = ()  # How the names of the input files that gave examples begin.
@@ -109,29 +54,29 @@ class JoinRules(msgspec.Struct, frozen=True, omit_defaults=True):
     may_have_eos: bool = False  # A document's own text can end in that token, which is then not doubled.
     full_length: int | None = None  # A document of this length was truncated to fill whole rows, and gets no EOS.
 
-    def needs(self, lengths: np.ndarray) -> list[str]:
+    def needs(self, main: TokenSequence, lengths: np.ndarray) -> list[str]:
         """The columns that `applied_to` must be given, for records of these lengths."""
         needed = {
-            TRAINED: self._may_cut(lengths),
+            main.loss_mask: self._may_cut(lengths),
             SOURCE: self.examples not in ((), (EVERY_FILE,)),
-            IDS: self.may_have_eos,
+            main.name: self.may_have_eos,
         }
-        return [name for name, is_needed in needed.items() if is_needed]
+        return [name for name, is_needed in needed.items() if name and is_needed]
 
-    def applied_to(self, records: pa.RecordBatch, wanted: Collection[str]) -> pa.RecordBatch:
+    def applied_to(self, main: TokenSequence, records: pa.RecordBatch, wanted: Collection[str]) -> pa.RecordBatch:
         """Those of the columns `wanted` that there are, without padding."""
         lengths, is_example = records[LENGTH].to_numpy().astype(np.int64), self._are_examples(records)
         kept, is_too_long = lengths, np.zeros(len(records), bool)
         if self.row and self._may_cut(lengths):
-            whole = whole_answers(Ragged.from_arrow(records[TRAINED]).head(lengths), self.row)
+            whole = whole_answers(Ragged.from_arrow(records[main.loss_mask]).head(lengths), self.row)
             # Nothing comes before the first token, so an answer that ends there teaches nothing.
             is_too_long = is_example & (lengths > self.row) & (whole <= 1)
             kept = np.where(is_example & ~is_too_long, whole, lengths)
-        added = (~is_example & self._lack_eos(records, lengths)).astype(np.int64)
+        added = (~is_example & self._lack_eos(main, records, lengths)).astype(np.int64)
         columns = {name: records[name] for name in records.schema.names if name in wanted}
-        for name in per_token(columns):
+        for name in main.among(columns):
             values = Ragged.from_arrow(records[name]).head(kept)
-            columns[name] = join_padded([values], self.eos if name == IDS else 1, added).to_arrow()
+            columns[name] = join_padded([values], self.eos if name == main.name else 1, added).to_arrow()
         marks = {IS_CUT: kept < lengths, IS_TOO_LONG: is_too_long}
         return pa.record_batch(columns | marks | {LENGTH: pa.array(kept + added, pa.int32())})
 
@@ -144,39 +89,52 @@ class JoinRules(msgspec.Struct, frozen=True, omit_defaults=True):
         files = records[SOURCE].cast(pa.string())
         return np.any([pc.starts_with(files, each).to_numpy(zero_copy_only=False) for each in self.examples], axis=0)
 
-    def _lack_eos(self, records: pa.RecordBatch, lengths: np.ndarray) -> np.ndarray:
+    def _lack_eos(self, main: TokenSequence, records: pa.RecordBatch, lengths: np.ndarray) -> np.ndarray:
         lacks = (lengths > 0) & (lengths != self.full_length) & (self.eos is not None)
         if self.may_have_eos:
-            ids = Ragged.from_arrow(records[IDS])
+            ids = Ragged.from_arrow(records[main.name])
             lacks[lacks] = ids.values[(ids.offsets[:-1] + lengths - 1)[lacks]] != self.eos
         return lacks
 
 
-_SAMPLE_RECORDS = 16
-_MARKER_OPTIONS = ("no_special_tokens", "add_prefix_space")
-
-
 class SourceDataset(NamedTuple):
     folder: Folder
-    manifest: Manifest
-    sample: pa.RecordBatch  # Its first few records.
+    manifest: Manifest  # With a schema, even if the dataset is older.
+    sample: pa.RecordBatch  # Its first few records, which show how its documents end.
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest) -> "SourceDataset":
         shard = manifest.shards[0]
         try:
-            return cls(
-                folder, manifest, reader_of(folder, manifest, shard).read(0, min(shard.records, _SAMPLE_RECORDS))
-            )
+            manifest = msgspec.structs.replace(manifest, schema=schema_of(folder, manifest))
+            sample = reader_of(folder, manifest, shard).read(0, min(shard.records, _SAMPLE_RECORDS))
         except (DatasetError, pa.ArrowException, OSError, ValueError, IndexError) as error:
             raise unreadable(folder.root, shard) from error
+        return cls(folder, manifest, sample)
 
-    def has(self, column: str) -> bool:
-        return column in self.sample.schema.names
+    @property
+    def schema(self) -> Schema:
+        return schema_of(self.folder, self.manifest)
+
+    @property
+    def has_loss_mask(self) -> bool:
+        return self.schema.main.loss_mask is not None
+
+    @property
+    def has_pairs(self) -> bool:
+        return TYPE_IDS in self.schema.main.names
 
     @property
     def padded_to(self) -> int | None:
-        return len(self.sample[IDS][0]) if self.has(MASK) else None
+        return self.schema.main.padded_to
+
+    @property
+    def first_ids(self) -> Ragged:
+        """Those of its sample, without padding."""
+        return Ragged.from_arrow(self.sample[self.schema.main.name]).head(self.sample[LENGTH].to_numpy())
+
+    def sequence(self, name: str) -> TokenSequence | None:
+        return next((each for each in self.schema.sequences if each.name == name), None)
 
     @property
     def examples(self) -> tuple[str, ...]:
@@ -187,8 +145,8 @@ class SourceDataset(NamedTuple):
         export, counts = self.manifest.export, self.manifest.counts
         if export and "examples" in export:
             return tuple(export["examples"])
-        only_labelled = export and counts.trained == counts.tokens and not self.manifest.options.get("train_on")
-        return (EVERY_FILE,) if self.has(TRAINED) and not only_labelled else ()
+        only_labelled = export and counts.trained == counts.tokens and not self.manifest.settings.train_on
+        return (EVERY_FILE,) if self.has_loss_mask and not only_labelled else ()
 
     @property
     def has_plain_documents(self) -> bool:
@@ -202,18 +160,18 @@ class SourceDataset(NamedTuple):
             return manifest.export["end_id"]
         if manifest.width > 1 or not self.has_plain_documents:
             return None
-        if manifest.options.get("eos") and isinstance(manifest.tokenizer.eos_id, int):
+        if manifest.settings.eos and isinstance(manifest.tokenizer.eos_id, int):
             return manifest.tokenizer.eos_id
-        ids = Ragged.from_arrow(self.sample[IDS]).head(self.sample[LENGTH].to_numpy())
+        ids = self.first_ids
         if not ids.lengths.all() or len(last := set(ids.values[ids.offsets[1:] - 1].tolist())) > 1:
             return None  # Known without loading the tokenizer.
-        markers = () if manifest.options.get("no_special_tokens") else self.engine.markers.after
+        markers = () if manifest.settings.no_special_tokens else self.engine.markers.after
         return next(iter(last.intersection(markers[-1:])), None)
 
     @property
     def chat_template(self) -> str | None:
         """A hash of its templates. Jinja ignores a line feed at the end, which an editor may add."""
-        if templates := self.manifest.options.get("chat_template"):
+        if templates := self.manifest.settings.chat_template:
             texts = {name: text.removesuffix("\n") for name, text in templates.items()}
             return json_digest(texts)
         return (self.manifest.export or {}).get("chat_template")
@@ -226,6 +184,7 @@ class SourceDataset(NamedTuple):
 class Shape(msgspec.Struct, frozen=True):
     """What all the documents of an export have in common."""
 
+    schema: Schema  # Of the records that are written.
     width: int
     dtype: str  # In temporary files: the narrowest that the vocabulary allows.
     padded_to: int | None
@@ -233,9 +192,17 @@ class Shape(msgspec.Struct, frozen=True):
     left_out: list[str]
     eos_id: int | None
     pad_id: int | None  # For packed rows. None leaves them short.
-    has_label: bool = False  # A kept field can be called `label` too.
+    source_schemas: list[Schema] = []
     fittings: list[JoinRules] = []  # One for each source, or none if no record can change.
     widened: dict[str, str] = {}  # The type of each kept list or object whose sources give it other keys.
+
+    @property
+    def main(self) -> TokenSequence:
+        return self.schema.main
+
+    @property
+    def has_label(self) -> bool:
+        return self.schema.label is not None
 
     @property
     def cuts_examples(self) -> bool:
@@ -296,30 +263,50 @@ def shape_of(sources: Sequence[SourceDataset], options: ExportOptions) -> Shape:
         )
     eos_id = tokenizer.eos_id if isinstance(tokenizer.eos_id, int) else None
     end_id, fittings = end_id_of(sources, options), [_fitting_of(each, options) for each in sources]
-    names = dict.fromkeys(
-        [*(name for each in sources for name in each.sample.schema.names), *[TRAINED] * options.labels]
-    )
-    extras = [name for name in names if name not in (IDS, MASK, LENGTH)]
-    unlike = [name for name in extras if name != TRAINED and len({_type_of(each, name) for each in sources}) > 1]
-    widened = {name: kind for name in unlike if (kind := _common_type(sources, name))}
-    shared = [name for name in extras if name not in unlike or name in widened]
-    if options.labels and not options.pack and LABELS in shared:
+    pad_id = _pad_id(first, end_id, options) if options.pack and not options.no_pad else None
+    schema = _schema_of_export(sources, options, pad_id)
+    if options.labels and LABELS in schema.field_types:
         raise UsageError(
             f"--labels would replace the kept field {LABELS} of {first.folder.root}. Tokenize it without that."
         )
-    columns = [name for name in shared if not options.pack or name in (SOURCE, LINE) or column(name).per_token]
+    # Columns keep the order in which the sources store them. The ids, their mask and their length are handled apart.
+    names = dict.fromkeys([*(name for each in sources for name in each.sample.schema.names), *schema.columns])
+    origins = [name for name in (SOURCE, LINE) if all(name in each.sample.schema.names for each in sources)]
+    carried = {*schema.token_columns, *schema.field_types, *origins} - {schema.main.name, schema.main.attention_mask}
+    types = [each.schema.field_types for each in sources]
     return Shape(
+        schema=schema,
         width=tokenizer.width,
         dtype="uint16" if tokenizer.vocab_size <= 1 << 16 else "int32",
         padded_to=None if options.no_pad else first.padded_to,
-        columns=columns,
-        left_out=[name for name in extras if name not in (*columns, SOURCE, LINE)],
+        columns=[name for name in names if name in carried],
+        left_out=[name for name in names if name not in carried and any(name in each for each in types)],
         eos_id=end_id if options.target.eos_first else eos_id,
-        pad_id=_pad_id(first, end_id, options) if options.pack and not options.no_pad else None,
-        has_label=bool(first.manifest.options.get("label_field")),
+        pad_id=pad_id,
+        source_schemas=[each.schema for each in sources],
         fittings=fittings if any(each != JoinRules() for each in fittings) else [],
-        widened={name: kind for name, kind in widened.items() if name in columns},
+        widened={name: kind for name, kind in schema.field_types.items() if any(each[name] != kind for each in types)},
     )
+
+
+def _schema_of_export(sources: Sequence[SourceDataset], options: ExportOptions, pad_id: int | None) -> Schema:
+    """The sources agree in their sequences. A field is carried if all have it, and one type holds all its values."""
+    first = sources[0].schema
+    if options.pack:
+        length = None if pad_id is None else options.pack
+    else:
+        length = None if options.no_pad else first.main.padded_to
+    names = [*first.main.names, INPUT.attention_mask, INPUT.loss_mask if options.labels else None]
+    main = INPUT.with_only(names).padded(length)
+    if options.pack:
+        return Schema(sequences=(main,), is_packed=True)
+    further = []
+    for alike in zip(*(each.schema.further for each in sources), strict=True):
+        # Only a mask shows where padding begins, so a target keeps its own under --no-pad.
+        is_unpadded = (options.no_pad and alike[0].attention_mask) or len({each.padded_to for each in alike}) > 1
+        further.append(alike[0].padded(None) if is_unpadded else alike[0])
+    fields = [Field(each.name, kind, each.is_label) for each in first.fields if (kind := _common_type(sources, each))]
+    return Schema(sequences=(main, *further), fields=tuple(fields))
 
 
 def end_id_of(sources: Sequence[SourceDataset], options: ExportOptions) -> int | None:
@@ -343,42 +330,37 @@ def _end_id(source: SourceDataset, options: ExportOptions) -> int | None:
 
 
 def _fitting_of(source: SourceDataset, options: ExportOptions) -> JoinRules:
-    made_with = source.manifest.options
+    made_with = source.manifest.settings
     fitting = JoinRules(options.pack, source.examples) if options.pack and source.examples else JoinRules()
     if not (options.adds_eos and source.has_plain_documents and source.end_id is None):
         return fitting
-    limit = made_with.get("max_length")
+    limit = made_with.max_length
     return msgspec.structs.replace(
         fitting,
         eos=_end_id(source, options),
-        may_have_eos=bool(options.eos_token or made_with.get("parse_special_tokens") or source.manifest.export),
+        may_have_eos=bool(options.eos_token or made_with.parse_special_tokens or source.manifest.export),
         full_length=limit if limit and options.pack and options.best_fit and limit % options.pack == 0 else None,
     )
 
 
-def _type_of(source: SourceDataset, column: str) -> pa.DataType | None:
-    if not source.has(column):
-        return None
-    return pa.string() if column == SOURCE else source.sample[column].type
-
-
-def _common_type(sources: Sequence[SourceDataset], field: str) -> str | None:
-    kinds = [(each.manifest.options.get("field_types") or {}).get(field, "") for each in sources]
+def _common_type(sources: Sequence[SourceDataset], field: Field) -> str | None:
+    kinds = [each.schema.field_types.get(field.name, "") for each in sources]
+    if len(set(kinds)) == 1:
+        return field.type
     return common if all(map(is_shape, kinds)) and is_shape(common := common_shape(kinds)) else None
 
 
 def _traits(source: SourceDataset, options: ExportOptions) -> dict[str, Any]:
     """What all sources must agree in. One that is left out agrees with anything."""
-    manifest = source.manifest
-    traits = {
-        "--pair-field": source.has(TYPE_IDS),
-        "--target-field": source.has(TARGET),
-        "--max-target-length": source.has(TARGET) and source.padded_to and len(source.sample[TARGET][0]),
-        "their labels' type": manifest.options.get("label_field") and _type_of(source, LABEL),
-        "--label-names": manifest.options.get("label_names") or None,
-    }
-    if not manifest.options.get("chat_field"):  # A template puts the markers into a conversation.
-        traits |= {flag(name): bool(manifest.options.get(name)) for name in _MARKER_OPTIONS}
+    manifest, label = source.manifest, source.schema.label
+    traits: dict[str, Any] = {"--pair-field": source.has_pairs}
+    for text in FURTHER_TEXTS:
+        sequence = source.sequence(text.sequence.name)
+        traits[flag(text.option)] = sequence is not None
+        traits[f"--max-{text.role}-length"] = sequence and source.padded_to and sequence.padded_to
+    traits |= {"their labels' type": label and label.type, "--label-names": manifest.settings.label_names}
+    if not manifest.settings.chat_field:  # A template puts the markers into a conversation.
+        traits |= {flag(name): getattr(manifest.settings, name) for name in _MARKER_OPTIONS}
     if source.has_plain_documents:
         end = _end_id(source, options)
         traits |= {"--eos": end is not None, "the EOS token": end}
@@ -393,7 +375,7 @@ def _require_same_tokens(first: SourceDataset, other: SourceDataset, options: Ex
     both = f"{first.folder.root} and {other.folder.root}"
     if found := difference_in_meaning(first[:2], other[:2]):
         raise UsageError(f"{both} have different tokenizers: {found}. Tokenize both with the same one.")
-    if first.has(TRAINED) != other.has(TRAINED) and not options.labels:
+    if first.has_loss_mask != other.has_loss_mask and not options.labels:
         raise UsageError(f"Only one of {both} has labels. Give --labels to train on all of the other's tokens.")
 
 
@@ -409,11 +391,15 @@ def _require_same_traits(sources: Sequence[SourceDataset], options: ExportOption
 
 
 def _require_fit(source: SourceDataset, options: ExportOptions) -> None:
-    is_more_than_text = {
+    is_more_than_text: dict[str, Any] = {
         "has ELMo's rows of characters": source.manifest.width > 1 and "Use another tokenizer",
-        "has pairs": source.has(TYPE_IDS) and "Tokenize it without --pair-field",
-        "has a target for each": source.has(TARGET) and "Tokenize it without --target-field",
-        "has a label for each": source.manifest.options.get("label_field") and "Tokenize it without --label-field",
+        "has pairs": source.has_pairs and "Tokenize it without --pair-field",
+        **{
+            f"has a {text.role} for each": source.sequence(text.sequence.name)
+            and f"Tokenize it without {flag(text.option)}"
+            for text in FURTHER_TEXTS
+        },
+        "has a label for each": source.schema.label and "Tokenize it without --label-field",
     }
     obstacles = {}
     if options.labels:
@@ -422,7 +408,7 @@ def _require_fit(source: SourceDataset, options: ExportOptions) -> None:
         asked = "--pack" if options.pack else f"--format {options.format}"
         obstacles[f"{asked} joins documents"] = is_more_than_text | {
             "is padded": source.padded_to and not options.no_pad and "Tokenize it without --pad, or give --no-pad",
-            "has a loss mask, which would be lost": source.has(TRAINED) and not options.pack and "Use bin or parquet",
+            "has a loss mask, which would be lost": source.has_loss_mask and not options.pack and "Use bin or parquet",
         }
     for asked, faults in obstacles.items():
         for fault, cure in faults.items():
@@ -446,3 +432,45 @@ def _token(source: SourceDataset, flag: str, text: str) -> int:
             f"{flag} {text!r} is not a token of {source.manifest.tokenizer.spec.name}. Spell it as it does."
         )
     return token
+
+
+def difference_in_meaning(first: tuple[Folder, Manifest], second: tuple[Folder, Manifest]) -> str | None:
+    """How the ids of two datasets differ in meaning, as a phrase. How their tokenizers were saved does not count."""
+    a, b = first[1].tokenizer, second[1].tokenizer
+    if (a.vocab_size, a.width) != (b.vocab_size, b.width):
+        return f"{a.spec.name} has {a.vocab_size:,} ids, and {b.spec.name} has {b.vocab_size:,}"
+    if a.sha256 == b.sha256:
+        return None
+    names = f"{a.spec.name} and {b.spec.name}" if a.spec.name != b.spec.name else f"two versions of {a.spec.name}"
+    try:
+        engines = [engine_for(each.tokenizer.spec_in(folder.root), EncodeOptions()) for folder, each in (first, second)]
+    except TokcoreError as error:
+        return f"{names} have other files, which cannot be compared ({str(error).partition('. ')[0]})"
+    definitions = [definition for each in engines if (definition := getattr(each, "definition", None))]
+    mine, theirs = (
+        map(_tokens, definitions) if len(definitions) == 2 else (dict(enumerate(spellings(e))) for e in engines)
+    )
+    if mine != theirs:
+        number = min(number for number, _ in mine.items() ^ theirs.items())
+        return f"id {number} is {mine.get(number)!r} and {theirs.get(number)!r} in {names}"
+    if len({(each.markers.before, each.markers.after) for each in engines}) > 1:
+        return f"{names} put other markers around a text"
+    for text in _PROBES:
+        if _ids(engines[0], text) != _ids(engines[1], text):
+            return f"{names} give other ids for {text!r}"
+    return None
+
+
+def _tokens(definition: Mapping[str, Any]) -> dict[int, Any]:
+    """Of a tokenizer.json. Unlike `spellings`, it tells special tokens apart."""
+    vocab = definition["model"]["vocab"]
+    pairs = vocab.items() if isinstance(vocab, dict) else ((piece, number) for number, (piece, _) in enumerate(vocab))
+    added = {token["id"]: token["content"] for token in definition.get("added_tokens") or []}
+    return {number: piece for piece, number in pairs} | added
+
+
+def _ids(engine: Engine, text: str) -> list[Any] | None:
+    try:
+        return engine.encode_bare(pa.array([text])).values.tolist()
+    except UnencodableText:
+        return None

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from tokcore.core.columns import IDS, LENGTH, MASK
+from tokcore.core.columns import LENGTH
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, leading_ones
 from tokcore.export.documents import NUMBER, cut, ids_of, tokens_in, with_column
@@ -32,7 +32,7 @@ def write_shards(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
             if writer and shard != current:
                 shards.append(writer.finish(split, f"part-{current:06d}"))
                 writer = None
-            writer = writer or options.target.writer(plan.folder, plan.dtype)
+            writer = writer or options.target.writer(plan.folder, plan.shape.schema, plan.dtype)
             writer.write(records)
             current = shard
             tick(tokens_in(records))
@@ -49,7 +49,9 @@ def _by_shard(plan: ExportPlan, split: str, layout: ShardLayout, mine: range) ->
     offset, batches = _records(plan, split, layout, edges)
     for records in batches:
         size = plan.options.pack  # The layout counts a packed row as full, padded or not.
-        offsets = offset + (size * np.arange(len(records) + 1) if size else Ragged.from_arrow(records[IDS]).offsets)
+        offsets = offset + (
+            size * np.arange(len(records) + 1) if size else Ragged.from_arrow(records[plan.shape.main.name]).offsets
+        )
         places = np.searchsorted(edges, offsets[:-1], side="right") - 1
         for start, stop in pairwise(edges_of_equals(places).tolist()):
             if 0 <= places[start] < len(mine):
@@ -77,7 +79,7 @@ def _records(
 def _segment(plan: ExportPlan, split: str, number: int) -> Iterator[pa.RecordBatch]:
     if plan.options.reorders:
         return sorted_bucket(plan, split, number)
-    return selected_documents(plan, split, number, [IDS, *plan.shape.columns])
+    return selected_documents(plan, split, number, [plan.shape.main.name, *plan.shape.columns])
 
 
 def _unpacked(
@@ -91,9 +93,9 @@ def _unpacked(
             documents = cut(documents, cuts - offset, shape)
         ids = ids_of(documents, shape)
         records = documents.select([name for name in documents.schema.names if name not in (KEY, NUMBER)])
-        records = with_column(records, IDS, ids.to_arrow())
-        if shape.padded_to:
-            records = records.append_column(MASK, leading_ones(records[LENGTH].to_numpy(), ids.lengths).to_arrow())
+        records = with_column(records, shape.main.name, ids.to_arrow())
+        if mask := shape.main.attention_mask:
+            records = records.append_column(mask, leading_ones(records[LENGTH].to_numpy(), ids.lengths).to_arrow())
         yield records
         offset += int(ids.offsets[-1])
 
@@ -103,4 +105,4 @@ def _eos_first(documents: pa.RecordBatch, plan: ExportPlan) -> pa.RecordBatch:
     if (ids.values[ids.offsets[1:] - 1] != plan.shape.eos_id).any():
         raise DatasetError("Some documents lack the end marker that the others have. Tokenize them again with --eos.")
     # Since all end alike, turning the whole batch by one gives each document the last token of its neighbour.
-    return with_column(documents, IDS, Ragged(np.roll(ids.values, 1), ids.offsets).to_bytes())
+    return with_column(documents, plan.shape.main.name, Ragged(np.roll(ids.values, 1), ids.offsets).to_bytes())

@@ -97,6 +97,8 @@ def commit_unplanned(
     """For a user's own pipeline, where the receipts are all that is known. Files are in the order of their paths."""
     if recipe is None:
         raise InputError(f"No record reached WriteShards, so nothing was published in {folder.root}.")
+    schemas = {each.schema for each in receipts if each.shards}  # Flattened inputs may have other fields.
+    recipe = msgspec.structs.replace(recipe, schema=schemas.pop() if len(schemas) == 1 else None)
     ordered = sorted(receipts, key=lambda each: (each.unit.files[0].path, each.unit.start) if each.unit else ("", 0))
     content = hashlib.sha256("".join(shard.path for each in ordered for shard in each.shards).encode())
     with lease.hold(folder) as run:
@@ -127,6 +129,7 @@ def assemble(
         dtype=recipe.options["dtype"],
         width=tokenizer.width,
         tokenizer=tokenizer,
+        schema=recipe.schema,
         options=recipe.options | {"parse_special_tokens": bool(parses)},
         counts=counts.as_published(),
         excluded=excluded or msgspec.UNSET,

@@ -1,14 +1,19 @@
-"""All that happens to a record before it is written. The graph, the definition and `verify --sample` follow this."""
+"""All that happens to a record before it is written. The graph, the definition and `verify --sample` follow this.
+
+A `TextChain` reads records and runs the steps, and needs no tokenizer. A `Chain` goes on to tokenize them.
+"""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
 
 from tokcore.chat.exchanges import JoinInput, JoinMessages
 from tokcore.chat.settings import Tuning
+from tokcore.core.columns import LABEL, is_within
 from tokcore.core.errors import UsageError
+from tokcore.core.schema import Field, Schema, stored_type
 from tokcore.core.units import InputFile
 from tokcore.dataset.commit import store_tokenizer
 from tokcore.encoders.options import EncodeOptions
@@ -16,47 +21,104 @@ from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.recipe import RULES, Recipe
 from tokcore.run.splits import DrawSplits
+from tokcore.run.tokenization import sequences_of
 from tokcore.shards.folder import Folder
+from tokcore.sources.fields import type_inside
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, missing_fields, none_has
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
 from tokcore.steps.words import SpacedWords, WordFilter
 
+_STORED_TEXT = "text"
+
 
 @dataclass(frozen=True)
-class Chain:
+class TextChain:
     options: ReadOptions
-    field_types: dict[str, str]
-    listed: Sequence[Step]  # Those that the user asked for.
+    field_types: dict[str, str]  # Of the label and the kept fields.
+    listed: Sequence[Step]  # The steps that the user asked for.
     filtering: WordLimits
-    tokenizer: TokenizerRecord
-    tokenizing: EncodeOptions
-    tuning: Tuning
     writing: WriteOptions
 
     @property
     def steps(self) -> list[Step]:
         first: list[Step] = []
         by_prompt = bool(self.writing.split and not self.writing.split_by)
-        if self.tuning.chat:
-            first.append(JoinMessages(self.tuning.chat.as_chat, for_steps=bool(self.listed), for_splits=by_prompt))
+        if self.options.reads_conversations:
+            first.append(JoinMessages(self._as_chat, for_steps=bool(self.listed), for_splits=by_prompt))
         elif self.options.fields_beside:
             first.append(JoinInput())
         if self.writing.split:
             first.append(DrawSplits(self.writing))
-        return [*first, *self.listed, (SpacedWords if self.tokenizer.width > 1 else WordFilter)(self.filtering)]
+        return [*first, *self.listed, self._word_filter]
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.options, self.field_types, fields_of(self.steps))
+        fields = (name for _, name in _input_fields(self.steps, with_rare=True))
+        return Reading(self.options, self.field_types, tuple(dict.fromkeys(fields)))
+
+    @property
+    def schema(self) -> Schema:
+        """What the records hold in the end. It refuses a step that adds a field under a name that is taken."""
+        has_label = bool(self.options.label_field)
+        fields = [Field(name, kind, has_label and name == LABEL) for name, kind in self.field_types.items()]
+        owners = {
+            each.name: "the label of --label-field" if each.is_label else f"the field of --keep-field {each.name}"
+            for each in fields
+        }
+        content = self._content
+        for step in self.listed:
+            for name, kind in step.adds.items():
+                if name in owners or content.is_taken(name):
+                    cure = "Leave one of them out" if name in owners else "Leave the step out"
+                    raise UsageError(
+                        f"The step {step.use} adds the field {name!r}, which clashes with "
+                        f"{owners.get(name, 'a column that tokcore writes')}. {cure}, or give its field another name."
+                    )
+                owners[name] = f"the field that the earlier step {step.use} adds"
+                fields.append(Field(name, kind))
+        return msgspec.structs.replace(content, fields=tuple(fields))
+
+    @property
+    def _content(self) -> Schema:
+        """What the records hold beside their fields."""
+        return Schema(text=_STORED_TEXT)
+
+    @property
+    def _as_chat(self) -> bool:
+        return False
+
+    @property
+    def _word_filter(self) -> Step:
+        return WordFilter(self.filtering)
+
+
+@dataclass(frozen=True)
+class Chain(TextChain):
+    tokenizer: TokenizerRecord
+    tokenizing: EncodeOptions
+    tuning: Tuning
+
+    @property
+    def _content(self) -> Schema:
+        return Schema(sequences=sequences_of(self.options, self.tokenizing, self.tuning))
+
+    @property
+    def _as_chat(self) -> bool:
+        return bool(self.tuning.chat and self.tuning.chat.as_chat)
+
+    @property
+    def _word_filter(self) -> Step:
+        return (SpacedWords if self.tokenizer.width > 1 else WordFilter)(self.filtering)
 
     def recipe(self) -> Recipe:
         groups = (self.options, self.filtering, self.tokenizing, self.writing)
         settled = {"field_types": self.field_types, **self.tuning.as_options()}
         if self.writing.split and (self.tuning.chat or self.options.fields_beside or self.listed):
             settled[RULES] = 2
-        return Recipe.of(self.tokenizer, *groups, steps=[step.record for step in self.listed], **settled)
+        recipe = Recipe.of(self.tokenizer, *groups, steps=[step.record for step in self.listed], **settled)
+        return msgspec.structs.replace(recipe, schema=self.schema)
 
     def stored_in(self, folder: Folder) -> "Chain":
         """With the tokenizer's and the steps' files copied into the output, so no worker needs the launcher's disk."""
@@ -67,13 +129,31 @@ class Chain:
         return replace(self, listed=listed, tokenizer=msgspec.structs.replace(self.tokenizer, spec=spec))
 
 
-def fields_of(steps: Iterable[Step]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for step in steps for name in (*step.fields, *step.rare_fields)))
+def _input_fields(steps: Iterable[Step], with_rare: bool = False) -> Iterator[tuple[Step, str]]:
+    """The fields that steps need and that no earlier step adds."""
+    added: dict[str, str] = {}
+    for step in steps:
+        for name in (*step.fields, *step.rare_fields) if with_rare else step.fields:
+            if field := max((each for each in added if is_within(name, each)), key=len, default=None):
+                _require_part(step, name, field, added[field])
+            else:
+                yield step, name
+        added |= step.adds
+
+
+def _require_part(step: Step, name: str, field: str, kind: str) -> None:
+    inner = stored_type(kind)
+    for key in name.removeprefix(field).split(".")[1:]:
+        if (inner := type_inside(inner, key)) is None:
+            raise UsageError(f"The step {step.use} needs {name!r}, but {field!r} is {kind}. Check the step's fields.")
 
 
 def require_fields(files: Sequence[InputFile], request: RunRequest, steps: Sequence[Step]) -> None:
-    askers = {name: f"the fields of the step {step.use}" for step in reversed(steps) for name in step.fields}
+    """Refuses a field that none of the input's first records has."""
+    askers = {name: f"the fields of the step {step.use}" for step, name in reversed(list(_input_fields(steps)))}
     named = {request.writing.split_by: "--split-by", request.reading.tools_field: "--tools-field"}
     askers |= {name: flag for name, flag in named.items() if name}
     for name in missing_fields(files, request.reading, list(askers)):
-        raise UsageError(f"{none_has(files, name)} Check {askers[name]}.")
+        adder = next((step for step in steps if any(is_within(name, each) for each in step.adds)), None)
+        hint = f" The step {adder.use} adds it, but only for the steps after it." if adder else ""
+        raise UsageError(f"{none_has(files, name)}{hint} Check {askers[name]}.")

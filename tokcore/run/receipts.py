@@ -9,6 +9,7 @@ import msgspec
 from tokcore import storage
 from tokcore.core.counts import NO_NOTES, Counts, EngineUse, Notes, Reject, summed
 from tokcore.core.errors import InputError
+from tokcore.core.schema import Schema
 from tokcore.core.units import Unit
 from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.manifest import Manifest
@@ -32,6 +33,7 @@ class Receipt(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     by_file: list[tuple[int, int]] = []  # Records and tokens, if the unit has several files.
     notes: Notes = NO_NOTES
     engines: list[EngineUse] = []  # For the summary. They can differ between equal runs, so they are never stored.
+    schema: Schema | None = None  # Only in a user's own pipeline, which has no plan to say it.
 
     @property
     def files(self) -> list[StoredFile]:

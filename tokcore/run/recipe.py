@@ -7,6 +7,7 @@ import msgspec
 
 from tokcore.core.errors import DatasetError
 from tokcore.core.options import Options, describe_change, flag, flatten, json_digest, that_are_set
+from tokcore.core.schema import Schema
 from tokcore.dataset.manifest import Manifest
 from tokcore.encoders.spec import TokenizerRecord, TokenizerSpec
 from tokcore.shards.folder import Folder
@@ -22,6 +23,7 @@ RULES = "rules"
 class Recipe(msgspec.Struct, frozen=True):
     tokenizer: TokenizerRecord
     options: dict[str, Any]
+    schema: Schema | None = None  # It follows from the options. A user's own pipeline knows it only by its blocks.
 
     @classmethod
     def of(

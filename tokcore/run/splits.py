@@ -12,8 +12,8 @@ from tokcore.core.blocks import Block, arrow_strings, reject_row
 from tokcore.core.columns import DRAW, PROMPT, TEXT, step_field
 from tokcore.core.errors import InputError, UsageError
 from tokcore.run.options import WriteOptions
-from tokcore.sources.values import convert, is_absent, values_of_any
-from tokcore.steps.step import Apply, Step
+from tokcore.sources.values import convert, is_absent
+from tokcore.steps.step import Apply, Step, field_values
 
 TRAIN = "train"
 _BUCKETS = 64
@@ -49,12 +49,9 @@ def with_draws(block: Block, options: WriteOptions) -> Block:
 def _groups_in(block: Block, field: str) -> tuple[Block, pa.Array]:
     """Less the records that are in no group. 7 and "7" are one group, since a CSV file cannot tell them apart."""
     records = block.records
-    if step_field(field) in records.schema.names:
-        values = values_of_any(records[step_field(field)])
-    elif field in records.schema.names:  # In a user's own pipeline.
-        values = records[field].to_pylist()
-    else:
+    if {step_field(field), field}.isdisjoint(records.schema.names):  # Only in a user's own pipeline.
         raise UsageError(f"The records have no field {field!r} to split by. Give it to ReadBlocks as a keep_field.")
+    values = field_values(block, field)
     whole = (int(each) if isinstance(each, float) and each.is_integer() else each for each in values)
     keys = ["" if is_absent(each) else convert(each, "string").strip() for each in whole]
     if lacking := [row for row, key in enumerate(keys) if not key]:

@@ -1,4 +1,4 @@
-"""Writes one unit's blocks as shards, and gives the receipt."""
+"""Writes a worker's blocks as shards, and gives a receipt for each unit, with its counts and its list of drops."""
 
 import contextlib
 import os
@@ -16,9 +16,10 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.blocks import Block, Origins, Trail
-from tokcore.core.columns import DRAW, IDS, LABEL, LENGTH, SOURCE
+from tokcore.core.columns import DRAW, LABEL, LENGTH, SOURCE
 from tokcore.core.counts import MAX_CLASSES, NO_NOTES, Counts, EngineUse, Notes, summed
 from tokcore.core.errors import TokcoreError, UsageError
+from tokcore.core.schema import Schema
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.drop_lists import DropListWriter, drops
 from tokcore.run.options import RejectLimit, WriteOptions
@@ -26,20 +27,21 @@ from tokcore.run.receipts import Receipt, save_receipt, stopped_by
 from tokcore.run.splits import TRAIN, divide, spread_of, with_draws
 from tokcore.shards import shard_format
 from tokcore.shards.folder import PRIVATE, Folder, own_path
-from tokcore.shards.for_trainers import trained_tokens
 from tokcore.shards.format import ShardSeries, shard_stem
-
-# Counts records and tokens by file, and files by the --input that found them.
+from tokcore.shards.writer import ShardWriter
 
 
 class FileTally:
+    """Counts records and tokens by input file."""
+
     def __init__(self) -> None:
         self.by_name: dict[str, tuple[int, int]] = {}  # Records and tokens.
 
     def add(self, records: pa.RecordBatch) -> None:
         sources = pc.dictionary_encode(records[SOURCE], null_encoding="encode")
         files = sources.indices.to_numpy()
-        counts, tokens = np.bincount(files), np.bincount(files, records[LENGTH].to_numpy())
+        lengths = records[LENGTH].to_numpy() if LENGTH in records.schema.names else np.zeros(len(files))
+        counts, tokens = np.bincount(files), np.bincount(files, lengths)
         self.merge(zip(sources.dictionary.to_pylist(), zip(counts, tokens, strict=True), strict=False))
 
     def merge(self, figures: Iterable[tuple[str, tuple[int, int]]]) -> None:
@@ -70,9 +72,6 @@ def _matcher(path: str) -> Callable[[str], object]:
     return re.compile("|".join(map(glob_translate, (path, f"{path}/**")))).match
 
 
-# Turns the trails of a unit's blocks into the rows of its list of drops.
-
-
 def dropped_rows(trail: Trail) -> tuple[np.ndarray, pa.Array, np.ndarray]:
     """In the order of the input: each one's row as it was read, its reason, and whether that row is certain."""
     rows = np.concatenate([each.rows for each in trail.dropped])
@@ -82,7 +81,7 @@ def dropped_rows(trail: Trail) -> tuple[np.ndarray, pa.Array, np.ndarray]:
     return rows[order], reasons, np.array([each.exact for each in trail.dropped])[verdicts]
 
 
-class DropLister:
+class _DropLister:
     """It sees all of a unit's blocks in order. A record's place is how many the unit read from its file before it."""
 
     def __init__(self) -> None:
@@ -95,7 +94,7 @@ class DropLister:
         if origins is None:
             self._lost_count = True
             return None
-        if block.part[0] == 1 and (read := len(origins.lines)):
+        if block.position.part == 1 and (read := len(origins.lines)):
             self._before = self._after
             self._after = origins.sources[-1].as_py(), int(self._places(origins, np.array([read - 1]))[0]) + 1
         if not block.trail.dropped:
@@ -121,17 +120,21 @@ class DropLister:
 class UnitWriter:
     """One attempt at one unit. Attempts share no file, and equal attempts stage equal bytes under equal names."""
 
-    def __init__(self, folder: Folder, options: WriteOptions, unit: Unit | None, definition: str) -> None:
+    def __init__(
+        self, folder: Folder, options: WriteOptions, unit: Unit | None, definition: str, schema: Schema | None = None
+    ) -> None:
+        """With no `schema`, as in a user's own pipeline, the blocks' columns tell it."""
         self._folder, self._options, self._unit = folder, options, unit
+        self._planned = schema
+        self._found: Schema | None = None
         self.key = unit.key(definition) if unit else uuid.uuid4().hex
         source = unit.files[0].name if unit else f"strings-{self.key[:12]}"
         self._stem = shard_stem(source, unit.start if unit else 0)
         self._series = {
-            split: ShardSeries(folder, shard_format(options.format), options.dtype, split, self._stem, source)
-            for split in (TRAIN, *options.shares)
+            name: ShardSeries(self._new_shard, name, self._stem, source) for name in (TRAIN, *options.shares)
         }
         self._rejects: storage.Draft | None = None
-        self._lister, self._drops = DropLister(), DropListWriter(folder)
+        self._lister, self._drops = _DropLister(), DropListWriter(folder)
         self._by_file = FileTally() if unit and len(unit.files) > 1 else None
         self._expected = (0, 1)
         self._lines = 0
@@ -141,12 +144,11 @@ class UnitWriter:
 
     def add(self, block: Block) -> bool:
         """Whether that was the unit's last block."""
-        if IDS not in block.records.schema.names:
-            raise UsageError("WriteShards got records with no ids. Put Tokenize before it.")
-        part, parts = block.part
-        if self._unit and (block.number, part) != self._expected:
+        schema, position = self._planned or self._schema_of(block), block.position
+        if self._unit and (position.number, position.part) != self._expected:
             raise self.gap_error()
-        self._expected = (block.number + 1, 1) if part == parts else (block.number, part + 1)
+        is_whole = position.part == position.parts
+        self._expected = (position.number + 1, 1) if is_whole else (position.number, position.part + 1)
         for split, records in divide(block.records, self._options.shares):
             self._series[split].write(records)
         if block.rejects:
@@ -157,12 +159,31 @@ class UnitWriter:
             self._drops.write(dropped)
         if self._by_file and SOURCE in block.records.schema.names:
             self._by_file.add(block.records)
-        self.counts += counts_once_written(block)
-        self._lines += block.lines
+        self.counts += counts_once_written(block, schema)
+        self._lines += block.position.lines
         if block.notes != NO_NOTES and block.notes not in self._notes[-1:]:
             self._notes.append(block.notes)
-        self._engines = summed([*self._engines, *block.engines])
-        return self._unit is not None and block.last and part == parts
+        self._engines = summed([*self._engines, *block.history.engines])
+        return self._unit is not None and position.is_last and is_whole
+
+    def _schema_of(self, block: Block) -> Schema:
+        reading = block.history.options.get("reading")
+        schema = Schema.of_records(block.records, has_label=bool(reading and reading.label_field))
+        if not schema.sequences:
+            raise UsageError("WriteShards got records with no ids. Put Tokenize before it.")
+        if block.records:
+            if self._found and self._found != schema:
+                raise UsageError(
+                    f"WriteShards got records with the fields {self._found.field_types}, and then with "
+                    f"{schema.field_types}. Give each block the same fields, as Arrow arrays of one type."
+                )
+            self._found = schema
+        return schema
+
+    def _new_shard(self) -> ShardWriter:
+        schema = self._planned or self._found
+        assert schema
+        return shard_format(self._options.format).writer(self._folder, schema, self._options.dtype)
 
     def gap_error(self) -> TokcoreError:
         return TokcoreError(
@@ -179,7 +200,9 @@ class UnitWriter:
         by_file = [self._by_file.of(file.name) for file in self._unit.files] if self._unit and self._by_file else []
         drops = self._drops.finish(self._stem)
         notes = Notes.joined(self._notes)
-        receipt = Receipt(self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file, notes)
+        receipt = Receipt(
+            self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file, notes, schema=self._found
+        )
         save_receipt(self._folder, receipt)
         return msgspec.structs.replace(receipt, engines=self._engines)
 
@@ -192,17 +215,14 @@ class UnitWriter:
         self._drops.close()
 
 
-def counts_once_written(block: Block) -> Counts:
+def counts_once_written(block: Block, schema: Schema) -> Counts:
     records = block.records
-    tokens = pc.sum(records[LENGTH], min_count=0).as_py()
-    padding = pc.sum(pc.list_value_length(records[IDS]), min_count=0).as_py() - tokens
-    return block.counts + Counts(
-        written=len(records),
-        tokens=tokens,
-        padding=padding,
-        classes=classes_of(records),
-        trained=trained_tokens(records),
-    )
+    counts = Counts(written=len(records), classes=classes_of(records), trained=schema.trained_tokens(records))
+    if schema.sequences:
+        tokens = pc.sum(records[LENGTH], min_count=0).as_py()
+        stored = pc.sum(pc.list_value_length(records[schema.main.name]), min_count=0).as_py()
+        counts = msgspec.structs.replace(counts, tokens=tokens, padding=stored - tokens)
+    return block.counts + counts
 
 
 def classes_of(records: pa.RecordBatch) -> dict[str, int] | None:
@@ -214,9 +234,6 @@ def classes_of(records: pa.RecordBatch) -> dict[str, int] | None:
     return {str(each["values"]): each["counts"] for each in counted.to_pylist()}
 
 
-# Deals one worker's blocks to the writers of their units, and stops the run once it has too many rejects.
-
-
 class Destination(NamedTuple):
     folder: Folder
     options: WriteOptions
@@ -224,10 +241,14 @@ class Destination(NamedTuple):
     limit: RejectLimit
     rejected_already: int = 0  # In the units that are reused.
     hides_rejects: bool = True  # Whether they are logged without their text, which a step might have masked.
+    schema: Schema | None = None  # None in a user's own pipeline.
 
 
 class UnitWriters:
-    """For one thread. A unit's files are synced or uploaded on a second one, while the first goes on to the next."""
+    """Deals one thread's blocks to the writers of their units, and stops the run once it has too many rejects.
+
+    A unit's files are synced or uploaded on a second thread, while the first goes on to the next unit.
+    """
 
     def __init__(self, destination: Destination, add_rejects: Callable[[int], int] | None = None) -> None:
         """`add_rejects` adds to a count that all workers share, and gives the sum. Without it, only these count."""
@@ -241,8 +262,8 @@ class UnitWriters:
         """Yields the receipts that have become ready."""
         if block.unit not in self._open:
             folder, options, definition, *_ = self._destination
-            self._open[block.unit] = UnitWriter(folder, options, block.unit, definition)
-        if self._destination.options.split and IDS in block.records.schema.names:
+            self._open[block.unit] = UnitWriter(folder, options, block.unit, definition, self._destination.schema)
+        if self._destination.options.split:
             block = self._with_spread(block)
         if block.rejects:
             block = replace(block, rejects=[each.logged(self._destination.hides_rejects) for each in block.rejects])

@@ -18,15 +18,6 @@ import numpy as np
 from tokcore import storage
 from tokcore.core.errors import UsageError, cause_of
 
-# A local cache of blocks of remote files, which any number of processes can share.
-#
-# It is one file of equal slots, so it cannot outgrow its limit, and nothing is ever deleted. A slot holds a hash of its
-# block's name and bytes. One that a crash or another process left half written fails that hash, and counts as a miss.
-# That is why no process needs a lock.
-#
-# After the header come sets of up to 256 slots. A block's name picks its set, and a set begins with a table that has
-# each slot's tag and the time at which it was filled.
-
 FILE_NAME = "tokcore-blocks-1.cache"
 BLOCK = 64 << 10
 LEAST_BYTES = 1_000_000
@@ -38,6 +29,16 @@ _SET = _TABLE + _WAYS * _SLOT
 
 
 class BlockCache:
+    """A local cache of blocks of remote files, which any number of processes can share.
+
+    It is one file of equal slots, so it cannot outgrow its limit, and nothing is ever deleted. A slot holds a hash of
+    its block's name and bytes. One that a crash or another process left half written fails that hash, and counts as a
+    miss. That is why no process needs a lock.
+
+    After the header come sets of up to 256 slots. A block's name picks its set, and a set begins with a table that has
+    each slot's tag and the time at which it was filled.
+    """
+
     def __init__(self, folder: str, limit: int) -> None:
         self._path = os.path.join(folder, FILE_NAME)
         sets, rest = divmod(limit - len(_HEADER), _SET)
@@ -126,11 +127,8 @@ def _write(file: BinaryIO, at: int, data: bytes) -> None:
     file.write(data)
 
 
-# Keeps what was slow to open or decode, within a limit that holds for the whole process.
-
-
 class Budget:
-    """Bytes that several `Kept` share. What has been kept longest goes first, so a hit needs no bookkeeping."""
+    """A limit in bytes that several `Kept` share. The oldest entry goes first, so a hit needs no bookkeeping."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0

@@ -11,6 +11,7 @@ from tokcore.core.ragged import Ragged
 from tokcore.shards.cache import BlockCache
 from tokcore.shards.folder import Folder, StoredFile, is_own_path
 
+DTYPES: dict[str, np.dtype] = {"int32": np.dtype("<i4"), "uint16": np.dtype("<u2")}  # Of ids in a file.
 _CURE = "If a run has replaced the dataset, open it again; if not, run the job again to repair it."
 
 
@@ -65,11 +66,6 @@ class ShardFile:
         if self._can_change and self._checked_version() != self._version:
             raise DatasetError(f"{self.path} has been replaced since it was opened. Open it again.")
         return data
-
-
-# Ids as bare little-endian numbers in a file.
-
-DTYPES: dict[str, np.dtype] = {"int32": np.dtype("<i4"), "uint16": np.dtype("<u2")}
 
 
 def narrowed(ids: Ragged, dtype: str) -> Ragged:

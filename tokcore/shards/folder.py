@@ -11,7 +11,14 @@ import msgspec
 
 from tokcore import storage
 
-# What the manifest and the receipts say about a shard.
+PRIVATE = "_tokcore"
+WORK = f"{PRIVATE}/work"  # What only an unfinished run needs.
+STAGED = f"{WORK}/staged"
+
+# Published datasets have names whose check leaves out these endings. Never add one: any other suffix is checked.
+_PLAIN_ENDING = re.compile(r"\.(?:bin|idx|parquet|json|jsonl|tmp)|/[^/]+")
+_PLAIN_PATH = re.compile(rf"(.*-[0-9a-f]{{12}})([0-9a-f]{{4}})(?:{_PLAIN_ENDING.pattern})", re.DOTALL)
+_SUFFIXED_PATH = re.compile(r"(.*-[0-9a-f]{12})((?:[0-9a-f]{12})+)(\.[^/]+)", re.DOTALL)
 
 
 class StoredFile(msgspec.Struct, frozen=True, gc=False):
@@ -24,6 +31,8 @@ class StoredFile(msgspec.Struct, frozen=True, gc=False):
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """What the manifest and the receipts say about a shard. `path`, `bytes` and `sha256` are of its main file."""
+
     path: str
     split: str
     records: int
@@ -34,13 +43,14 @@ class Shard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     sidecar: StoredFile | None = None
     line_offset: int = 0  # Lines of the source before the unit. The sidecar's line numbers count from there.
     trained: int | None = None  # Tokens with a loss, if the records have labels.
+    beside: tuple[StoredFile, ...] = ()  # Any other files that its format has.
 
     def __post_init__(self) -> None:
         require_inside(self.path)
 
     @property
     def files(self) -> list[StoredFile]:
-        return [StoredFile(self.path, self.bytes, self.sha256), *filter(None, (self.index, self.sidecar))]
+        return [StoredFile(self.path, self.bytes, self.sha256), *filter(None, (self.index, self.sidecar)), *self.beside]
 
 
 def require_inside(path: str) -> None:
@@ -48,26 +58,25 @@ def require_inside(path: str) -> None:
         raise ValueError(f"the path {path!r} points outside the dataset's folder")
 
 
-PRIVATE = "_tokcore"
-WORK = f"{PRIVATE}/work"  # What only an unfinished run needs.
-STAGED = f"{WORK}/staged"
-
-_OWN_PATH = re.compile(r"(.*-[0-9a-f]{12})([0-9a-f]{4})(\.(bin|idx|parquet|json|jsonl|tmp)|/[^/]+)", re.DOTALL)
-
-
-def own_path(stem: str, digest: str) -> str:
-    """A path that ends in 12 digits of `digest`, and in 4 more that check the path itself.
+def own_path(stem: str, digest: str, suffixes: Collection[str] = ()) -> str:
+    """A path that ends in 12 digits of `digest`, and in more that check the path itself. Add a suffix to it.
 
     The check proves, with no list that a crash could lose, that tokcore put the file there. A user's copy under
-    another name or in another folder fails it, and so is never swept.
+    another name or in another folder fails it, and so is never swept. A format gives the `suffixes` of the files that
+    will share this path, and each gets a check of its own.
     """
     body = f"{stem}-{digest[:12]}"
-    return body + _check(body)
+    if all(map(_PLAIN_ENDING.fullmatch, suffixes)):
+        return body + _check(body, 4)
+    return body + "".join(_check(body + suffix, 12) for suffix in suffixes)
 
 
 def is_own_path(path: str) -> bool:
-    match = _OWN_PATH.fullmatch(path.removeprefix(f"{STAGED}/"))
-    return match is not None and _check(match[1]) == match[2]
+    path = path.removeprefix(f"{STAGED}/")
+    if (match := _PLAIN_PATH.fullmatch(path)) and _check(match[1], 4) == match[2]:
+        return True
+    match = _SUFFIXED_PATH.fullmatch(path)
+    return match is not None and _check(match[1] + match[3], 12) in match[2]
 
 
 def is_foreign_file(splits: Collection[str], path: str) -> bool:
@@ -76,8 +85,8 @@ def is_foreign_file(splits: Collection[str], path: str) -> bool:
     return bool(slash) and home in splits and "/." not in path and not is_own_path(path)
 
 
-def _check(body: str) -> str:
-    return hashlib.sha256(body.encode(errors="replace")).hexdigest()[:4]
+def _check(body: str, digits: int) -> str:
+    return hashlib.sha256(body.encode(errors="replace")).hexdigest()[:digits]
 
 
 def staged(path: str) -> str:

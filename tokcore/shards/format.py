@@ -1,17 +1,23 @@
-"""What an output format provides: its writer and reader, its limits, and advice for the trainer."""
+"""What an output format provides: its writer and reader, its limits, and advice for the trainer.
+
+A run writes a `ShardSeries` in that format for each unit and split.
+"""
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from tokcore.shards.folder import Folder, Shard
+from tokcore.shards.folder import Folder, Shard, StoredFile, own_path
 from tokcore.shards.reader import ShardReader
 from tokcore.shards.writer import ShardWriter
 
 Advice = list[tuple[str, str]]  # Lines for a summary, each a heading and its text.
+INDEX_STEM = "index"
+SHARD_BYTES = 256 << 20
+SHARD_RECORDS = 2 << 20  # The index is built in memory.
 _VALIDATION = ("val", "valid", "validation", "dev")
 
 
@@ -27,6 +33,7 @@ class Written(NamedTuple):
     is_packed: bool
     has_labels: bool  # That a model can take: a loss mask, targets, or classes that are numbers.
     is_causal: bool  # A causal language model could train on it.
+    index_path: str | None = None  # Of the format's `DatasetIndex`, within the folder.
 
     @property
     def validation(self) -> str | None:
@@ -50,11 +57,24 @@ class Written(NamedTuple):
         return advice
 
 
+class DatasetIndex(NamedTuple):
+    """One file that describes all the shards. Like them, it is named after its content."""
+
+    suffix: str
+    content: Callable[[Iterable[Shard]], Iterable[bytes]]
+
+    def stage(self, folder: Folder, shards: Iterable[Shard]) -> StoredFile:
+        with folder.draft() as draft:
+            for part in self.content(shards):
+                draft.write(part)
+            return folder.stage(draft, own_path(INDEX_STEM, draft.sha256, [self.suffix]) + self.suffix)
+
+
 class ShardFormat(NamedTuple):
-    writer: Callable[[Folder, str], ShardWriter]  # Given the folder and the ids' dtype.
+    writer: type[ShardWriter]  # It names the suffixes of a shard's files, and the ids' dtype if only one will do.
     reader: type[ShardReader]
     advice: Callable[[Written], Advice]
-    is_stream: bool = False  # The trainer sees uint16 ids end to end, with no record's edges, and cuts them itself.
+    is_stream: bool = False  # The trainer sees ids end to end, with no record's edges, and cuts them itself.
     fixed_name: Callable[[str], str] | None = None  # For a trainer that wants one file a split, under this name.
     other_files: Callable[[int], dict[str, bytes]] = lambda _: {}  # Given the vocabulary's size: by their fixed names.
     most_ids: int | None = None  # In the vocabulary.
@@ -62,12 +82,11 @@ class ShardFormat(NamedTuple):
     most_shard_tokens: int | None = None
     eos_first: bool = False  # Each document's EOS moves to its front.
     even_shards: bool = False  # The trainer fails on a tiny shard, so long documents are cut where a shard ends.
+    dataset_index: DatasetIndex | None = None
 
-
-# Names a unit's shards, and begins a new one whenever one is full.
-
-SHARD_BYTES = 256 << 20
-SHARD_RECORDS = 2 << 20  # The index is built in memory.
+    def index_files(self, folder: Folder, shards: Iterable[Shard]) -> list[StoredFile]:
+        """Stages the dataset's index, if the format has one."""
+        return [self.dataset_index.stage(folder, shards)] if self.dataset_index else []
 
 
 def shard_stem(source: str, offset: int) -> str:
@@ -82,15 +101,15 @@ def shard_stem(source: str, offset: int) -> str:
 class ShardSeries:
     """The shards of one split from one unit. A new one begins when the last is full, so none is empty."""
 
-    def __init__(self, folder: Folder, format: ShardFormat, dtype: str, split: str, stem: str, identity: str) -> None:
-        self._folder, self._format, self._dtype = folder, format, dtype
+    def __init__(self, new_writer: Callable[[], ShardWriter], split: str, stem: str, identity: str) -> None:
+        self._new_writer = new_writer
         self._split, self._stem, self._identity = split, stem, identity
         self._open: ShardWriter | None = None
         self._shards: list[Shard] = []
 
     def write(self, records: pa.RecordBatch) -> None:
         if len(records):
-            self._open = self._open or self._format.writer(self._folder, self._dtype)
+            self._open = self._open or self._new_writer()
             self._open.write(records)
             if self._open.id_bytes >= SHARD_BYTES or self._open.records >= SHARD_RECORDS:
                 self.finish()

@@ -9,10 +9,10 @@ import tempfile
 import numpy as np
 
 from tokcore import storage
+from tokcore.core.schema import Schema
 from tokcore.shards.folder import WORK, Folder
 from tokcore.shards.format import Advice, ShardFormat, Written
 from tokcore.shards.stream import StreamReader, StreamWriter, fitting_length, lacking_splits
-from tokcore.shards.writer import MAIN
 
 _MAGIC, _VERSION = 20240520, 1
 _GPT2_IDS = 50257  # train_gpt2.cu pads its tables to 50,304, but aborts on any id beyond GPT-2's own.
@@ -22,8 +22,8 @@ _BATCH_SIZE, _SEQUENCE_LENGTH = 4, 1024  # Its defaults.
 class LlmcWriter(StreamWriter):
     header_bytes = 1024
 
-    def __init__(self, folder: Folder, dtype: str) -> None:
-        super().__init__(folder, dtype)
+    def __init__(self, folder: Folder, schema: Schema, dtype: str) -> None:
+        super().__init__(folder, schema, dtype)
         # A draft is hashed from its first byte on, so the ids wait elsewhere until the header is known.
         home = folder.at(WORK)
         self._waiting = tempfile.TemporaryFile(dir=home if os.path.isdir(home) else None)  # noqa: SIM115
@@ -34,10 +34,10 @@ class LlmcWriter(StreamWriter):
 
     def complete(self) -> None:
         header = np.array([_MAGIC, _VERSION, self.tokens], "<i4").tobytes()
-        self.draft(MAIN).write(header.ljust(self.header_bytes, b"\0"))
+        self.draft(".bin").write(header.ljust(self.header_bytes, b"\0"))
         with self._waiting as waiting:
             waiting.seek(0)
-            shutil.copyfileobj(waiting, self.draft(MAIN), 1 << 20)
+            shutil.copyfileobj(waiting, self.draft(".bin"), 1 << 20)
 
     def abandon(self) -> None:
         self._waiting.close()

@@ -4,35 +4,36 @@ import re
 import shlex
 import struct
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from tokcore.core.columns import IDS, LENGTH, MASK
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, leading_ones, offsets_of
+from tokcore.core.schema import Schema, Shown
 from tokcore.shards.files import DTYPES, IdFile, ShardFile
 from tokcore.shards.folder import Folder, Shard
-from tokcore.shards.for_trainers import sources_for_trainers
 from tokcore.shards.format import Advice, ShardFormat, Written
-from tokcore.shards.reader import RandomAccess, ShardReader
-from tokcore.shards.writer import INDEX, MAIN, SIDECAR, ShardWriter
+from tokcore.shards.reader import Contents, RandomAccess, ShardReader
+from tokcore.shards.writer import ShardWriter
 
-# Megatron-LM's index: a header, and then the records' lengths, their first bytes and their numbers.
-
+# The index is a header, and then the records' lengths, their first bytes and their numbers.
 _DTYPE_CODES = {"int32": 4, "uint16": 8}
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _SMALL_BYTES = 1 << 20
+# Each shard's size, then its prefix. Given several prefixes with no weights, Megatron-LM stops after one epoch.
+_WEIGHTED = "wc -c {}/*.bin | sed -n 's/[.]bin$//p'"
 
 
 def _header(dtype: str, count: int) -> bytes:
     return _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, count + 1)
 
 
-def write_index(file: Any, lengths: np.ndarray, dtype: str) -> None:
+def _write_index(file: Any, lengths: np.ndarray, dtype: str) -> None:
     """`lengths` are in ids. Each record is one sequence, and one document."""
     if lengths.max(initial=0) >= 2**31:
         raise DatasetError("A record has more ids than Megatron's index can hold. Shorten it with --max-length.")
@@ -42,7 +43,7 @@ def write_index(file: Any, lengths: np.ndarray, dtype: str) -> None:
     file.write(np.arange(len(lengths) + 1, dtype="<i8").data)
 
 
-class MegatronIndex:
+class _Index:
     """Says where records lie. Their first bytes alone tell that, so a remote index is asked for one range."""
 
     def __init__(self, file: ShardFile, dtype: str, id_bytes: int, in_bulk: bool) -> None:
@@ -83,42 +84,43 @@ class MegatronIndex:
         )
 
 
-# Each shard's size, then its prefix. Given several prefixes with no weights, Megatron-LM stops after one epoch.
-_WEIGHTED = "wc -c {}/*.bin | sed -n 's/[.]bin$//p'"
-
-
 class MegatronWriter(ShardWriter):
-    def __init__(self, folder: Folder, dtype: str) -> None:
-        super().__init__(folder, dtype)
+    suffixes = (".bin", ".idx")
+
+    def __init__(self, folder: Folder, schema: Schema, dtype: str) -> None:
+        super().__init__(folder, schema, dtype)
         self._sizes: list[np.ndarray] = []
 
-    def add(self, ids: Ragged, others: pa.RecordBatch) -> None:
-        self.draft(MAIN).write(np.ascontiguousarray(ids.values).reshape(-1).data)
+    def add(self, records: pa.RecordBatch) -> None:
+        ids, others = self.ids_and_others(records)
+        self.draft(".bin").write(np.ascontiguousarray(ids.values).reshape(-1).data)
         self._sizes.append(ids.lengths * int(np.prod(ids.values.shape[1:])))
-        # The index has the lengths of unpadded records, and a padded record's mask follows from `_length`.
-        self.write_table(SIDECAR, others.drop_columns(MASK if MASK in others.schema.names else LENGTH))
+        # The index has the lengths of unpadded records, and a padded record's mask follows from its length.
+        self.write_sidecar(others.drop_columns(self.schema.main.attention_mask or LENGTH))
 
     def complete(self) -> None:
-        write_index(self.draft(INDEX), np.concatenate(self._sizes), self.dtype)
+        _write_index(self.draft(".idx"), np.concatenate(self._sizes), self.dtype)
+
+    def finish(self, split: str, stem: str, identity: str = "") -> Shard:
+        """Manifests list the .idx file under a key of its own."""
+        shard = super().finish(split, stem, identity)
+        return msgspec.structs.replace(shard, index=shard.beside[0], beside=())
 
 
 class MegatronReader(ShardReader):
-    def __init__(
-        self, folder: Folder, shard: Shard, dtype: str, width: int, access: RandomAccess | None = None
-    ) -> None:
-        super().__init__(folder, shard, dtype, width, access)
-        if shard.index is None:
-            raise DatasetError(f"{folder.at(shard.path)} has no Megatron index.")
-        self._index = MegatronIndex(self.files[shard.index.path], dtype, shard.bytes, in_bulk=not access)
-        self._ids = IdFile(self.files[shard.path], dtype, width)
+    def __init__(self, folder: Folder, shard: Shard, contents: Contents, access: RandomAccess | None = None) -> None:
+        super().__init__(folder, shard, contents, access)
+        self._index = _Index(self.file(".idx"), contents.dtype, shard.bytes, in_bulk=not access)
+        self._ids = IdFile(self.files[shard.path], contents.dtype, contents.width)
 
-    @cached_property
-    def columns(self) -> list[str]:
-        return [IDS, MASK if LENGTH in self.in_tables else LENGTH, *self.in_tables]
+    @property
+    def types(self) -> dict[str, pa.DataType]:
+        in_tables = super().types
+        return dict.fromkeys([IDS, MASK if LENGTH in in_tables else LENGTH], pa.null()) | in_tables
 
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        return {name: LENGTH if name == MASK else each for name, each in sources_for_trainers(self.columns).items()}
+    def shown(self) -> dict[str, Shown]:
+        shown = super().shown()
+        return shown | {MASK: Shown("mask_of_length", LENGTH, IDS)} if MASK in shown else shown
 
     def fetch(self, start: int, stop: int, names: Collection[str]) -> dict[str, pa.Array]:
         found = super().fetch(start, stop, [*names, LENGTH] if MASK in names else names)
@@ -131,8 +133,8 @@ class MegatronReader(ShardReader):
             found[MASK] = leading_ones(found[LENGTH].to_numpy(), np.diff(offsets)).to_arrow()
         return found
 
-    def own_columns(self) -> list[str]:
-        return []
+    def lookups(self) -> dict[str, Shown]:
+        return {}
 
     def ids_of(self, row: int) -> np.ndarray:
         return self._ids.read(*self._index.edges(row, row + 1).tolist())

@@ -14,7 +14,7 @@ def fixed_name(split: str) -> str:
 
 
 class NanoGptWriter(StreamWriter):
-    def path(self, split: str, stem: str, digest: str) -> str:
+    def path(self, split: str, stem: str, digest: str, suffix: str) -> str:
         """The sidecar's name still hashes the ids, so a reader notices when this file has been replaced."""
         return fixed_name(split)
 

@@ -1,35 +1,29 @@
-"""The format `parquet`: the public columns in the shard, and the others in its sidecar."""
+"""The format `parquet`: the columns that trainers see in the shard, and the others in its sidecar."""
 
 import glob
-from functools import cached_property
 
 import pyarrow as pa
 
-from tokcore.core.columns import IDS, column
-from tokcore.core.ragged import Ragged
-from tokcore.shards.for_trainers import derived_from, for_trainers
 from tokcore.shards.format import Advice, ShardFormat, Written
 from tokcore.shards.reader import ShardReader
-from tokcore.shards.writer import MAIN, SIDECAR, ShardWriter
+from tokcore.shards.trainer_columns import for_trainers
+from tokcore.shards.writer import ShardWriter
 
 
 class ParquetWriter(ShardWriter):
-    suffix = ".parquet"
+    suffixes = (".parquet",)
 
-    def add(self, ids: Ragged, others: pa.RecordBatch) -> None:
-        names = others.schema.names
-        self.write_table(MAIN, for_trainers(others.add_column(0, IDS, ids.to_arrow())))
-        self.write_table(SIDECAR, others.select([name for name in names if not column(name).public]))
+    def add(self, records: pa.RecordBatch) -> None:
+        shown = for_trainers(records, self.schema)
+        self.write_table(".parquet", shown)
+        # Packed rows with labels show no attention mask, and their lengths say as much.
+        left_out = {*shown.schema.names, *(each.attention_mask for each in self.schema.sequences)}
+        self.write_sidecar(records.select([name for name in records.schema.names if name not in left_out]))
 
 
 class ParquetReader(ShardReader):
     def table_paths(self) -> list[str]:
         return [self.shard.path, *super().table_paths()]
-
-    @cached_property
-    def columns(self) -> list[str]:
-        """What the shard holds only for other readers is worked out again, as for any format."""
-        return [name for name in self.in_tables if name not in derived_from(self.in_tables)]
 
 
 def _advice(written: Written) -> Advice:

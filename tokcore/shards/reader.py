@@ -9,13 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import IDS, LINE, column
+from tokcore.core.columns import LINE
+from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, bits_of
+from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import BlockCache, Budget, Kept
-from tokcore.shards.files import ShardFile
+from tokcore.shards.files import ShardFile, damaged
 from tokcore.shards.folder import Folder, Shard, is_own_path
-from tokcore.shards.for_trainers import derived_from, needed_for_trainers, sources_for_trainers
-from tokcore.shards.tables import DecodedTable, TableReader
+from tokcore.shards.tables import TableReader
+from tokcore.shards.trainer_columns import DecodedTable
 
 DECODED = Budget(256 << 20)
 
@@ -27,87 +29,106 @@ class RandomAccess(NamedTuple):
     cache: BlockCache | None = None
 
 
+class Contents(NamedTuple):
+    """What a manifest says that every shard holds."""
+
+    schema: Schema | None  # If it has none, each shard's own columns tell.
+    dtype: str
+    width: int  # Ids a token.
+
+
 class ShardReader:
     """Reads one shard. A format adds the columns that it keeps outside Parquet files.
 
     `read` is for one thread at a time. `record`, `ids_of` and `fetch_ids` are safe for several, and across a fork.
     """
 
-    def __init__(
-        self, folder: Folder, shard: Shard, dtype: str, width: int, access: RandomAccess | None = None
-    ) -> None:
-        self.folder, self.shard, self.dtype, self.width = folder, shard, dtype, width
+    def __init__(self, folder: Folder, shard: Shard, contents: Contents, access: RandomAccess | None = None) -> None:
+        self.folder, self.shard, self.contents = folder, shard, contents
         self._groups, cache = access or RandomAccess(Kept(DECODED))
         # A cache needs each object's version. A shard with a fixed name is known only by the sidecar beside it.
         unchecked = access and not cache and storage.is_remote(folder.root) and is_own_path(shard.path)
         self.files = {file.path: ShardFile(folder, file, cache, check_first=not unchecked) for file in shard.files}
         self.tables = [TableReader(self.files[path], in_bulk=not access) for path in self.table_paths()]
+        self.schema = contents.schema or Schema.of_columns(self.types)
+        self._main = self.schema.main.name if self.schema.sequences else None
 
     def table_paths(self) -> list[str]:
         """The shard's Parquet files, each with a row for every record."""
         return [self.shard.sidecar.path] if self.shard.sidecar else []
 
+    def file(self, suffix: str) -> ShardFile:
+        """One of the files that the format's writer made."""
+        for path, file in self.files.items():
+            if path.endswith(suffix):
+                return file
+        raise DatasetError(f"{self.folder.at(self.shard.path)} has no {suffix} file beside it in the manifest.")
+
     @property
-    def in_tables(self) -> list[str]:
-        return [name for table in self.tables for name in table.names]
+    def types(self) -> dict[str, pa.DataType]:
+        """The stored columns, in their order. One that a format keeps outside its tables may have the type null."""
+        return {name: kind for table in self.tables for name, kind in table.types.items()}
 
     @cached_property
     def columns(self) -> list[str]:
-        return self.in_tables
+        """Those that `read` gives. What a shard holds only for other readers, such as labels, is left out."""
+        shown = self.schema.for_trainers
+        return [name for name in self.types if name not in shown or shown[name].source == name]
 
     @cached_property
     def trainers_columns(self) -> list[str]:
-        return needed_for_trainers(self.columns)
+        """Those that `for_trainers` needs."""
+        return [each.source for each in self.schema.for_trainers.values()]
 
     def fetch(self, start: int, stop: int, names: Collection[str]) -> dict[str, pa.Array]:
         """At least the columns `names` of the records from `start` to `stop`."""
         found: dict[str, pa.Array] = {}
         for table in self.tables:
-            found |= table.rows(start, stop, [name for name in table.names if name in names])
+            found |= table.rows(start, stop, [name for name in table.types if name in names])
         return found
 
     def read(self, start: int, stop: int, columns: Collection[str] | None = None) -> pa.RecordBatch:
         """Records `start` to `stop`, which must be at least one. `_line` is the true line in the source."""
         names = [name for name in self.columns if columns is None or name in columns]
         found = self.fetch(start, stop, names)
-        found |= {name: bits_of(Ragged.from_arrow(found[name])).to_arrow() for name in names if column(name).as_runs}
+        for name in found.keys() & self.schema.loss_masks:
+            found[name] = bits_of(Ragged.from_arrow(found[name])).to_arrow()
         if LINE in found:
             found[LINE] = pc.add(found[LINE], self.shard.line_offset)
         return pa.record_batch({name: found[name] for name in names})
 
-    def is_array(self, name: str) -> bool:
-        return column(name).is_array or name in derived_from(self.columns)
+    def shown(self) -> dict[str, Shown]:
+        """How each column of a single record is made from this format's tables."""
+        return self.schema.for_trainers
 
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        """Each column of a record, in order, and the stored column that it is made from."""
-        return sources_for_trainers(self.columns)
-
-    def own_columns(self) -> list[str]:
-        """Those of the first table that `ids_of` looks up with `value`."""
-        return [IDS]
+    def lookups(self) -> dict[str, Shown]:
+        """The columns of the first table that `ids_of` looks up with `value`."""
+        return {self._main: Shown("ids", self._main)} if self._main else {}
 
     @cached_property
     def _decoded(self) -> list[tuple[DecodedTable, list[str]]]:
-        """The tables that a record needs, each with the columns, other than the ids, that it gives."""
+        """The tables that a record needs, each with the columns, other than the main ids, that it gives."""
+        left = {name: each for name, each in self.shown().items() if name != self._main}
         found = []
         for table in self.tables:
-            sources = {name: each for name, each in self.sources.items() if each in table.names and name != IDS}
-            own = {name: name for name in self.own_columns() if table is self.tables[0]}
-            if sources or own:
-                found.append((DecodedTable(table, own | sources, self._groups), list(sources)))
+            given = {name: left.pop(name) for name, each in list(left.items()) if each.source in table.types}
+            lookups = self.lookups() if table is self.tables[0] else {}
+            if given or lookups:
+                found.append((DecodedTable(table, lookups | given, self._groups), list(given)))
+        if left:
+            raise damaged(self.folder.at(self.shard.path))
         return found
 
     @cached_property
     def _blank_record(self) -> dict[str, Any]:
-        return dict.fromkeys(self.sources)
+        return dict.fromkeys(self.schema.for_trainers)
 
     def value(self, name: str, row: int) -> Any:
         getters, place = self._decoded[0][0].at(row)
         return getters[name](place, None)
 
     def ids_of(self, row: int) -> np.ndarray:
-        return self.value(IDS, row)
+        return self.value(self._main or "", row)
 
     def fetch_ids(self, start: int, stop: int) -> Callable[[int], np.ndarray]:
         """An `ids_of` for the rows from `start` to `stop`, which fetches them all in one range if the format can."""
@@ -116,14 +137,26 @@ class ShardReader:
     def record(self, row: int, ids: np.ndarray | None = None) -> dict[str, Any]:
         """One record as a trainer gets it. Give its `ids` if they have been fetched already."""
         record = self._blank_record.copy()
-        record[IDS] = ids = self.ids_of(row) if ids is None else ids
+        if self._main:
+            record[self._main] = self.ids_of(row) if ids is None else ids
         for table, names in self._decoded:
             getters, place = table.at(row)
             for name in names:
-                record[name] = getters[name](place, ids)
+                record[name] = getters[name](place, record)
         return record
 
     def faults(self) -> Iterator[str]:
         """What is wrong with the structure of the files, for `tokcore verify`."""
         if not self.shard.records or any(len(table) != self.shard.records for table in self.tables):
             yield f"it does not hold {self.shard.records:,} records"
+        held = Schema.of_columns(self.types)
+        wanted, found = _described(self.schema), _described(held)
+        for name in wanted | found:
+            if wanted.get(name) != found.get(name):
+                yield f"its column {name} is {found.get(name, 'missing')}, and {wanted.get(name, 'not')} in the schema"
+
+
+def _described(schema: Schema) -> dict[str, str]:
+    """The type of each column that trainers see."""
+    types = schema.field_types | ({schema.text: "string"} if schema.text else {})
+    return {name: types.get(name, "an array") for name in schema.for_trainers}

@@ -1,42 +1,42 @@
 """What nanoGPT's and llm.c's formats share: a stream of ids, with a sidecar that says where each record begins."""
 
 from collections.abc import Callable, Collection
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from tokcore.core.columns import IDS, LENGTH, OFFSET
 from tokcore.core.ragged import Ragged, offsets_of
+from tokcore.core.schema import Shown
 from tokcore.shards.files import IdFile
 from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.format import Advice, Written
-from tokcore.shards.reader import RandomAccess, ShardReader
-from tokcore.shards.writer import MAIN, SIDECAR, ShardWriter
+from tokcore.shards.reader import Contents, RandomAccess, ShardReader
+from tokcore.shards.writer import ShardWriter
 
 
 class StreamWriter(ShardWriter):
+    only_dtype = "uint16"
     header_bytes = 0
 
-    def add(self, ids: Ragged, others: pa.RecordBatch) -> None:
+    def add(self, records: pa.RecordBatch) -> None:
+        ids, others = self.ids_and_others(records)
         starts = self.header_bytes + self.id_bytes + ids.offsets[:-1] * ids.values.itemsize
-        self.write_table(SIDECAR, others.append_column(OFFSET, pa.array(starts)))
+        self.write_sidecar(others.append_column(OFFSET, pa.array(starts)))
         self.write_ids(ids.values.data)
 
     def write_ids(self, data: memoryview) -> None:
-        self.draft(MAIN).write(data)
+        self.draft(self.suffixes[0]).write(data)
 
 
 class StreamReader(ShardReader):
-    def __init__(
-        self, folder: Folder, shard: Shard, dtype: str, width: int, access: RandomAccess | None = None
-    ) -> None:
-        super().__init__(folder, shard, dtype, width, access)
-        self._ids = IdFile(self.files[shard.path], dtype, width)
+    def __init__(self, folder: Folder, shard: Shard, contents: Contents, access: RandomAccess | None = None) -> None:
+        super().__init__(folder, shard, contents, access)
+        self._ids = IdFile(self.files[shard.path], contents.dtype, contents.width)
 
-    @cached_property
-    def columns(self) -> list[str]:
-        return [IDS, *(name for name in self.in_tables if name != OFFSET)]
+    @property
+    def types(self) -> dict[str, pa.DataType]:
+        return {IDS: pa.null()} | {name: kind for name, kind in super().types.items() if name != OFFSET}
 
     def fetch(self, start: int, stop: int, names: Collection[str]) -> dict[str, pa.Array]:
         if IDS not in names:
@@ -47,8 +47,8 @@ class StreamReader(ShardReader):
         ids = self._ids.read(begin, begin + int(offsets[-1]) * self._ids.token_bytes)
         return found | {IDS: Ragged(ids, offsets).to_arrow()}
 
-    def own_columns(self) -> list[str]:
-        return [LENGTH, OFFSET]
+    def lookups(self) -> dict[str, Shown]:
+        return {name: Shown("value", name) for name in (LENGTH, OFFSET)}
 
     def _bytes_of(self, row: int) -> tuple[int, int]:
         begin = self.value(OFFSET, row)

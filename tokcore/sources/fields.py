@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.blocks import mend_surrogates
-from tokcore.core.columns import CHAT, COMPLETION, LABEL, LINE, PAIR, TARGET_TEXT, TEXT, beside, step_field
+from tokcore.core.columns import CHAT, COMPLETION, FURTHER_TEXTS, LABEL, LINE, PAIR, TEXT, beside, step_field
 from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import cited, printable, suggestion
 from tokcore.sources import values
@@ -43,7 +43,7 @@ class Field(NamedTuple):
     @property
     def is_text(self) -> bool:
         """Whether it goes to the tokenizer as it is."""
-        return self.role in ("text", "template", "pair", "target")
+        return self.kind == "string" and self.role not in ("label", "keep", "step")
 
     @property
     def is_conversation(self) -> bool:
@@ -109,7 +109,7 @@ class Fields:
             (options.completion_field, COMPLETION, "completion", values.ANY),
             *((name, beside(key), "beside", values.ANY) for key, name in options.fields_beside.items()),
             (options.pair_field, PAIR, "pair", "string"),
-            (options.target_field, TARGET_TEXT, "target", "string"),
+            *((getattr(options, each.option), each.column, each.role, "string") for each in FURTHER_TEXTS),
         )
         self.all = [Field(name, column, role, kind) for name, column, role, kind in named if name]
         if options.label_field and options.label_names:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokcore.core.blocks import BLOCK_BYTES, Block
+from tokcore.core.blocks import BLOCK_BYTES, Block, Position
 from tokcore.core.columns import LABEL, SOURCE, step_field
 from tokcore.core.counts import Counts
 from tokcore.core.errors import InputError
@@ -55,7 +55,7 @@ def plan_reading(files: Sequence[InputFile], options: ReadOptions, recorded: Map
 
 
 def read_unit(unit: Unit, reading: Reading, block_bytes: int = BLOCK_BYTES) -> Iterator[Block]:
-    """Yields at least one block, even for an empty unit. The last one is marked `last`."""
+    """Yields at least one block, even for an empty unit. The last one is marked `is_last`."""
     waiting: list[tuple[InputFile, Batch]] = []
     number = size = reported = finished = 0
     fields = reading.fields()
@@ -66,15 +66,13 @@ def read_unit(unit: Unit, reading: Reading, block_bytes: int = BLOCK_BYTES) -> I
             size += (batch.records.nbytes if batch.records else 16) + 256 * len(batch.rejects)
             if size >= block_bytes // 2:
                 progress = max(min(finished + position - unit.start, unit.size), reported)
-                yield replace(
-                    _block(waiting, unit, reading), number=number, last=False, input_bytes=progress - reported
-                )
+                yield replace(_block(waiting, unit, reading, number, is_last=False), input_bytes=progress - reported)
                 waiting, number, size, reported = [], number + 1, 0, progress
         finished += file.size
-    yield replace(_block(waiting, unit, reading), number=number, input_bytes=unit.size - reported)
+    yield replace(_block(waiting, unit, reading, number, is_last=True), input_bytes=unit.size - reported)
 
 
-def _block(batches: list[tuple[InputFile, Batch]], unit: Unit, reading: Reading) -> Block:
+def _block(batches: list[tuple[InputFile, Batch]], unit: Unit, reading: Reading, number: int, is_last: bool) -> Block:
     filled = [(file, batch.records) for file, batch in batches if batch.records]
     parts = [records for _, records in filled] or [pa.RecordBatch.from_pylist([], reading.schema)]
     records = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
@@ -83,7 +81,9 @@ def _block(batches: list[tuple[InputFile, Batch]], unit: Unit, reading: Reading)
     records = records.add_column(0, SOURCE, pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string())))
     rejects = [msgspec.structs.replace(each, file=file.path) for file, batch in batches for each in batch.rejects]
     counts = Counts(read=len(records) + len(rejects), repaired=sum(batch.repaired for _, batch in batches))
-    block = Block(records, counts, unit=unit, lines=sum(batch.lines for _, batch in batches))
+    block = Block(
+        records, counts, unit=unit, position=Position(number, is_last, sum(batch.lines for _, batch in batches))
+    )
     return block.with_rejects(rejects).made_with(reading=reading.options)
 
 

@@ -1,8 +1,6 @@
-"""The types of labels and kept fields: which type a value suggests, and what the value becomes in each type.
+"""Which type an input value suggests for its field, and what the value becomes in each type.
 
-A type is a string. It is one of `SCALARS`, or a shape, or `json`. A shape is for lists and objects, and is written as
-JSON that looks like its values: `[{"role":"string"}]` is a list of objects with one string each. Values that share no
-shape, such as a list in one record and a number in the next, have the type `json`.
+`core/schema.py` says how the types are written.
 """
 
 import json
@@ -11,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 import msgspec
@@ -20,16 +18,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.ragged import cut_bytes, find_byte
+from tokcore.core.schema import JSON, SCALARS, TypeShape, is_shape, parsed_shape, shape_name, stored_type
 
-JSON = "json"
-SCALARS = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "string": pa.string()}
 SUGGESTED = "suggested"  # While planning, a field is read as the name of the type that each value suggests.
 ANY = "any"  # A field for steps, which holds JSON text so that every value keeps its own type.
 _UNKNOWN = "any"  # The shape of a null, which fits every other.
 _MOST_KEYS = 100  # An object with more keys is a table of data, and later records would bring new keys.
 _DEEPEST = 16
 
-_ARROW_TYPES = {**SCALARS, JSON: pa.json_(), SUGGESTED: pa.string(), ANY: pa.string()}
 _EXACT_FLOATS = 2**53
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][+-]?[0-9]++)?")
@@ -39,15 +35,8 @@ DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")  # It could also be thousands,
 _PLAIN_CELLS = {"int": r"^-?[0-9]{1,18}$", "float": r"^-?[0-9]{1,15}(\.[0-9]{1,30})?([eE]-[0-9]{1,2})?$"}
 
 
-Shape = str | list[Any] | dict[str, Any]
-
-
 def is_type(kind: str) -> bool:
-    return kind in _ARROW_TYPES or is_shape(kind)
-
-
-def is_shape(kind: str) -> bool:
-    return kind.startswith(("[", "{"))
+    return kind in SCALARS or is_nested(kind)
 
 
 def is_nested(kind: str) -> bool:
@@ -55,20 +44,7 @@ def is_nested(kind: str) -> bool:
 
 
 def arrow_type(kind: str) -> pa.DataType:
-    return _ARROW_TYPES[kind] if kind in _ARROW_TYPES else _arrow_type_of(_parsed_shape(kind))
-
-
-@cache
-def _parsed_shape(kind: str) -> Shape:
-    return json.loads(kind)
-
-
-def _arrow_type_of(shape: Shape) -> pa.DataType:
-    if isinstance(shape, list):
-        return pa.list_(_arrow_type_of(shape[0]))
-    if isinstance(shape, dict):
-        return pa.struct([(key, _arrow_type_of(each)) for key, each in shape.items()])
-    return SCALARS[shape]
+    return pa.string() if kind in (SUGGESTED, ANY) else stored_type(kind)
 
 
 # Inferring a type.
@@ -118,11 +94,11 @@ def common_type(suggestions: Counter[str], is_label: bool) -> str:
 
 def common_shape(kinds: Iterable[str]) -> str:
     """The type that holds values of all these."""
-    shape = _all_merged(json.loads(kind) if is_shape(kind) else kind for kind in kinds)
-    return json.dumps(shape, separators=(",", ":")) if _is_regular(shape) else JSON
+    shape = _all_merged(map(parsed_shape, kinds))
+    return shape_name(shape) if _is_regular(shape) else JSON
 
 
-def _shape_of(value: Any, depth: int = 0) -> Shape:
+def _shape_of(value: Any, depth: int = 0) -> TypeShape:
     if not isinstance(value, list | dict):
         return kind if (kind := suggested_type(value)) in (*SCALARS, _UNKNOWN) else JSON
     if depth > _DEEPEST:
@@ -132,11 +108,11 @@ def _shape_of(value: Any, depth: int = 0) -> Shape:
     return [_all_merged(_shape_of(each, depth + 1) for each in value)]
 
 
-def _all_merged(shapes: Iterable[Shape]) -> Shape:
+def _all_merged(shapes: Iterable[TypeShape]) -> TypeShape:
     return reduce(_merged, [_UNKNOWN, *shapes])
 
 
-def _merged(one: Shape, other: Shape) -> Shape:
+def _merged(one: TypeShape, other: TypeShape) -> TypeShape:
     if _UNKNOWN in (one, other):
         return other if one == _UNKNOWN else one
     if isinstance(one, list) and isinstance(other, list):
@@ -151,7 +127,7 @@ def _merged(one: Shape, other: Shape) -> Shape:
     return one if one == other else JSON
 
 
-def _is_regular(shape: Shape) -> bool:
+def _is_regular(shape: TypeShape) -> bool:
     if isinstance(shape, str):
         return shape in SCALARS
     if isinstance(shape, list):
@@ -171,7 +147,7 @@ def is_absent(value: Any) -> bool:
 def convert(value: Any, kind: str) -> Any:
     """Raises ValueError unless the type can hold the value without loss. A string holds anything, as JSON text."""
     if is_nested(kind):
-        return as_json(value) if kind == JSON else _fitted(value, _parsed_shape(kind))
+        return as_json(value) if kind == JSON else _fitted(value, parsed_shape(kind))
     if kind == "string":
         value = _plain(value) if not isinstance(value, str | int | float | list | dict) else value
         return value if isinstance(value, str) else as_json(value)
@@ -187,7 +163,7 @@ def convert(value: Any, kind: str) -> Any:
     raise ValueError(kind)
 
 
-def _fitted(value: Any, shape: Shape) -> Any:
+def _fitted(value: Any, shape: TypeShape) -> Any:
     """Raises ValueError if a part of the value has no place in the shape. Arrow would leave that part out."""
     if value is None:
         return None

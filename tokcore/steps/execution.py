@@ -1,4 +1,8 @@
-"""Sets a step up once a process, applies it to blocks, and holds it to the ledger."""
+"""Runs a step: sets it up once a process, applies it to blocks, and holds it to the ledger and to its `adds`.
+
+What a step masks in a record's text is taken out of the record's other strings too. Those are its pair or target, its
+label and fields at any depth, and a conversation's names and tools.
+"""
 
 import json
 import tempfile
@@ -13,19 +17,16 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.blocks import Block
-from tokcore.core.columns import ASIDES, LINE, PAIR, SOURCE, TARGET_TEXT, TEXT, is_reserved, is_step_field
+from tokcore.core.columns import ASIDES, LINE, SOURCE, TEXT, is_reserved, is_step_field, text_columns
 from tokcore.core.counts import Counts
 from tokcore.core.errors import StepError
 from tokcore.core.ragged import offsets_of
 from tokcore.core.runtime import PerProcess
+from tokcore.core.schema import stored_type, type_name
 from tokcore.sources.formats.columnar import is_json
 from tokcore.sources.values import as_json, strings_in, with_strings
 from tokcore.steps.step import Apply, BuiltInStep, Step
 from tokcore.steps.user_code import checkpoint
-
-# Takes what a step masks in a record's text out of all its other strings too.
-#
-# Those are its pair or target, its label and kept fields at any depth, and a conversation's names and tools.
 
 # A step that masks changes only what it looks for, so it leaves this as it is. One that cuts or translates does not.
 _PROSE = (
@@ -35,10 +36,75 @@ _PROSE = (
 _AT_ONCE = 1024
 
 
-def with_others_masked(step: Step, apply: Apply, before: Block, after: Block) -> Block:
+class RunnableStep:
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self._apply = PerProcess(partial(_set_up, step))
+
+    def __call__(self, block: Block, check: Callable[[], None] = lambda: None) -> Block:
+        outside = checkpoint.set(check)
+        try:
+            result = self._with_declared_fields(block, self._applied(replace(block, step=self.step.name)))
+            if self.step.reach != "text" and self.step.name in result.trail.changed:  # It has given texts back.
+                result = _with_others_masked(self.step, self._applied, block, result)
+        finally:
+            checkpoint.reset(outside)
+        if self.step.name in result.trail.changed and not isinstance(self.step, BuiltInStep):
+            result = replace(result, counts=result.counts + Counts(rewriters=(self.step.name,)))
+        return replace(result, step=block.step)
+
+    def _applied(self, block: Block) -> Block:
+        result = self._apply.get()(block)
+        is_same_block = (result.unit, result.position) == (block.unit, block.position)
+        if _accounted_for(result) != _accounted_for(block) or not is_same_block:
+            raise StepError(
+                f"The step {self.step.use} added or removed records uncounted. "
+                "Change a block only with its methods keep and with_texts."
+            )
+        return result
+
+    def _with_declared_fields(self, before: Block, after: Block) -> Block:
+        """The schema was settled before any work, so every block must get just the declared fields and types."""
+        step, records, old = self.step, after.records, set(before.records.schema.names)
+        added = [name for name in records.schema.names if name not in old and not is_reserved(name)]
+        if undeclared := [name for name in added if name not in step.adds]:
+            raise StepError(
+                f"The step {step.use} added the field {undeclared[0]!r} without declaring it. A built-in step lists "
+                "its fields in `adds`. A function of your own can add one only in a beam.Map of your own pipeline."
+            )
+        if not step.adds:
+            return after
+        for name, kind in step.adds.items():
+            if name not in added and records:
+                raise StepError(f"The step {step.use} did not add its field {name!r}. Add it to every block.")
+            given = records[name] if name in added else pa.nulls(0)
+            try:
+                typed = given.cast(stored_type(kind))
+            except pa.ArrowException:
+                found = type_name(given.type)
+                raise StepError(f"The step {step.use} declares {name!r} as {kind}, but gave {found}.") from None
+            records = (records.drop_columns(name) if name in added else records).append_column(name, typed)
+        return replace(after, records=records)
+
+
+def _accounted_for(block: Block) -> int:
+    return len(block.records) + block.counts.total_dropped + block.counts.total_rejected
+
+
+def _set_up(step: Step) -> Apply:
+    files = {name: file for name, file in step.files.items() if not file.is_private}  # Those it reads itself.
+    if not any(storage.is_remote(file.path) for file in files.values()):
+        return step.set_up({name: file.path for name, file in files.items()})
+    scratch = tempfile.TemporaryDirectory(prefix="tokcore-")
+    weakref.finalize(step, scratch.cleanup)
+    return step.set_up({name: file.on_disk(scratch.name) for name, file in files.items()})
+
+
+def _with_others_masked(step: Step, apply: Apply, before: Block, after: Block) -> Block:
     """`after` is what the step has made of `before`."""
     records = after.records
-    names = [name for name in records.schema.names if name in (PAIR, TARGET_TEXT, ASIDES) or not is_reserved(name)]
+    texts = {ASIDES, *text_columns()} - {TEXT}
+    names = [name for name in records.schema.names if name in texts or not is_reserved(name)]
     if not names or not records:
         return after
     reach = _Reach(step, apply, before, after)
@@ -153,46 +219,3 @@ class _Reach:
 def _survives(text: str, result: str) -> bool:
     """Whether all of `text` is still in `result`, apart from case and spacing."""
     return "".join(text.casefold().split()) in "".join(result.casefold().split())
-
-
-class RunnableStep:
-    def __init__(self, step: Step) -> None:
-        self.step = step
-        self._apply = PerProcess(partial(_set_up, step))
-
-    def __call__(self, block: Block, check: Callable[[], None] = lambda: None) -> Block:
-        outside = checkpoint.set(check)
-        try:
-            result = self._applied(replace(block, step=self.step.name))
-            if self.step.reach != "text" and self.step.name in result.trail.changed:  # It has given texts back.
-                result = with_others_masked(self.step, self._applied, block, result)
-        finally:
-            checkpoint.reset(outside)
-        if self.step.name in result.trail.changed and not isinstance(self.step, BuiltInStep):
-            result = replace(result, counts=result.counts + Counts(rewriters=(self.step.name,)))
-        return replace(result, step=block.step)
-
-    def _applied(self, block: Block) -> Block:
-        result = self._apply.get()(block)
-        if _accounted_for(result) != _accounted_for(block) or (result.unit, result.number) != (
-            block.unit,
-            block.number,
-        ):
-            raise StepError(
-                f"The step {self.step.use} added or removed records uncounted. "
-                "Change a block only with its methods keep and with_texts."
-            )
-        return result
-
-
-def _accounted_for(block: Block) -> int:
-    return len(block.records) + block.counts.total_dropped + block.counts.total_rejected
-
-
-def _set_up(step: Step) -> Apply:
-    files = {name: file for name, file in step.files.items() if not file.is_private}  # Those it reads itself.
-    if not any(storage.is_remote(file.path) for file in files.values()):
-        return step.set_up({name: file.path for name, file in files.items()})
-    scratch = tempfile.TemporaryDirectory(prefix="tokcore-")
-    weakref.finalize(step, scratch.cleanup)
-    return step.set_up({name: file.on_disk(scratch.name) for name, file in files.items()})

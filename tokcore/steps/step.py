@@ -1,4 +1,4 @@
-"""What a step provides, and what the manifest records of it."""
+"""What a step provides, what it is given, and what the manifest records of it."""
 
 import abc
 import hashlib
@@ -14,18 +14,25 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from tokcore import storage
 from tokcore.core.blocks import Block
+from tokcore.core.columns import is_within, step_field
 from tokcore.core.errors import InputError, UsageError, cause_of
 from tokcore.core.options import Group, Options, describe_change, flatten, options_of, that_are_set
 from tokcore.shards.folder import WORK, Folder, own_path
+from tokcore.shards.trainer_columns import as_values
+from tokcore.sources.fields import reach
 from tokcore.sources.reader import lines_before
+from tokcore.sources.values import values_of_any
 
-# A file that a step reads, such as a word list or a model, and its way to the workers.
+Apply = Callable[[Block], Block]
 
 
 class StepFile(NamedTuple):
+    """A file that a step reads, such as a word list or a model, and its way to the workers."""
+
     path: str
     sha256: str
     is_private: bool = False  # Then its copy in the output is encrypted, since a failed run leaves that there.
@@ -84,9 +91,6 @@ def _xor(data: bytes, key: bytes) -> bytes:
     return (np.frombuffer(data, np.uint8) ^ np.frombuffer(stream, np.uint8)).tobytes()
 
 
-Apply = Callable[[Block], Block]
-
-
 class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that decides what a step does. It is part of the dataset's definition."""
 
@@ -95,6 +99,7 @@ class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     fields: tuple[str, ...] = ()
     code: str = ""  # The SHA-256 of a user's code, or a built-in step's version.
     files: dict[str, str] = {}  # Each one's SHA-256, by the option that names it.
+    adds: dict[str, str] = {}
 
 
 class Step(abc.ABC):
@@ -102,8 +107,9 @@ class Step(abc.ABC):
 
     use: str  # What messages and the manifest call it.
     name: str  # What its drops are counted under, unless it gives a reason.
-    fields: Sequence[str] = ()  # The input fields that it needs beside the text.
+    fields: Sequence[str] = ()  # The fields that it needs: the input's, or those that an earlier step adds.
     rare_fields: Sequence[str] = ()  # More that it looks at, and that no record need have.
+    adds: Mapping[str, str] = {}  # The type of each field that it adds with `Block.with_field`, such as "float".
     files: Mapping[str, StepFile] = {}  # By option. Their content counts in the definition, and they travel.
     extras: Sequence[str] = ()  # Those of tokcore's that it needs. A cluster's workers get them too.
     holds_gil = False  # If so, a local run prefers processes to threads.
@@ -125,7 +131,7 @@ class Step(abc.ABC):
     @property
     def record(self) -> StepRecord:
         files = {name: file.sha256 for name, file in self.files.items()}
-        return StepRecord(self.use, self.settings(), tuple(self.fields), self.fingerprint(), files)
+        return StepRecord(self.use, self.settings(), tuple(self.fields), self.fingerprint(), files, dict(self.adds))
 
 
 class BuiltInStep(Step, Generic[Group]):
@@ -158,6 +164,24 @@ class BuiltInStep(Step, Generic[Group]):
         return block.drop({f"{self.name}:{rule}": fault for rule, fault in faults.items()})
 
 
+def typed_field(block: Block, name: str) -> pa.Array | None:
+    """A field that is stored with the records, or a part of one, as it is when an earlier step has added it.
+
+    None for a field that was read for the steps alone. That has no one type, so use `field_values`.
+    """
+    names = block.records.schema.names
+    if step_field(name) in names:
+        return None
+    field = max((each for each in names if is_within(name, each)), key=len)
+    return reach(block.records[field], name.removeprefix(field).split(".")[1:])[0]
+
+
+def field_values(block: Block, name: str) -> list[Any]:
+    """Each record's value for one of a step's `fields`, as Python's own types."""
+    typed = typed_field(block, name)
+    return values_of_any(block.records[step_field(name)]) if typed is None else as_values(typed)
+
+
 def place_of(block: Block, row: int) -> str:
     """A record's file and line. It may read the file, so it is for error messages only."""
     path, line = block.origin(row)
@@ -177,16 +201,14 @@ def step_differences(old: Sequence[StepRecord], new: Sequence[StepRecord]) -> li
         found += describe_change(
             f"fields= of the step {step.use}", ",".join(was.fields) or None, ",".join(step.fields) or None
         )
-        changed = ["code"] * (was.code != step.code)
+        changed = ["code"] if (was.code, was.adds) != (step.code, step.adds) else []
         changed += [f"file {name}" for name in was.files | step.files if was.files.get(name) != step.files.get(name)]
         found += [f"the {part} of the step {step.use} has changed" for part in changed]
     return found
 
 
-# The libraries that only some steps need.
-
-
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports a library that only some steps need."""
     try:
         return import_module(module)
     except ImportError as error:

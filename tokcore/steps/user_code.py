@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tokcore.core.errors import TokcoreError, cause_of
 
-# Tells a user's code from tokcore's and the libraries': by where it lies, and by whether a step is running.
-
+Error = TypeVar("Error", bound=TokcoreError)
 TOKCORE_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 
 # Set while a step runs on this thread. A slow step calls it now and then; it raises if the run should stop.
@@ -30,12 +29,9 @@ def is_library(path: str) -> bool:
     )
 
 
-# A user's function in a form that travels, and errors that show the user's own lines.
-
-Error = TypeVar("Error", bound=TokcoreError)
-
-
 class Code(NamedTuple):
+    """A user's function in a form that can travel to a worker."""
+
     use: str  # The same wherever the user's project lies.
     name: str
     sha256: str

@@ -20,7 +20,7 @@ from tokcore.core.errors import StepError, UsageError
 from tokcore.core.options import Name, Options, option
 from tokcore.sources.values import as_json, values_of_any
 from tokcore.steps.options import Number, require_order
-from tokcore.steps.step import Apply, BuiltInStep, place_of
+from tokcore.steps.step import Apply, BuiltInStep, place_of, typed_field
 
 BLANKS = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
 _ABSENT = ["null", "NaN", "Infinity", "-Infinity"]
@@ -122,8 +122,27 @@ class Values(NamedTuple):
 
 
 def values_of(block: Block, field: str) -> Values:
-    """The block has each value as JSON. Only lists and strings with escapes need a parser."""
-    column = block.records[step_field(field)].fill_null("null")
+    typed = typed_field(block, field)
+    if typed is None:
+        return _values_in_json(block, field, block.records[step_field(field)])
+    if isinstance(typed.type, pa.JsonType):
+        return _values_in_json(block, field, typed.storage)
+    rows = np.arange(len(typed))
+    if pa.types.is_list(typed.type):
+        rows = np.repeat(rows, pc.list_value_length(typed).fill_null(0).to_numpy())
+        typed = typed.flatten()
+    if pa.types.is_nested(typed.type):
+        if typed.null_count < len(typed):
+            raise _too_deep(block, field, rows[pc.index(typed.is_valid(), True).as_py()])
+        typed = pa.nulls(len(typed), pa.string())
+    if pa.types.is_floating(typed.type):
+        typed = pc.if_else(pc.is_finite(typed), typed, None)
+    return _present(typed.cast(pa.string()).fill_null(""), rows, block)
+
+
+def _values_in_json(block: Block, field: str, column: pa.Array) -> Values:
+    """Only lists and strings with escapes need a parser."""
+    column = column.fill_null("null")
     rows = np.arange(len(column))
     if pc.any(pc.starts_with(column, "[")).as_py():
         lists = [each if isinstance(each, list) else [each] for each in values_of_any(column)]
@@ -131,14 +150,22 @@ def values_of(block: Block, field: str) -> Values:
         rows = np.repeat(rows, list(map(len, lists)))
     nested = np.flatnonzero(pc.or_(pc.starts_with(column, "{"), pc.starts_with(column, "[")))
     if len(nested):
-        raise StepError(
-            f"{place_of(block, rows[nested[0]])}: the field {field!r} holds an object or lists within a list, which "
-            f"the step {block.step} cannot compare. Name a field inside it, as {field}.NAME."
-        )
+        raise _too_deep(block, field, rows[nested[0]])
     escaped = pc.match_substring(column, "\\")
     texts = pc.if_else(pc.is_in(column, pa.array(_ABSENT)), "", pc.utf8_trim(column, '"'))
     parsed = pa.array(map(json.loads, column.filter(escaped).to_pylist()), pa.string())
-    texts = comparable(pc.replace_with_mask(texts, escaped, parsed))
+    return _present(pc.replace_with_mask(texts, escaped, parsed), rows, block)
+
+
+def _too_deep(block: Block, field: str, row: int) -> StepError:
+    return StepError(
+        f"{place_of(block, row)}: the field {field!r} holds an object or lists within a list, which "
+        f"the step {block.step} cannot compare. Name a field inside it, as {field}.NAME."
+    )
+
+
+def _present(texts: pa.Array, rows: np.ndarray, block: Block) -> Values:
+    texts = comparable(texts)
     present = np.asarray(pc.not_equal(texts, ""))
     return Values(texts.filter(present), rows[present], len(block.records))
 

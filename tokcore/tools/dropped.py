@@ -70,7 +70,7 @@ class SourceTexts:
             for block in read_unit(Unit((file,), listed.start, listed.end), self._reading):
                 yield block.records
                 done += block.input_bytes
-                if self._reach and done > self._reach and not block.last:
+                if self._reach and done > self._reach and not block.position.is_last:
                     raise NoText("it lies far into its file; tokcore inspect --dropped reads that far")
         except TokcoreError as error:
             raise NoText(f"the source cannot be read: {str(error).rstrip('.')}") from error

@@ -96,7 +96,7 @@ class Script(msgspec.Struct, frozen=True):
         texts = block.records[TEXT]
         kept = texts.filter(count_words(texts, enough=self.word_len + 1) <= self.word_len)
         lines = pc.binary_join_element_wise(kept, pa.scalar("", kept.type), pa.scalar("\n", kept.type))
-        name = f"{unit.files[0].name}-{unit.start:015}-{block.number:09}"
+        name = f"{unit.files[0].name}-{unit.start:015}-{block.position.number:09}"
         write_file(self._working(name), Ragged.from_bytes(lines).values.tobytes())
         return [KeptLines(name, len(texts), len(kept), block.input_bytes)]
 

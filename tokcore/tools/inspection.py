@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tokcore import storage
-from tokcore.core.columns import IDS, LABELS, LENGTH, LINE, MASK, NO_LOSS, ORIGINS, SOURCE, TARGET, TRAINED, column
+from tokcore.core.columns import FURTHER_TEXTS, LENGTH, LINE, ORIGINS, SOURCE
 from tokcore.core.errors import TokcoreError, UsageError, plural
+from tokcore.core.schema import unpadded_tokens
 from tokcore.core.units import InputFile
 from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_encoder, reader_of, totals_by_folder
 from tokcore.dataset.open_shards import ShardIndex
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.shards.folder import Folder, Shard
-from tokcore.shards.for_trainers import derived_from, for_trainers
+from tokcore.shards.trainer_columns import for_trainers
 from tokcore.sources.streams import as_it_is_now, is_same
 
 _RECORDS_AT_ONCE = 2 << 20
@@ -111,35 +112,42 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
         raise UsageError(f"There is no record {number}: {split} has {plural(index.records, 'record')}, counted from 0.")
     place, row = index.locate(number)
     shard = index.entry(place)
-    stored, encoder = reader_of(folder, manifest, shard).read(row, row + 1), own_encoder(folder, manifest)
+    reader, encoder = reader_of(folder, manifest, shard), own_encoder(folder, manifest)
+    stored, schema, main = reader.read(row, row + 1), reader.schema, reader.schema.main
     record = stored.to_pylist()[0]
+    ids = record[main.name][: record[LENGTH]]
     paths = {file.name: file.path for file in manifest.inputs}
     origins = record.pop(ORIGINS, ())
     packed = [each | {"source": paths.get(each["source"], each["source"])} for each in origins]
     named = {record.get(SOURCE), *(each["source"] for each in origins)}
-    return {
+    fields = schema.for_trainers.keys() - {main.name, main.attention_mask}
+    described = {
         "number": number,
         "shard": shard.path,
         "source": paths.get(record.get(SOURCE), record.get(SOURCE)),
         "line": record.get(LINE),
         "changed_sources": [file.path for file in manifest.inputs if file.name in named and _has_changed(file)],
-        "text": encoder.decode(record[IDS][: record[LENGTH]]),
+        "text": encoder.decode(ids),
         "length": record[LENGTH],
-        IDS: record[IDS],
-        "fields": {name: value for name, value in record.items() if column(name).public and name not in (IDS, MASK)},
-        **({"origins": packed} if packed else {}),
-        **({LABELS: for_trainers(stored)[LABELS][0].as_py()} if derived_from(record) else {}),
-        **({"parts": _parts(record, encoder)} if TRAINED in record else {}),
-        **(
-            {"target": encoder.decode([each for each in record[TARGET] if each != NO_LOSS])} if TARGET in record else {}
-        ),
+        main.name: record[main.name],
+        "fields": {name: value for name, value in record.items() if name in fields},
     }
+    if packed:
+        described["origins"] = packed
+    shown = for_trainers(stored, schema)
+    described |= {each.labels: shown[each.labels][0].as_py() for each in schema.sequences if each.labels}
+    if main.loss_mask:
+        described["parts"] = _parts(ids, record[main.loss_mask][: len(ids)], encoder)
+    roles = {each.sequence.name: each.role for each in FURTHER_TEXTS}
+    for each in schema.further:
+        described[roles.get(each.name, each.name)] = encoder.decode(unpadded_tokens(stored, each).values)
+    return described
 
 
-def _parts(record: dict[str, Any], encoder: FramedEncoder) -> list[dict[str, Any]]:
+def _parts(ids: list[int], mask: list[int], encoder: FramedEncoder) -> list[dict[str, Any]]:
     """The record cut wherever the loss begins or ends."""
-    ids, parts, done, before = record[IDS], [], 0, ""
-    for trained, run in groupby(record[TRAINED][: record[LENGTH]]):
+    parts, done, before = [], 0, ""
+    for trained, run in groupby(mask):
         count = len(list(run))
         # With all that comes before, since a decoder may drop the space that a text begins with.
         upto = encoder.decode(ids[: done + count])

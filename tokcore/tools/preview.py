@@ -1,4 +1,4 @@
-"""Estimates a run from a sample of its input."""
+"""`tokcore preview`: takes a sample through a run's own chain, and scales what comes out to the whole input."""
 
 import contextlib
 import statistics
@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ import msgspec
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.chat.settings import Tuning, settle_tuning
+from tokcore.chat.settings import settle_tuning
 from tokcore.core.blocks import Block
 from tokcore.core.columns import LENGTH, PAIR, TEXT
 from tokcore.core.counts import Counts, in_job
@@ -24,9 +25,8 @@ from tokcore.core.words import count_words
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.encoders.options import EncodeOptions
-from tokcore.run.chain import Chain, require_fields
+from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.discretion import Discretion, NoText, hides_rejects
-from tokcore.run.options import WriteOptions
 from tokcore.run.splits import TRAIN, divide
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import counts_once_written
@@ -41,12 +41,13 @@ from tokcore.tools.inspection import spread
 from tokcore.tools.options import PreviewRequest
 from tokcore.tools.sample import EXAMPLES, Example, Sample, SampleBatch, batches_of, example_in, take_sample
 
-# Adds up weighted counts, and the time that work takes.
-
+_START_SECONDS = 2.0  # For a local run to import Beam, plan and commit.
+_EXAMPLE_CHARS = 1000
+_TIMED_UNITS, _TIMED_FILES, _TIMED_BLOCKS = 4, 32, 3
 _SLOWEST = 3  # Times the median pace. A block that is slower still was loading something, which a run does only once.
 
 
-class WeightedCounts:
+class _WeightedCounts:
     def __init__(self) -> None:
         self._plain = Counts()  # It has every key, and knows which counts are None.
         self._totals: dict[tuple[str, ...], float] = defaultdict(float)
@@ -71,7 +72,7 @@ class WeightedCounts:
         return msgspec.structs.replace(counts, read=counts.written + counts.total_dropped + counts.total_rejected)
 
 
-class Stopwatch:
+class _Stopwatch:
     def __init__(self) -> None:
         self._laps: list[tuple[float, int, float]] = []
 
@@ -89,18 +90,17 @@ class Stopwatch:
         return sum(min(pace, most) * size * weight for pace, size, weight in self._laps)
 
 
-# Takes the sample, once the steps have seen it, through one tokenizer and into scratch shards.
+class _Trial:
+    """Takes the sample, once the steps have seen it, through one tokenizer and into scratch shards."""
 
-
-class Trial:
-    def __init__(
-        self, encoder: FramedEncoder, tuning: Tuning, writing: WriteOptions, scratch: Folder, job_bytes: int
-    ) -> None:
+    def __init__(self, encoder: FramedEncoder, chain: Chain, scratch: Folder, job_bytes: int) -> None:
         """`job_bytes` makes the tokenizer choose the engine that the run would."""
-        self.encoder, self.tuning, self.tokenizer = encoder, tuning, BlockTokenizer(encoder, tuning, job_bytes)
-        self._shares = writing.shares
-        self._shards = ShardSeries(scratch, shard_format(writing.format), writing.dtype, TRAIN, "sample", "")
-        self.tally, self.stopwatch = WeightedCounts(), Stopwatch()
+        tuning, writing = chain.tuning, chain.writing
+        self.encoder, self.chain, self.tokenizer = encoder, chain, BlockTokenizer(encoder, tuning, job_bytes)
+        self._shares, self._schema = writing.shares, chain.schema
+        new_writer = partial(shard_format(writing.format).writer, scratch, self._schema, writing.dtype)
+        self._shards = ShardSeries(new_writer, TRAIN, "sample", "")
+        self.tally, self.stopwatch = _WeightedCounts(), _Stopwatch()
         self.splits: dict[str, float] = dict.fromkeys((TRAIN, *writing.shares), 0.0)
         self._totals: dict[str, float] = defaultdict(float)
         self._uncut = None
@@ -113,7 +113,7 @@ class Trial:
         with self.stopwatch.timing(size, weight):
             results = list(self.tokenizer(block))
             for result in results:
-                self.tally.add(counts_once_written(result), weight)
+                self.tally.add(counts_once_written(result, self._schema), weight)
                 self._shards.write(result.records)
                 for split, records in divide(result.records, self._shares):
                     self.splits[split] += len(records) * weight
@@ -144,9 +144,6 @@ class Trial:
         self._shards.abandon()
 
 
-# What a preview finds. `--json` prints it as it is.
-
-
 class Sampled(msgspec.Struct, frozen=True):
     records: int
     is_whole: bool  # Then the counts are exact.
@@ -168,7 +165,7 @@ class Estimate(msgspec.Struct, frozen=True):
 
 
 class Preview(msgspec.Struct, frozen=True):
-    """Where there are several tokenizers, the figures outside `tokenizers` are the first one's."""
+    """What a preview finds, as `--json` prints it. The figures outside `tokenizers` are the first tokenizer's."""
 
     files: int
     input_bytes: int
@@ -183,13 +180,6 @@ class Preview(msgspec.Struct, frozen=True):
     examples: list[Example]
 
 
-# Takes a sample through a run's own chain, and scales what comes out to the whole input.
-
-_START_SECONDS = 2.0  # For a local run to import Beam, plan and commit.
-_EXAMPLE_CHARS = 1000
-_TIMED_UNITS, _TIMED_FILES, _TIMED_BLOCKS = 4, 32, 3
-
-
 def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None) -> Preview:
     """`workers` are those of the run to be. `threads` is a limit for the tokenizers, if this process may have one."""
     files = find_files(request.input, request.output and storage.absolute(request.output)).files
@@ -197,18 +187,10 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
     steps = load_steps(request.stepping.steps)
     require_fields(files, request, steps)
     with contextlib.ExitStack() as stack:
-        trials = [_trial(request, options, size, stack) for options in request.tokenizing.each()]
-        first, types = trials[0].encoder, settle_types(files, request.reading, {})
-        chain = Chain(
-            request.reading,
-            types,
-            steps,
-            request.filtering,
-            first.record,
-            first.options,
-            trials[0].tuning,
-            request.writing,
-        )
+        types = settle_types(files, request.reading, {})
+        texts = TextChain(request.reading, types, steps, request.filtering, request.writing)
+        trials = [_trial(request, texts, options, size, stack) for options in request.tokenizing.each()]
+        chain = trials[0].chain
         sample = take_sample(files, chain.reading, request.sample_bytes)
         with in_job(size):
             for trial in trials:
@@ -236,20 +218,23 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
     )
 
 
-def _trial(request: PreviewRequest, options: EncodeOptions, size: int, stack: contextlib.ExitStack) -> Trial:
+def _trial(
+    request: PreviewRequest, texts: TextChain, options: EncodeOptions, size: int, stack: contextlib.ExitStack
+) -> _Trial:
     encoder = FramedEncoder(resolve_tokenizer(options.tokenizer), options)
     tuning = settle_tuning(request.tuning, request.reading, options.tokenizer)
+    chain = Chain(**vars(texts), tokenizer=encoder.record, tokenizing=options, tuning=tuning)
     scratch = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokcore-")))
-    trial = stack.enter_context(contextlib.closing(Trial(encoder, tuning, request.writing, scratch, size)))
+    trial = stack.enter_context(contextlib.closing(_Trial(encoder, chain, scratch, size)))
     trial.tokenizer.require_fit(request.reading)
     return trial
 
 
 def _try_out(
-    sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[Trial], hides: bool
+    sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[_Trial], hides: bool
 ) -> tuple[list[Example], float]:
     """Gives examples of what is lost with the first tokenizer, and the steps' CPU seconds for the whole input."""
-    examples, stopwatch = [], Stopwatch()
+    examples, stopwatch = [], _Stopwatch()
     for piece in sample.pieces:
         counts = piece.block.counts
         for trial in trials:
@@ -308,7 +293,7 @@ def _reading_seconds(units: Sequence[Unit], reading: Reading, sample: Sample) ->
     return (time.process_time() - start) * total / max(timed, 1)
 
 
-def _estimate(trial: Trial, shared_seconds: float, workers: int) -> Estimate:
+def _estimate(trial: _Trial, shared_seconds: float, workers: int) -> Estimate:
     cpu_seconds = shared_seconds + trial.stopwatch.seconds
     seconds = _START_SECONDS + cpu_seconds / workers
     return Estimate(trial.encoder.options.tokenizer, trial.encoder.vocab_size, *trial.finish(), cpu_seconds, seconds)

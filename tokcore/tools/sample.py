@@ -28,19 +28,27 @@ from tokcore.sources.format import OpenFile
 from tokcore.sources.reader import Reading, read_unit
 from tokcore.sources.streams import HEAD_BYTES, StoredInput
 
-# Chooses which files to sample. A file's chance goes by its size, and the choices lie all over the input.
-
 SPOTS = 256  # Places in the input that the sample comes from.
 _STREAMS = 64  # Fewer, for files that can only be read from their start, since each must be read further.
 _SMALL_FILES_AT_A_SPOT = 16
 _SLOWNESS = {"bz2": 8, "xz": 3}  # Of decompressing, against gzip.
+_REACH = 16  # Where there is no seeking, this many bytes are read for each that is sampled.
+_WIDENINGS = 2
+_GROUPS_A_FILE = 64  # The footer is parsed again for each.
+_FEWEST_MARKS = 3
+_SMALLEST_BLOCK = 1 << 16
+_REJECTS_KEPT = 3
+EXAMPLES = 3  # Of each reason.
+_ALIKE = 1.05  # Pieces are joined if their weights differ by less than this factor.
+
+# Chooses which files to sample. A file's chance goes by its size, and the choices lie all over the input.
 
 
-def slowness_of(file: InputFile) -> int:
+def _slowness_of(file: InputFile) -> int:
     return _SLOWNESS.get(file.name.lower().rpartition(".")[2], 1)
 
 
-def choose(units: Sequence[Unit], count: int, rng: random.Random) -> Iterator[tuple[Unit, float]]:
+def _choose(units: Sequence[Unit], count: int, rng: random.Random) -> Iterator[tuple[Unit, float]]:
     """At most `count` units, in their order. Each has a weight: it stands for so many times its own bytes."""
     sizes = [max(unit.size, 1) for unit in units]
     weights: dict[int, float] = {}
@@ -58,11 +66,11 @@ def choose(units: Sequence[Unit], count: int, rng: random.Random) -> Iterator[tu
     return ((units[index], weight) for index, weight in sorted(weights.items()))
 
 
-def choose_files(files: Sequence[InputFile], spot_bytes: int) -> list[tuple[Unit, float]]:
+def _choose_files(files: Sequence[InputFile], spot_bytes: int) -> list[tuple[Unit, float]]:
     by_count: dict[int, list[Unit]] = defaultdict(list)
     for unit in _grouped(files, spot_bytes):
         is_cheap = len(unit.files) > 1 or may_split(unit.files[0].name)
-        by_count[SPOTS if is_cheap else _STREAMS // slowness_of(unit.files[0])].append(unit)
+        by_count[SPOTS if is_cheap else _STREAMS // _slowness_of(unit.files[0])].append(unit)
     total, rng = sum(file.size for file in files), random.Random(0)
     chosen: list[tuple[Unit, float]] = []
     for count, units in by_count.items():
@@ -70,7 +78,7 @@ def choose_files(files: Sequence[InputFile], spot_bytes: int) -> list[tuple[Unit
             chosen += [(unit, 1.0) for unit in units]
         else:
             share = sum(unit.size for unit in units) / max(total, 1)
-            chosen += choose(units, max(1, math.ceil(count * share)), rng)
+            chosen += _choose(units, max(1, math.ceil(count * share)), rng)
     return chosen
 
 
@@ -91,12 +99,8 @@ def _grouped(files: Sequence[InputFile], spot_bytes: int) -> Iterator[Unit]:
 
 # Samples what can only be read from its start: a compressed file, a CSV file, or one row group of Parquet.
 
-_FEWEST_MARKS = 3
-_SMALLEST_BLOCK = 1 << 16
-_REJECTS_KEPT = 3
 
-
-class Scan(NamedTuple):
+class _Scan(NamedTuple):
     records: Block  # A random draw from those that were read.
     chance: float  # That each of them had.
     drawn: float  # The share of their bytes that the draw really got.
@@ -104,7 +108,7 @@ class Scan(NamedTuple):
     reached: float  # The share of the unit that was read.
 
 
-def scan(unit: Unit, reading: Reading, quota: int, reach: int, rows: int | None, seed: int) -> Scan:
+def _scan(unit: Unit, reading: Reading, quota: int, reach: int, rows: int | None, seed: int) -> _Scan:
     """Reads about `reach` bytes of records, and keeps `quota`. `rows` is how many the unit has, if that is known."""
     draw, faults, reached = _Draw(quota, seed), Counts(), 1.0
     rejects: list[Reject] = []
@@ -116,7 +120,7 @@ def scan(unit: Unit, reading: Reading, quota: int, reach: int, rows: int | None,
         for block in blocks:
             if block.input_bytes and position:
                 marks.append((position, content))
-            if content >= reach and not block.last and len(unit.files) == 1:
+            if content >= reach and not block.position.is_last and len(unit.files) == 1:
                 if rows:
                     reached = faults.read / rows
                     break
@@ -133,7 +137,7 @@ def scan(unit: Unit, reading: Reading, quota: int, reach: int, rows: int | None,
     records = draw.trimmed()
     drawn = Block(records, Counts(), unit=unit)
     faulty = replace(drawn, records=records.slice(0, 0), counts=faults, rejects=rejects)
-    return Scan(drawn, draw.chance, draw.held / draw.seen if draw.seen else 1, faulty, reached)
+    return _Scan(drawn, draw.chance, draw.held / draw.seen if draw.seen else 1, faulty, reached)
 
 
 class _Draw:
@@ -170,9 +174,7 @@ def _sizes(records: pa.RecordBatch) -> np.ndarray:
     return pc.binary_length(texts_as_read(records)).fill_null(0).to_numpy().astype(np.int64) + 1
 
 
-_REACH = 16  # Where there is no seeking, this many bytes are read for each that is sampled.
-_WIDENINGS = 2
-_GROUPS_A_FILE = 64  # The footer is parsed again for each.
+# Takes the sample.
 
 
 class Excerpt(NamedTuple):
@@ -216,7 +218,7 @@ class _Sampler:
         self._spot_bytes = size // SPOTS
 
     def sample(self) -> Sample:
-        store, chosen = self._files[0].path, choose_files(self._files, self._spot_bytes)
+        store, chosen = self._files[0].path, _choose_files(self._files, self._spot_bytes)
         spots = [spot for inside in storage.for_each(store, self._spots_in, enumerate(chosen)) for spot in inside]
         read = list(storage.for_each(store, self._read, enumerate(spots)))
         pieces = [piece for found, _ in read for piece in found]
@@ -261,7 +263,7 @@ class _Sampler:
             ], 0
         quota = self._quota(unit, weight)
         with storage.reading_ahead(max(quota, HEAD_BYTES) * 4):
-            found = scan(unit, self._reading, quota, quota * _REACH // slowness_of(unit.files[0]), rows, number)
+            found = _scan(unit, self._reading, quota, quota * _REACH // _slowness_of(unit.files[0]), rows, number)
         weight /= found.reached
         luck = (meant, meant * found.drawn / found.chance) if found.chance < 1 else (0, 0)
         pieces = [Excerpt(found.records, weight / found.chance, True, *luck), Excerpt(found.faults, weight)]
@@ -283,14 +285,11 @@ def _row_groups(
     file: InputFile, rows_at: dict[int, int], weight: float, count: int, rng: random.Random
 ) -> Iterator[_Spot]:
     groups = [Unit((file,), start, end) for start, end in pairwise([*rows_at, file.size])]
-    for group, times in choose(groups, min(count, _GROUPS_A_FILE), rng):
+    for group, times in _choose(groups, min(count, _GROUPS_A_FILE), rng):
         yield _Spot(group, weight * times, rows=rows_at[group.start])
 
 
 # Joins the sample's pieces into blocks as large as a run's, so that steps see, and take, what they would there.
-
-EXAMPLES = 3  # Of each reason.
-_ALIKE = 1.05  # Pieces are joined if their weights differ by less than this factor.
 
 
 class Example(msgspec.Struct, frozen=True):

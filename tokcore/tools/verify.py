@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from tokcore import storage
 from tokcore.chat.settings import Tuning
 from tokcore.core.blocks import Block
-from tokcore.core.columns import IDS, LENGTH, LINE, SOURCE, TARGET, TRAINED, per_token
+from tokcore.core.columns import LENGTH, LINE, SOURCE, TokenSequence
 from tokcore.core.counts import Counts
 from tokcore.core.errors import StorageError, TokcoreError, UsageError, as_tokcore_errors, cause_of, plural
 from tokcore.core.options import build, overlaid, pick, read_job_file
@@ -26,7 +26,7 @@ from tokcore.core.units import Unit
 from tokcore.dataset.drop_lists import DropList, read_list, reasons_in
 from tokcore.dataset.inventory import HashedSet
 from tokcore.dataset.lease import LEASE
-from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, read_manifest, reader_of
+from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, read_manifest, reader_of, schema_of
 from tokcore.encoders.options import EncodeOptions
 from tokcore.run.chain import Chain
 from tokcore.run.options import RunRequest, WriteOptions
@@ -34,12 +34,10 @@ from tokcore.run.receipts import receipts_of
 from tokcore.run.recipe import steps_in
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.shards.folder import PRIVATE, WORK, Folder, Shard, StoredFile, is_own_path
-from tokcore.shards.for_trainers import trained_tokens
 from tokcore.shards.reader import ShardReader
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, read_unit, settle_types
 from tokcore.sources.streams import as_it_is_now
-from tokcore.sources.values import SCALARS
 from tokcore.steps import BUILT_IN
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import built_in_step, load_steps
@@ -47,12 +45,92 @@ from tokcore.steps.options import StepCall, StepOptions, WordLimits
 from tokcore.steps.step import Step, step_differences
 from tokcore.tools.options import VerifyRequest
 
-# Checks a dataset's files and counts against its manifest.
-
 _IDS_AT_ONCE = 4 << 20
 
 
-def find_faults(folder: Folder, manifest: Manifest) -> Iterator[str]:
+@dataclass(frozen=True)
+class VerifyResult:
+    """It is true if the dataset is whole, so `assert tokcore.verify("out")` works."""
+
+    status: Literal["verified", "failed"]
+    faults: list[str]  # Each starts with the path of the file that has it.
+    sampled: int  # How many records were made again.
+    counts: Counts
+    warnings: list[str]
+
+    def __bool__(self) -> bool:
+        return not self.faults
+
+
+class Verified(NamedTuple):
+    result: VerifyResult
+    folder: Folder
+    manifest: Manifest
+
+
+def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> VerifyResult:
+    """Checks a dataset, or the output of a job file. `options` are those of `tokcore verify`: sample, job and steps.
+
+    Faults are in the result. A dataset that cannot be opened, or a wrong call, raises a TokcoreError.
+
+    >>> verify("out", sample=100).status
+    'verified'
+    """
+    with as_tokcore_errors():
+        return carry_out(build(VerifyRequest, {"dataset": dataset, **options})).result
+
+
+def carry_out(request: VerifyRequest) -> Verified:
+    dataset, given = _dataset_and_steps(request)
+    folder = Folder(storage.absolute(dataset))
+    manifest = read_manifest(folder)
+    faults, sampled, warnings = list(_find_faults(folder, manifest)), 0, list[str]()
+    if request.sample and not faults:
+        faults, sampled, warnings = _sample(folder, manifest, given, min(request.sample, manifest.counts.written))
+    stale_faults, stale_warnings = _find_stale(folder, manifest)
+    faults, warnings = faults + stale_faults, warnings + stale_warnings
+    result = VerifyResult("failed" if faults else "verified", faults, sampled, manifest.counts, warnings)
+    return Verified(result, folder, manifest)
+
+
+def _sample(
+    folder: Folder, manifest: Manifest, given: Sequence[StepCall] | None, count: int
+) -> tuple[list[str], int, list[str]]:
+    """The faults, how many records were compared, and why none were."""
+    steps = _steps_to_repeat(manifest, given) if manifest.made_by == "run" else []
+    edited = manifest.settings.edited if manifest.made_by == "pipeline" and manifest.inputs else False
+    if steps is None:
+        names = ", ".join(each.use for each in steps_in(manifest.options))
+        why = (
+            f"the dataset was made with the steps {names}, and tokcore never runs code because a manifest names it. "
+            "Give the job file with --job, or the steps with --step."
+        )
+    elif edited:
+        why = "a transform of the pipeline's own changed the records, and tokcore cannot repeat that."
+    elif (faults := list(_sample_faults(folder, manifest, steps, count))) and edited is None:
+        why = f"the manifest does not say whether its pipeline changed the records, and one differs ({faults[0]})."
+    else:
+        return faults, count, []
+    return [], 0, [f"Skipped the sample: {why}"]
+
+
+def _dataset_and_steps(request: VerifyRequest) -> tuple[str, Sequence[StepCall] | None]:
+    dataset, job = request.dataset, request.job
+    if dataset and dataset.endswith(".toml") and not os.path.isdir(dataset):
+        dataset, job = None, dataset
+    values = read_job_file(job, RunRequest) if job else {}
+    dataset = dataset or values.get("output")
+    if not isinstance(dataset, str):
+        raise UsageError("Give the dataset's folder or URL, or a job file that has an output.")
+    given = {"steps": request.stepping.steps, "no_steps": request.no_steps}
+    steps = pick(StepOptions, overlaid(StepOptions, values, given)).steps
+    return dataset, steps if job or steps else None
+
+
+# The dataset's files and counts, against its manifest.
+
+
+def _find_faults(folder: Folder, manifest: Manifest) -> Iterator[str]:
     """Each fault starts with the path of the file that has it."""
     pages = list(manifest.pages.files()) if manifest.pages else []
     if faults := [fault for page in pages for fault in _file_faults(folder, page)]:
@@ -121,19 +199,18 @@ def _content_faults(folder: Folder, manifest: Manifest, shard: Shard) -> Iterato
         yield from faults
         return
     tokens, trained, step = 0, 0, max(1, _IDS_AT_ONCE * shard.records // max(shard.bytes, shard.tokens, 1))
+    schema = reader.schema
+    # A format may keep only the length that the main attention mask follows from.
+    wanted = {*schema.token_columns, LENGTH} - {schema.main.attention_mask}
     for start in range(0, shard.records, step):
-        records = reader.read(start, min(start + step, shard.records), [IDS, LENGTH, TRAINED, TARGET])
-        ids, lengths = Ragged.from_arrow(records[IDS]), records[LENGTH].to_numpy()
-        tokens, trained = tokens + int(lengths.sum()), trained + (trained_tokens(records) or 0)
-        if any(
-            (Ragged.from_arrow(records[name]).lengths != ids.lengths).any() for name in per_token(records.schema.names)
-        ):
-            yield "its loss mask does not fit its ids"
-            return
-        if len(ids.values) and not 0 <= ids.values.min() <= ids.values.max() < manifest.tokenizer.vocab_size:
-            yield f"it has ids outside the vocabulary of {manifest.tokenizer.vocab_size:,}"
-            return
-        if (lengths > ids.lengths).any():
+        records = reader.read(start, min(start + step, shard.records), wanted)
+        lengths = records[LENGTH].to_numpy()
+        tokens, trained = tokens + int(lengths.sum()), trained + (schema.trained_tokens(records) or 0)
+        for sequence in schema.sequences:
+            if fault := _sequence_fault(records, sequence, manifest.tokenizer.vocab_size):
+                yield fault
+                return
+        if (lengths > Ragged.from_arrow(records[schema.main.name]).lengths).any():
             yield "its sidecar has lengths that its records do not"
             return
     if tokens != shard.tokens:
@@ -142,10 +219,23 @@ def _content_faults(folder: Folder, manifest: Manifest, shard: Shard) -> Iterato
         yield f"it holds {trained:,} trained tokens, not {shard.trained or 0:,}"
 
 
-# Makes random records again from their sources, and compares them with the dataset's.
+def _sequence_fault(records: pa.RecordBatch, sequence: TokenSequence, vocab_size: int) -> str | None:
+    ids = Ragged.from_arrow(records[sequence.name])
+    for name in sequence.among(records.schema.names):
+        if name != sequence.name and (Ragged.from_arrow(records[name]).lengths != ids.lengths).any():
+            return f"its {'loss mask' if name == sequence.loss_mask else name} does not fit its ids"
+    if sequence.padded_to and (ids.lengths != sequence.padded_to).any():
+        return f"its {sequence.name} are not all padded to {sequence.padded_to:,} tokens"
+    values = ids.values if sequence.padding is None else ids.values[ids.values != sequence.padding]
+    if len(values) and not 0 <= values.min() <= values.max() < vocab_size:
+        return f"it has ids outside the vocabulary of {vocab_size:,}"
+    return None
 
 
-def steps_to_repeat(manifest: Manifest, given: Sequence[StepCall] | None) -> list[Step] | None:
+# Random records, against what their sources give now.
+
+
+def _steps_to_repeat(manifest: Manifest, given: Sequence[StepCall] | None) -> list[Step] | None:
     """None if the dataset has steps that only its job can supply. A manifest may come from anybody."""
     recorded = steps_in(manifest.options)
     if given is None:
@@ -159,20 +249,21 @@ def steps_to_repeat(manifest: Manifest, given: Sequence[StepCall] | None) -> lis
     return steps
 
 
-def sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> Iterator[str]:
+def _sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> Iterator[str]:
     """Reads `count` random records again from their sources, tokenizes them, and compares."""
     if not manifest.receipt_files or not manifest.inputs or manifest.made_by == "export":
         raise UsageError("--sample needs a dataset that was tokenized from files. Verify the source dataset instead.")
     manifest.tokenizer.spec.require_same_engine()
+    reading = manifest.recorded(ReadOptions)
     chain = Chain(
-        manifest.recorded(ReadOptions),
-        manifest.options.get("field_types") or _stored_types(folder, manifest),
+        reading,
+        settle_types(manifest.inputs, reading, schema_of(folder, manifest).field_types),
         steps,
         manifest.recorded(WordLimits) if manifest.made_by == "run" else WordLimits(),
+        WriteOptions(),
         manifest.tokenizer,
         manifest.recorded(EncodeOptions),
         Tuning.recorded(manifest.options),
-        WriteOptions(),
     )
     # Only `run` is sure to filter by words. A user's pipeline may have kept blank records.
     runnable = [RunnableStep(step) for step in (chain.steps if manifest.made_by == "run" else chain.listed)]
@@ -189,14 +280,6 @@ def sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], cou
         if unit := units.get(shard.path):
             faults = _compare(remake, reader_of(folder, manifest, shard), unit, chosen)
             yield from (f"{shard.path}: {fault}" for fault in faults)
-
-
-def _stored_types(folder: Folder, manifest: Manifest) -> dict[str, str]:
-    """The manifest of a user's pipeline does not have the fields' types, but its shards do."""
-    kinds = {kind: name for name, kind in SCALARS.items()}
-    schema = reader_of(folder, manifest, manifest.shards[0]).read(0, 1).schema
-    stored = {field.name: kinds[field.type] for field in schema if field.type in kinds}
-    return settle_types(manifest.inputs, manifest.recorded(ReadOptions), stored)
 
 
 def _remake(
@@ -230,7 +313,7 @@ def _compare(
     for block in remake(Unit(files, unit.start, unit.end), lines):
         for again in block.records.to_pylist():
             candidates = wanted.get((again[SOURCE], again[LINE]), [])
-            candidates[:] = [each for each in candidates if any(again.get(k) != v for k, v in each.items())]
+            candidates[:] = [each for each in candidates if _differs(each, again)]
         if not any(wanted.values()):
             return
     paths = {file.name: file.path for file in files}
@@ -240,10 +323,15 @@ def _compare(
             yield f"its record from {place} is not what that source gives now"
 
 
-# Finds shards that the manifest does not list. A trainer that takes a split's folder by a glob would read them.
+def _differs(stored: dict[str, Any], again: dict[str, Any]) -> bool:
+    """NaN is unequal to itself, but is spelt alike."""
+    return any(again.get(name) != value and repr(again.get(name)) != repr(value) for name, value in stored.items())
 
 
-def find_stale(folder: Folder, manifest: Manifest) -> tuple[list[str], list[str]]:
+# Shards that the manifest does not list. A trainer that takes a split's folder by a glob would read them.
+
+
+def _find_stale(folder: Folder, manifest: Manifest) -> tuple[list[str], list[str]]:
     """Faults and warnings. A run moves its shards in before it commits, so an unfinished one's are no fault."""
     listed = HashedSet(file.path for file in manifest.files())
     stale, is_unfinished = [], False
@@ -260,85 +348,3 @@ def find_stale(folder: Folder, manifest: Manifest) -> tuple[list[str], list[str]
     return [
         f"{path}: it is stale, and not in the manifest. Run the job again to delete it" for path in sorted(stale)
     ], []
-
-
-# The whole check, as one call.
-
-
-@dataclass(frozen=True)
-class VerifyResult:
-    """It is true if the dataset is whole, so `assert tokcore.verify("out")` works."""
-
-    status: Literal["verified", "failed"]
-    faults: list[str]  # Each starts with the path of the file that has it.
-    sampled: int  # How many records were made again.
-    counts: Counts
-    warnings: list[str]
-
-    def __bool__(self) -> bool:
-        return not self.faults
-
-
-class Verified(NamedTuple):
-    result: VerifyResult
-    folder: Folder
-    manifest: Manifest
-
-
-def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> VerifyResult:
-    """Checks a dataset, or the output of a job file. `options` are those of `tokcore verify`: sample, job and steps.
-
-    Faults are in the result. A dataset that cannot be opened, or a wrong call, raises a TokcoreError.
-
-    >>> verify("out", sample=100).status
-    'verified'
-    """
-    with as_tokcore_errors():
-        return carry_out(build(VerifyRequest, {"dataset": dataset, **options})).result
-
-
-def carry_out(request: VerifyRequest) -> Verified:
-    dataset, given = _dataset_and_steps(request)
-    folder = Folder(storage.absolute(dataset))
-    manifest = read_manifest(folder)
-    faults, sampled, warnings = list(find_faults(folder, manifest)), 0, list[str]()
-    if request.sample and not faults:
-        faults, sampled, warnings = _sample(folder, manifest, given, min(request.sample, manifest.counts.written))
-    stale_faults, stale_warnings = find_stale(folder, manifest)
-    faults, warnings = faults + stale_faults, warnings + stale_warnings
-    result = VerifyResult("failed" if faults else "verified", faults, sampled, manifest.counts, warnings)
-    return Verified(result, folder, manifest)
-
-
-def _sample(
-    folder: Folder, manifest: Manifest, given: Sequence[StepCall] | None, count: int
-) -> tuple[list[str], int, list[str]]:
-    """The faults, how many records were compared, and why none were."""
-    steps = steps_to_repeat(manifest, given) if manifest.made_by == "run" else []
-    edited = manifest.options.get("edited") if manifest.made_by == "pipeline" and manifest.inputs else False
-    if steps is None:
-        names = ", ".join(each.use for each in steps_in(manifest.options))
-        why = (
-            f"the dataset was made with the steps {names}, and tokcore never runs code because a manifest names it. "
-            "Give the job file with --job, or the steps with --step."
-        )
-    elif edited:
-        why = "a transform of the pipeline's own changed the records, and tokcore cannot repeat that."
-    elif (faults := list(sample_faults(folder, manifest, steps, count))) and edited is None:
-        why = f"the manifest does not say whether its pipeline changed the records, and one differs ({faults[0]})."
-    else:
-        return faults, count, []
-    return [], 0, [f"Skipped the sample: {why}"]
-
-
-def _dataset_and_steps(request: VerifyRequest) -> tuple[str, Sequence[StepCall] | None]:
-    dataset, job = request.dataset, request.job
-    if dataset and dataset.endswith(".toml") and not os.path.isdir(dataset):
-        dataset, job = None, dataset
-    values = read_job_file(job, RunRequest) if job else {}
-    dataset = dataset or values.get("output")
-    if not isinstance(dataset, str):
-        raise UsageError("Give the dataset's folder or URL, or a job file that has an output.")
-    given = {"steps": request.stepping.steps, "no_steps": request.no_steps}
-    steps = pick(StepOptions, overlaid(StepOptions, values, given)).steps
-    return dataset, steps if job or steps else None

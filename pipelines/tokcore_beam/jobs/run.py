@@ -100,10 +100,10 @@ class RunJob(DatasetJob[RunResult]):
             types,
             self._steps,
             request.filtering,
+            request.writing,
             tokenizer,
             request.tokenizing,
             self._tuning,
-            request.writing,
         )
 
     def _size_of(self, units: Sequence[Unit]) -> Size:

@@ -36,7 +36,9 @@ def build(
     )
     limit = RejectLimit(plan.max_rejects)
     hides = hides_rejects([step.record for step in chain.listed])
-    destination = Destination(plan.folder, chain.writing, plan.recipe.definition, limit, plan.rejected_already, hides)
+    destination = Destination(
+        plan.folder, chain.writing, plan.recipe.definition, limit, plan.rejected_already, hides, chain.schema
+    )
     receipts = blocks | "WriteShards" >> beam.ParDo(WriteUnits(destination, supervision))
     if not supervision.repeats_work or plan.files_to_commit < commit.WORTH_SHARING:
         return receipts

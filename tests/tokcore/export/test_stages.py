@@ -12,8 +12,9 @@ import tokcore_beam
 from tests.exporting import packed_texts
 from tests.support import files_in, ids_in, manifest_of, sentences, texts_in, write_lines
 from tokcore import storage
-from tokcore.core.columns import IDS, LENGTH, TYPE_IDS
+from tokcore.core.columns import IDS, INPUT, LENGTH, MASK, TYPE_IDS
 from tokcore.core.ragged import Ragged
+from tokcore.core.schema import Schema
 from tokcore.dataset import lease
 from tokcore.export import selectors
 from tokcore.export.options import ExportOptions
@@ -93,7 +94,8 @@ def test_a_selector_sets_the_copies_and_names_its_drops(source, tmp_path, monkey
 def test_every_per_token_column_is_cut_and_padded_with_the_ids():
     ids, types = Ragged.from_lists([[1, 2, 3, 4], [5, 6, 7]]), pa.array([[0, 0, 1, 1], [0, 1, 1]], pa.list_(pa.int8()))
     documents = pa.record_batch({LENGTH: pa.array([4, 3], pa.int32()), IDS: ids.to_bytes(), TYPE_IDS: types})
-    shape = Shape(1, "int32", None, [TYPE_IDS], [], None, pad_id=9)
+    schema = Schema(sequences=(INPUT.with_only([MASK, TYPE_IDS]).padded(3),), is_packed=True)
+    shape = Shape(schema, 1, "int32", None, [TYPE_IDS], [], None, pad_id=9)
     rows = pa.Table.from_batches(concatenated([documents], 0, 0, 3, shape)).to_pydict()
     assert rows[IDS] == [[1, 2, 3], [4, 5, 6], [7, 9, 9]]
     assert rows[TYPE_IDS] == [[0, 0, 1], [1, 0, 1], [1, 0, 0]]

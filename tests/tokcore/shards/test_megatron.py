@@ -5,13 +5,14 @@ import pytest
 
 from tests.support import VECTORS
 from tokcore import TokcoreError
-from tokcore.core.columns import IDS, LENGTH
+from tokcore.core.columns import IDS, LENGTH, TokenSequence
+from tokcore.core.schema import Schema
 from tokcore.shards.folder import Folder, is_own_path, own_path, staged
 from tokcore.shards.megatron import MegatronWriter
 
 
 def write_shard(folder, documents, dtype):
-    writer = MegatronWriter(Folder(str(folder)), dtype)
+    writer = MegatronWriter(Folder(str(folder)), Schema(sequences=(TokenSequence(IDS),)), dtype)
     for part in (documents[:1], documents[1:]):
         writer.write(pa.record_batch({IDS: pa.array(part, pa.list_(pa.int32())), LENGTH: [len(d) for d in part]}))
     return writer.finish("train", "name")

@@ -44,7 +44,7 @@ def read(path, cuts=(), block_bytes=1 << 20, recorded=None, step_fields=(), **op
         for start, end in pairwise(edges):
             unit = Unit((file,), start, end)
             blocks = list(read_unit(unit, reading, block_bytes))
-            assert [(block.number, block.last) for block in blocks] == [
+            assert [(block.position.number, block.position.is_last) for block in blocks] == [
                 (i, b is blocks[-1]) for i, b in enumerate(blocks)
             ]
             assert sum(block.input_bytes for block in blocks) == unit.size
@@ -57,7 +57,7 @@ def read(path, cuts=(), block_bytes=1 << 20, recorded=None, step_fields=(), **op
                 result.rejects += block.rejects
                 result.faults += [(each.line + before, each.reason) for each in block.rejects]
                 result.repaired += block.counts.repaired
-            before += sum(block.lines for block in blocks)
+            before += sum(block.position.lines for block in blocks)
     result.faults.sort()
     return result
 

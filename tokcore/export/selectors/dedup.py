@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED, column
+from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED
 from tokcore.core.ragged import Ragged, runs_of
 from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_piece, tokens_in
 from tokcore.export.exchange import KEY, Exchange, by_key
@@ -75,7 +75,7 @@ def _keyed(digests: pa.Array, documents: pa.RecordBatch, piece: int, origins: pa
 def _digests(plan: ExportPlan, split: str, number: int, piece: int, tick: Tick) -> Iterator[pa.RecordBatch]:
     others = []  # A duplicate must agree in these columns too. To leak, equal ids are enough.
     if plan.options.dedup:
-        others = [name for name in plan.shape.columns if column(name).is_array]
+        others = [name for name in plan.shape.columns if name in plan.shape.schema.token_columns]
         if plan.shape.has_label:
             others.append(LABEL)
     own, can_be_twins = plan.piece(split, number), plan.options.dedup or split != TRAIN
@@ -225,9 +225,9 @@ def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> 
 
 def _sources_split_by_prompt(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> list[int]:
     """The sources whose held-out prompts the others must not train on: those that were split by their prompts."""
-    if sum(each.has(TRAINED) for each in sources) < 2:
+    if sum(each.has_loss_mask for each in sources) < 2:
         return []
-    return [n for n, each in enumerate(sources) if each.has(TRAINED) and not each.manifest.options.get("split_by")]
+    return [n for n, each in enumerate(sources) if each.has_loss_mask and not each.manifest.settings.split_by]
 
 
 # Even one source can leak, since truncation, a step or the tokenizer can make two texts equal.

@@ -16,9 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import IDS, LABEL, LENGTH, TARGET, TRAINED, TYPE_IDS
+from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED, TYPE_IDS
 from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged, join_rows, marks_before, offsets_of, places_in_rows
+from tokcore.core.schema import unpadded_tokens
 from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_rows, tokens_in
 from tokcore.export.epochs import random_keys, salt_of
 from tokcore.export.exchange import KEY, RANK, Exchange, Inquiry, Ranking, by_key
@@ -61,7 +62,7 @@ class Shingler(msgspec.Struct, frozen=True):
 
     @property
     def columns(self) -> list[str]:
-        parting = (TYPE_IDS, TARGET, TRAINED) if self.has_masks else (TYPE_IDS, TARGET)
+        parting = [name for name in self.shape.schema.token_columns if name != TRAINED or self.has_masks]
         return [IDS, *(name for name in self.shape.columns if name in parting)]
 
     def parts_of(self, documents: pa.RecordBatch) -> list[Ragged]:
@@ -93,9 +94,8 @@ class Shingler(msgspec.Struct, frozen=True):
         if self.has_bare_turns:
             is_end = self.lexicon.is_marker[ids.values] & np.repeat(_have_turns(ids, self.lexicon), ids.lengths)
             yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS))
-        if TARGET in names:
-            target = Ragged.from_arrow(documents[TARGET])
-            yield _only(target, target.values >= 0)
+        for sequence in self.shape.schema.further:
+            yield unpadded_tokens(documents, sequence)
 
 
 def _only(ids: Ragged, wanted: np.ndarray) -> Ragged:
@@ -406,19 +406,17 @@ def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> 
 
 def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> Shingler:
     lexicon = Lexicon.of(engine_of(sources, "--near-dedup"))
-    has_masks = any(each.has(TRAINED) for each in sources)
+    has_masks = any(each.has_loss_mask for each in sources)
     return Shingler(lexicon, shape, has_masks, any(_has_bare_turns(each, lexicon) for each in sources))
 
 
 def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
     """Whether a source has conversations that were rendered beforehand and read as text, or that train every token."""
-    if source.has(TYPE_IDS) or source.has(TARGET):
+    if source.has_pairs or source.schema.further:
         return False
-    if source.has(TRAINED) and source.manifest.options.get("train_on") != "all":
+    if source.has_loss_mask and source.manifest.settings.train_on != "all":
         return False
-    return bool(
-        _have_turns(Ragged.from_arrow(source.sample[IDS]).head(source.sample[LENGTH].to_numpy()), lexicon).any()
-    )
+    return bool(_have_turns(source.first_ids, lexicon).any())
 
 
 SELECTOR = Selector(

@@ -1,4 +1,4 @@
-"""Calls a user's function on each record, or on each block."""
+"""A user's function as a step: fits options and fields to its parameters, and calls it on each record or block."""
 
 import contextlib
 import inspect
@@ -19,26 +19,23 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.core.blocks import Block
-from tokcore.core.columns import step_field
 from tokcore.core.counts import Notes, Read
 from tokcore.core.errors import StepError, UsageError, cause_of, suggestion
 from tokcore.core.options import that_are_set
 from tokcore.core.runtime import PerProcess
-from tokcore.sources.values import values_of_any
 from tokcore.steps.function.source import named_files
 from tokcore.steps.function.watcher import MOST_READS, Watcher, as_written, short_name, state_of
 from tokcore.steps.options import StepCall
-from tokcore.steps.step import Apply, Step, StepFile, place_of
+from tokcore.steps.step import Apply, Step, StepFile, field_values, place_of, typed_field
 from tokcore.steps.user_code import Code, blamed, checkpoint
 
-# Fits a step's options and fields to its function's parameters, so that a misfit is refused before any work.
-
+_CURE = "Mend the step or the record, and run again."
 _COLLECTIONS = (list, tuple, set, frozenset)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
-class Arguments(NamedTuple):
+class _Arguments(NamedTuple):
     takes_block: bool
     options: dict[str, Any]
     files: dict[str, StepFile]
@@ -47,8 +44,8 @@ class Arguments(NamedTuple):
     reach: Literal["text", "all"] | None
 
 
-def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
-    """Its errors go on from the step's name."""
+def _fit_arguments(function: Callable[..., Any], call: StepCall) -> _Arguments:
+    """Refuses a misfit before any work. The caller puts the step's name in front of each message."""
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise UsageError("must return its result. Make it a plain function, with no async and no yield.")
     try:
@@ -81,7 +78,7 @@ def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
     files = {key: _file(key, given[key], call.folder) for key in given if types[key] in (Path, Path | None)}
     options = {key: _converted(key, given[key], types[key], call.untyped) for key in given if key not in files}
     takes_block = re.search(r"\bBlock\b", str(first.annotation)) is not None
-    return Arguments(takes_block, options, files, fields, is_stable, reach)
+    return _Arguments(takes_block, options, files, fields, is_stable, reach)
 
 
 def _file(key: str, path: Any, folder: str) -> StepFile:
@@ -139,9 +136,6 @@ def _is_collection(kind: Any) -> bool:
     return origin in _COLLECTIONS or origin is Sequence
 
 
-_CURE = "Mend the step or the record, and run again."
-
-
 class FunctionStep(Step):
     def __init__(self, code: Code, call: StepCall) -> None:
         self.use, self.name, self._sha256 = code.use, code.name, code.sha256
@@ -150,7 +144,7 @@ class FunctionStep(Step):
         self._function = PerProcess(partial(_load, code.load, self._watcher))
         function = self._function.get()
         try:
-            arguments = fit_arguments(function, call)
+            arguments = _fit_arguments(function, call)
             self._takes_block, self._options, self.files, self._keywords, self.assume_stable, self.reach = arguments
             self._settings = _as_json(self._options) | that_are_set({"reach": self.reach})
         except UsageError as error:
@@ -188,11 +182,9 @@ class FunctionStep(Step):
 
         return watched
 
-    def _field_values(self, block: Block) -> dict[str, list[Any]]:
-        return {keyword: values_of_any(block.records[step_field(name)]) for keyword, name in self._keywords.items()}
-
     def _on_each_record(self, function: Callable[..., Any], block: Block) -> Block:
-        texts, fields = block.texts.to_pylist(), self._field_values(block)
+        texts = block.texts.to_pylist()
+        fields = {keyword: field_values(block, name) for keyword, name in self._keywords.items()}
         wanted, changed, check = np.ones(len(texts), bool), False, checkpoint.get() or (lambda: None)
         for row, text in enumerate(texts):
             check()
@@ -215,7 +207,7 @@ class FunctionStep(Step):
 
     def _on_block(self, function: Callable[..., Any], block: Block) -> Block:
         try:
-            fields = {keyword: pa.array(values) for keyword, values in self._field_values(block).items()}
+            fields = {keyword: _field_array(block, name) for keyword, name in self._keywords.items()}
         except (pa.ArrowException, OverflowError) as error:
             raise StepError(
                 f"{self._across(block)} gets a field whose values have no one type ({cause_of(error)}). "
@@ -235,6 +227,11 @@ class FunctionStep(Step):
     def _across(self, block: Block) -> str:
         first, last = place_of(block, 0), place_of(block, len(block.records) - 1)
         return f"{first}{f' to {last}' if last != first else ''}: the step {self.use}"
+
+
+def _field_array(block: Block, name: str) -> pa.Array:
+    typed = typed_field(block, name)
+    return pa.array(field_values(block, name)) if typed is None else typed
 
 
 def _load(load: Callable[[], Callable[..., Any]], watcher: PerProcess[Watcher]) -> Callable[..., Any]:

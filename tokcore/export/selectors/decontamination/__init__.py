@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.columns import IDS, TARGET, TRAINED
 from tokcore.core.ragged import places_in_rows
 from tokcore.export.documents import NUMBER, read_rows, tokens_in
 from tokcore.export.exchange import KEY, Exchange, Ranking, by_key
@@ -31,7 +30,7 @@ _VERDICTS = pa.schema({"row": pa.int64(), "evidence": pa.string()})
 
 
 def _read(plan: ExportPlan, split: str, number: int, wanted: np.ndarray) -> Iterator[pa.RecordBatch]:
-    columns = [IDS, *(name for name in (TARGET, TRAINED) if name in plan.shape.columns)]
+    columns = [plan.shape.main.name, *(name for name in plan.shape.columns if name in plan.shape.schema.token_columns)]
     return read_rows(plan.piece(split, number), plan.shape, columns, np.flatnonzero(wanted))
 
 

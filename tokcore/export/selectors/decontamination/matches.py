@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.columns import LENGTH, TARGET, TRAINED
+from tokcore.core.columns import LENGTH
 from tokcore.core.ragged import Ragged, offsets_of
+from tokcore.core.schema import unpadded_tokens
 from tokcore.export.documents import ids_of
 from tokcore.export.selectors.decontamination.index import (
     ASKS,
@@ -69,14 +70,13 @@ def matches_in(documents: pa.RecordBatch, shape: Shape, items: Items) -> tuple[l
     lengths = documents[LENGTH].to_numpy()
     words = items.lexicon.words_of(ids_of(documents, shape).head(lengths))
     is_prompt = np.zeros(len(words.starts), bool)  # For each word, whether it is in a prompt.
-    if TRAINED in shape.columns:
-        is_trained = Ragged.from_arrow(documents[TRAINED]).head(lengths).values > 0
+    if mask := shape.main.loss_mask:
+        is_trained = Ragged.from_arrow(documents[mask]).head(lengths).values > 0
         changes = words.token_starts[np.flatnonzero(np.diff(is_trained, prepend=True))]
         is_prompt = np.searchsorted(changes, words.starts, side="right") % 2 == 1
     found = list(_matches(words, is_prompt, items.index))
-    if TARGET in shape.columns:
-        target = Ragged.from_arrow(documents[TARGET])
-        answers = items.lexicon.words_of(target.head(target.sums(target.values >= 0)))
+    for sequence in shape.schema.further:
+        answers = items.lexicon.words_of(unpadded_tokens(documents, sequence))
         found += _matches(answers, np.zeros(len(answers.starts), bool), items.index)
     identities, prompt_words = hashes_of_rows(words.hashes), words.hashes.sums(is_prompt)
     if prompt_words.any():

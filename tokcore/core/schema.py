@@ -1,0 +1,216 @@
+"""The Schema says what each record of a dataset holds: its text, its token sequences and its typed fields.
+
+It stands in the manifest. Writers, readers, `export`, `verify` and `inspect` ask it what there is to handle.
+"""
+
+import json
+from collections.abc import Mapping
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tokcore.core.columns import (
+    BOOKKEEPING,
+    LABEL,
+    NO_LOSS,
+    POSITION_IDS,
+    SEQ_LENGTHS,
+    TEXT,
+    TokenSequence,
+    is_reserved,
+    known_sequences,
+)
+from tokcore.core.ragged import Ragged
+
+# A field's type is a scalar's name, or JSON in the shape of its values: `[{"role":"string"}]` is a list of objects
+# with one string each. Values that share no shape, such as a list here and a number there, have the type `json`.
+SCALARS = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "string": pa.string()}
+JSON = "json"
+
+TypeShape = str | list[Any] | dict[str, Any]
+
+
+class Field(Struct, frozen=True, omit_defaults=True):
+    """One value in each record: the label, a kept field, or one that a step added."""
+
+    name: str
+    type: str
+    is_label: bool = False  # A kept field can be called `label` too.
+
+
+class Shown(NamedTuple):
+    """How one of the columns that trainers see is made. `shards/trainer_columns.py` does the making."""
+
+    kind: Literal["value", "ids", "per_token", "list", "labels", "positions", "mask_of_length"]
+    source: str  # The stored column that it is made from.
+    tokens: str = ""  # The sequence that it follows, if any.
+
+
+class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
+    text: str | None = None  # The name under which the text is stored, if it is.
+    sequences: tuple[TokenSequence, ...] = ()
+    fields: tuple[Field, ...] = ()
+    is_packed: bool = False  # Each record is a row of several documents, and has their `seq_lengths`.
+
+    @classmethod
+    def of_columns(
+        cls, types: Mapping[str, pa.DataType], has_label: bool = False, first: pa.RecordBatch | None = None
+    ) -> "Schema":
+        """Derives the schema of records that come with none: an older dataset's, or those of a user's pipeline.
+
+        Only the `first` records can tell how long padded sequences are.
+        """
+        sequences = [each.with_only(types) for each in known_sequences() if each.name in types]
+        if first and sequences and sequences[0].attention_mask:
+            sequences = [each.padded(len(first[each.name][0])) for each in sequences]
+        tokens = cls(sequences=tuple(sequences), is_packed=SEQ_LENGTHS in types)
+        names = [name for name in types if not tokens.is_taken(name)]
+        fields = (Field(name, type_name(types[name]), has_label and name == LABEL) for name in names)
+        return replace(tokens, fields=tuple(fields))
+
+    @classmethod
+    def of_records(cls, records: pa.RecordBatch, has_label: bool = False) -> "Schema":
+        return cls.of_columns({each.name: each.type for each in records.schema}, has_label, records)
+
+    @property
+    def main(self) -> TokenSequence:
+        """The sequence whose tokens are counted, cut and packed."""
+        return self.sequences[0]
+
+    @property
+    def further(self) -> tuple[TokenSequence, ...]:
+        return self.sequences[1:]
+
+    @property
+    def label(self) -> Field | None:
+        return next((each for each in self.fields if each.is_label), None)
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether trainers get labels for tokens."""
+        return any(each.labels for each in self.sequences)
+
+    @property
+    def field_types(self) -> dict[str, str]:
+        return {each.name: each.type for each in self.fields}
+
+    @cached_property
+    def token_columns(self) -> list[str]:
+        return [name for each in self.sequences for name in each.names]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """Those that are stored, apart from tokcore's bookkeeping."""
+        text, packing = [self.text] if self.text else [], [SEQ_LENGTHS] if self.is_packed else []
+        return [*text, *self.token_columns, *packing, *self.field_types]
+
+    @cached_property
+    def loss_masks(self) -> list[str]:
+        return [each.loss_mask for each in self.sequences if each.loss_mask]
+
+    @cached_property
+    def for_trainers(self) -> dict[str, Shown]:
+        """The columns that trainers see, in their order."""
+        shown = {self.text: Shown("value", self.text)} if self.text else {}
+        for each in self.sequences:
+            for name in each.names:
+                if not name.startswith("_"):
+                    shown[name] = Shown("ids" if name == each.name else "per_token", name, each.name)
+        if self.is_packed:
+            shown[SEQ_LENGTHS] = Shown("list", SEQ_LENGTHS)
+        for each in self.sequences:
+            if each.labels and each.loss_mask:
+                shown[each.labels] = Shown("labels", each.loss_mask, each.name)
+            elif each.labels:
+                shown[each.labels] = Shown("list", each.name, each.name)
+        if self.is_packed and self.main.loss_mask:
+            shown[POSITION_IDS] = Shown("positions", SEQ_LENGTHS, self.main.name)
+            # Given a mask, transformers lets a row's documents attend to each other.
+            shown.pop(self.main.attention_mask or "", None)
+        return shown | {name: Shown("value", name) for name in self.field_types}
+
+    def is_taken(self, name: str) -> bool:
+        """Whether a new field cannot have this name."""
+        return is_reserved(name) or name in self.for_trainers
+
+    def paddings(self, pad_token: int) -> dict[str, int]:
+        """What fills each of the trainers' columns that follow a sequence."""
+        fills = {name: each.padding_of(name, pad_token) for each in self.sequences for name in each.names}
+        return fills | {each.labels: NO_LOSS for each in self.sequences if each.labels}
+
+    def missing_masks(self) -> dict[str, str]:
+        """The attention masks that trainers would see if the records were padded, each with its sequence."""
+        shown = self.for_trainers
+        known = (each for each in known_sequences() if each.name in shown and each.attention_mask not in shown)
+        return {each.attention_mask: each.name for each in known if each.attention_mask}
+
+    def stored(self, records: pa.RecordBatch) -> pa.RecordBatch:
+        """A block's records, without the columns that only steps and the tokenizer need."""
+        if self.text and TEXT in records.schema.names:
+            records = records.rename_columns({TEXT: self.text})
+        return records.select([name for name in records.schema.names if name in self.columns or name in BOOKKEEPING])
+
+    def trained_tokens(self, records: pa.RecordBatch) -> int | None:
+        """How many tokens have a loss. None if the records have no labels."""
+        if not self.has_labels:
+            return None
+        return sum(_trained_tokens(records, each) for each in self.sequences if each.labels)
+
+
+def unpadded_tokens(records: pa.RecordBatch, sequence: TokenSequence, name: str | None = None) -> Ragged:
+    """The ids of a further sequence, or its column `name`. Its mask shows its padding, or else its own pad value."""
+    ids, values = (Ragged.from_arrow(records[each]) for each in (sequence.name, name or sequence.name))
+    if sequence.attention_mask:
+        return values.head(ids.sums(Ragged.from_arrow(records[sequence.attention_mask]).values > 0))
+    return values if sequence.padding is None else values.head(ids.sums(ids.values != sequence.padding))
+
+
+def _trained_tokens(records: pa.RecordBatch, sequence: TokenSequence) -> int:
+    values = Ragged.from_arrow(records[sequence.loss_mask or sequence.name]).values
+    return int(np.count_nonzero(values if sequence.loss_mask else values != NO_LOSS))
+
+
+def is_shape(kind: str) -> bool:
+    """Whether a field's type is that of a list or an object."""
+    return kind.startswith(("[", "{"))
+
+
+@cache
+def parsed_shape(kind: str) -> TypeShape:
+    return json.loads(kind) if is_shape(kind) else kind
+
+
+def shape_name(shape: TypeShape) -> str:
+    return shape if isinstance(shape, str) else json.dumps(shape, separators=(",", ":"))
+
+
+def stored_type(kind: str) -> pa.DataType:
+    """The Arrow type of a field. A KeyError means that `kind` is no field's type."""
+    return _arrow_type(parsed_shape(kind))
+
+
+def _arrow_type(shape: TypeShape) -> pa.DataType:
+    if isinstance(shape, list):
+        return pa.list_(_arrow_type(shape[0]))
+    if isinstance(shape, dict):
+        return pa.struct([(key, _arrow_type(each)) for key, each in shape.items()])
+    return pa.json_() if shape == JSON else SCALARS[shape]
+
+
+def type_name(kind: pa.DataType) -> str:
+    """The opposite of `stored_type`. Any other type keeps Arrow's name for it."""
+    return shape_name(_shape_of(kind))
+
+
+def _shape_of(kind: pa.DataType) -> TypeShape:
+    if pa.types.is_list(kind):
+        return [_shape_of(kind.value_type)]
+    if pa.types.is_struct(kind):
+        return {each.name: _shape_of(each.type) for each in kind}
+    if isinstance(kind, pa.JsonType):
+        return JSON
+    return next((name for name, scalar in SCALARS.items() if scalar == kind), str(kind))
