@@ -30,6 +30,11 @@ def test_the_reference_has_every_flag_that_help_shows(cli, name):
     assert flags - set(re.findall(r"`(--[\w-]+)", reference.PAGE.read_text())) == set()
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG.md"])
+def test_no_line_is_too_long(page):
+    assert [line for line in PAGES[page].read_text().splitlines() if len(line) > reference.WIDTH] == []
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
