@@ -8,8 +8,8 @@ import sys
 import pyarrow as pa
 
 from tests.support import BERT, GPT2, model
-from tokcore.encoders.files import BYTE_CHARS, added_token
-from tokcore.encoders.hf.reference import Reference
+from tokcore.encoders.hf_json import BYTE_CHARS, added_token
+from tokcore.encoders.hf_reference import Reference
 
 T5, XLMR, PYTHIA = "google-t5/t5-small", "FacebookAI/xlm-roberta-base", "EleutherAI/pythia-70m"
 BERT_CASED, SMOL = "google-bert/bert-base-cased", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -143,8 +143,8 @@ class Pair:
     """A tokenizer's kernel, and its reference."""
 
     def __init__(self, definition, parse_special_tokens=False, **how):
+        from tokcore.encoders.kernels import plan_for
         from tokcore.encoders.kernels.engine import KernelEngine
-        from tokcore.encoders.kernels.plan import plan_for
 
         self.reference = Reference(json.dumps(definition), parse_special_tokens)
         self.kernel = KernelEngine(plan_for(definition), parse_special_tokens, self.reference, **how)

@@ -13,7 +13,7 @@ import regex
 
 from tests import kernel_cases as cases
 from tests.benchmarks.families import metaspace_model
-from tokcore.encoders.hf.reference import REFERENCE
+from tokcore.encoders.hf_reference import REFERENCE
 
 NAMES = [*cases.PUBLISHED, *cases.BYTE_LEVEL_STEPS, *cases.METASPACE_STEPS]
 PARTS = ["random", "code-points", "corpus"]

@@ -21,7 +21,7 @@ from tokcore.chat.exchanges import Completion, Exchange, exchanges_in, without_r
 from tokcore.chat.renderer import Literals, Rendered, Renderer
 from tokcore.chat.settings import ChatSpec, no_template
 from tokcore.chat.template import Template
-from tokcore.chat.vocabulary import ByteVocabulary, Text, Vocabulary, in_slices
+from tokcore.chat.vocabulary import ByteVocabulary, Text, Vocabulary
 from tokcore.core.blocks import Block
 from tokcore.core.columns import IDS, TRAINED
 from tokcore.core.counts import Counts
@@ -258,12 +258,12 @@ def _vocabulary(spec: TokenizerSpec, options: EncodeOptions, chat: ChatSpec, tem
             )
     named = set(chat.special_tokens.values())
     if spec.family == "sentencepiece":
-        from tokcore.chat.spm_vocabulary import SentencePieceVocabulary
+        from tokcore.chat.vocabulary import SentencePieceVocabulary
 
         source = "\n".join(each.source for each in templates)
         return SentencePieceVocabulary(spec.read_files()["*.model"], spec.name, named, source)
     from tokcore.chat.vocabulary import HuggingFaceVocabulary
-    from tokcore.encoders.hf.engine import HuggingFaceEngine
+    from tokcore.encoders.hf_engine import HuggingFaceEngine
 
     if isinstance(engine, HuggingFaceEngine):
         return HuggingFaceVocabulary(engine, named, protects=not options.parse_special_tokens)
@@ -292,8 +292,8 @@ def encode_completions(encoder: FramedEncoder, prompts: pa.Array, completions: p
         is_ended = pc.ends_with(completions, spelt) if spelt else False
         completions = pc.if_else(is_ended, pc.utf8_slice_codeunits(completions, 0, -len(spelt)), completions)
         after = after if eos in after else (eos, *after)
-    whole = in_slices(engine, pc.binary_join_element_wise(prompts, completions, pa.scalar("", pa.large_string())))
-    shared = _shared_lengths(in_slices(engine, prompts), whole)
+    whole = engine.encode_in_slices(pc.binary_join_element_wise(prompts, completions, pa.scalar("", pa.large_string())))
+    shared = _shared_lengths(engine.encode_in_slices(prompts), whole)
     ids: Ragged = join_rows([np.array(before, np.int32), whole, np.array(after, np.int32)])
     return Encoded(ids, _mask_of(ids, ids.offsets[:-1] + len(before) + shared, ids.offsets[1:]), {}, {})
 

@@ -11,10 +11,10 @@ from tokcore import storage
 from tokcore.chat.options import TuningOptions
 from tokcore.core.errors import UsageError
 from tokcore.core.options import that_are_set
-from tokcore.encoders.files import text_of
+from tokcore.encoders.engine import text_of
 from tokcore.encoders.loader import read_model
 from tokcore.encoders.location import Place, locate
-from tokcore.encoders.model_config.config import require_one_language
+from tokcore.encoders.model_config import require_one_language
 from tokcore.sources.options import ReadOptions
 
 DEFAULT_DATE = "2024-07-26"  # Llama 3.1's template falls back on this one.

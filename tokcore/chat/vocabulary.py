@@ -5,22 +5,27 @@ import re
 import threading
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokcore.core.ragged import Ragged, slices_of
+from tokcore.core.ragged import Ragged
 from tokcore.core.runtime import engine_threads
 from tokcore.encoders.engine import Engine
-from tokcore.encoders.hf.accelerators import byte_level_steps
-from tokcore.encoders.hf.engine import HuggingFaceEngine
-from tokcore.encoders.hf.reference import Reference
+from tokcore.encoders.hf_engine import HuggingFaceEngine
+from tokcore.encoders.hf_json import byte_level_steps, numbered_pieces
+from tokcore.encoders.hf_reference import Reference
 from tokcore.encoders.pieces import pattern_of
 from tokcore.encoders.spelling import bytes_of
 
-_BYTES_A_THREAD = 1 << 18
+_ALIAS = "\U0010fffc{}\U0010fffc"
+
+# Protobuf merges what is appended to a message. This sets normalizer_spec.add_dummy_prefix to false.
+_NO_PREFIX = b"\x1a\x02\x18\x00"
+_MARKUP = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")
 
 
 class Text(NamedTuple):
@@ -29,7 +34,7 @@ class Text(NamedTuple):
 
 
 class Vocabulary(abc.ABC):
-    special: Collection[str] = ()  # What a conversation may not forge.
+    special: Collection[str] = ()  # The special tokens, which stay text where a conversation spells them.
     markers: Collection[str] = ()  # Those, and any other tokens that are always taken whole.
     hungry: Sequence[int] = ()  # The ids of tokens that swallow the white space after them.
     spellings: Ragged  # The bytes that each id stands for.
@@ -40,11 +45,7 @@ class Vocabulary(abc.ABC):
         """`array` holds the same texts."""
 
 
-def in_slices(engine: Engine, texts: pa.Array) -> Ragged:
-    return Ragged.stacked([engine.encode_bare(part) for part in slices_of(texts, _BYTES_A_THREAD * engine_threads())])
-
-
-def spellings_of(tokens: Sequence[bytes]) -> Ragged:
+def _spellings_of(tokens: Sequence[bytes]) -> Ragged:
     return Ragged.from_bytes(pa.array(tokens, pa.large_binary()))
 
 
@@ -53,18 +54,15 @@ class ByteVocabulary(Vocabulary):
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.spellings = spellings_of([b"", *(bytes([byte]) for byte in range(256))])
+        self.spellings = _spellings_of([b"", *(bytes([byte]) for byte in range(256))])
 
     def encode(self, texts: Sequence[Text], array: pa.Array) -> Ragged:
         return self._engine.encode_bare(array)
 
 
-# Chat with any tokenizer that runs on the tokenizers library.
-
-_ALIAS = "\U0010fffc{}\U0010fffc"
-
-
 class HuggingFaceVocabulary(Vocabulary):
+    """For any tokenizer that runs on the tokenizers library."""
+
     def __init__(self, engine: HuggingFaceEngine, named: Collection[str], protects: bool) -> None:
         """`engine` parses special tokens. `named` are special even if tokenizer.json does not say so."""
         self._engine, self._definition = engine, engine.definition
@@ -87,19 +85,17 @@ class HuggingFaceVocabulary(Vocabulary):
     @cached_property
     def spellings(self) -> Ragged:  # type: ignore[override]
         model = self._definition["model"]
-        vocab = model["vocab"]
-        pieces = vocab.items() if isinstance(vocab, dict) else ((piece, at) for at, (piece, _) in enumerate(vocab))
         is_byte_level = bool(byte_level_steps(self._definition))
         prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
         tokens = [b""] * self._engine.vocab_size
-        for piece, number in pieces:
+        for piece, number in numbered_pieces(self._definition):
             tokens[number] = bytes_of(piece.removeprefix(prefix).removesuffix(suffix), is_byte_level)
         for each in self._added:
             tokens[self._engine.find_token(each["content"]) or 0] = each["content"].encode()
-        return spellings_of(tokens)
+        return _spellings_of(tokens)
 
     def encode(self, texts: Sequence[Text], array: pa.Array) -> Ragged:
-        ids = in_slices(self._engine, array)
+        ids = self._engine.encode_in_slices(array)
         rows = {row for row, each in enumerate(texts) if each.literals}
         if self._recounts:
             rows |= self._miscounted(texts, ids)
@@ -113,6 +109,7 @@ class HuggingFaceVocabulary(Vocabulary):
         return both.spans(both.offsets[order], both.offsets[order + 1])
 
     def _miscounted(self, texts: Sequence[Text], ids: Ragged) -> set[int]:
+        """The rows whose ids have more or fewer special tokens than their text spells."""
         counted = {token: number for token, number in self._ids.items() if number not in self._engine.markers.unknown}
         found = ids.sums(np.isin(ids.values, np.array(list(counted.values()))))
         spelt = [sum(token in counted for token in self._finder.findall(each.text)) for each in texts]
@@ -154,3 +151,51 @@ class HuggingFaceVocabulary(Vocabulary):
 def _pieces_of(merge: Any) -> tuple[str, ...]:
     left, right = merge.split(" ") if isinstance(merge, str) else merge
     return left, right, left + right
+
+
+class SentencePieceVocabulary(Vocabulary):
+    """For a SentencePiece .model, which is cut at its special tokens as transformers cuts Llama's."""
+
+    def __init__(self, data: bytes, name: str, named: Collection[str], source: str) -> None:
+        """The pieces that `source`, the template, spells as markup are special too: a .model does not mark them."""
+        from tokcore.encoders.spm_model import open_model  # Only this family needs sentencepiece.
+
+        self._model = model = open_model(data, name)
+        pieces = [model.id_to_piece(number) for number in range(model.get_piece_size())]
+        wanted = {*named, *_MARKUP.findall(source)}
+        self._ids = {
+            piece: number
+            for number, piece in enumerate(pieces)
+            if model.is_control(number) or model.is_unknown(number) or piece in wanted
+        }
+        self.special = self.markers = self._ids
+        self.spellings, self._finder = _spellings_of(list(map(bytes_of, pieces))), pattern_of(self._ids)
+        # A model that tidies white space, as T5's does, starts every stretch with one space whatever it is given.
+        self._adds_space = model.normalize("a").startswith("▁") and model.normalize(" a") != model.normalize("a")
+        if self._adds_space:
+            self._model = open_model(data + _NO_PREFIX, name)
+
+    def encode(self, texts: Sequence[Text], array: pa.Array) -> Ragged:
+        rows = list(map(self._cut, texts))
+        stretches = [part for row in rows for part in row if isinstance(part, str)]
+        encoded = iter(self._model.encode(stretches, num_threads=engine_threads()) if stretches else ())
+        return Ragged.from_lists(
+            [[each for part in row for each in (next(encoded) if isinstance(part, str) else (part,))] for row in rows]
+        )
+
+    def _cut(self, each: Text) -> list[str | int]:
+        """Stretches of text, and the ids of the special tokens between them."""
+        text, literals, start = each.text, set(each.literals), 0
+        parts: list[str | int] = []
+        cuts: list[int] = []
+        for found in [*self._finder.finditer(text), None]:
+            if found and found.start() in literals:
+                if self._ids[found[0]] in self._model.encode(found[0]):  # The model itself would find it.
+                    cuts.append(found.start() + 1)
+                continue
+            stretches = [text[a:b] for a, b in pairwise([start, *cuts, found.start() if found else len(text)])]
+            if self._adds_space and not start and stretches[0][:1] not in ("", " ", "▁"):
+                stretches[0] = " " + stretches[0]
+            parts += [*stretches, self._ids[found[0]]] if found else stretches
+            start, cuts = found.end() if found else 0, []
+        return parts

@@ -8,12 +8,12 @@ import pyarrow as pa
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, offsets_of
 from tokcore.core.words import word_spans
-from tokcore.encoders.engine import EngineSource, Markers
+from tokcore.encoders.engine import Engine, EngineSource, Markers
 
 __all__ = ["batch_to_ids"]
 
 WIDTH = 50
-BEGIN_WORD, END_WORD, PADDING = 259, 260, 261
+BEGIN_WORD, _END_WORD, PADDING = 259, 260, 261
 _SENTENCE_MARKS = {b"<S>": 257, b"</S>": 258}
 _SPELLINGS = {number: word for word, number in _SENTENCE_MARKS.items()} | {b + 1: bytes([b]) for b in range(256)}
 
@@ -45,22 +45,23 @@ def _rows(text: Ragged, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     flat, firsts, packed = rows.reshape(-1), np.arange(1, rows.size, WIDTH), offsets_of(sizes)
     places = np.repeat(firsts - packed[:-1], sizes) + np.arange(packed[-1])
     flat[places] = np.add(text.spans(starts, starts + sizes).values, 1, dtype=np.int32)
-    flat[firsts + sizes] = END_WORD
+    flat[firsts + sizes] = _END_WORD
     rows[:, 0] = BEGIN_WORD
     suspects = np.flatnonzero(rows[:, 1] == ord("<") + 1)
     for word, number in _SENTENCE_MARKS.items():
-        spelt = [*(byte + 1 for byte in word), END_WORD]
+        spelt = [*(byte + 1 for byte in word), _END_WORD]
         marks = suspects[(rows[suspects, 1 : len(spelt) + 1] == spelt).all(axis=1)]
-        rows[marks, 1:6] = number, END_WORD, PADDING, PADDING, PADDING
+        rows[marks, 1:6] = number, _END_WORD, PADDING, PADDING, PADDING
     return rows
 
 
-class ElmoEngine:
+class ElmoEngine(Engine):
     vocab_size = PADDING + 1
     width = WIDTH
     restarts_at_gaps = True
 
-    def __init__(self) -> None:
+    def __init__(self, source: EngineSource | None = None) -> None:
+        """It needs no files."""
         self.markers = Markers(eos=self.find_token("</S>"), pad=(PADDING,) * WIDTH)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
@@ -77,7 +78,3 @@ class ElmoEngine:
 
     def find_token(self, text: str) -> tuple[int, ...] | None:
         return tuple(rows_of([text])[0].tolist()) if text.split() == [text] else None
-
-
-def load(source: EngineSource) -> ElmoEngine:
-    return ElmoEngine()

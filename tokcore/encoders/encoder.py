@@ -1,4 +1,7 @@
-"""The Encoder protocol, and its one implementation: a family's engine with markers around its ids."""
+"""The Encoder protocol, and its one implementation: a family's engine with markers around its ids.
+
+This is the one place where markers, truncation and padding are applied, for every family.
+"""
 
 import contextlib
 import threading
@@ -11,36 +14,35 @@ import pyarrow as pa
 
 from tokcore.core.columns import IDS, INPUT, MASK, TYPE_IDS
 from tokcore.core.errors import UsageError
-from tokcore.core.ragged import Ragged, join_padded, join_rows, slices_of
-from tokcore.core.runtime import EngineThreads, engine_threads, starting_engines
+from tokcore.core.ragged import Ragged, join_padded, join_rows
+from tokcore.core.runtime import EngineThreads, starting_engines
 from tokcore.encoders.engine import Engine, PairLayout, Token, as_strings, checked_ids
 from tokcore.encoders.long_texts import encode_beginnings, has_long
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import FAMILIES, TokenizerRecord, TokenizerSpec
 
-# Loads each tokenizer once a process, however many threads and transforms ask for it.
-
 _MOST_ENGINES = 8
 _engines: dict[tuple[str, bool, bool], Engine] = {}
 _loading = threading.Lock()
 
-
-def engine_for(spec: TokenizerSpec, options: EncodeOptions) -> Engine:
-    family = FAMILIES[spec.family]
-    if options.add_prefix_space and not family.takes_prefix_space:
-        raise UsageError(f"--add-prefix-space is for byte-level BPE, which {spec.name} is not. Leave it out.")
-    key = (spec.key, options.parse_special_tokens, options.add_prefix_space)
-    with _loading:
-        engine = _engines.pop(key, None) or family.load(spec.source(*key[1:]))
-        _engines[key] = engine
-        if len(_engines) > _MOST_ENGINES:
-            del _engines[next(iter(_engines))]
-    return engine
-
-
-# Markers, truncation and padding. This is the one place where they are applied, for every family.
-
 _Parts = Sequence[Ragged | np.ndarray]
+
+
+class Encoder(Protocol):
+    """Turns text into ids and back. Safe to share between threads, and cheap to pickle."""
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the highest id."""
+
+    def encode(self, text: str) -> list[Any]:
+        """The ids, with the markers that the tokenizer adds. With GPT-2, "Hello world" is [15496, 995]."""
+
+    def encode_batch(self, texts: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:
+        """An Arrow list array with a row of int32 ids for each text."""
+
+    def decode(self, ids: Sequence[Any] | np.ndarray) -> str:
+        """The text, special tokens included. An id outside the vocabulary is a ValueError."""
 
 
 class Framed(NamedTuple):
@@ -53,7 +55,85 @@ class Framed(NamedTuple):
         return self.columns[IDS]
 
 
+class FramedEncoder:
+    """The Encoder that tokcore makes. A pipeline calls `frame`, which also gives lengths and other columns."""
+
+    def __init__(self, spec: TokenizerSpec, options: EncodeOptions) -> None:
+        self.spec, self.options, self.engine = spec, options, engine_for(spec, options)
+        self.framing = Framing(self.engine, options, spec.name)
+
+    def __repr__(self) -> str:
+        return f"<tokcore encoder {self.spec.name}, {self.vocab_size:,} ids>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FramedEncoder, (self.spec, self.options)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.engine.vocab_size
+
+    @cached_property
+    def record(self) -> TokenizerRecord:
+        return TokenizerRecord(
+            spec=self.spec,
+            sha256=self.spec.sha256,
+            vocab_size=self.vocab_size,
+            width=self.engine.width,
+            eos_id=self.framing.eos,
+            pad_id=self.framing.pad,
+            accelerator=self.engine.accelerator,
+        )
+
+    def warm_up(self, limit: EngineThreads | None) -> None:
+        """Has the engine load its accelerator and start its threads. With no `limit`, it starts as many as it likes."""
+        # A tokenizer may refuse this text, but by then it has started.
+        with starting_engines(limit) if limit else contextlib.nullcontext(), contextlib.suppress(Exception):
+            self.frame(pa.repeat("warm up " * 512, 16))
+
+    def frame(self, texts: pa.Array, pairs: pa.Array | None = None) -> Framed:
+        first = self._enough(texts)
+        if pairs is None:
+            return self.framing.single(first)
+        second, limit = self._enough(pairs), self.options.max_length
+        # Where both texts pass the limit, the longer keeps an odd token, so only their whole lengths can decide.
+        if limit and (np.minimum(first.lengths, second.lengths) > limit).any() and any(map(has_long, (texts, pairs))):
+            first, second = self.engine.encode_in_slices(texts), self.engine.encode_in_slices(pairs)
+        return self.framing.pair(first, second)
+
+    def _enough(self, texts: pa.Array) -> Ragged:
+        """All the ids that truncation keeps, and enough beyond them to show that it cut some."""
+        limit = self.options.max_length
+        if limit and has_long(texts) and self.engine.restarts_at_gaps:
+            return encode_beginnings(self.engine.encode_in_slices, texts, limit + 2)
+        return self.engine.encode_in_slices(texts)
+
+    def encode(self, text: str) -> list[Any]:
+        return self.frame(as_strings([text])).ids.values.tolist()
+
+    def encode_batch(self, texts: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:
+        return self.frame(as_strings(texts)).ids.to_arrow()
+
+    def decode(self, ids: Sequence[Any] | np.ndarray) -> str:
+        return self.engine.decode(checked_ids(ids, self.vocab_size))
+
+
+def engine_for(spec: TokenizerSpec, options: EncodeOptions) -> Engine:
+    """Loads each tokenizer once in a process, however many threads and transforms ask for it."""
+    family = FAMILIES[spec.family]
+    if options.add_prefix_space and not family.takes_prefix_space:
+        raise UsageError(f"--add-prefix-space is for byte-level BPE, which {spec.name} is not. Leave it out.")
+    key = (spec.key, options.parse_special_tokens, options.add_prefix_space)
+    with _loading:
+        engine = _engines.pop(key, None) or family.load(spec.source(*key[1:]))
+        _engines[key] = engine
+        if len(_engines) > _MOST_ENGINES:
+            del _engines[next(iter(_engines))]
+    return engine
+
+
 class Framing:
+    """Puts markers around bare ids, truncates them and pads them, as the options say."""
+
     def __init__(self, engine: Engine, options: EncodeOptions, name: str) -> None:
         markers = engine.markers
         self.eos = _chosen(engine, options.eos_token, markers.eos, "--eos-token", name)
@@ -79,6 +159,7 @@ class Framing:
         return (self.eos,) if self._options.eos and self.eos is not None and after[-1:] != (self.eos,) else ()
 
     def _room_beside(self, markers: int) -> int | None:
+        """The tokens that --max-length leaves for text beside so many markers. None if there is no limit."""
         limit = self._options.max_length
         if limit and limit <= markers:
             raise UsageError(
@@ -127,7 +208,7 @@ class Framing:
         return Framed(columns, lengths, truncated)
 
     def _without_own_eos(self, bare: Ragged, after: tuple[Token, ...]) -> np.ndarray:
-        """Lengths less a closing EOS that the text spells itself, so that --eos never doubles it."""
+        """Each text's length, without a last EOS that the text spells itself, so that --eos never doubles it."""
         lengths = bare.lengths
         if not self._options.eos or after != (self.eos,) or not len(bare.values):
             return lengths
@@ -140,6 +221,7 @@ def _array(tokens: tuple[Token, ...]) -> np.ndarray:
 
 
 def _chosen(engine: Engine, text: str | None, own: Token | None, flag: str, name: str) -> Token | None:
+    """The token that the user spelt after `flag`, or else the tokenizer's own."""
     if text is None:
         return own
     if (token := engine.find_token(text)) is None:
@@ -152,88 +234,3 @@ def _longest_first(a: np.ndarray, b: np.ndarray, room: int) -> tuple[np.ndarray,
     shorter = np.minimum(np.minimum(a, b), room // 2)
     longer = np.minimum(np.maximum(a, b), room - shorter)
     return np.where(a > b, longer, shorter), np.where(a > b, shorter, longer)
-
-
-_BYTES_A_THREAD = 1 << 18  # In one call to an engine, which takes many times a text's size while it works.
-
-
-class Encoder(Protocol):
-    """Turns text into ids and back. Safe to share between threads, and cheap to pickle."""
-
-    @property
-    def vocab_size(self) -> int:
-        """One more than the highest id."""
-
-    def encode(self, text: str) -> list[Any]:
-        """The ids, with the markers that the tokenizer adds. With GPT-2, "Hello world" is [15496, 995]."""
-
-    def encode_batch(self, texts: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:
-        """An Arrow list array with a row of int32 ids for each text."""
-
-    def decode(self, ids: Sequence[Any] | np.ndarray) -> str:
-        """The text, special tokens included. An id outside the vocabulary is a ValueError."""
-
-
-class FramedEncoder:
-    def __init__(self, spec: TokenizerSpec, options: EncodeOptions) -> None:
-        self.spec, self.options, self.engine = spec, options, engine_for(spec, options)
-        self.framing = Framing(self.engine, options, spec.name)
-
-    def __repr__(self) -> str:
-        return f"<tokcore encoder {self.spec.name}, {self.vocab_size:,} ids>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FramedEncoder, (self.spec, self.options)
-
-    @property
-    def vocab_size(self) -> int:
-        return self.engine.vocab_size
-
-    @cached_property
-    def record(self) -> TokenizerRecord:
-        """What a manifest says of this tokenizer."""
-        return TokenizerRecord(
-            spec=self.spec,
-            sha256=self.spec.sha256,
-            vocab_size=self.vocab_size,
-            width=self.engine.width,
-            eos_id=self.framing.eos,
-            pad_id=self.framing.pad,
-            accelerator=getattr(self.engine, "accelerator", None),
-        )
-
-    def warm_up(self, limit: EngineThreads | None) -> None:
-        """Has the engine load its accelerator and start its threads. With no `limit`, it starts as many as it likes."""
-        # A tokenizer may refuse this text, and then has started all the same.
-        with starting_engines(limit) if limit else contextlib.nullcontext(), contextlib.suppress(Exception):
-            self.frame(pa.repeat("warm up " * 512, 16))
-
-    def frame(self, texts: pa.Array, pairs: pa.Array | None = None) -> Framed:
-        first = self._enough(texts)
-        if pairs is None:
-            return self.framing.single(first)
-        second, limit = self._enough(pairs), self.options.max_length
-        # Where both texts pass the limit, the longer keeps an odd token, so only their whole lengths can decide.
-        if limit and (np.minimum(first.lengths, second.lengths) > limit).any() and any(map(has_long, (texts, pairs))):
-            first, second = self._bare(texts), self._bare(pairs)
-        return self.framing.pair(first, second)
-
-    def _enough(self, texts: pa.Array) -> Ragged:
-        """All the ids that truncation keeps, and enough beyond them to show that it cut some."""
-        limit = self.options.max_length
-        if limit and has_long(texts) and getattr(self.engine, "restarts_at_gaps", False):
-            return encode_beginnings(self._bare, texts, limit + 2)
-        return self._bare(texts)
-
-    def _bare(self, texts: pa.Array) -> Ragged:
-        parts = slices_of(texts, getattr(self.engine, "bytes_a_thread", _BYTES_A_THREAD) * engine_threads())
-        return Ragged.stacked([self.engine.encode_bare(part) for part in parts])
-
-    def encode(self, text: str) -> list[Any]:
-        return self.frame(as_strings([text])).ids.values.tolist()
-
-    def encode_batch(self, texts: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:
-        return self.frame(as_strings(texts)).ids.to_arrow()
-
-    def decode(self, ids: Sequence[Any] | np.ndarray) -> str:
-        return self.engine.decode(checked_ids(ids, self.vocab_size))

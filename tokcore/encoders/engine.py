@@ -1,31 +1,43 @@
-"""What a tokenizer family provides: bare ids for text, and the markers that it would put around them."""
+"""What a tokenizer family provides: bare ids for text, and the markers that it would put around them.
 
+The checks on the files, texts and ids that every family is given are here too.
+"""
+
+import abc
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
+from tokcore import storage
 from tokcore.core.blocks import block_of_strings
 from tokcore.core.columns import TEXT
 from tokcore.core.errors import UsageError
-from tokcore.core.ragged import Ragged
+from tokcore.core.ragged import Ragged, slices_of
+from tokcore.core.runtime import engine_threads
+from tokcore.encoders.hf_json import Json, charsmap_step, steps_in
 
-# How a model's configuration changes the tokenizer that its vocabulary files would make by themselves.
+Token = int | tuple[int, ...]  # One id, or ELMo's row of ids.
+PathLike = str | os.PathLike[str]
 
-Json = dict[str, Any]
+BYTES_A_THREAD = 1 << 18  # In one call to a library, which takes many times a text's size while it works.
 
 
 class UncorrectedTokenizer(NamedTuple):
-    """A tokenizer before its corrections."""
+    """A draft: the tokenizer that the vocabulary files make by themselves, before any corrections."""
 
     definition: Json  # As in a tokenizer.json.
     settings: Mapping[str, Any]
 
 
 class Corrections(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Holds only what changes some id, so that a configuration that is merely spelt anew changes no hash."""
+    """How a model's configuration changes the draft.
+
+    It counts in the tokenizer's hash, so it holds only what can change some id. See `model_config/builder.py`.
+    """
 
     steps: Json = {}  # The normalizer, pre_tokenizer, post_processor or decoder, each in place of the draft's.
     model: Json = {}  # Settings such as unk_token.
@@ -46,25 +58,10 @@ class Corrections(msgspec.Struct, frozen=True, omit_defaults=True):
         return UncorrectedTokenizer(definition | steps | {"model": definition["model"] | self.model}, settings)
 
 
-def steps_in(step: Json | None) -> list[Json]:
-    """A normalizer, pre-tokenizer or post-processor as a flat list."""
-    if step and step.get("type") == "Sequence":
-        inner = step.get("normalizers") or step.get("pretokenizers") or step.get("processors") or []
-        return [each for part in inner for each in steps_in(part)]
-    return [step] if step else []
-
-
-def charsmap_step(definition: Json) -> Json | None:
-    """SentencePiece's table of characters. It is too large for a manifest, so corrections only name its place."""
-    return next((step for step in steps_in(definition.get("normalizer")) if step.get("type") == "Precompiled"), None)
-
-
 def _with_charsmap(normalizer: Json, charsmap: Json | None) -> Json:
+    """Puts the draft's own table of characters where the corrections only name its place."""
     steps = [charsmap if step["type"] == "Precompiled" else step for step in steps_in(normalizer)]
     return normalizer if charsmap is None else {"type": "Sequence", "normalizers": steps}
-
-
-Token = int | tuple[int, ...]  # One id, or ELMo's row of ids.
 
 
 class UnencodableText(UsageError):
@@ -82,6 +79,8 @@ class PairLayout(NamedTuple):
 
 
 class Markers(NamedTuple):
+    """The tokens that a tokenizer puts around a text, and its other tokens with a role."""
+
     before: tuple[Token, ...] = ()
     after: tuple[Token, ...] = ()
     pair: PairLayout | None = PairLayout()  # None if the tokenizer has no layout for pairs that tokcore can follow.
@@ -105,33 +104,80 @@ class EngineSource(msgspec.Struct, frozen=True):
         return self.paths.get(role, self.name)
 
 
-class Engine(Protocol):
-    """Safe to share between threads.
+class Engine(abc.ABC):
+    """A family's own work. It is made from an `EngineSource`, and must be safe to share between threads."""
 
-    It may also have `restarts_at_gaps`, true if the ids before a space between two words never depend on what follows.
-    Then only the beginning of a long text is encoded for --max-length.
-    With `bytes_a_thread` it asks for batches of another size than usual.
-    """
-
-    @property
-    def vocab_size(self) -> int: ...
+    vocab_size: int  # One more than the highest id.
+    markers: Markers
+    width = 1  # The numbers in one token.
+    bytes_a_thread = BYTES_A_THREAD  # The size of the batches that it wants.
+    definition: Json | None = None  # Its tokenizer.json, if it runs on the tokenizers library.
 
     @property
-    def width(self) -> int: ...
+    def restarts_at_gaps(self) -> bool:
+        """Whether the ids before a space between two words never depend on what follows.
+
+        If so, only the beginning of a long text is encoded for --max-length.
+        """
+        return False
 
     @property
-    def markers(self) -> Markers: ...
+    def accelerator(self) -> str | None:
+        """The library that may make the ids in place of the family's own, with its version."""
+        return None
 
+    @abc.abstractmethod
     def encode_bare(self, texts: pa.Array) -> Ragged:
         """int32 ids, with no markers, for an Arrow array of valid strings. May raise UnencodableText."""
 
+    @abc.abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """The ids are known to be in range."""
 
-    def find_token(self, text: str) -> Token | None: ...
+    @abc.abstractmethod
+    def find_token(self, text: str) -> Token | None:
+        """The token that the vocabulary spells this way, if it has one."""
+
+    def encode_in_slices(self, texts: pa.Array) -> Ragged:
+        """`encode_bare` for any amount of text, in batches that keep memory low."""
+        parts = slices_of(texts, self.bytes_a_thread * engine_threads())
+        return Ragged.stacked([self.encode_bare(part) for part in parts])
 
 
-# Checks the texts and ids that callers pass to a tokenizer.
+class ByteEngine(Engine):
+    """The default tokenizer: a byte's id is its value plus 1, and 0 pads, as in TFDS."""
+
+    vocab_size = 257
+    restarts_at_gaps = True
+    markers = Markers(pad=0)
+
+    def __init__(self, source: EngineSource) -> None:
+        """It needs no files."""
+
+    def encode_bare(self, texts: pa.Array) -> Ragged:
+        text = Ragged.from_bytes(texts)
+        return Ragged(np.add(text.values, 1, dtype=np.int32), text.offsets)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(each - 1 for each in ids if each).decode(errors="replace")
+
+    def find_token(self, text: str) -> int | None:
+        return ord(text) + 1 if len(text) == 1 and text.isascii() else None
+
+
+def read_file(path: PathLike) -> bytes:
+    where = storage.absolute(path)
+    if not storage.stat(where):
+        raise UsageError(f"No such tokenizer file: {os.fspath(path)}. Check the path.")
+    return storage.read_bytes(where)
+
+
+def text_of(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{name}, line {line}: cut short, or not UTF-8. Fetch or save it again.") from None
 
 
 def as_strings(texts: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:

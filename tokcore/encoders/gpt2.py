@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import regex
 
-from tokcore.encoders.engine import Engine, EngineSource, as_strings
-from tokcore.encoders.files import BYTE_CHARS, PathLike, read_bpe, read_file
-from tokcore.encoders.hf.engine import HuggingFaceEngine
+from tokcore.encoders.engine import Engine, EngineSource, PathLike, as_strings, read_file
+from tokcore.encoders.hf_engine import HuggingFaceEngine
+from tokcore.encoders.hf_json import BYTE_CHARS
 from tokcore.encoders.pieces import PieceTokenizer
+from tokcore.encoders.vocab_files import read_bpe
 from tokcore.storage import write_file
 
 __all__ = ["GPT2Tokenizer", "GPT2TokenizerFast"]

@@ -11,15 +11,14 @@ from tokcore import storage
 from tokcore.core.errors import UsageError, cause_of
 from tokcore.core.options import build
 from tokcore.encoders.encoder import Encoder, FramedEncoder
-from tokcore.encoders.engine import Json, UncorrectedTokenizer, steps_in
+from tokcore.encoders.engine import UncorrectedTokenizer
+from tokcore.encoders.hf_json import Json, ids_by_piece, is_byte_level, model_type_of, steps_in
 from tokcore.encoders.location import Place, files_at, locate
-from tokcore.encoders.model_config.builder import build_tokenizer, is_byte_level, model_type_of, stated_tokens
+from tokcore.encoders.model_config import ROLES, ModelConfig
+from tokcore.encoders.model_config.builder import build_tokenizer, stated_tokens
 from tokcore.encoders.model_config.classes import AS_IT_IS, CLASSES, CannotFollow, TokenizerClass, class_for
-from tokcore.encoders.model_config.config import ROLES, ModelConfig
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import CONVERTED, FAMILIES, TokenizerSpec
-
-# From a tokenizer's files and the configuration beside them to its spec, or to a refusal that says why.
 
 _MISTRAL_TYPES = (None, "mistral", "mistral3", "voxtral", "ministral", "pixtral")
 _CURE = (
@@ -35,13 +34,30 @@ class ConfiguredTokenizer(NamedTuple):
     special_tokens: Mapping[str, str] = {}  # By role, such as "eos_token".
 
 
+def load_tokenizer(tokenizer: str | os.PathLike[str] = "bytes", **options: str | int | bool | None) -> Encoder:
+    """Loads a tokenizer by name, hub name or path. `options` are the tokenizing options of `tokcore run`.
+
+    >>> load_tokenizer("openai-community/gpt2", eos=True).encode("Hello world")
+    [15496, 995, 50256]
+    """
+    chosen = build(EncodeOptions, {"tokenizer": tokenizer, **options})
+    return FramedEncoder(resolve_tokenizer(chosen.tokenizer), chosen)
+
+
+def resolve_tokenizer(name: str | os.PathLike[str]) -> TokenizerSpec:
+    name = os.fspath(name)
+    place = locate(name)
+    return read_model(name, place).spec if place else TokenizerSpec.of(name, name, {}, {})
+
+
 def read_model(name: str, place: Place) -> ConfiguredTokenizer:
+    """The spec of the tokenizer at a place, as its configuration has it, or a refusal that says why."""
     family, paths = files_at(name, *place)
     if not FAMILIES[family].reads_config:
         return ConfiguredTokenizer(TokenizerSpec.of(name, family, paths, {}))
     config = ModelConfig.at(place)
     spec = TokenizerSpec.of(name, family, paths, config.settings(FAMILIES[family].config_keys))
-    # Whoever names a .model over the tokenizer.json beside it asks for sentencepiece's ids, not the model's.
+    # A user who names a .model, though a tokenizer.json lies beside it, wants sentencepiece's own ids.
     if is_by_itself := family == "sentencepiece" and "tokenizer.json" in place.names:
         _refuse_renumbered(spec, place.folder)
     if is_by_itself or not config.describes_a_tokenizer:
@@ -50,9 +66,9 @@ def read_model(name: str, place: Place) -> ConfiguredTokenizer:
         return _followed(spec, config)
     except CannotFollow as error:
         raise UsageError(f"{name}: tokcore cannot follow {error}, and would give wrong ids. {_CURE}") from None
+    except UsageError:
+        raise
     except (KeyError, TypeError, AttributeError, ValueError) as error:
-        if isinstance(error, UsageError):
-            raise
         raise UsageError(
             f"{name}: a file of the tokenizer lacks a setting, or has one of the wrong type ({cause_of(error)}). "
             "Fetch or save it again."
@@ -63,14 +79,13 @@ def _refuse_renumbered(spec: TokenizerSpec, folder: str) -> None:
     """XLM-R and mBART shift their pieces' ids, so those of the .model would be nonsense to the model."""
     from google.protobuf.message import DecodeError
 
-    from tokcore.encoders.spm_proto import parse_model
+    from tokcore.encoders.spm_model import parse_model
 
     try:
-        vocab = msgspec.json.decode(storage.read_bytes(f"{folder}/tokenizer.json"))["model"]["vocab"]
-        ids = vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
-        pieces = parse_model(spec.source(False, False).files["*.model"]).pieces
+        ids = ids_by_piece(msgspec.json.decode(storage.read_bytes(f"{folder}/tokenizer.json")))
+        pieces = parse_model(spec.source().files["*.model"]).pieces
     except (DecodeError, FileNotFoundError, KeyError, TypeError, ValueError):
-        return  # It shows nothing, and a damaged .model is refused when it is loaded.
+        return  # Nothing can be compared. A damaged .model is refused later, when it is loaded.
     sample = range(0, len(pieces), len(pieces) // 100 + 1)
     if sum(ids.get(pieces[number].spelling, number) != number for number in sample) > 0.9 * len(sample):
         raise UsageError(
@@ -80,6 +95,7 @@ def _refuse_renumbered(spec: TokenizerSpec, folder: str) -> None:
 
 
 def _followed(spec: TokenizerSpec, config: ModelConfig) -> ConfiguredTokenizer:
+    """Adds to the spec the corrections that make its ids those of transformers' AutoTokenizer."""
     is_json = spec.family == "tokenizer.json"
     draft_of_spec = cache(lambda: _draft(spec))
     name = class_for(spec.name, config, lambda: is_json and is_byte_level(draft_of_spec().definition))
@@ -104,17 +120,17 @@ def _followed(spec: TokenizerSpec, config: ModelConfig) -> ConfiguredTokenizer:
 
 
 def _draft(spec: TokenizerSpec) -> UncorrectedTokenizer:
-    return FAMILIES[spec.family].draft(spec.source(False, False))
+    return FAMILIES[spec.family].draft(spec.source())
 
 
 def _converted(
     spec: TokenizerSpec, kind: TokenizerClass, config: ModelConfig, given: Json
 ) -> tuple[TokenizerSpec, Json]:
     """transformers 5 runs a SentencePiece model on tokenizers, whose ids are not always those of sentencepiece."""
-    from tokcore.encoders.spm_conversion import Pieces
+    from tokcore.encoders.spm_model import Pieces
 
     assert kind.pieces
-    source = spec.source(False, False)
+    source = spec.source()
     pieces = Pieces.read(source.files["*.model"], source.name_of("*.model"))
     settings = kind.pieces(given) | {"model_type": kind.model_type or pieces.model_type}
     marks = [{"content": piece, "special": True} for piece in pieces.controls]
@@ -133,32 +149,7 @@ def _converted(
 def _would_be_fixed(definition: Json, config: ModelConfig) -> bool:
     """Whether transformers would swap in Mistral's corrected pattern. A file that it saved has that already."""
     first = next(iter(steps_in(definition.get("pre_tokenizer"))), None)
-    if (
-        not first
-        or len(definition["model"]["vocab"]) < 100_000
-        or r"\p{Lu}\p{Lt}" in first.get("pattern", {}).get("Regex", "")
-    ):
+    if not first or len(definition["model"]["vocab"]) < 100_000:
         return False
-    return config.model.get("model_type") in _MISTRAL_TYPES
-
-
-# From the name or path that a user gives to the spec of one tokenizer.
-
-
-def resolve_tokenizer(name: str | os.PathLike[str]) -> TokenizerSpec:
-    name = os.fspath(name)
-    place = locate(name)
-    return read_model(name, place).spec if place else TokenizerSpec.of(name, name, {}, {})
-
-
-# From a tokenizer's name and options to an encoder.
-
-
-def load_tokenizer(tokenizer: str | os.PathLike[str] = "bytes", **options: str | int | bool | None) -> Encoder:
-    """Loads a tokenizer by name, hub name or path. `options` are the tokenizing options of `tokcore run`.
-
-    >>> load_tokenizer("openai-community/gpt2", eos=True).encode("Hello world")
-    [15496, 995, 50256]
-    """
-    chosen = build(EncodeOptions, {"tokenizer": tokenizer, **options})
-    return FramedEncoder(resolve_tokenizer(chosen.tokenizer), chosen)
+    is_fixed = r"\p{Lu}\p{Lt}" in first.get("pattern", {}).get("Regex", "")
+    return not is_fixed and config.model.get("model_type") in _MISTRAL_TYPES

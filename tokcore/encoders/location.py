@@ -17,9 +17,7 @@ from tokcore.core.errors import UsageError, cause_of, suggestion
 from tokcore.encoders.spec import FAMILIES
 from tokcore.storage.clients import patiently, without_secrets
 
-# Fetches a tokenizer's files from the Hugging Face Hub, through its cache.
-
-SHORT_NAMES = {
+_SHORT_NAMES = {
     **{name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")},
     **{name: f"distilbert/{name}" for name in ("distilgpt2", "distilbert-base-uncased")},
     **{f"bert-{size}": f"google-bert/bert-{size}" for size in ("base-uncased", "base-cased", "large-uncased")},
@@ -30,12 +28,88 @@ SHORT_NAMES = {
 _TIMEOUT_SECONDS = 30
 _CONFIGS = ("tokenizer_config.json", "config.json")
 
+_PATTERNS = list(dict.fromkeys(pattern for family in FAMILIES.values() for pattern in family.files))
+_SAVED_BY_TFDS = ("*.tokens", "*.subwords", "*.bytes")  # TFDS refuses one of these that has another's content.
+_RARER_PATTERNS = ("*.model.v*", "tekken*.json", "*.tiktoken")  # Looked for only in a folder with none of the others.
+_HEAD_BYTES = 4096
+_BY_BEGINNING = {
+    "*.model": rb"\n.\n[^\x15]{1,64}\x15",  # A first piece, and then its score.
+    "*.bytes": rb"### ByteTextEncoder",
+    "*.tokens": rb"### TokenTextEncoder",
+    "*.subwords": rb"### SubwordTextEncoder",
+    "merges.txt": rb"#version",
+    "vocab.txt": rb"(.*\n)?\[UNK\]\r?\n",
+}
+_TIKTOKEN = re.compile(rb"([A-Za-z0-9+/]{2,}=* \d+\r?\n){2}")
+_CONVERTING = "Give the model's tokenizer.json. If it has none, write one with transformers: "
 
-def is_model_name(name: str) -> bool:
+CONFIG_FILES = (
+    "generation_config.json",
+    "config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "added_tokens.json",
+)
+_SAVED_BY_PREFIX = [pattern.lstrip("*") for pattern in _SAVED_BY_TFDS]
+_BUILT_IN = [name for name, family in FAMILIES.items() if not family.files]
+
+
+class Place(NamedTuple):
+    folder: str
+    names: Collection[str]
+    chosen: str | None = None  # The file that the user named.
+
+
+def locate(name: str, also: Collection[str] = ()) -> Place | None:
+    """Where the tokenizer's files are, or None for a built-in one.
+
+    From the Hub, the files that match a pattern in `also` are fetched too.
+    """
+    if name in _BUILT_IN:
+        return None
+    path = storage.absolute(name)
+    if not storage.stat(path) and not os.path.isdir(path) and name not in _SHORT_NAMES:
+        # save_to_file and `tokcore vocab` take a prefix, so users give that too.
+        path = next((path + suffix for suffix in _SAVED_BY_PREFIX if storage.stat(path + suffix)), path)
+    if storage.stat(path):
+        folder, chosen = posixpath.split(path.replace(os.sep, "/"))
+        return Place(folder, _names_in(folder), chosen)
+    if storage.is_remote(path) or os.path.isdir(path):
+        names = _names_in(path)
+        # An output folder called gpt2 must not hide the model of that name.
+        if name not in _SHORT_NAMES or _preferred_file(name, names):
+            return Place(path, names)
+    if not _is_model_name(name) or any(fnmatchcase(name, "*" + p.lstrip("*")) for p in _PATTERNS):
+        raise UsageError(f"No such tokenizer file or folder: {name}. Check the path.")
+
+    def wanted(names: Collection[str]) -> list[str]:
+        others = [each for each in names if any(fnmatchcase(each, pattern) for pattern in (*CONFIG_FILES, *also))]
+        names = [each for each in names if "/" not in each]
+        first = _preferred_file(name, names)
+        if not first:
+            return []
+        role = _role_by_name(first)
+        return list(dict.fromkeys([*(_files_with(name, names, first, role)[1].values() if role else [first]), *others]))
+
+    folder = _fetch(name, wanted, hint=suggestion(name, [*_BUILT_IN, *_SHORT_NAMES]))
+    return Place(folder, _names_in(folder))
+
+
+def _names_in(folder: str) -> list[str]:
+    if storage.is_remote(folder):
+        return sorted(name for name in storage.list_files(folder) if "/" not in name)
+    with storage.explained("list", folder):
+        return sorted(os.listdir(folder))
+
+
+# Fetching from the Hugging Face Hub, through its cache.
+
+
+def _is_model_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name, re.ASCII))
 
 
-def fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str) -> str:
+def _fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str) -> str:
     """A local folder with the files that `wanted` picks from the model's, the vocabulary first.
 
     Offline, the cache answers alone.
@@ -44,7 +118,7 @@ def fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str) 
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
     repository, _, revision = name.partition("@")
-    repository = SHORT_NAMES.get(repository, repository)
+    repository = _SHORT_NAMES.get(repository, repository)
 
     def download(file: str) -> str:
         """Gives the folder of the commit."""
@@ -58,12 +132,13 @@ def fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str) 
         if not files:
             raise UsageError(f"The model {name} has no tokenizer files. Name the model that it was trained from.")
         if set(_CONFIGS).isdisjoint(files):
-            with contextlib.suppress(EntryNotFoundError):  # The cache then notes that there is none.
+            with contextlib.suppress(EntryNotFoundError):  # The cache then knows offline that there is none.
                 download(_CONFIGS[0])
         with ThreadPoolExecutor() as pool:
             folders = set(pool.map(download, files[1:]))
-        # The vocabulary comes last. Offline, one without the rest would load, and give other ids.
-        if folders - {folder := download(files[0])}:
+        # The vocabulary is fetched last. If it were in the cache alone, it would load offline and give other ids.
+        folder = download(files[0])
+        if folders - {folder}:
             raise UsageError(f"The model {name} changed while it was fetched. Run again.")
         return folder
     except UsageError:
@@ -94,26 +169,27 @@ def _cached_folder(repository: str, revision: str, wanted: Callable[[Collection[
     return None
 
 
-# Tells what kind of tokenizer a file holds: by its content, and where that shows nothing, by its name.
-
-PATTERNS = list(dict.fromkeys(pattern for family in FAMILIES.values() for pattern in family.files))
-SAVED_BY_TFDS = ("*.tokens", "*.subwords", "*.bytes")  # TFDS refuses one of these that has another's content.
-_RARER_PATTERNS = ("*.model.v*", "tekken*.json", "*.tiktoken")  # Looked for only in a folder with none of the others.
-_HEAD_BYTES = 4096
-_BY_BEGINNING = {
-    "*.model": rb"\n.\n[^\x15]{1,64}\x15",  # A first piece, and then its score.
-    "*.bytes": rb"### ByteTextEncoder",
-    "*.tokens": rb"### TokenTextEncoder",
-    "*.subwords": rb"### SubwordTextEncoder",
-    "merges.txt": rb"#version",
-    "vocab.txt": rb"(.*\n)?\[UNK\]\r?\n",
-}
-_TIKTOKEN = re.compile(rb"([A-Za-z0-9+/]{2,}=* \d+\r?\n){2}")
-_CONVERTING = "Give the model's tokenizer.json. If it has none, write one with transformers: "
+# Telling which role a file has in which family: by its content, and where that shows nothing, by its name.
 
 
-def preferred_file(name: str, names: Collection[str]) -> str | None:
-    for pattern in (*PATTERNS, *_RARER_PATTERNS):
+def files_at(name: str, folder: str, names: Collection[str], chosen: str | None) -> tuple[str, dict[str, str]]:
+    """The family of the folder's tokenizer, or of the `chosen` file's, and its files' paths by role."""
+    chosen = chosen or _preferred_file(name, names)
+    if not chosen:
+        raise UsageError(f"{name} holds no tokenizer. It needs one of {', '.join(_PATTERNS)}.")
+    by_content, by_name = _role_by_content(f"{folder}/{chosen}"), _role_by_name(chosen)
+    role = by_name if by_name in _SAVED_BY_TFDS and by_content in _SAVED_BY_TFDS else by_content or by_name
+    if not role:
+        raise UsageError(f"{name} is not a tokenizer's file. Give one of {', '.join(_PATTERNS)}, or its folder.")
+    family, files = _files_with(name, names, chosen, role)
+    for other in files.keys() - {role}:
+        _head(f"{folder}/{files[other]}")  # Refuses a broken link or a Git LFS pointer.
+    return family, {role: f"{folder}/{file}" for role, file in files.items()}
+
+
+def _preferred_file(name: str, names: Collection[str]) -> str | None:
+    """The file by which a folder's tokenizer is loaded, if it has one."""
+    for pattern in (*_PATTERNS, *_RARER_PATTERNS):
         found = sorted(each for each in names if fnmatchcase(each, pattern) and not each.startswith("."))
         if len(found) > 1:
             raise UsageError(f"{name} holds several tokenizers: {', '.join(found)}. Give the path of one.")
@@ -122,22 +198,7 @@ def preferred_file(name: str, names: Collection[str]) -> str | None:
     return None
 
 
-def files_at(name: str, folder: str, names: Collection[str], chosen: str | None) -> tuple[str, dict[str, str]]:
-    """The family of the folder's tokenizer, or of the `chosen` file's, and its files' paths by role."""
-    chosen = chosen or preferred_file(name, names)
-    if not chosen:
-        raise UsageError(f"{name} holds no tokenizer. It needs one of {', '.join(PATTERNS)}.")
-    by_content, by_name = _role_by_content(f"{folder}/{chosen}"), role_by_name(chosen)
-    role = by_name if by_name in SAVED_BY_TFDS and by_content in SAVED_BY_TFDS else by_content or by_name
-    if not role:
-        raise UsageError(f"{name} is not a tokenizer's file. Give one of {', '.join(PATTERNS)}, or its folder.")
-    family, files = files_with(name, names, chosen, role)
-    for other in files.keys() - {role}:
-        _head(f"{folder}/{files[other]}")
-    return family, {role: f"{folder}/{file}" for role, file in files.items()}
-
-
-def files_with(name: str, names: Collection[str], chosen: str, role: str) -> tuple[str, dict[str, str]]:
+def _files_with(name: str, names: Collection[str], chosen: str, role: str) -> tuple[str, dict[str, str]]:
     """The family in which the file `chosen` has that role, and all its files by role."""
     kind, family = next((kind, family) for kind, family in FAMILIES.items() if role in family.files)
     # A prefix, as in gpt2-vocab.json and gpt2-merges.txt, is shared by the files of one tokenizer.
@@ -149,29 +210,12 @@ def files_with(name: str, names: Collection[str], chosen: str, role: str) -> tup
     return kind, {role: file for role, file in files.items() if file in names}
 
 
-def role_by_name(file: str) -> str | None:
-    by_name = [role for role in PATTERNS if file.endswith(role.lstrip("*"))]
+def _role_by_name(file: str) -> str | None:
+    by_name = [role for role in _PATTERNS if file.endswith(role.lstrip("*"))]
     # Any other .json is taken for a tokenizer.json, and any other .txt for a vocab.txt.
     alone = [family.files[0] for family in FAMILIES.values() if len(family.files) == 1]
     by_suffix = [role for role in alone if role.rpartition(".")[2] == file.rpartition(".")[2].lower()]
     return next(iter(by_name + by_suffix), None)
-
-
-def refuse_pointer(data: bytes, path: str) -> None:
-    if data.startswith(b"version https://git-lfs"):
-        raise UsageError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs install && git lfs pull` in its "
-            "repository, or give the model's Hugging Face name."
-        )
-
-
-def _head(path: str) -> bytes:
-    if not storage.stat(path):
-        raise UsageError(f"The tokenizer's file {path} is a broken link. Fetch it again.")
-    with storage.open_read(path) as file:
-        head = file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
-    refuse_pointer(head, path)
-    return head
 
 
 def _role_by_content(path: str) -> str | None:
@@ -205,59 +249,18 @@ def _role_of_json(path: str) -> str | None:
     return "tokenizer.json" if "model" in parts else None
 
 
-# From the name or path that a user gives to the folder with a tokenizer's files.
-
-CONFIG_FILES = (
-    "generation_config.json",
-    "config.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "added_tokens.json",
-)
-_SAVED_BY_PREFIX = [pattern.lstrip("*") for pattern in SAVED_BY_TFDS]
-_BUILT_IN = [name for name, family in FAMILIES.items() if not family.files]
+def _head(path: str) -> bytes:
+    if not storage.stat(path):
+        raise UsageError(f"The tokenizer's file {path} is a broken link. Fetch it again.")
+    with storage.open_read(path) as file:
+        head = file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
+    refuse_pointer(head, path)
+    return head
 
 
-class Place(NamedTuple):
-    folder: str
-    names: Collection[str]
-    chosen: str | None = None  # The file that the user named.
-
-
-def locate(name: str, also: Collection[str] = ()) -> Place | None:
-    """None for a built-in tokenizer. From the hub, the files that match a pattern in `also` are fetched too."""
-    if name in _BUILT_IN:
-        return None
-    path = storage.absolute(name)
-    if not storage.stat(path) and not os.path.isdir(path) and name not in SHORT_NAMES:
-        # save_to_file and `tokcore vocab` take a prefix, so users give that too.
-        path = next((path + suffix for suffix in _SAVED_BY_PREFIX if storage.stat(path + suffix)), path)
-    if storage.stat(path):
-        folder, chosen = posixpath.split(path.replace(os.sep, "/"))
-        return Place(folder, _names_in(folder), chosen)
-    if storage.is_remote(path) or os.path.isdir(path):
-        names = _names_in(path)
-        # An output folder called gpt2 must not hide the model of that name.
-        if name not in SHORT_NAMES or preferred_file(name, names):
-            return Place(path, names)
-    if not is_model_name(name) or any(fnmatchcase(name, "*" + p.lstrip("*")) for p in PATTERNS):
-        raise UsageError(f"No such tokenizer file or folder: {name}. Check the path.")
-
-    def wanted(names: Collection[str]) -> list[str]:
-        others = [each for each in names if any(fnmatchcase(each, pattern) for pattern in (*CONFIG_FILES, *also))]
-        names = [each for each in names if "/" not in each]
-        first = preferred_file(name, names)
-        if not first:
-            return []
-        role = role_by_name(first)
-        return list(dict.fromkeys([*(files_with(name, names, first, role)[1].values() if role else [first]), *others]))
-
-    folder = fetch(name, wanted, hint=suggestion(name, [*_BUILT_IN, *SHORT_NAMES]))
-    return Place(folder, _names_in(folder))
-
-
-def _names_in(folder: str) -> list[str]:
-    if storage.is_remote(folder):
-        return sorted(name for name in storage.list_files(folder) if "/" not in name)
-    with storage.explained("list", folder):
-        return sorted(os.listdir(folder))
+def refuse_pointer(data: bytes, path: str) -> None:
+    if data.startswith(b"version https://git-lfs"):
+        raise UsageError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs install && git lfs pull` in its "
+            "repository, or give the model's Hugging Face name."
+        )

@@ -1,4 +1,7 @@
-"""Long texts, which are encoded only as far as they are kept, or a window at a time."""
+"""Keeps the memory that an engine needs from growing with a record.
+
+A long text that will be truncated is encoded only as far as it is kept, and a huge one is encoded a window at a time.
+"""
 
 import re
 import unicodedata
@@ -9,12 +12,14 @@ import pyarrow as pa
 
 from tokcore.core.ragged import Ragged
 
-# Encodes only the beginning of a long text that will be truncated, so that memory follows what is kept.
-
 LONG_TEXT = 1 << 16  # Bytes. Shorter texts cost little, and stay together in their batch.
 _LAST_GAP = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 # Whatever a letter is normalized to, it is no space and no ASCII punctuation. Byte-level BPE spells a space as Ġ.
 _ACROSS_A_GAP = re.compile(r"[^\s▁Ġ!-/:-@\[-`{-~][ ▁Ġ]")
+
+WINDOW_BYTES = 1 << 20
+HUGE_TEXT = 4 << 20  # Bytes. Ordinary batches are smaller, and are not cut.
+_STRIDE = 1 << 10
 
 
 def reach_across_gaps(tokens: Iterable[str]) -> bool:
@@ -38,7 +43,7 @@ def encode_beginnings(encode: Callable[[pa.Array], Ragged], texts: pa.Array, lea
 
 
 def _beginning(encode: Callable[[pa.Array], Ragged], text: np.ndarray, least: int) -> Ragged | None:
-    """None if most of the text is needed."""
+    """The ids of a beginning of the text that has at least `least`. None if most of the text is needed."""
     size = 16 * least
     while size < len(text) // 2:
         found = _LAST_GAP.match(text[:size].tobytes().decode(errors="ignore"))
@@ -50,15 +55,8 @@ def _beginning(encode: Callable[[pa.Array], Ragged], text: np.ndarray, least: in
     return None
 
 
-# Cuts a huge text into windows, so that what an engine needs while it works does not grow with the record.
-
-WINDOW_BYTES = 1 << 20
-HUGE_TEXT = 4 << 20  # Bytes. Ordinary batches are smaller, and are not cut.
-_STRIDE = 1 << 10
-
-
 def windows_of(text: np.ndarray, is_seam: Callable[[str], bool]) -> Iterator[tuple[int, int]]:
-    """The start and stop of each, in UTF-8 `text`. `is_seam` tells whether one may end between two characters."""
+    """The start and stop of each window of UTF-8 `text`. `is_seam` tells whether one may end between two characters."""
     start = 0
     while start < len(text):
         stop = _next_seam(text, start + WINDOW_BYTES, is_seam)

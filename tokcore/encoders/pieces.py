@@ -1,4 +1,4 @@
-"""The methods that the GPT-2 and Reformer classes share. They have the names that transformers gave them."""
+"""The base of the GPT-2 and Reformer classes, whose methods have the names that transformers gave them."""
 
 import abc
 import re

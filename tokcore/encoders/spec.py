@@ -1,9 +1,10 @@
-"""The tokenizer families, and the small description of one tokenizer that travels to workers."""
+"""The tokenizer families, and the small description of one tokenizer that goes to workers and into the manifest."""
 
 import hashlib
 import unicodedata
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,30 +14,37 @@ from tokcore.core.errors import TokcoreError
 from tokcore.core.options import json_digest
 from tokcore.encoders.engine import Corrections, Engine, EngineSource, UncorrectedTokenizer
 
-# The tokenizer families: the files that each is made from, and the library that decides its ids.
+_ADDED = ("added_tokens.json",)
+_KIND = ("tokenizer_class", "model_type", "additional_special_tokens")
+_UNCORRECTED = Corrections()
+CONVERTED = "converted-sentencepiece"  # A SentencePiece model that has a configuration beside it.
 
 
 class Family(NamedTuple):
-    loader: str  # module:function, imported only when used.
-    engine: str
-    engine_version: Callable[[], str]  # As much of the version as can change ids.
-    files: tuple[str, ...] = ()  # A name, or *.suffix. None for a built-in tokenizer.
+    """A kind of tokenizer: the files that it is made from, and the library that decides its ids."""
+
+    engine: str  # The library's name, for the manifest and for messages.
+    engine_version: Callable[[], str]  # As much of its version as can change ids.
+    files: tuple[str, ...] = ()  # Each is a name or *.suffix. A built-in tokenizer has none.
     optional_files: tuple[str, ...] = ()
+    # These two are given as module:name in this package, and are imported only when used.
+    loader: str = ""  # Makes the engine. With none, the draft runs on the tokenizers library.
+    drafter: str = ""  # Makes a tokenizer.json of the files, for a family that runs on the tokenizers library.
     takes_prefix_space: bool = False
     reads_config: bool = True  # Whether a config.json beside its files is its own.
     config_keys: tuple[str, ...] = ()  # What it needs from there, beyond the special tokens.
-    drafter: str = ""  # module:function, for a family that runs on tokenizers.
 
     def load(self, source: EngineSource) -> Engine:
-        return _imported(self.loader)(source)
+        if self.loader:
+            return _imported(self.loader)(source)
+        return _imported("hf_engine:HuggingFaceEngine").of(self.draft(source), source)
 
     def draft(self, source: EngineSource) -> UncorrectedTokenizer:
         return _imported(self.drafter)(source)
 
 
 def _imported(name: str) -> Any:
-    module, function = name.split(":")
-    return getattr(import_module(f"tokcore.encoders.{module}"), function)
+    return resolve_name(f"tokcore.encoders.{name}")
 
 
 def _tokenizers_version() -> str:
@@ -55,55 +63,42 @@ def _unicode_version() -> str:
     return unicodedata.unidata_version  # Python's, which decides what a letter is and what its lower case is.
 
 
+_OWN = ("tokcore", _first_version)
 _TOKENIZERS = ("tokenizers", _tokenizers_version)
-_ADDED = ("added_tokens.json",)
-_KIND = ("tokenizer_class", "model_type", "additional_special_tokens")
-CONVERTED = "converted-sentencepiece"  # A SentencePiece model that has a configuration beside it.
+_UNICODE = ("Python's Unicode", _unicode_version)
 
 # In order of preference, where a folder holds the files of several.
 FAMILIES = {
-    "bytes": Family("utf8:load", "tokcore", _first_version),
-    "elmo": Family("elmo:load", "tokcore", _first_version),
-    "tokenizer.json": Family(
-        "hf.engine:load", *_TOKENIZERS, ("tokenizer.json",), takes_prefix_space=True, drafter="hf.engine:draft"
-    ),
+    "bytes": Family(*_OWN, loader="engine:ByteEngine"),
+    "elmo": Family(*_OWN, loader="elmo:ElmoEngine"),
+    "tokenizer.json": Family(*_TOKENIZERS, ("tokenizer.json",), drafter="hf_engine:draft", takes_prefix_space=True),
     "vocab.json": Family(
-        "vocab_files:load_bpe",
         *_TOKENIZERS,
         ("vocab.json", "merges.txt"),
         _ADDED,
-        True,
-        config_keys=_KIND,
+        loader="vocab_files:load_bpe",
         drafter="vocab_files:draft_bpe",
+        takes_prefix_space=True,
+        config_keys=_KIND,
     ),
     "vocab.txt": Family(
-        "vocab_files:load_wordpiece",
         *_TOKENIZERS,
         ("vocab.txt",),
         _ADDED,
-        config_keys=(*_KIND, "vocab_size"),
+        loader="vocab_files:load_wordpiece",
         drafter="vocab_files:draft_wordpiece",
+        config_keys=(*_KIND, "vocab_size"),
     ),
-    "sentencepiece": Family("spm_engine:SentencePieceEngine", "sentencepiece", _sentencepiece_version, ("*.model",)),
-    CONVERTED: Family("spm_conversion:load", *_TOKENIZERS, ("*.model",), drafter="spm_conversion:draft"),
-    "tfds-bytes": Family("tfds.engines:TfdsByteEngine", "tokcore", _first_version, ("*.bytes",), reads_config=False),
+    "sentencepiece": Family(
+        "sentencepiece", _sentencepiece_version, ("*.model",), loader="spm_engine:SentencePieceEngine"
+    ),
+    CONVERTED: Family(*_TOKENIZERS, ("*.model",), drafter="spm_model:draft"),
+    "tfds-bytes": Family(*_OWN, ("*.bytes",), loader="tfds_engines:TfdsByteEngine", reads_config=False),
     "tfds-tokens": Family(
-        "tfds.engines:TokenEngine",
-        "Python's Unicode",
-        _unicode_version,
-        ("*.tokens",),
-        ("*.tokens.tokenizer",),
-        reads_config=False,
+        *_UNICODE, ("*.tokens",), ("*.tokens.tokenizer",), loader="tfds_engines:TokenEngine", reads_config=False
     ),
-    "tfds-subwords": Family(
-        "tfds.engines:SubwordEngine", "Python's Unicode", _unicode_version, ("*.subwords",), reads_config=False
-    ),
+    "tfds-subwords": Family(*_UNICODE, ("*.subwords",), loader="tfds_engines:SubwordEngine", reads_config=False),
 }
-
-
-# A small description of a tokenizer, which travels to workers and stands in the manifest.
-
-_UNCORRECTED = Corrections()
 
 
 class TokenizerFile(msgspec.Struct, frozen=True):
@@ -112,6 +107,8 @@ class TokenizerFile(msgspec.Struct, frozen=True):
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that a worker needs to load a tokenizer, and to be sure that it is the launcher's."""
+
     name: str
     family: str
     engine: str
@@ -121,7 +118,8 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     corrections: Corrections = _UNCORRECTED
 
     def __post_init__(self) -> None:
-        if self.corrections == _UNCORRECTED:  # JSON omits only the very default, and not a worker's copy of it.
+        # msgspec omits a default only if it is the same object, and a worker's copy is merely equal.
+        if self.corrections == _UNCORRECTED:
             msgspec.structs.force_setattr(self, "corrections", _UNCORRECTED)
 
     @classmethod
@@ -132,7 +130,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def sha256(self) -> str:
-        """Of all that decides a text's ids, whatever the tokenizer is called and wherever it lies."""
+        """A hash of all that decides a text's ids. The tokenizer's name and place do not count."""
         return self._hash_with(msgspec.structs.replace(self.corrections, ids={}))
 
     @property
@@ -142,7 +140,8 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def _hash_with(self, corrections: Corrections) -> str:
         content: list[Any] = [self.family, {role: file.sha256 for role, file in self.files.items()}, self.settings]
-        content += [corrections] if corrections != Corrections() else []
+        if corrections != _UNCORRECTED:
+            content.append(corrections)
         return json_digest(content)
 
     def read_files(self) -> dict[str, bytes]:
@@ -157,7 +156,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
             raise TokcoreError(f"The tokenizer's file {file.path} has changed. Run the job again.")
         return data
 
-    def source(self, parse_special_tokens: bool, add_prefix_space: bool) -> EngineSource:
+    def source(self, parse_special_tokens: bool = False, add_prefix_space: bool = False) -> EngineSource:
         paths = {role: file.path for role, file in self.files.items()}
         switches = (parse_special_tokens, add_prefix_space)
         return EngineSource(self.name, self.read_files(), self.settings, *switches, paths, self.corrections)
@@ -175,6 +174,8 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class TokenizerRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a manifest says of its tokenizer."""
+
     spec: TokenizerSpec  # In a manifest, its files' paths are relative to the dataset's folder.
     sha256: str
     vocab_size: int

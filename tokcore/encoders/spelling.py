@@ -2,13 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import pyarrow as pa
 
 from tokcore.encoders.engine import Engine, UnencodableText
-from tokcore.encoders.files import BYTE_CHARS
+from tokcore.encoders.hf_json import BYTE_CHARS, METASPACE, Json, byte_level_steps, numbered_pieces
 
 _LATIN_OF = {ord(char): byte for byte, char in BYTE_CHARS.items()}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -22,36 +21,32 @@ _RARE_CHARACTERS = [
 
 
 def spellings(engine: Engine) -> list[bytes]:
-    """By id. A special or unknown token is a space."""
-    definition = getattr(engine, "definition", None)
-    spelt = dict(_from_definition(definition) if definition else _by_decoding(engine))
+    """The bytes of each id. A special or unknown token is spelt as a space."""
+    spelt = dict(_from_definition(engine.definition) if engine.definition else _by_decoding(engine))
     markers = engine.markers
     special = {*markers.before, *markers.after, markers.eos, markers.pad, *markers.unknown}
     return [b" " if number in special else spelt.get(number, b" ") for number in range(engine.vocab_size)]
 
 
-def _from_definition(definition: Mapping[str, Any]) -> Iterator[tuple[int, bytes]]:
-    """Of a tokenizer.json."""
-    from tokcore.encoders.hf.accelerators import byte_level_steps
-
-    model, is_byte_level = definition["model"], bool(byte_level_steps(dict(definition)))
-    vocab = model["vocab"]
+def _from_definition(definition: Json) -> Iterator[tuple[int, bytes]]:
+    """Each id of a tokenizer.json, with its bytes."""
+    model, is_byte_level = definition["model"], bool(byte_level_steps(definition))
     joins, ends = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
-    has_no_spaces = bool(joins) or model.get("type") == "WordLevel"
-    for piece, number in vocab.items() if isinstance(vocab, dict) else ((p, n) for n, (p, _) in enumerate(vocab)):
-        before = b" " * (has_no_spaces and not (joins and piece.startswith(joins)))
-        after = b" " * bool(ends and piece.endswith(ends))
+    space = b" " if joins or model.get("type") == "WordLevel" else b""  # These models' pieces hold no spaces.
+    for piece, number in numbered_pieces(definition):
+        before = b"" if joins and piece.startswith(joins) else space
+        after = b" " if ends and piece.endswith(ends) else b""
         yield number, before + bytes_of(piece.removeprefix(joins).removesuffix(ends), is_byte_level) + after
     for token in definition.get("added_tokens") or []:
-        yield token["id"], b" " if token.get("special") else b" " * has_no_spaces + token["content"].encode()
+        yield token["id"], b" " if token.get("special") else space + token["content"].encode()
 
 
 def bytes_of(piece: str, is_byte_level: bool = False) -> bytes:
-    """Of a token as byte-level BPE spells it, or else as SentencePiece does."""
+    """The bytes of a piece, which is spelt as byte-level BPE does or else as SentencePiece does."""
     if is_byte_level:
         return piece.translate(_LATIN_OF).encode("latin-1", "replace")
     byte = _BYTE_PIECE.fullmatch(piece)
-    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+    return bytes.fromhex(byte[1]) if byte else piece.replace(METASPACE, " ").encode()
 
 
 def _by_decoding(engine: Engine) -> Iterator[tuple[int, bytes]]:

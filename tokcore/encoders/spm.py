@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from tokcore.encoders.files import PathLike, read_file
+from tokcore.encoders.engine import PathLike, read_file
 from tokcore.encoders.pieces import PieceTokenizer
-from tokcore.encoders.spm_engine import open_model
+from tokcore.encoders.spm_model import open_model
 from tokcore.storage import write_file
 
 __all__ = ["ReformerTokenizer"]

@@ -2,37 +2,40 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
 
-from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, join_rows, offsets_of
 from tokcore.core.runtime import engine_threads
 from tokcore.encoders import long_texts
-from tokcore.encoders.engine import EngineSource, Markers
-from tokcore.encoders.kernels.plan import are_switched_off
+from tokcore.encoders.engine import Engine, EngineSource, Markers
+from tokcore.encoders.kernels import are_switched_off
 from tokcore.encoders.long_texts import reach_across_gaps, windows_of
 from tokcore.encoders.pieces import pattern_of
-from tokcore.encoders.spm_proto import BPE, UNIGRAM, parse_model
+from tokcore.encoders.spm_model import BPE, BYTE, NORMAL, UNIGRAM, USER_DEFINED, open_model, parse_model
 
 if TYPE_CHECKING:
-    from tokcore.encoders.kernels.spm_unigram import UnigramSearch
+    from tokcore.encoders.kernels.unigram import UnigramSearch
 
-# Encodes a huge text a window at a time, with the ids that sentencepiece gives the whole.
-#
-# The library takes up to fifty times a text's size. Windows end between two characters that no piece has side by side.
+_USUAL_RULES = ("identity", "nfkc", "nfkc_cf", "nmt_nfkc", "nmt_nfkc_cf")
+_UNKNOWN_PENALTY = np.float32(10)
+_SHORT_TEXT = 100  # Bytes. Below this a list of ids is cheaper to get than an array.
 
 
 class _Differs(Exception):
-    """This version of the library searches otherwise than the kernel."""
+    """This version of the library does not search as the kernel does."""
 
 
-class WindowedModel:
+class _WindowedModel:
+    """Encodes a huge text a window at a time, with the ids that sentencepiece gives the whole.
+
+    The library takes up to fifty times a text's size. Windows end between characters that no piece has side by side.
+    """
+
     def __init__(self, model: SentencePieceProcessor) -> None:
         self._model, self._stated = model, parse_model(model.serialized_model_proto())
         spellings = [piece.spelling for piece in self._stated.pieces]
@@ -47,11 +50,23 @@ class WindowedModel:
         if self._stated.trainer.model_type != UNIGRAM or are_switched_off():
             return None
         try:
-            from tokcore.encoders.kernels.spm_unigram import UnigramSearch
+            from tokcore.encoders.kernels.unigram import UnigramSearch
 
-            return UnigramSearch(self._stated, self._model.unk_id())
+            return UnigramSearch(*self._scored_pieces())
         except Exception:  # The library gives the same ids, so a numba that does not work costs only memory.
             return None
+
+    def _scored_pieces(self) -> tuple[list[str], np.ndarray, int, dict[int, int]]:
+        """The pieces that a text can match, and the scores that the library gives them when it searches."""
+        pieces, unknown = self._stated.pieces, self._model.unk_id()
+        spellings = [each.spelling if each.kind in (NORMAL, USER_DEFINED) else "" for each in pieces]
+        scores = np.array(
+            [0.1 * (len(each.spelling.encode()) - 1) if each.kind == USER_DEFINED else each.score for each in pieces],
+            np.float32,
+        )
+        scores[unknown] = scores[[each.kind == NORMAL for each in pieces]].min() - _UNKNOWN_PENALTY
+        byte_ids = {int(each.spelling[3:5], 16): number for number, each in enumerate(pieces) if each.kind == BYTE}
+        return spellings, scores, unknown, byte_ids
 
     def encode(self, text: bytes | str) -> np.ndarray:
         if self._stated.trainer.model_type == BPE or self._search:
@@ -73,23 +88,7 @@ class WindowedModel:
             previous = ids[-1]
 
 
-_USUAL_RULES = ("identity", "nfkc", "nfkc_cf", "nmt_nfkc", "nmt_nfkc_cf")
-_SHORT_TEXT = 100  # Bytes. Below this a list of ids is cheaper to get than an array.
-
-
-def open_model(data: bytes, name: str) -> SentencePieceProcessor:
-    try:
-        # The normalizer follows the pieces. A file that is cut between two pieces would load, and give other ids.
-        if parse_model(data).HasField("normalizer"):
-            return SentencePieceProcessor(model_proto=data)
-    except (DecodeError, ValueError, RuntimeError, OSError):
-        pass
-    raise UsageError(f"{name} is cut short or is no SentencePiece model. Fetch it again.")
-
-
-class SentencePieceEngine:
-    width = 1
-
+class SentencePieceEngine(Engine):
     def __init__(self, source: EngineSource) -> None:
         self._model = model = open_model(source.files["*.model"], source.name_of("*.model"))
         self._parse = source.parse_special_tokens
@@ -117,8 +116,8 @@ class SentencePieceEngine:
         return is_usual and not reach_across_gaps(piece.spelling for piece in stated.pieces)
 
     @cached_property
-    def _windowed(self) -> WindowedModel:
-        return WindowedModel(self._model)
+    def _windowed(self) -> _WindowedModel:
+        return _WindowedModel(self._model)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
         if self._parse:
@@ -129,13 +128,15 @@ class SentencePieceEngine:
     def _encode(self, texts: list[bytes] | list[str]) -> Ragged:
         size = sum(map(len, texts))
         if size > long_texts.HUGE_TEXT and max(map(len, texts)) > long_texts.HUGE_TEXT:
-            whole = partial(self._model.encode, out_type="numpy")
-            return Ragged.from_arrays(
-                [(self._windowed.encode if len(t) > long_texts.HUGE_TEXT else whole)(t) for t in texts]
-            )
+            return Ragged.from_arrays(list(map(self._encode_one, texts)))
         if size < _SHORT_TEXT * len(texts):
             return Ragged.from_lists(self._model.encode(texts, num_threads=engine_threads()))
         return Ragged.from_arrays(self._model.encode(texts, out_type="numpy", num_threads=engine_threads()))
+
+    def _encode_one(self, text: Any) -> np.ndarray:
+        if len(text) > long_texts.HUGE_TEXT:
+            return self._windowed.encode(text)
+        return self._model.encode(text, out_type="numpy")
 
     def _encode_parsed(self, texts: list[str]) -> Ragged:
         """Encodes the stretches between special tokens as one batch, and puts each token's id after its stretch."""

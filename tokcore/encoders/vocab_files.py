@@ -1,11 +1,18 @@
-"""Builds a tokenizer.json from the older files: vocab.json with merges.txt, or BERT's vocab.txt."""
+"""Reads and checks the older vocabulary files, vocab.json with merges.txt or BERT's vocab.txt, as a tokenizer.json."""
 
-from typing import Any
+import re
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
 
-from tokcore.core.errors import UsageError
-from tokcore.encoders.engine import EngineSource, UncorrectedTokenizer
-from tokcore.encoders.files import added_token, lines_of, read_bpe, read_ids
-from tokcore.encoders.hf.engine import HuggingFaceEngine
+import msgspec
+
+from tokcore.core.errors import UsageError, cause_of, plural
+from tokcore.encoders.engine import EngineSource, UncorrectedTokenizer, text_of
+from tokcore.encoders.hf_engine import HuggingFaceEngine
+from tokcore.encoders.hf_json import BERT_SPLIT, BYTE_CHARS, Json, added_token, bert_normalizer, byte_level
+
+_LIKE_A_MARKER = re.compile(r"<.*\w.*>|\[\w+\]")
+_CURE = "Copy both files again from one model."
 
 # transformers' classes and model types, in lower case and without "Tokenizer".
 _LIKE_ROBERTA = ("roberta", "bart", "longformer", "led", "mvp")
@@ -14,18 +21,31 @@ _CASED_SHARE = 0.01
 _ROUNDING = 128  # Models round their embedding tables up by less than this.
 
 
+class Bpe(NamedTuple):
+    """The two files of a byte-level BPE."""
+
+    vocab: dict[str, int]
+    merges: list[tuple[str, str]]  # The first has the lowest rank.
+    markers: list[str]  # Entries such as <|endoftext|>, which no merge makes.
+
+    def definition(self, special: Iterable[str] = (), unknown: str | None = None) -> Json:
+        """The same tokenizer as a tokenizer.json."""
+        return {
+            "version": "1.0",
+            "added_tokens": [added_token(token, self.vocab[token]) for token in special],
+            "normalizer": None,
+            "pre_tokenizer": byte_level(False),
+            "post_processor": None,
+            "decoder": byte_level(False),
+            "model": {"type": "BPE", "unk_token": unknown, "vocab": self.vocab, "merges": self.merges},
+        }
+
+
 def load_bpe(source: EngineSource) -> HuggingFaceEngine:
     draft = draft_bpe(source)
     marks_ends = sum(token.endswith("</w>") for token in draft.definition["model"]["vocab"]) > 1
     if marks_ends and not source.corrections.model.get("end_of_word_suffix"):
         raise UsageError(f"{source.name} marks word ends with </w>, so it is not GPT-2's BPE. Give its tokenizer.json.")
-    return HuggingFaceEngine.of(draft, source)
-
-
-def load_wordpiece(source: EngineSource) -> HuggingFaceEngine:
-    draft = draft_wordpiece(source)
-    sizes = [_size_of(each.definition) for each in (draft, source.corrections.applied_to(draft))]
-    _require_size(source.name_of("vocab.txt"), sizes, source.settings.get("vocab_size", 0))
     return HuggingFaceEngine.of(draft, source)
 
 
@@ -48,9 +68,49 @@ def draft_bpe(source: EngineSource) -> UncorrectedTokenizer:
     return UncorrectedTokenizer(definition, source.settings)
 
 
+def read_bpe(vocab_data: bytes, vocab_name: str, merges_data: bytes, merges_name: str) -> Bpe:
+    vocab = _read_ids(vocab_data, vocab_name)
+    if not vocab:
+        raise UsageError(f"{vocab_name} has no tokens. Fetch it again.")
+    merges, made = [], set()
+    for number, line in enumerate(_lines_of(merges_data, merges_name), 1):
+        if not line.strip() or (number == 1 and line.startswith("#version")):
+            continue
+        try:
+            left, right = line.split()
+        except ValueError:
+            raise UsageError(f"{merges_name}, line {number}: not two tokens with a space between. {_CURE}") from None
+        joined = left + right
+        if left not in vocab or right not in vocab or joined not in vocab:
+            raise UsageError(f"{merges_name}, line {number}: {line[:60]!r} does not fit {vocab_name}. {_CURE}")
+        merges.append((left, right))
+        made.add(joined)
+    unmade = [token for token in vocab if len(token) > 1 and token not in made]
+    markers = [token for token in unmade if _LIKE_A_MARKER.fullmatch(token)]
+    # A lost merge leaves a token whose two halves are there. A toy vocabulary may have such tokens on purpose.
+    lost = [token for token in unmade if not _LIKE_A_MARKER.fullmatch(token) and _has_halves(token, vocab)]
+    if lost and len(vocab) > len(BYTE_CHARS):
+        raise UsageError(
+            f"{merges_name} is cut short or is another model's: no merge makes {plural(len(lost), 'token')} of "
+            f"{vocab_name}, such as {lost[0]!r}. {_CURE}"
+        )
+    return Bpe(vocab, merges, markers)
+
+
+def _has_halves(token: str, vocab: dict[str, int]) -> bool:
+    return any(token[:cut] in vocab and token[cut:] in vocab for cut in range(1, len(token)))
+
+
+def load_wordpiece(source: EngineSource) -> HuggingFaceEngine:
+    draft = draft_wordpiece(source)
+    sizes = [_size_of(each.definition) for each in (draft, source.corrections.applied_to(draft))]
+    _require_size(source.name_of("vocab.txt"), sizes, source.settings.get("vocab_size", 0))
+    return HuggingFaceEngine.of(draft, source)
+
+
 def draft_wordpiece(source: EngineSource) -> UncorrectedTokenizer:
     name, settings = source.name_of("vocab.txt"), source.settings
-    lines = lines_of(source.files["vocab.txt"], name)
+    lines = _lines_of(source.files["vocab.txt"], name)
     vocab = {token: number for number, token in enumerate(lines)}
     tokens = {role: settings.get(f"{role}_token", usual) for role, usual in _BERT_TOKENS.items()}
     for role in ("unk", "cls", "sep"):
@@ -60,14 +120,12 @@ def draft_wordpiece(source: EngineSource) -> UncorrectedTokenizer:
     definition = {
         "version": "1.0",
         "added_tokens": [added_token(token, vocab[token]) for token in sorted(vocab.keys() & tokens.values())] + added,
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-            "strip_accents": settings.get("strip_accents"),
-            "lowercase": settings.get("do_lower_case", not _is_cased(lines)),
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "normalizer": bert_normalizer(
+            settings.get("do_lower_case", not _is_cased(lines)),
+            settings.get("strip_accents"),
+            settings.get("tokenize_chinese_chars", True),
+        ),
+        "pre_tokenizer": BERT_SPLIT,
         "post_processor": {"type": "BertProcessing", **{r: [tokens[r], vocab[tokens[r]]] for r in ("cls", "sep")}},
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
         "model": {
@@ -81,19 +139,7 @@ def draft_wordpiece(source: EngineSource) -> UncorrectedTokenizer:
     return UncorrectedTokenizer(definition, {**settings, "pad_token": tokens["pad"]})
 
 
-def _added_tokens(source: EngineSource, vocab: dict[str, int]) -> list[dict[str, Any]]:
-    if "added_tokens.json" not in source.files:
-        return []
-    name = source.name_of("added_tokens.json")
-    ids = {token: n for token, n in read_ids(source.files["added_tokens.json"], name).items() if token not in vocab}
-    if sorted(ids.values()) != list(range(len(vocab), len(vocab) + len(ids))):
-        raise UsageError(f"The ids in {name} do not follow the vocabulary's last. Copy the files again from one model.")
-    special = {token for key, token in source.settings.items() if key.endswith("_token")}
-    special.update(source.settings.get("additional_special_tokens", ()))
-    return [added_token(token, ids[token], token in special) for token in sorted(ids, key=ids.__getitem__)]
-
-
-def _size_of(definition: dict[str, Any]) -> int:
+def _size_of(definition: Json) -> int:
     return 1 + max([*definition["model"]["vocab"].values(), *(token["id"] for token in definition["added_tokens"])])
 
 
@@ -110,3 +156,32 @@ def _is_cased(tokens: list[str]) -> bool:
     """An uncased vocabulary has capitals only in markers such as [CLS]."""
     capitalised = sum(token != token.lower() and not token.startswith(("[", "<")) for token in tokens)
     return capitalised > _CASED_SHARE * len(tokens)
+
+
+def _added_tokens(source: EngineSource, vocab: dict[str, int]) -> list[Json]:
+    if "added_tokens.json" not in source.files:
+        return []
+    name = source.name_of("added_tokens.json")
+    ids = {token: n for token, n in _read_ids(source.files["added_tokens.json"], name).items() if token not in vocab}
+    if sorted(ids.values()) != list(range(len(vocab), len(vocab) + len(ids))):
+        raise UsageError(f"The ids in {name} do not follow the vocabulary's last. Copy the files again from one model.")
+    special = {token for key, token in source.settings.items() if key.endswith("_token")}
+    special.update(source.settings.get("additional_special_tokens", ()))
+    return [added_token(token, ids[token], token in special) for token in sorted(ids, key=ids.__getitem__)]
+
+
+def _read_ids(data: bytes, name: str) -> dict[str, int]:
+    kind = dict[str, Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+    try:
+        ids = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except ValueError as error:
+        raise UsageError(f"{name} is cut short or is no vocabulary ({cause_of(error)}). Fetch it again.") from None
+    if len(set(ids.values())) < len(ids):
+        raise UsageError(f"{name} gives one id to several tokens. Fetch it again.")
+    return ids
+
+
+def _lines_of(data: bytes, name: str) -> list[str]:
+    """Only LF and CRLF end a line: a token may hold any other line separator."""
+    text = text_of(data, name).replace("\r\n", "\n")
+    return text.removesuffix("\n").split("\n") if text else []

@@ -15,9 +15,8 @@ from tokcore.core.counts import Counts, Reject
 from tokcore.core.errors import InputError
 from tokcore.core.ragged import Ragged
 from tokcore.core.units import Unit
-from tokcore.encoders.tfds import TokenTextEncoder
-from tokcore.encoders.tfds.encoders import Tokenizer
-from tokcore.encoders.tfds.engines import Splitter, lowercased
+from tokcore.encoders.tfds import Tokenizer, TokenTextEncoder
+from tokcore.encoders.tfds_engines import Splitter, lowercased
 from tokcore.run.options import RejectLimit
 from tokcore.run.receipts import stopped_by
 from tokcore.tools.options import VocabRequest

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.model_folders import FOLDERS, trained
 from tests.support import BERT, GPT2, VECTORS, model, write
 from tokcore import load_tokenizer
-from tokcore.encoders.files import added_token
+from tokcore.encoders.hf_json import added_token
 
 TOKENIZERS = {
     "bytes": lambda: "bytes",

@@ -8,7 +8,7 @@ import tokenizers
 from tests.support import BERT, GPT2, model, reference, vectors, write
 from tokcore import TokcoreError, load_tokenizer
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.hf.accelerators import Accelerator
+from tokcore.encoders.hf_accelerators import Accelerator
 
 T5, ROBERTA, XLMR = "google-t5/t5-small", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -76,12 +76,12 @@ def test_sentencepiece_sees_only_windows_and_the_ids_are_those_of_the_whole(monk
 def test_a_library_that_searches_otherwise_gets_the_whole_text(monkeypatch):
     path, text = model(cases.T5) / "spiece.model", " ".join(sentences(200))
     shrink(monkeypatch, 1000)
-    monkeypatch.setattr("tokcore.encoders.kernels.spm_unigram.UnigramSearch.encode", lambda *_: ([7], 0.0))
+    monkeypatch.setattr("tokcore.encoders.kernels.unigram.UnigramSearch.encode", lambda *_: ([7], 0.0))
     assert load_tokenizer(path).encode(text) == SentencePieceProcessor(str(path)).encode(text)
 
 
 def test_a_huge_record_takes_the_kernel_however_small_the_job(monkeypatch):
-    monkeypatch.setattr("tokcore.encoders.hf.accelerators._TOO_LONG", 5000)
+    monkeypatch.setattr("tokcore.encoders.hf_accelerators._TOO_LONG", 5000)
     encoder = load_tokenizer(model(GPT2))
     for texts, is_kernel in ((["ab" * 2000] * 2, False), (["ab" * 4000], True)):
         with in_job(0) as uses:

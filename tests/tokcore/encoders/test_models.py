@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support import BERT, ids_in, model, reference, sentences, vectors, write_jsonl
 from tokcore import load_tokenizer
-from tokcore.encoders.hf.accelerators import SEPARATOR
+from tokcore.encoders.hf_accelerators import SEPARATOR
 
 pytestmark = pytest.mark.slow
 

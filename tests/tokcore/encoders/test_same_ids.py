@@ -7,9 +7,10 @@ import pytest
 from tests.support import write, write_lines
 from tokcore import TokcoreError, load_tokenizer
 from tokcore.encoders.engine import UnencodableText
-from tokcore.encoders.files import BYTE_CHARS, Bpe, added_token
-from tokcore.encoders.hf.reference import Reference
+from tokcore.encoders.hf_json import BYTE_CHARS, added_token
+from tokcore.encoders.hf_reference import Reference
 from tokcore.encoders.tfds import Tokenizer, TokenTextEncoder
+from tokcore.encoders.vocab_files import Bpe
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_a_fault_of_the_engine_fails_the_run_and_rejects_no_record(cli, monkeypa
     arguments = ["run", "--input", str(write_lines("a.txt", ["a", "b"])), "--output", "out", "--max-rejects", "100%"]
     arguments += ["--tokenizer", "bytes"]
     with monkeypatch.context() as patch:
-        patch.setattr("tokcore.encoders.utf8.ByteEngine.encode_bare", broken)
+        patch.setattr("tokcore.encoders.engine.ByteEngine.encode_bare", broken)
         assert main(arguments) == 1
     assert "unencodable" not in cli(*arguments).out
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import BERT, GPT2, model, reference, vectors, write
 from tokcore import TokcoreError, load_tokenizer
-from tokcore.encoders.hf.accelerators import Accelerator
+from tokcore.encoders.hf_accelerators import Accelerator
 
 ROBERTA, MBERT = "FacebookAI/roberta-base", "google-bert/bert-base-multilingual-cased"
 TEXTS = [case["text"] for case in vectors("gpt2/gpt2.jsonl")] + ["a<mask> b [MASK] <s>"]

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.tfds.engines import LONGEST, WordTable
+from tokcore.encoders.tfds_engines import LONGEST, WordTable
 
 # Long common beginnings, and NULs that look like the padding of a key.
 words = st.builds(str.__add__, st.sampled_from(["", "a" * 7, "a" * 13]), st.text("ab\0é", max_size=4))

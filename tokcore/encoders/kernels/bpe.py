@@ -1,15 +1,15 @@
 """Byte-pair encoding, over bytes as in GPT-2 and over characters as in SentencePiece."""
 
 import sys
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged, offsets_of
-from tokcore.encoders.kernels.characters import BYTE_LETTERS, CharacterTable, JoinProbe, WordCounter
-from tokcore.encoders.kernels.plan import MARKER, Plan, require
+from tokcore.encoders.hf_json import METASPACE, Json
+from tokcore.encoders.hf_reference import BYTE_LETTERS, JoinProbe, WordCounter
+from tokcore.encoders.kernels import Plan, require
 from tokcore.encoders.kernels.pretokenizers import (
     ALONE,
     BLANK,
@@ -25,10 +25,8 @@ from tokcore.encoders.kernels.pretokenizers import (
     cut_with,
     rule_table,
 )
-from tokcore.encoders.kernels.rows import WordBounds, character_at, encode_with, from_strings
+from tokcore.encoders.kernels.rows import CharacterTable, WordBounds, character_at, encode_with, from_strings
 from tokcore.encoders.kernels.trie import NOTHING, ROOT, build_trie, longest_match
-
-# Byte-pair encoding itself: merges the pair with the lowest rank, the leftmost first, until none is left.
 
 _ID_BITS = 21  # Two ids and a rank fit into one entry of the table.
 _RANK_MASK = (1 << _ID_BITS) - 1
@@ -36,9 +34,13 @@ _FREE = -1
 _NO_MERGE = 1 << 62
 _GONE = -1
 
+_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
 
-class Merges:
-    def __init__(self, model: dict[str, Any]) -> None:
+
+class _Merges:
+    """Byte-pair encoding itself: merges the pair with the lowest rank, the leftmost first, until none is left."""
+
+    def __init__(self, model: Json) -> None:
         vocab, merges = model["vocab"], model["merges"]
         require(max(len(merges), *vocab.values()) < _RANK_MASK, "over two million tokens")
         if merges and isinstance(merges[0], str):
@@ -149,11 +151,6 @@ def _merge_all(
         places[word + 1] = count
 
 
-# Byte-level BPE: a pattern cuts the text, and each word starts out as its bytes.
-
-_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
-
-
 def _starts_gpt2_word(previous: int, kind: int, following: int) -> bool:
     r"""` ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`, where a character that is ALONE ends the text."""
     if ALONE in (previous, kind):
@@ -164,9 +161,11 @@ def _starts_gpt2_word(previous: int, kind: int, following: int) -> bool:
 
 
 class ByteLevelBpe:
+    """GPT-2's BPE: a pattern cuts the text, and each word starts out as its bytes."""
+
     def __init__(self, plan: Plan) -> None:
         model, vocab = plan.model, plan.model["vocab"]
-        self._merges, self._most_digits = Merges(model), plan.most_digits
+        self._merges, self._most_digits = _Merges(model), plan.most_digits
         # A byte that the vocabulary lacks is left out, as SmolLM2 leaves out some control characters.
         self._byte_ids = np.array([vocab.get(letter, NOTHING) for letter in BYTE_LETTERS], np.int32)
         require(not model.get("unk_token") or NOTHING not in self._byte_ids[_UTF8_BYTES], "unknown bytes")
@@ -201,7 +200,7 @@ class ByteLevelBpe:
 
 
 def _bytes_of(vocab: dict[str, int]) -> Ragged:
-    """A token with a character that stands for no byte is one that no text reaches. It gets no bytes."""
+    """The bytes of each token. One with a character that stands for no byte gets none, since no text reaches it."""
     byte_of = np.full(max(map(ord, BYTE_LETTERS)) + 2, NOTHING, np.int16)
     byte_of[[*map(ord, BYTE_LETTERS)]] = np.arange(256)
     codes = np.frombuffer("".join(vocab).encode("utf-32-le"), np.uint32)
@@ -229,30 +228,28 @@ def _bytes_to_symbols(
         places[word + 1] = count
 
 
-# SentencePiece's BPE, as in Llama 2, Mistral and Gemma: a word starts out as characters, or as their bytes.
-#
-# The reference merges a whole text as one word. Two characters between which no merge exists can never end up in one
-# token, so the text is cut there, and the parts are cached.
-
-_LACKING = -1
-
-
 class MetaspaceBpe:
+    """SentencePiece's BPE, as in Llama 2, Mistral and Gemma: a word starts out as characters, or as their bytes.
+
+    The reference merges a whole text as one word. Two characters between which no merge exists can never end up in one
+    token, so the text is cut there, and the parts are cached.
+    """
+
     def __init__(self, plan: Plan) -> None:
         vocab = plan.model["vocab"]
-        require(MARKER in vocab, "a vocabulary without a space")
-        self._merges = merges = Merges(plan.model)
-        self._character_ids = np.full(sys.maxunicode + 1, _LACKING, np.int32)
+        require(METASPACE in vocab, "a vocabulary without a space")
+        self._merges = merges = _Merges(plan.model)
+        self._character_ids = np.full(sys.maxunicode + 1, NOTHING, np.int32)
         for token, number in vocab.items():
             if len(token) == 1:
                 self._character_ids[ord(token)] = number
-        self._character_ids[ord(" ")] = vocab[MARKER]
-        self._byte_ids = np.array([vocab.get(f"<0x{byte:02X}>", _LACKING) for byte in range(256)], np.int32)
-        is_spelt = (self._byte_ids != _LACKING) | np.pad(self._character_ids[:128] != _LACKING, (0, 128))
+        self._character_ids[ord(" ")] = vocab[METASPACE]
+        self._byte_ids = np.array([vocab.get(f"<0x{byte:02X}>", NOTHING) for byte in range(256)], np.int32)
+        is_spelt = (self._byte_ids != NOTHING) | np.pad(self._character_ids[:128] != NOTHING, (0, 128))
         require(is_spelt.all(), "unknown bytes")
         require(not np.isin([merges.lefts, merges.rights], self._byte_ids).any(), "merges of fallback bytes")
 
-        tokens = from_strings([token.replace(MARKER, " ") for token in vocab])
+        tokens = from_strings([token.replace(METASPACE, " ") for token in vocab])
         is_cut = merges.unmerged_neighbours(tokens, np.fromiter(vocab.values(), np.int64))
         is_cut[:, 0x80:0xC0] = 0  # Inside a character.
         is_cut[:, ord(" ")] |= plan.splits_at_spaces
@@ -274,7 +271,7 @@ def _characters_to_symbols(
         at = offsets[word]
         while at < offsets[word + 1]:
             code, size = character_at(text, at)
-            if character_ids[u(code)] != _LACKING:
+            if character_ids[u(code)] != NOTHING:
                 symbols[u(count)] = character_ids[u(code)]
                 count += 1
             else:

@@ -1,4 +1,4 @@
-"""Encodes with the kernels, and holds them to the reference."""
+"""Runs a tokenizer as a row of kernels, and compares a little of every batch with the reference."""
 
 import os
 import queue
@@ -16,46 +16,46 @@ from tokcore.core.counts import record_use
 from tokcore.core.errors import TokcoreError
 from tokcore.core.ragged import Ragged, slices_of
 from tokcore.core.runtime import engine_threads
-from tokcore.encoders.hf.reference import REFERENCE, Reference
-from tokcore.encoders.kernels.added_tokens import AS_TEXT, HAND_OVER, AddedTokenFinder, Parts
+from tokcore.encoders.hf_json import METASPACE
+from tokcore.encoders.hf_reference import REFERENCE, Reference
+from tokcore.encoders.kernels import BYTE_LEVEL, METASPACE_BPE, SWITCH, UNIGRAM, WORDPIECE, Plan, Prefix, require
 from tokcore.encoders.kernels.bpe import ByteLevelBpe, MetaspaceBpe
 from tokcore.encoders.kernels.cache import WordCache
 from tokcore.encoders.kernels.normalizers import Normalizer, Spacer, tidy
-from tokcore.encoders.kernels.plan import (
-    BYTE_LEVEL,
-    MARKER,
-    METASPACE_BPE,
-    SWITCH,
-    UNIGRAM,
-    WORDPIECE,
-    Plan,
-    Prefix,
-    require,
-)
 from tokcore.encoders.kernels.rows import WordBounds, from_arrow, from_strings, splice, strings_at, to_arrow
+from tokcore.encoders.kernels.trie import AS_TEXT, HAND_OVER, AddedTokenFinder, Parts
 from tokcore.encoders.kernels.unigram import Unigram
 from tokcore.encoders.kernels.wordpiece import WordPiece
 
-# Compares a little of every batch with the reference, so that a fault of a kernel stops the job.
-
 _EXCERPT_BYTES = 128
-_ONE_IN = 2000  # Bytes. The reference can be fifty times slower than a kernel.
+_ONE_IN = 2000  # One byte in so many is checked. The reference can be fifty times slower than a kernel.
 _MOST_RECORDS = 16
 _random = random.Random(0)  # Not the module's own, which a user's program may have seeded.
+
+_CACHE_BITS = 19  # 48 MiB of words for each thread, and an eighth of that for the normalizer's spans.
+_MOST_GROWTH = 4  # A span that the normalizer makes longer than this many times is not cached.
+
+# Places in a text are 32-bit numbers, and normalizing can make a text eleven times as long.
+_MOST_BYTES = 1 << 27
+_BYTES_A_PASS = 1 << 20
+_WORTH_A_THREAD = 1 << 18  # Bytes.
+_MOST_THREADS = 4  # For one call. Each has caches of its own.
 
 
 class KernelMismatch(TokcoreError):
     """The fault is tokcore's, so it is never counted against a record."""
 
 
-def excerpt_of(records: Ragged) -> ndarray:
+def _excerpt_of(records: Ragged) -> ndarray:
     """A few words from anywhere in the batch. They are checked even where all the records are too long for that."""
     start = _random.randrange(max(len(records.values) - _EXCERPT_BYTES, 0) + 1)
     whole_characters = records.values[start : start + _EXCERPT_BYTES].tobytes().decode(errors="ignore")
     return np.frombuffer(whole_characters.encode(), np.uint8)
 
 
-class Sampler:
+class _Sampler:
+    """Compares a little of every batch with the reference, so that a fault of a kernel stops the job."""
+
     def __init__(self, reference: Reference, name: str) -> None:
         self._reference, self._name = reference, name
         self._allowance = 0  # Bytes that may be checked. Threads that race for it change only the sample's size.
@@ -81,13 +81,7 @@ class Sampler:
                 )
 
 
-# A tokenizer as a row of kernels, in the reference's own order.
-
-CACHE_BITS = 19  # 48 MiB of words for each thread, and an eighth of that for the normalizer's spans.
-_MOST_GROWTH = 4  # A span that the normalizer makes longer than this many times is not cached.
-
-
-class KernelModel(Protocol):
+class _KernelModel(Protocol):
     def cut(self, texts: Ragged) -> WordBounds:
         """A text's ids must be those of its words, one after another."""
 
@@ -95,7 +89,7 @@ class KernelModel(Protocol):
         """A word's ids depend on its bytes alone."""
 
 
-_MODELS: dict[str, Callable[[Plan], KernelModel]] = {
+_MODELS: dict[str, Callable[[Plan], _KernelModel]] = {
     WORDPIECE: WordPiece,
     UNIGRAM: Unigram,
     BYTE_LEVEL: ByteLevelBpe,
@@ -108,11 +102,11 @@ class _Caches(NamedTuple):
     spans: WordCache
 
 
-class Stages:
-    """Safe to share between threads."""
+class _Stages:
+    """The kernels of one tokenizer, in the reference's own order. Safe to share between threads."""
 
     def __init__(
-        self, plan: Plan, parse_special_tokens: bool, id_of: Callable[[str], int], cache_bits: int = CACHE_BITS
+        self, plan: Plan, parse_special_tokens: bool, id_of: Callable[[str], int], cache_bits: int = _CACHE_BITS
     ) -> None:
         self._plan, self._cache_bits = plan, cache_bits
         self._normalizer = Normalizer(plan.normalizer) if plan.normalizer else None
@@ -154,7 +148,7 @@ class Stages:
 
         # The reference normalizes these tokens too. If that changes any, a record that may hold one is handed over.
         changed = to_arrow(self._normalize(from_strings(list(normalized)), WordCache(1))).to_pylist()
-        has_spaces = plan.marks_in_normalizer and any(" " in each or MARKER in each for each in normalized)
+        has_spaces = plan.marks_in_normalizer and any(" " in each or METASPACE in each for each in normalized)
         if changed != list(normalized) or has_spaces or plan.prefix is Prefix.ALWAYS:
             pairs = zip(normalized.items(), changed, strict=True)
             spellings = [each for (content, number), new in pairs if number != AS_TEXT for each in (content, new)]
@@ -163,22 +157,15 @@ class Stages:
         return raw, normalized
 
 
-# Places in a text are 32-bit numbers, and normalizing can make a text eleven times as long.
-_MOST_BYTES = 1 << 27
-_BYTES_A_PASS = 1 << 20
-_WORTH_A_THREAD = 1 << 18  # Bytes.
-_MOST_THREADS = 4  # For one call. Each has caches of its own.
-
-
 class KernelEngine:
-    """Safe to share between threads."""
+    """Spreads a batch over threads, and leaves to the reference what no kernel takes. Safe to share between threads."""
 
     def __init__(
-        self, plan: Plan, parse_special_tokens: bool, reference: Reference, cache_bits: int = CACHE_BITS
+        self, plan: Plan, parse_special_tokens: bool, reference: Reference, cache_bits: int = _CACHE_BITS
     ) -> None:
         self._name = f"tokcore's {plan.family} kernel"
-        self._reference, self._sampler = reference, Sampler(reference, self._name)
-        self._stages = Stages(plan, parse_special_tokens, reference.tokenizer.token_to_id, cache_bits)
+        self._reference, self._sampler = reference, _Sampler(reference, self._name)
+        self._stages = _Stages(plan, parse_special_tokens, reference.tokenizer.token_to_id, cache_bits)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
         size = len(Ragged.from_bytes(texts).values)
@@ -202,7 +189,7 @@ class KernelEngine:
             record_use(REFERENCE, size, f"no kernel takes a record of over {_MOST_BYTES >> 20} MiB")
             return self._reference.encode_bare(texts.to_pylist())
         # The excerpt is one more record. Adding it also copies Arrow's memory, which numba would take for another type.
-        text = np.concatenate([records.values, excerpt_of(records)])
+        text = np.concatenate([records.values, _excerpt_of(records)])
         records = Ragged(text, np.append(records.offsets, len(text)))
         ids, handed_over = self._stages.encode(records)
         ids = self._completed(records, ids, handed_over)

@@ -1,4 +1,4 @@
-"""What a tokenizer does to text before it cuts it into words."""
+"""What a tokenizer does to text before it cuts it into words: it normalizes characters, and it moves spaces."""
 
 from functools import partial
 
@@ -10,16 +10,21 @@ from numpy import ndarray
 from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged
 from tokcore.encoders import long_texts
+from tokcore.encoders.hf_json import Json
+from tokcore.encoders.hf_reference import NormalizerProbe, WordCounter
+from tokcore.encoders.kernels import Plan, Prefix
 from tokcore.encoders.kernels.cache import WordCache
-from tokcore.encoders.kernels.characters import MET_UNSEEN, UNSEEN, CharacterTable, NormalizerProbe, Step, WordCounter
-from tokcore.encoders.kernels.plan import MARKER, Plan, Prefix
-from tokcore.encoders.kernels.rows import WordBounds, character_at, from_arrow, in_windows, splice, to_arrow
-
-# BERT's normalizer, SentencePiece's precompiled one, and NFC.
-#
-# Most characters stay as they are whatever their neighbours. The others are cut out, each with the neighbours that
-# could affect it, and the reference normalizes these short spans. Its answers are cached. So tokcore knows no rule of
-# any normalizer, but only where its reach ends.
+from tokcore.encoders.kernels.rows import (
+    MET_UNSEEN,
+    UNSEEN,
+    CharacterTable,
+    WordBounds,
+    character_at,
+    from_arrow,
+    in_windows,
+    splice,
+    to_arrow,
+)
 
 _PLAIN, _CHANGES, _JOINS_PREVIOUS, _JOINS_NEXT = 1, 2, 4, 8
 
@@ -34,9 +39,22 @@ _REACH = {
     "Precompiled": (_COMBINING, _LEADING),  # It works on grapheme clusters.
 }
 
+# Written out here, since numba's cache notices only changes in this folder.
+_SPACE, _MARKER, _MARKER_START = ord(" "), ord("▁"), "▁".encode()[0]
+_BLANK = 2  # The words that WhitespaceSplit finds where a blank stands between two letters.
+# Unicode's White_Space, which has not changed since 2013.
+_WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+
 
 class Normalizer:
-    def __init__(self, step: Step) -> None:
+    """BERT's normalizer, SentencePiece's precompiled one, and NFC.
+
+    Most characters stay as they are whatever their neighbours. The others are cut out, each with the neighbours that
+    could affect it, and the reference normalizes these short spans. Its answers are cached. So tokcore needs to know no
+    rule of any normalizer, only how far the rules reach.
+    """
+
+    def __init__(self, step: Json) -> None:
         self._probe = NormalizerProbe(step)
         self._joins_previous, self._joins_next = (regex.compile(f"[{each}]").match for each in _REACH[step["type"]])
         # An ASCII character that becomes one other, as a capital does, needs no span.
@@ -141,15 +159,7 @@ def _map_bytes(text: ndarray, table: ndarray, out: ndarray) -> None:
         out[at] = table[text[at]]
 
 
-# What tokenizers do with spaces. SentencePiece's marker is written as a space here, in text and vocabulary alike.
-
-_SPACE, _MARKER, _MARKER_START = ord(" "), ord(MARKER), MARKER.encode()[0]
-_BLANK = 2  # "a", such a character and "a" are two words.
-# Unicode's White_Space, which has not changed since 2013.
-_WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-
-
-def tidy(texts: Ragged, step: Step) -> Ragged:
+def tidy(texts: Ragged, step: Json) -> Ragged:
     """A normalizer that strips whitespace, or replaces each run of spaces."""
     if step["type"] == "Replace":
         content = np.array([*step["content"].encode()], np.uint8)
@@ -162,7 +172,10 @@ def tidy(texts: Ragged, step: Step) -> Ragged:
 
 
 class Spacer:
-    """Puts a space before a text, or before each of its words, and a space in place of each marker."""
+    """Puts a space before a text, or before each of its words.
+
+    The kernels write SentencePiece's marker ▁ as a space, in text and vocabulary alike, so it replaces those too.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._prefix, self._has_markers, self._table = plan.prefix, plan.has_markers, None

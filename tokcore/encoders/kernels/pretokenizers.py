@@ -1,4 +1,4 @@
-"""Cuts text into words, which a model encodes one by one. Both ways read a table and do not branch at a word's end."""
+"""Cuts text into words, which a model encodes one by one: by tables of characters or bytes, or by cl100k's pattern."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,14 +9,16 @@ from numpy import ndarray
 
 from tokcore.core.jit import TOP_BITS, inlined, kernel, load8, marks_at, u
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.kernels.characters import MET_UNSEEN, UNSEEN, CharacterTable
-from tokcore.encoders.kernels.rows import WordBounds, character_at
+from tokcore.encoders.kernels.rows import MET_UNSEEN, UNSEEN, CharacterTable, WordBounds, character_at
 
 # The kinds of character. One that is ALONE is a word by itself. From BLANK on they are whitespace.
 LETTER, NUMBER, SYMBOL, ALONE, BLANK, SPACE, NEWLINE = range(1, 8)
 NO_CUTS = np.zeros(256 * 256, np.uint8)
-APOSTROPHE = ord("'")
+_APOSTROPHE = ord("'")
 _D, _E, _L, _M, _R, _S, _T, _V = b"delmrstv"
+
+_END = -1
+_LONG_S = 0x17F  # A pattern that ignores case may take it for an s.
 
 
 def cut_with(texts: Ragged, table: CharacterTable | None, cut: Callable[..., int], *settings: object) -> WordBounds:
@@ -29,7 +31,10 @@ def cut_with(texts: Ragged, table: CharacterTable | None, cut: Callable[..., int
 
 
 def rule_table(starts_word: Callable[[int, int, int], bool]) -> ndarray:
-    """From the kinds of the previous character, of a character and of the next. After a text comes one ALONE."""
+    """Tabulates whether a word starts at a character, by the kinds of the previous one, itself and the next.
+
+    The end of a text counts as a character that is ALONE.
+    """
     table = np.zeros((8, 8, 8), np.uint8)
     for kinds in product(range(LETTER, NEWLINE + 1), repeat=3):
         table[kinds] = starts_word(*kinds)
@@ -67,8 +72,8 @@ def cut_by_kinds(
             count += rule[u(recent)] | is_apart
             is_apart = is_cut[u(text[u(at - 1)] << 8 | text[u(at)])] if size == 3 and recent >> 3 else 0
             previous, at = at, at + size
-            if code == APOSTROPHE and contractions:
-                before, letters = recent >> 3 & 7, contraction_at(text, at, stop, 0)
+            if code == _APOSTROPHE and contractions:
+                before, letters = recent >> 3 & 7, _contraction_at(text, at, stop, 0)
                 if letters and before != SYMBOL and before != SPACE:
                     edges[count] = previous
                     count += before != 0
@@ -94,11 +99,11 @@ def cut_by_kinds(
 
 @inlined
 def _are_plain(eight: int) -> bool:
-    return eight & TOP_BITS | marks_at(eight, APOSTROPHE) == u(0)
+    return eight & TOP_BITS | marks_at(eight, _APOSTROPHE) == u(0)
 
 
 @inlined
-def contraction_at(text: ndarray, at: int, stop: int, case_bit: int) -> int:
+def _contraction_at(text: ndarray, at: int, stop: int, case_bit: int) -> int:
     """The length of s, t, m, d, re, ve or ll at `at`, or 0. With a `case_bit` of 0x20, capitals count too."""
     first = text[at] | case_bit if at < stop else 0
     second = text[at + 1] | case_bit if at + 1 < stop else 0
@@ -120,12 +125,6 @@ def cut_by_pairs(text: ndarray, offsets: ndarray, is_cut: ndarray, edges: ndarra
         count += stop > start
         firsts[row + 1] = count - 1
     return count - 1
-
-
-# The pattern by which cl100k, Llama 3 and Qwen cut text. `plan.py` spells it, and these are its branches in order.
-
-_END = -1
-_LONG_S = 0x17F  # A pattern that ignores case may take it for an s.
 
 
 @inlined
@@ -172,6 +171,7 @@ def cut_like_cl100k(
     edges: ndarray,
     firsts: ndarray,
 ) -> int:
+    """The pattern of cl100k, Llama 3 and Qwen. `hf_json.QWEN2` spells it, and these are its branches in order."""
     count = 0
     for row in range(len(offsets) - 1):
         start, stop = offsets[row], offsets[row + 1]
@@ -182,9 +182,9 @@ def cut_like_cl100k(
             if kind == UNSEEN or following == UNSEEN:
                 return MET_UNSEEN
             letters = 0
-            if text[u(start)] == APOSTROPHE and following == LETTER:
+            if text[u(start)] == _APOSTROPHE and following == LETTER:
                 is_long_s = folds_long_s and character_at(text, end)[0] == _LONG_S
-                letters = 2 if is_long_s else contraction_at(text, end, stop, 0x20)
+                letters = 2 if is_long_s else _contraction_at(text, end, stop, 0x20)
             if letters:
                 end += letters
             elif following == LETTER and kind != NUMBER and kind != NEWLINE:

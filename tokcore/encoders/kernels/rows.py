@@ -1,5 +1,6 @@
-"""The stages pass each other `Ragged` rows of UTF-8 bytes or of ids. These are their common tools."""
+"""The stages pass each other `Ragged` rows of UTF-8 bytes or of ids. These are their common tools for such rows."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,10 @@ from numpy import ndarray
 from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged, offsets_of
 
+UNSEEN = 0
+MET_UNSEEN = -1  # What a kernel returns, in place of a count, as soon as it meets an unseen code point.
+_GROUP = 32  # Code points that are learnt together, since a text that has one will soon have its neighbours.
+
 
 class WordBounds(NamedTuple):
     """Each word starts where the one before it ends. None is empty."""
@@ -19,67 +24,11 @@ class WordBounds(NamedTuple):
     firsts: ndarray  # Row r has the words from firsts[r] up to firsts[r + 1].
 
     def distinct(self, numbers: ndarray) -> tuple[Ragged, ndarray]:
-        """The words with these numbers, with hardly any of them twice, and the row that each number has there."""
+        """The words with these numbers, most repeats left out, and for each number the row that has its word."""
         out, offsets, rows = np.empty_like(self.text), np.zeros(len(numbers) + 1, np.int64), np.empty_like(numbers)
         recent = np.full(2 << len(numbers).bit_length(), -1, np.int32)
         count = _gather(self.text, self.edges, numbers, recent, out, offsets, rows)
         return Ragged(out[: offsets[count]], offsets[: count + 1]), rows
-
-
-def in_windows(
-    offsets: ndarray, windows: Iterable[tuple[int, int]], work: Callable[[int, int, ndarray], Ragged]
-) -> Ragged:
-    """Does `work` on each window in turn, and joins what it gives for the parts of each row.
-
-    It gets a window's start and stop, and the `offsets` of the rows' parts from that start.
-    """
-    joined, lengths = bytearray(), np.zeros(len(offsets) - 1, np.int64)
-    for start, stop in windows:
-        first, last = np.searchsorted(offsets, start, "right") - 1, np.searchsorted(offsets, stop)
-        done = work(start, stop, offsets[first : last + 1].clip(start, stop) - start)
-        lengths[first:last] += done.lengths
-        joined += done.values.data  # It grows in place. Joining at the end would hold the whole twice.
-    return Ragged(np.frombuffer(joined, done.values.dtype), offsets_of(lengths))
-
-
-def from_arrow(strings: pa.Array) -> Ragged:
-    """A copy, since numba takes Arrow's read-only memory for another type."""
-    rows = Ragged.from_bytes(strings)
-    return Ragged(rows.values.copy(), rows.offsets)
-
-
-def from_strings(strings: list[str]) -> Ragged:
-    return from_arrow(pa.array(strings, pa.large_string()))
-
-
-def to_arrow(texts: Ragged) -> pa.Array:
-    return texts.to_bytes().view(pa.large_string())
-
-
-def strings_at(texts: Ragged, rows: list[int]) -> list[str]:
-    return [texts.values[texts.offsets[row] : texts.offsets[row + 1]].tobytes().decode() for row in rows]
-
-
-def encode_with(words: Ragged, encode: Callable[..., None], *settings: object) -> Ragged:
-    """`encode` is a model's kernel, which writes at most one id for each byte, and the end of each word's ids."""
-    ids, places = np.empty(len(words.values), np.int32), np.zeros(len(words) + 1, np.int64)
-    encode(words.values, words.offsets, *settings, ids, places)
-    return Ragged(ids[: places[-1]], places)
-
-
-@inlined
-def character_at(text: ndarray, at: int) -> tuple[int, int]:
-    """The code point and its size in bytes. The engine has made sure that the text is valid UTF-8."""
-    first: Any = np.int64(text[u(at)])
-    if first < 0x80:
-        return first, 1
-    second = text[u(at + 1)] & 0x3F
-    if first < 0xE0:
-        return (first & 0x1F) << 6 | second, 2
-    third = text[u(at + 2)] & 0x3F
-    if first < 0xF0:
-        return (first & 0x0F) << 12 | second << 6 | third, 3
-    return (first & 0x07) << 18 | second << 12 | third << 6 | text[u(at + 3)] & 0x3F, 4
 
 
 @kernel
@@ -105,6 +54,97 @@ def _gather(
             offsets[count] = end + size
         rows[place] = row
     return count
+
+
+class CharacterTable:
+    """A byte of facts for each code point, learnt from the reference when the code point is first met.
+
+    Threads may share it: an entry changes once, from UNSEEN to a value that depends on its code point alone.
+    """
+
+    def __init__(self, learn: Callable[[list[str]], ndarray]) -> None:
+        self._learn = learn
+        self.kinds = np.zeros(sys.maxunicode + 1, np.uint8)
+        self._fill(np.arange(128))
+
+    def run(self, text: ndarray, attempt: Callable[[], int]) -> int:
+        """Calls `attempt`, a kernel that reads the table. If that meets an unseen character, learns and tries again."""
+        if (count := attempt()) == MET_UNSEEN:
+            groups = np.zeros(len(self.kinds) // _GROUP, bool)
+            _mark_unseen(text, self.kinds, groups)
+            self._fill((np.flatnonzero(groups)[:, None] * _GROUP + np.arange(_GROUP)).reshape(-1))
+            count = attempt()
+        return count
+
+    def _fill(self, codes: ndarray) -> None:
+        if len(codes):
+            self.kinds[codes] = self._learn([chr(code) for code in codes.tolist()])
+
+
+@kernel
+def _mark_unseen(text: ndarray, kinds: ndarray, groups: ndarray) -> None:
+    at = 0
+    while at < len(text):
+        code, size = character_at(text, at)
+        if size > 1 and kinds[code] == UNSEEN:
+            groups[code // _GROUP] = True
+        at += size
+
+
+@inlined
+def character_at(text: ndarray, at: int) -> tuple[int, int]:
+    """The code point and its size in bytes. The engine has made sure that the text is valid UTF-8."""
+    first: Any = np.int64(text[u(at)])
+    if first < 0x80:
+        return first, 1
+    second = text[u(at + 1)] & 0x3F
+    if first < 0xE0:
+        return (first & 0x1F) << 6 | second, 2
+    third = text[u(at + 2)] & 0x3F
+    if first < 0xF0:
+        return (first & 0x0F) << 12 | second << 6 | third, 3
+    return (first & 0x07) << 18 | second << 12 | third << 6 | text[u(at + 3)] & 0x3F, 4
+
+
+def from_arrow(strings: pa.Array) -> Ragged:
+    """A copy, since numba takes Arrow's read-only memory for another type."""
+    rows = Ragged.from_bytes(strings)
+    return Ragged(rows.values.copy(), rows.offsets)
+
+
+def from_strings(strings: list[str]) -> Ragged:
+    return from_arrow(pa.array(strings, pa.large_string()))
+
+
+def to_arrow(texts: Ragged) -> pa.Array:
+    return texts.to_bytes().view(pa.large_string())
+
+
+def strings_at(texts: Ragged, rows: list[int]) -> list[str]:
+    return [texts.values[texts.offsets[row] : texts.offsets[row + 1]].tobytes().decode() for row in rows]
+
+
+def in_windows(
+    offsets: ndarray, windows: Iterable[tuple[int, int]], work: Callable[[int, int, ndarray], Ragged]
+) -> Ragged:
+    """Does `work` on each window in turn, and joins what it gives for the parts of each row.
+
+    It gets a window's start and stop, and the `offsets` of the rows' parts from that start.
+    """
+    joined, lengths = bytearray(), np.zeros(len(offsets) - 1, np.int64)
+    for start, stop in windows:
+        first, last = np.searchsorted(offsets, start, "right") - 1, np.searchsorted(offsets, stop)
+        done = work(start, stop, offsets[first : last + 1].clip(start, stop) - start)
+        lengths[first:last] += done.lengths
+        joined += done.values.data  # It grows in place. Joining at the end would hold the whole twice.
+    return Ragged(np.frombuffer(joined, done.values.dtype), offsets_of(lengths))
+
+
+def encode_with(words: Ragged, encode: Callable[..., None], *settings: object) -> Ragged:
+    """`encode` is a model's kernel, which writes at most one id for each byte, and the end of each word's ids."""
+    ids, places = np.empty(len(words.values), np.int32), np.zeros(len(words) + 1, np.int64)
+    encode(words.values, words.offsets, *settings, ids, places)
+    return Ragged(ids[: places[-1]], places)
 
 
 def splice(rows: Ragged, starts: ndarray, stops: ndarray, firsts: ndarray, patches: Ragged, chosen: ndarray) -> Ragged:

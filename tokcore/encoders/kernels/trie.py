@@ -1,16 +1,21 @@
-"""A trie of byte strings, as a double array: a node is a number, and its child for a byte is in row `node ^ byte`.
+"""A trie of byte strings, and the search for added tokens with it.
 
-A row has that child, with the byte beside it, and the value of the string that ends there. No two nodes have the same
-number, so the byte tells whether a row is the node's own. The rows of one string mostly lie side by side in memory.
+It is a double array: a node is a number, and its child for a byte is in row `node ^ byte`. A row has that child, with
+the byte beside it, and the value of the string that ends there. No two nodes have the same number, so the byte tells
+whether a row is the node's own. The rows of one string mostly lie side by side in memory.
 """
+
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from tokcore.core.jit import inlined, kernel, u
+from tokcore.core.jit import inlined, kernel, load8, store8, u
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.kernels.plan import require
+from tokcore.encoders.kernels import require
+from tokcore.encoders.kernels.rows import from_strings, splice
 
 DEAD_END, ROOT = 0, 1  # Nodes.
 NOTHING = -1  # In place of a value.
@@ -18,9 +23,13 @@ _LINK, _VALUE = 0, 1
 _IN_USE, _NODE_SHIFT = 0x100, 9  # A link is its child, this bit, and its byte.
 _SEARCHED_ROWS = 384  # How far back a node with several children looks for room.
 
+# In place of a token's id:
+AS_TEXT = -2  # A special token that is not parsed. It still hides the tokens that overlap it.
+HAND_OVER = -3  # The record goes to the reference.
+
 
 def build_trie(strings: Ragged, values: ndarray) -> ndarray:
-    """Of equal strings, the last one's value holds."""
+    """A trie with a value for each string. Of equal strings, the last one's value holds."""
     order = np.array(pc.sort_indices(strings.to_bytes()).to_numpy(), np.int64)
     starts, stops, values = strings.offsets[order], strings.offsets[order + 1], values[order].astype(np.int32)
     waiting, labels = np.empty((len(order) + 1, 4), np.int64), np.empty(256, np.int64)
@@ -105,3 +114,92 @@ def longest_match(trie: ndarray, node: int, text: ndarray, start: int, stop: int
         if value != NOTHING:
             found, end = value, at
     return found, end  # type: ignore[return-value]
+
+
+class Parts(NamedTuple):
+    """Records cut at their added tokens. Later stages treat each part as a whole text, as the reference does."""
+
+    texts: Ragged
+    tokens: ndarray  # The added token after each part, or NOTHING after a record's last.
+    firsts: ndarray  # Record r has the parts from firsts[r] up to firsts[r + 1].
+
+    @classmethod
+    def whole(cls, records: Ragged) -> "Parts":
+        return cls(records, np.full(len(records), NOTHING, np.int32), np.arange(len(records) + 1))
+
+    def joined(self, ids: Ragged) -> Ragged:
+        """Each record's ids, from those of the parts."""
+        found = np.flatnonzero(self.tokens != NOTHING)
+        records = Ragged(ids.values, ids.offsets[self.firsts])
+        if not len(found):
+            return records
+        gaps, tokens = ids.offsets[found + 1], Ragged(self.tokens, np.arange(len(self.tokens) + 1))
+        return splice(records, gaps, gaps, np.searchsorted(found, self.firsts), tokens, found)
+
+    def handed_over(self) -> ndarray:
+        """The numbers of the records that need the reference."""
+        return np.unique(np.searchsorted(self.firsts, np.flatnonzero(self.tokens == HAND_OVER), "right") - 1)
+
+
+class AddedTokenFinder:
+    """Finds the leftmost added token, and of several that start there the longest."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        self._is_needed = any(number != AS_TEXT for number in ids.values())
+        self._trie = build_trie(from_strings(list(ids)), np.fromiter(ids.values(), np.int32))
+        self._may_start = np.zeros((256, 256), bool)  # By a token's first two bytes.
+        for token in ids:
+            self._may_start[tuple(token.encode()[:2])] = True
+
+    def split(self, parts: Parts) -> Parts:
+        if not self._is_needed:
+            return parts
+        text, room = parts.texts.values, len(parts.texts.values) + len(parts.texts) + 1
+        out, offsets, tokens = np.empty_like(text), np.empty(room, np.int64), np.empty(room, np.int32)
+        firsts, offsets[0] = np.zeros(len(parts.texts) + 1, np.int64), 0
+        _split(text, parts.texts.offsets, self._trie, self._may_start.reshape(-1), out, offsets, tokens, firsts)
+        count = firsts[-1]
+        tokens[firsts[1:] - 1] = parts.tokens
+        return Parts(Ragged(out[: offsets[count]], offsets[: count + 1]), tokens[:count], firsts[parts.firsts])
+
+
+@inlined
+def _any_of_eight(may_start: ndarray, text: ndarray, at: int) -> bool:
+    found = False
+    for step in range(8):
+        found |= may_start[u(text[u(at + step)] << 8 | text[u(at + step + 1)])]
+    return found
+
+
+@kernel
+def _split(
+    text: ndarray,
+    offsets: ndarray,
+    trie: ndarray,
+    may_start: ndarray,
+    out: ndarray,
+    ends: ndarray,
+    tokens: ndarray,
+    firsts: ndarray,
+) -> None:
+    size = count = 0
+    for row in range(len(offsets) - 1):
+        at = hidden_until = offsets[row]
+        stop = offsets[row + 1]
+        while at < stop:
+            while at + 8 < stop and not _any_of_eight(may_start, text, at):
+                store8(out, size, load8(text, at))
+                at, size = at + 8, size + 8
+            while at + 1 < stop and not may_start[u(text[u(at)] << 8 | text[u(at + 1)])]:
+                out[u(size)] = text[u(at)]
+                at, size = at + 1, size + 1
+            if at >= hidden_until:
+                token, hidden_until = longest_match(trie, np.int64(ROOT), text, at, stop)
+                if token != NOTHING and token != AS_TEXT:
+                    tokens[count], ends[count + 1] = token, size
+                    at, count = hidden_until, count + 1
+                    continue
+            out[u(size)] = text[u(at)]
+            at, size = at + 1, size + 1
+        count += 1
+        ends[count], firsts[row + 1] = size, count

@@ -5,10 +5,10 @@ from numpy import ndarray
 
 from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.kernels.characters import CharacterTable, WordCounter
-from tokcore.encoders.kernels.plan import Plan
+from tokcore.encoders.hf_reference import WordCounter
+from tokcore.encoders.kernels import Plan
 from tokcore.encoders.kernels.pretokenizers import ALONE, BLANK, LETTER, NO_CUTS, cut_by_kinds, cut_with, rule_table
-from tokcore.encoders.kernels.rows import WordBounds, character_at, encode_with, from_strings
+from tokcore.encoders.kernels.rows import CharacterTable, WordBounds, character_at, encode_with, from_strings
 from tokcore.encoders.kernels.trie import NOTHING, ROOT, build_trie, child, longest_match
 
 

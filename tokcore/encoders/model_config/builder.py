@@ -1,20 +1,88 @@
-"""Builds the tokenizer that transformers would, from a draft, a class and the model's configuration."""
+"""Builds the tokenizer that transformers would, and gives it as corrections to the draft.
+
+The corrections count in the tokenizer's hash, and one rule can be spelt in many ways. So they hold only the differences
+that can change an id. A configuration that is merely spelt anew, as when a model is saved again, then keeps its hash.
+Otherwise every scheduled job on that model would be refused for a tokenizer that gives the same ids.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tokcore.encoders.engine import Corrections, Json, UncorrectedTokenizer, charsmap_step, steps_in
-from tokcore.encoders.hf import steps
+from tokcore.encoders.engine import Corrections, UncorrectedTokenizer
+from tokcore.encoders.hf_json import (
+    BYTE_CHARS,
+    CHARSMAP,
+    METASPACE,
+    Json,
+    can_overlap,
+    charsmap_step,
+    ids_by_piece,
+    joined,
+    replace,
+    steps_in,
+    template,
+)
+from tokcore.encoders.model_config import ROLES, ModelConfig, named_tokens, spelling, unnamed_tokens
 from tokcore.encoders.model_config.classes import CannotFollow, Rules, TokenizerClass, bos_and_eos
-from tokcore.encoders.model_config.comparing import corrections_between
-from tokcore.encoders.model_config.config import ROLES, ModelConfig, named_tokens, spelling, unnamed_tokens
 
-# The added tokens of a configured tokenizer, with the ids and switches that transformers gives them.
+_NO_MARKERS = ([("A", 0)], [("A", 0), ("B", 1)])
+_FOR_UNKNOWN_TEXT = ("unk_token", "fuse_unk")
 
 _SWITCHES = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
+_MARKER_SWITCHES = {"add_bos_token", "add_eos_token"}
 
-class AddedTokens:
+
+class _Built(NamedTuple):
+    corrections: Corrections
+    special_tokens: dict[str, str]  # By role.
+
+
+def build_tokenizer(
+    draft: UncorrectedTokenizer, kind: TokenizerClass, config: ModelConfig, given: Json, is_json: bool
+) -> _Built:
+    """`given` are the class's arguments. `is_json` says whether the draft is the model's own tokenizer.json."""
+    old = draft.definition
+    pieces, vocab = old["model"]["vocab"], ids_by_piece(old)
+    if is_json:
+        given = {key: value for key, value in given.items() if key not in _MARKER_SWITCHES}
+        given = {"pad_token": (old.get("padding") or {}).get("pad_token")} | given
+    rules = kind.rules and kind.rules(given | {"vocab": pieces, "has_charsmap": bool(charsmap_step(old))})
+    if rules and rules.unnamed_tokens is not None:
+        given = given | {"additional_special_tokens": rules.unnamed_tokens}
+
+    added, own_tokens = _AddedTokens(vocab, len(pieces)), old.get("added_tokens") or []
+    rebuilding = None if is_json and kind.keeps_json else rules
+    if not rebuilding:
+        for token in own_tokens:
+            added.add(token)
+    _add_configured(added, stated_tokens(config, own_tokens if is_json else []), given, kind)
+
+    new = (_by_rules(old, rebuilding) if rebuilding else old) | {"added_tokens": list(added.by_spelling.values())}
+    files_state_markers = old.get("post_processor") if is_json else _MARKER_SWITCHES & given.keys()
+    if rules and rules.layouts and not (rules.layouts_give_way and files_state_markers):
+        new["post_processor"] = _markers(rules.layouts, given, kind, added)
+    elif (rules and not is_json) or _MARKER_SWITCHES & given.keys():
+        new["post_processor"] = _markers(bos_and_eos(given), given, kind, added)
+    named = {role: spelling(token) or "" for role, token in named_tokens(given).items()}
+    ids = _changed_ids(draft, vocab, named, added)
+    return _Built(_corrections_between(old, new, vocab, ids), named)
+
+
+def _by_rules(old: Json, rules: Rules) -> Json:
+    normalizers = [step for step in rules.normalizers if step != CHARSMAP or charsmap_step(old)]
+    return old | {
+        "model": old["model"] | rules.model,
+        "normalizer": joined("normalizers", normalizers),
+        "pre_tokenizer": joined("pretokenizers", list(rules.pre_tokenizers)),
+        "decoder": joined("decoders", list(rules.decoders)) or old.get("decoder"),
+    }
+
+
+# The added tokens, with the ids and switches that transformers gives them.
+
+
+class _AddedTokens:
     """As in tokenizers, a token outside the vocabulary takes the next free id, whatever id a file gives it."""
 
     def __init__(self, vocab: Mapping[str, int], size: int) -> None:
@@ -33,7 +101,7 @@ class AddedTokens:
 
 
 def stated_tokens(config: ModelConfig, in_json: Iterable[Json]) -> dict[int, Json]:
-    """By id. The two older files count only if tokenizer_config.json does not list the tokens itself."""
+    """The added tokens that the files list, by id. The two older files count only without added_tokens_decoder."""
     if "added_tokens_decoder" in config.tokenizer:
         return {int(number): token for number, token in config.tokenizer["added_tokens_decoder"].items()}
     arguments = config.arguments()
@@ -45,7 +113,7 @@ def stated_tokens(config: ModelConfig, in_json: Iterable[Json]) -> dict[int, Jso
     return older | {token["id"]: token for token in in_json}
 
 
-def add_configured(added: AddedTokens, stated: Mapping[int, Json], arguments: Json, kind: TokenizerClass) -> None:
+def _add_configured(added: _AddedTokens, stated: Mapping[int, Json], arguments: Json, kind: TokenizerClass) -> None:
     """Adds the stated tokens, and then those special tokens that are not among them."""
     named, unnamed = named_tokens(arguments), unnamed_tokens(arguments)
     if kind.mask_takes_space and isinstance(named.get("mask_token"), str):
@@ -78,68 +146,9 @@ def _in_full(token: Json) -> Json:
     return {"content": token["content"], **{key: bool(token.get(key, usual.get(key))) for key in _SWITCHES}}
 
 
-_MARKER_SWITCHES = {"add_bos_token", "add_eos_token"}
+def _markers(layouts: tuple[str, str], given: Json, kind: TokenizerClass, added: _AddedTokens) -> Json:
+    """The post-processor for the layouts of a text and of a pair."""
 
-
-class Built(NamedTuple):
-    corrections: Corrections
-    special_tokens: dict[str, str]  # By role.
-
-
-def build_tokenizer(
-    draft: UncorrectedTokenizer, kind: TokenizerClass, config: ModelConfig, given: Json, is_json: bool
-) -> Built:
-    """`given` are the class's arguments. `is_json` says whether the draft is the model's own tokenizer.json."""
-    old = draft.definition
-    pieces = old["model"]["vocab"]
-    vocab = pieces if isinstance(pieces, dict) else {piece: number for number, (piece, _) in enumerate(pieces)}
-    if is_json:
-        given = {key: value for key, value in given.items() if key not in _MARKER_SWITCHES}
-        given = {"pad_token": (old.get("padding") or {}).get("pad_token")} | given
-    rules = kind.rules and kind.rules(given | {"vocab": pieces, "has_charsmap": bool(charsmap_step(old))})
-    if rules and rules.unnamed_tokens is not None:
-        given = given | {"additional_special_tokens": rules.unnamed_tokens}
-
-    added, own_tokens = AddedTokens(vocab, len(pieces)), old.get("added_tokens") or []
-    rebuilding = None if is_json and kind.keeps_json else rules
-    for token in [] if rebuilding else own_tokens:
-        added.add(token)
-    add_configured(added, stated_tokens(config, own_tokens if is_json else []), given, kind)
-
-    new = (_by_rules(old, rebuilding) if rebuilding else old) | {"added_tokens": list(added.by_spelling.values())}
-    files_state_markers = old.get("post_processor") if is_json else _MARKER_SWITCHES & given.keys()
-    if rules and rules.layouts and not (rules.layouts_give_way and files_state_markers):
-        new["post_processor"] = _markers(rules.layouts, given, kind, added)
-    elif (rules and not is_json) or _MARKER_SWITCHES & given.keys():
-        new["post_processor"] = _markers(bos_and_eos(given), given, kind, added)
-    named = {role: spelling(token) or "" for role, token in named_tokens(given).items()}
-    ids = _changed_ids(draft, vocab, named, added)
-    return Built(corrections_between(old, new, vocab, ids), named)
-
-
-def model_type_of(definition: Json) -> str:
-    """Older files do not state it."""
-    model = definition["model"]
-    unstated = "Unigram" if isinstance(model["vocab"], list) else "BPE" if "merges" in model else "WordPiece"
-    return model.get("type", unstated)
-
-
-def is_byte_level(definition: Json) -> bool:
-    parts = (definition.get(key) for key in ("normalizer", "pre_tokenizer", "post_processor", "decoder"))
-    return any(step.get("type") == "ByteLevel" for part in parts for step in steps_in(part))
-
-
-def _by_rules(old: Json, rules: Rules) -> Json:
-    normalizers = [step for step in rules.normalizers if step != steps.CHARSMAP or charsmap_step(old)]
-    return old | {
-        "model": old["model"] | rules.model,
-        "normalizer": steps.joined("normalizers", normalizers),
-        "pre_tokenizer": steps.joined("pretokenizers", list(rules.pre_tokenizers)),
-        "decoder": steps.joined("decoders", list(rules.decoders)) or old.get("decoder"),
-    }
-
-
-def _markers(layouts: tuple[str, str], given: Json, kind: TokenizerClass, added: AddedTokens) -> Json:
     def token_of(word: str) -> tuple[str, int]:
         if word.startswith("<"):
             key, token = "a marker", word
@@ -151,13 +160,30 @@ def _markers(layouts: tuple[str, str], given: Json, kind: TokenizerClass, added:
             raise CannotFollow(f"{key}, since {token!r} is not in the vocabulary")
         return token, number
 
-    return steps.template(*layouts, token_of)
+    return template(*layouts, token_of)
+
+
+# Which differences between two definitions can change an id.
+
+
+def _corrections_between(old: Json, new: Json, vocab: Mapping[str, int], ids: dict[str, int | None]) -> Corrections:
+    """What must change in `old` for it to give the ids of `new`. Both have the same vocabulary."""
+    meanings = {"normalizer": _normalizers, "pre_tokenizer": _splitters, "post_processor": _layouts}
+    steps = {key: new.get(key) for key, meaning in meanings.items() if meaning(old) != meaning(new)}
+    before, after = _model_settings(old, vocab), _model_settings(new, vocab)
+    model = {key: value for key, value in new["model"].items() if before.get(key) != after.get(key)}
+    if (model or steps.keys() - {"post_processor"}) and new.get("decoder") != old.get("decoder"):
+        steps["decoder"] = new.get("decoder")
+    return Corrections(steps, model, *_changed_tokens(old, new), ids)
 
 
 def _changed_ids(
-    draft: UncorrectedTokenizer, vocab: Json, named: dict[str, str], added: AddedTokens
+    draft: UncorrectedTokenizer, vocab: Json, named: dict[str, str], added: _AddedTokens
 ) -> dict[str, int | None]:
-    """An id in config.json is often left over from another model, so it counts only if it is a special token's."""
+    """The EOS and pad ids, where they differ from the draft's.
+
+    An id in config.json is often left over from another model, so it counts only if it is a special token's.
+    """
     old_ids = {token["content"]: token["id"] for token in draft.definition.get("added_tokens") or []}
     size = 1 + max([*old_ids.values(), *vocab.values()], default=-1)
     special = {token["id"] for token in added.by_spelling.values() if token["special"]}
@@ -171,3 +197,93 @@ def _changed_ids(
         if new != old:
             changed[role] = new
     return changed
+
+
+def _changed_tokens(old: Json, new: Json) -> tuple[dict[str, Json | None], dict[str, Json | None]]:
+    """The changes that bear on any text, and those that do only when special tokens are parsed."""
+    before, after = ({token["content"]: token for token in each.get("added_tokens") or []} for each in (old, new))
+    idle = {"normalized": None} if not any(map(_normalizing_counts, (old, new))) else {}
+    changed = [each for each in before | after if before.get(each, {}) | idle != after.get(each, {}) | idle]
+    plain = {token["content"] for token in (*before.values(), *after.values()) if not token.get("special")}
+    # Unigram and word-level models would find a special token among their own pieces.
+    is_piece_too = "merges" not in new["model"] and "max_input_chars_per_word" not in new["model"]
+    # A special token that is not parsed still hides a plain one that overlaps it.
+    all_count = can_overlap([each for each in changed if each not in plain], plain)
+    always: dict[str, Json | None] = {}
+    if_parsed: dict[str, Json | None] = {}
+    for each in changed:
+        counts = all_count or each in plain or (is_piece_too and (each in before) != (each in after))
+        (always if counts else if_parsed)[each] = after.get(each)
+    return always, if_parsed
+
+
+def _normalizing_counts(definition: Json) -> bool:
+    """Whether it can matter that an added token is looked for before normalizing or after."""
+    tokens = definition.get("added_tokens") or []
+    normalized = {token["content"] for token in tokens if token.get("normalized")}
+    return bool(_normalizers(definition)) or can_overlap(
+        normalized, {token["content"] for token in tokens} - normalized
+    )
+
+
+def _normalizers(definition: Json) -> list[Json]:
+    def meaning(step: Json) -> Json:
+        if step["type"] == "BertNormalizer" and step.get("strip_accents") is None:
+            return step | {"strip_accents": step["lowercase"]}
+        return CHARSMAP if step["type"] == "Precompiled" else step
+
+    return [meaning(step) for step in steps_in(definition.get("normalizer"))]
+
+
+def _splitters(definition: Json) -> list[Any]:
+    def meaning(step: Json) -> Any:
+        if step["type"] == "ByteLevel":
+            return "ByteLevel", step["add_prefix_space"], step.get("use_regex", True)
+        if step["type"] == "Metaspace":
+            scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
+            return "Metaspace", step["replacement"], scheme, step.get("split", True)
+        return step
+
+    steps = steps_in(definition.get("pre_tokenizer"))
+    if _normalizers(definition)[-1:] == [
+        replace(" ", METASPACE)
+    ]:  # Gemma then splits at the spaces that are left: none.
+        steps = [step for step in steps if step.get("pattern") != {"String": " "}]
+    return [meaning(step) for step in steps]
+
+
+def _layouts(definition: Json) -> list[Any]:
+    """For a text and for a pair, each part with its token type."""
+
+    def meaning(step: Json) -> Any:
+        if step["type"] == "TemplateProcessing":
+            ids = {name: token["ids"] for name, token in step["special_tokens"].items()}
+            return tuple(
+                [
+                    (ids[part["id"]] if kind == "SpecialToken" else part["id"], part["type_id"])
+                    for item in step[key]
+                    for kind, part in item.items()
+                ]
+                for key in ("single", "pair")
+            )
+        cls, sep = [step["cls"][1]], [step["sep"][1]]
+        single = [(cls, 0), ("A", 0), (sep, 0)]
+        second = [("B", 1), (sep, 1)] if step["type"] == "BertProcessing" else [(sep, 0), ("B", 0), (sep, 0)]
+        return single, single + second
+
+    layouts = [meaning(step) for step in steps_in(definition.get("post_processor")) if step["type"] != "ByteLevel"]
+    return [layout for layout in layouts if layout != _NO_MARKERS]
+
+
+def _model_settings(definition: Json, vocab: Mapping[str, int]) -> Json:
+    """The model's settings, without those that are unset or that no text can bring into play."""
+    model = definition["model"]
+    idle = ["type", "vocab", "merges", "dropout"]
+    if "merges" in model:
+        is_byte_level = any(step["type"] == "ByteLevel" for step in steps_in(definition.get("pre_tokenizer")))
+        if is_byte_level and all(char in vocab for char in BYTE_CHARS.values()):
+            idle += [*_FOR_UNKNOWN_TEXT, "byte_fallback"]
+        elif model.get("byte_fallback") and all(f"<0x{byte:02X}>" in vocab for byte in range(256)):
+            idle += _FOR_UNKNOWN_TEXT
+    unset = (None, False, "")
+    return {key: value for key, value in model.items() if key not in idle and (key == "unk_id" or value not in unset)}

@@ -7,12 +7,19 @@ from functools import cache, partial
 from importlib import resources
 from typing import Any, NamedTuple
 
-from tokcore.encoders.engine import Json
-from tokcore.encoders.hf import steps
-from tokcore.encoders.hf.steps import CHARSMAP, CLIP, QWEN2, QWEN3_5, SPACE, STRIP_RIGHT, WHITESPACE_SPLIT, metaspace
-from tokcore.encoders.model_config.config import ModelConfig, spelling
-
-# What a tokenizer class of transformers is, as far as ids go.
+from tokcore.encoders import hf_json
+from tokcore.encoders.hf_json import (
+    CHARSMAP,
+    CLIP,
+    METASPACE,
+    QWEN2,
+    QWEN3_5,
+    STRIP_RIGHT,
+    WHITESPACE_SPLIT,
+    Json,
+    metaspace,
+)
+from tokcore.encoders.model_config import ModelConfig, spelling
 
 
 class CannotFollow(Exception):
@@ -25,17 +32,17 @@ class Rules(NamedTuple):
     model: Json
     normalizers: Sequence[Json]
     pre_tokenizers: Sequence[Json]
-    decoders: Sequence[Json] = ()  # None are given where the vocabulary's own decoder does as well.
+    decoders: Sequence[Json] = ()  # Empty where the vocabulary's own decoder does as well.
     layouts: tuple[str, str] | None = None  # For a text and for a pair. None leaves it to the files.
-    layouts_give_way: bool = False  # To those of a tokenizer.json, and to add_bos_token and add_eos_token.
+    layouts_give_way: bool = False  # Whether those of a tokenizer.json, or add_bos_token and add_eos_token, win.
     unnamed_tokens: Sequence[Any] | None = None  # In place of additional_special_tokens.
 
 
 class TokenizerClass(NamedTuple):
     model_type: str | None  # "BPE", "Unigram" or "WordPiece". None takes a tokenizer.json as it is.
-    rules: Callable[[Json], Rules] | None  # From the class's arguments. With a Unigram, they include its `vocab`.
+    rules: Callable[[Json], Rules] | None  # Made from the class's arguments, which include the `vocab`.
     defaults: Json
-    # How it numbers a SentencePiece model, as settings for spm_conversion. None if tokcore does not convert it.
+    # How it numbers a SentencePiece model, as settings for `spm_model.draft`. None if tokcore does not convert it.
     pieces: Callable[[Json], Json] | None = None
     mask_takes_space: bool = False  # Whether a mask token with no stated switches swallows the space before it.
     needs_json: bool = False  # Whether transformers builds it from nothing but a tokenizer.json.
@@ -43,18 +50,18 @@ class TokenizerClass(NamedTuple):
     resets: str | None = None  # Which switches of its special tokens it resets: "all", or those "unstated".
 
 
-def tokens(**spellings: str | None) -> Json:
+def _tokens(**spellings: str | None) -> Json:
     return {f"{role}_token": token for role, token in spellings.items()}
 
 
-def bpe(
+def _bpe(
     unknown: str | None = None, *, fuse_unk: bool = False, byte_fallback: bool = False, end: str | None = None
 ) -> Json:
     switches = {"fuse_unk": fuse_unk, "byte_fallback": byte_fallback, "ignore_merges": False}
     return {"unk_token": unknown, "continuing_subword_prefix": None, "end_of_word_suffix": end, **switches}
 
 
-def unigram(unknown_id: int) -> Json:
+def _unigram(unknown_id: int) -> Json:
     return {"unk_id": unknown_id, "byte_fallback": False}
 
 
@@ -67,11 +74,11 @@ def bos_and_eos(arguments: Json) -> tuple[str, str]:
     return single, " ".join([single, *(f"{word}:1" for word in single.replace("A", "B").split())])
 
 
-BERT_LAYOUTS = ("cls A sep", "cls A sep B:1 sep:1")
-ROBERTA_LAYOUTS = ("cls A sep", "cls A sep sep B sep")
-BOS_EOS_LAYOUTS = ("bos A eos", "bos A eos eos B eos")
-BERT_TOKENS = tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
-ROBERTA_TOKENS = tokens(bos="<s>", eos="</s>", sep="</s>", cls="<s>", unk="<unk>", pad="<pad>", mask="<mask>")
+_BERT_LAYOUTS = ("cls A sep", "cls A sep B:1 sep:1")
+_ROBERTA_LAYOUTS = ("cls A sep", "cls A sep sep B sep")
+_BOS_EOS_LAYOUTS = ("bos A eos", "bos A eos eos B eos")
+_BERT_TOKENS = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+_ROBERTA_TOKENS = _tokens(bos="<s>", eos="</s>", sep="</s>", cls="<s>", unk="<unk>", pad="<pad>", mask="<mask>")
 
 
 # transformers' classes that cut text into words first: byte-level BPE, and WordPiece.
@@ -80,19 +87,21 @@ _END = "<|endoftext|>"
 
 
 def _gpt2(given: Json, layouts: tuple[str, str] | None = None) -> Rules:
-    return Rules(bpe(), [], [steps.byte_level(given.get("add_prefix_space"))], layouts=layouts)
+    return Rules(_bpe(), [], [hf_json.byte_level(given.get("add_prefix_space"))], layouts=layouts)
 
 
 def _neox(given: Json) -> Rules:
-    return _gpt2(given, bos_and_eos(given))._replace(normalizers=[steps.NFC])
+    return _gpt2(given, bos_and_eos(given))._replace(normalizers=[hf_json.NFC])
 
 
 def _qwen(pattern: str, given: Json) -> Rules:
-    return Rules(bpe(), [steps.NFC], [steps.split(pattern), steps.byte_level(given.get("add_prefix_space"), False)])
+    return Rules(
+        _bpe(), [hf_json.NFC], [hf_json.split(pattern), hf_json.byte_level(given.get("add_prefix_space"), False)]
+    )
 
 
 def _cohere(given: Json) -> Rules:
-    return Rules(bpe(), [steps.NFC], [steps.DIGITS, steps.byte_level(given.get("add_prefix_space"))])
+    return Rules(_bpe(), [hf_json.NFC], [hf_json.DIGITS, hf_json.byte_level(given.get("add_prefix_space"))])
 
 
 def _whisper(given: Json) -> Rules:
@@ -105,37 +114,37 @@ def _whisper(given: Json) -> Rules:
 
 def _clip(given: Json) -> Rules:
     return Rules(
-        bpe(spelling(given["unk_token"]), end="</w>"),
-        [steps.NFC, steps.substitute(r"\s+", " "), steps.LOWERCASE],
-        [steps.split(CLIP, "Removed", invert=True), steps.byte_level(False)],
-        [steps.byte_level(False), steps.replace("</w>", " ")],
-        BOS_EOS_LAYOUTS,
+        _bpe(spelling(given["unk_token"]), end="</w>"),
+        [hf_json.NFC, hf_json.substitute(r"\s+", " "), hf_json.LOWERCASE],
+        [hf_json.split(CLIP, "Removed", invert=True), hf_json.byte_level(False)],
+        [hf_json.byte_level(False), hf_json.replace("</w>", " ")],
+        _BOS_EOS_LAYOUTS,
     )
 
 
 def _openai_gpt(given: Json) -> Rules:
-    model, decoder = bpe(spelling(given["unk_token"]), end="</w>"), {"type": "BPEDecoder", "suffix": "</w>"}
-    return Rules(model, [steps.bert_normalizer(True)], [steps.BERT_SPLIT], [decoder])
+    model, decoder = _bpe(spelling(given["unk_token"]), end="</w>"), {"type": "BPEDecoder", "suffix": "</w>"}
+    return Rules(model, [hf_json.bert_normalizer(True)], [hf_json.BERT_SPLIT], [decoder])
 
 
-def _bert(given: Json, layouts: tuple[str, str] = BERT_LAYOUTS) -> Rules:
+def _bert(given: Json, layouts: tuple[str, str] = _BERT_LAYOUTS) -> Rules:
     model = {
         "unk_token": spelling(given["unk_token"]),
         "continuing_subword_prefix": "##",
         "max_input_chars_per_word": 100,
     }
     lowercase, chinese = (bool(given.get(key, True)) for key in ("do_lower_case", "tokenize_chinese_chars"))
-    normalizer = steps.bert_normalizer(lowercase, given.get("strip_accents"), chinese)
-    return Rules(model, [normalizer], [steps.BERT_SPLIT], layouts=layouts)
+    normalizer = hf_json.bert_normalizer(lowercase, given.get("strip_accents"), chinese)
+    return Rules(model, [normalizer], [hf_json.BERT_SPLIT], layouts=layouts)
 
 
 def _dpr(given: Json) -> Rules:
     return _bert(given | {"do_lower_case": True})
 
 
-_GPT2_TOKENS = tokens(unk=_END, bos=_END, eos=_END)
-_QWEN_TOKENS = tokens(unk=_END, eos=_END, pad=_END)
-_COHERE_TOKENS = tokens(
+_GPT2_TOKENS = _tokens(unk=_END, bos=_END, eos=_END)
+_QWEN_TOKENS = _tokens(unk=_END, eos=_END, pad=_END)
+_COHERE_TOKENS = _tokens(
     unk="<UNK>",
     bos="<BOS_TOKEN>",
     eos="<|END_OF_TURN_TOKEN|>",
@@ -144,9 +153,9 @@ _COHERE_TOKENS = tokens(
     sep="<SEP>",
     mask="<MASK_TOKEN>",
 )
-_GPT2 = TokenizerClass("BPE", _gpt2, _GPT2_TOKENS | tokens(pad=None))
-_ROBERTA = TokenizerClass("BPE", partial(_gpt2, layouts=ROBERTA_LAYOUTS), ROBERTA_TOKENS)
-_BERT = TokenizerClass("WordPiece", _bert, BERT_TOKENS)
+_GPT2 = TokenizerClass("BPE", _gpt2, _GPT2_TOKENS | _tokens(pad=None))
+_ROBERTA = TokenizerClass("BPE", partial(_gpt2, layouts=_ROBERTA_LAYOUTS), _ROBERTA_TOKENS)
+_BERT = TokenizerClass("WordPiece", _bert, _BERT_TOKENS)
 
 _WORD_CLASSES = {
     **dict.fromkeys(("GPT2", "CodeGen"), _GPT2),
@@ -154,18 +163,18 @@ _WORD_CLASSES = {
     **dict.fromkeys(("Bert", "DistilBert", "Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"), _BERT),
     **dict.fromkeys(("DPRContextEncoder", "DPRQuestionEncoder"), _BERT._replace(rules=_dpr)),
     "ConvBert": _BERT._replace(keeps_json=True),
-    "GPTNeoX": TokenizerClass("BPE", _neox, _GPT2_TOKENS | tokens(pad="<|padding|>")),
+    "GPTNeoX": TokenizerClass("BPE", _neox, _GPT2_TOKENS | _tokens(pad="<|padding|>")),
     "Qwen2": TokenizerClass("BPE", partial(_qwen, QWEN2), _QWEN_TOKENS, resets="all"),
     "Qwen3_5": TokenizerClass("BPE", partial(_qwen, QWEN3_5), _QWEN_TOKENS, needs_json=True),
     "Cohere": TokenizerClass("BPE", _cohere, _COHERE_TOKENS, resets="unstated"),
-    "Deberta": _ROBERTA._replace(defaults=BERT_TOKENS | tokens(bos="[CLS]", eos="[SEP]")),
+    "Deberta": _ROBERTA._replace(defaults=_BERT_TOKENS | _tokens(bos="[CLS]", eos="[SEP]")),
     "Whisper": TokenizerClass("BPE", _whisper, _GPT2_TOKENS),
-    "CLIP": TokenizerClass("BPE", _clip, _QWEN_TOKENS | tokens(bos="<|startoftext|>")),
-    "OpenAIGPT": TokenizerClass("BPE", _openai_gpt, tokens(unk="<unk>")),
+    "CLIP": TokenizerClass("BPE", _clip, _QWEN_TOKENS | _tokens(bos="<|startoftext|>")),
+    "OpenAIGPT": TokenizerClass("BPE", _openai_gpt, _tokens(unk="<unk>")),
     "MPNet": TokenizerClass(
         "WordPiece",
-        partial(_bert, layouts=ROBERTA_LAYOUTS),
-        ROBERTA_TOKENS | tokens(unk="[UNK]"),
+        partial(_bert, layouts=_ROBERTA_LAYOUTS),
+        _ROBERTA_TOKENS | _tokens(unk="[UNK]"),
         mask_takes_space=True,
     ),
 }
@@ -173,30 +182,30 @@ _WORD_CLASSES = {
 
 # transformers' classes for vocabularies that SentencePiece trained.
 
-_ONE_SPACE = steps.substitute(" {2,}", " ")
-_QUOTES = [steps.replace("``", '"'), steps.replace("''", '"')]
-_NO_ACCENTS = [steps.NFKD, steps.STRIP_ACCENTS]
+_ONE_SPACE = hf_json.substitute(" {2,}", " ")
+_QUOTES = [hf_json.replace("``", '"'), hf_json.replace("''", '"')]
+_NO_ACCENTS = [hf_json.NFKD, hf_json.STRIP_ACCENTS]
 
 
 def _llama(given: Json) -> Rules:
     space = given.get("add_prefix_space") is not False
     scheme = ("always" if given.get("legacy") else "first") if space else "never"
-    return Rules(bpe(fuse_unk=True, byte_fallback=True), [], [metaspace(scheme, False)], steps.piece_decoders(space))
+    return Rules(_bpe(fuse_unk=True, byte_fallback=True), [], [metaspace(scheme, False)], hf_json.piece_decoders(space))
 
 
 def _code_llama(given: Json) -> Rules:
-    model = bpe(spelling(given["unk_token"]), fuse_unk=True, byte_fallback=True)
+    model = _bpe(spelling(given["unk_token"]), fuse_unk=True, byte_fallback=True)
     return _llama(given | {"legacy": False})._replace(model=model, layouts=bos_and_eos({"add_bos_token": True} | given))
 
 
 def _gemma(given: Json) -> Rules:
-    model = bpe(spelling(given["unk_token"]), fuse_unk=True, byte_fallback=True)
-    return Rules(model, [steps.replace(" ", SPACE)], [], steps.piece_decoders(False))
+    model = _bpe(spelling(given["unk_token"]), fuse_unk=True, byte_fallback=True)
+    return Rules(model, [hf_json.replace(" ", METASPACE)], [], hf_json.piece_decoders(False))
 
 
 def _reformer(given: Json) -> Rules:
     normalizers = [CHARSMAP, _ONE_SPACE] if given["has_charsmap"] else []
-    return Rules(bpe(spelling(given["unk_token"]), fuse_unk=True), normalizers, [metaspace()], [metaspace()])
+    return Rules(_bpe(spelling(given["unk_token"]), fuse_unk=True), normalizers, [metaspace()], [metaspace()])
 
 
 def _nllb(given: Json) -> Rules:
@@ -206,7 +215,7 @@ def _nllb(given: Json) -> Rules:
 
 def _by_words(given: Json, unknown_id: int, layouts: tuple[str, str]) -> Rules:
     splitter = metaspace("always" if given.get("add_prefix_space", True) else "never")
-    return Rules(unigram(unknown_id), [CHARSMAP], [WHITESPACE_SPLIT, splitter], [splitter], layouts)
+    return Rules(_unigram(unknown_id), [CHARSMAP], [WHITESPACE_SPLIT, splitter], [splitter], layouts)
 
 
 def _sentinels(given: Json) -> list[str]:
@@ -221,45 +230,47 @@ def _t5(given: Json) -> Rules:
 
 
 def _xlm_roberta(given: Json) -> Rules:
-    return _by_words(given, 3, BOS_EOS_LAYOUTS)
+    return _by_words(given, 3, _BOS_EOS_LAYOUTS)
 
 
 def _camembert(given: Json) -> Rules:
     others = given.get("additional_special_tokens", ["<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"])
-    return _by_words(given, _unknown_id(given, 0), BOS_EOS_LAYOUTS)._replace(unnamed_tokens=others)
+    return _by_words(given, _unknown_id(given, 0), _BOS_EOS_LAYOUTS)._replace(unnamed_tokens=others)
 
 
 def _albert(given: Json) -> Rules:
     accents = [] if given.get("keep_accents") else _NO_ACCENTS
-    case = [steps.LOWERCASE] if given.get("do_lower_case", True) else []
+    case = [hf_json.LOWERCASE] if given.get("do_lower_case", True) else []
     normalizers = [*_QUOTES, *accents, *case, CHARSMAP]
-    return _by_words(given, 1, BERT_LAYOUTS)._replace(normalizers=normalizers, layouts_give_way=True)
+    return _by_words(given, 1, _BERT_LAYOUTS)._replace(normalizers=normalizers, layouts_give_way=True)
 
 
 def _xlnet(given: Json) -> Rules:
     rules = _by_words({}, given.get("unk_id", 0), ("A sep cls:2", "A sep B:1 sep:1 cls:2"))
-    case = [steps.LOWERCASE] if given.get("do_lower_case") else []
+    case = [hf_json.LOWERCASE] if given.get("do_lower_case") else []
     others = given.get("additional_special_tokens", ["<eop>", "<eod>"])
     return rules._replace(normalizers=[*_QUOTES, *_NO_ACCENTS, *case, CHARSMAP], unnamed_tokens=others)
 
 
 def _deberta(given: Json) -> Rules:
-    case = [steps.LOWERCASE] if given.get("do_lower_case") else []
-    plain = [steps.substitute(r"\s{2,}|[\n\r\t]", " "), steps.NFC, STRIP_RIGHT]
+    case = [hf_json.LOWERCASE] if given.get("do_lower_case") else []
+    plain = [hf_json.substitute(r"\s{2,}|[\n\r\t]", " "), hf_json.NFC, STRIP_RIGHT]
     normalizers = [*case, *([CHARSMAP, STRIP_RIGHT, _ONE_SPACE] if given["has_charsmap"] else plain)]
     splitter = metaspace("always" if given.get("add_prefix_space", True) else "first")
-    splitters = [steps.PUNCTUATION, splitter] if given.get("split_by_punct") else [splitter]
-    return Rules(unigram(_unknown_id(given, given.get("unk_id", 1))), normalizers, splitters, [splitter], BERT_LAYOUTS)
+    splitters = [hf_json.PUNCTUATION, splitter] if given.get("split_by_punct") else [splitter]
+    return Rules(
+        _unigram(_unknown_id(given, given.get("unk_id", 1))), normalizers, splitters, [splitter], _BERT_LAYOUTS
+    )
 
 
 def _mbart(given: Json) -> Rules:
     rules = _by_words({}, 3, ("A eos src_lang", "A B eos src_lang"))
-    return rules._replace(normalizers=[CHARSMAP, STRIP_RIGHT, steps.substitute(" {2,}", SPACE)])
+    return rules._replace(normalizers=[CHARSMAP, STRIP_RIGHT, hf_json.substitute(" {2,}", METASPACE)])
 
 
 def _mbart50(given: Json) -> Rules:
     layouts = ("src_lang A eos", "src_lang A B eos")
-    return Rules(unigram(3), [CHARSMAP, STRIP_RIGHT, _ONE_SPACE], [metaspace()], [metaspace()], layouts)
+    return Rules(_unigram(3), [CHARSMAP, STRIP_RIGHT, _ONE_SPACE], [metaspace()], [metaspace()], layouts)
 
 
 def _unknown_id(given: Json, otherwise: int) -> int:
@@ -281,24 +292,24 @@ def _as_fairseq(given: Json) -> Json:
     return {"first": first, "skipped": 3, "last": [spelling(given["mask_token"])]}
 
 
-_LLAMA_TOKENS = tokens(unk="<unk>", bos="<s>", eos="</s>")
-_INFILLING = tokens(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>", fill="<FILL_ME>")
-_GEMMA_TOKENS = tokens(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
-_DEBERTA_TOKENS = BERT_TOKENS | tokens(bos="[CLS]", eos="[SEP]")
-_XLNET_TOKENS = ROBERTA_TOKENS | tokens(sep="<sep>", cls="<cls>")
-_MBART_DEFAULTS = ROBERTA_TOKENS | {"src_lang": "en_XX"}
-_MBART50_DEFAULTS = _MBART_DEFAULTS | tokens(bos=None)
+_LLAMA_TOKENS = _tokens(unk="<unk>", bos="<s>", eos="</s>")
+_INFILLING = _tokens(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>", fill="<FILL_ME>")
+_GEMMA_TOKENS = _tokens(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
+_DEBERTA_TOKENS = _BERT_TOKENS | _tokens(bos="[CLS]", eos="[SEP]")
+_XLNET_TOKENS = _ROBERTA_TOKENS | _tokens(sep="<sep>", cls="<cls>")
+_MBART_DEFAULTS = _ROBERTA_TOKENS | {"src_lang": "en_XX"}
+_MBART50_DEFAULTS = _MBART_DEFAULTS | _tokens(bos=None)
 
 _PIECE_CLASSES = {
     **dict.fromkeys(("Llama", "Phi3"), TokenizerClass("BPE", _llama, _LLAMA_TOKENS, _in_order)),
     "CodeLlama": TokenizerClass("BPE", _code_llama, _LLAMA_TOKENS | _INFILLING, _in_order),
     "Gemma": TokenizerClass("BPE", _gemma, _GEMMA_TOKENS, _in_order),
-    "Reformer": TokenizerClass("BPE", _reformer, tokens(eos="</s>", unk="<unk>"), _in_order, resets="unstated"),
-    "Nllb": TokenizerClass("BPE", _nllb, ROBERTA_TOKENS | {"src_lang": "eng_Latn"}, mask_takes_space=True),
-    "T5": TokenizerClass("Unigram", _t5, tokens(eos="</s>", unk="<unk>", pad="<pad>"), _sentinels_last),
-    "XLMRoberta": TokenizerClass("Unigram", _xlm_roberta, ROBERTA_TOKENS, _as_fairseq),
-    "Camembert": TokenizerClass("Unigram", _camembert, ROBERTA_TOKENS, mask_takes_space=True),
-    "Albert": TokenizerClass("Unigram", _albert, _DEBERTA_TOKENS | tokens(unk="<unk>", pad="<pad>"), _in_order),
+    "Reformer": TokenizerClass("BPE", _reformer, _tokens(eos="</s>", unk="<unk>"), _in_order, resets="unstated"),
+    "Nllb": TokenizerClass("BPE", _nllb, _ROBERTA_TOKENS | {"src_lang": "eng_Latn"}, mask_takes_space=True),
+    "T5": TokenizerClass("Unigram", _t5, _tokens(eos="</s>", unk="<unk>", pad="<pad>"), _sentinels_last),
+    "XLMRoberta": TokenizerClass("Unigram", _xlm_roberta, _ROBERTA_TOKENS, _as_fairseq),
+    "Camembert": TokenizerClass("Unigram", _camembert, _ROBERTA_TOKENS, mask_takes_space=True),
+    "Albert": TokenizerClass("Unigram", _albert, _DEBERTA_TOKENS | _tokens(unk="<unk>", pad="<pad>"), _in_order),
     "XLNet": TokenizerClass("Unigram", _xlnet, _XLNET_TOKENS, _in_order, mask_takes_space=True),
     "DebertaV2": TokenizerClass("Unigram", _deberta, _DEBERTA_TOKENS, _in_order),
     "MBart": TokenizerClass("Unigram", _mbart, _MBART_DEFAULTS, mask_takes_space=True),
@@ -309,7 +320,7 @@ _PIECE_CLASSES = {
 # Which class AutoTokenizer chooses for a model.
 
 AS_IT_IS = "PreTrained"
-_OTHER_NAMES = ("TokenizersBackend", "MistralCommonBackend", "Bloom", "MT5")  # The last is no class in version 5.
+_OTHER_NAMES = ("TokenizersBackend", "MistralCommonBackend", "Bloom", "MT5")  # These mean AS_IT_IS. 5.x has no MT5.
 CLASSES = {AS_IT_IS: TokenizerClass(None, None, {}, lambda given: {})} | _WORD_CLASSES | _PIECE_CLASSES
 # Hub models that transformers knows to name a wrong class.
 _MISLABELLED = (

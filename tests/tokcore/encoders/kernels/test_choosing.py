@@ -14,8 +14,8 @@ from tests.support import BERT, GPT2, files_in, ids_in, model, reference, senten
 from tokcore import load_tokenizer
 from tokcore.core.counts import in_job
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.hf import accelerators
-from tokcore.encoders.hf.reference import REFERENCE
+from tokcore.encoders import hf_accelerators
+from tokcore.encoders.hf_reference import REFERENCE
 from tokcore.encoders.kernels.engine import KernelMismatch
 from tokcore.encoders.kernels.wordpiece import WordPiece
 
@@ -25,7 +25,7 @@ TEXTS = sentences(1500)
 @pytest.fixture(autouse=True)
 def small_inputs_are_large(monkeypatch):
     monkeypatch.setattr("tokcore.encoders.encoder._engines", {})
-    monkeypatch.setattr(accelerators, "WORTH_LOADING", dict.fromkeys(accelerators.WORTH_LOADING, 40_000))
+    monkeypatch.setattr(hf_accelerators, "WORTH_LOADING", dict.fromkeys(hf_accelerators.WORTH_LOADING, 40_000))
 
 
 def kernel_of(encoder):

@@ -17,10 +17,10 @@ CHECKED = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
 EVERY_KERNEL = ["points[bert]", "points[t5]", "tidied-unigram", "prefix", "llama3", "llama2", "remembered"]
 ONE_KERNEL = """
 import numpy as np
-from tokcore.encoders.kernels import normalizing
+from tokcore.encoders.kernels import normalizers
 out = np.zeros(2, np.uint8)
-normalizing._map_bytes(np.uint8([1, 2]), np.uint8([0, 7, 9]), out)
-print(*out, "loaded" if normalizing._map_bytes.stats.cache_hits else "compiled")
+normalizers._map_bytes(np.uint8([1, 2]), np.uint8([0, 7, 9]), out)
+print(*out, "loaded" if normalizers._map_bytes.stats.cache_hits else "compiled")
 """
 
 
@@ -35,8 +35,7 @@ def test_the_kernels_stay_inside_their_buffers():
 def test_bounds_checks_cover_plain_and_wide_accesses():
     code = """
 import numpy as np
-from tokcore.core.compiling import inlined
-from tokcore.core.instructions import load8, store8
+from tokcore.core.jit import inlined, load8, store8
 import numba
 for access in (lambda a: a[8], lambda a: load8(a, 1), lambda a: store8(a, 1, np.uint64(0))):
     inner = inlined(access)

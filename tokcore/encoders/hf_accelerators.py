@@ -1,8 +1,12 @@
-"""The engines that give the reference's ids faster than it does, and the choice among them."""
+"""The engines that give the reference's ids faster than it does, and the choice among them.
+
+They are fastokens, the reference itself on many short texts joined into one, and tokcore's kernels. All give equal ids,
+which is the only reason why the amount of text may decide between them.
+"""
 
 import threading
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -13,10 +17,10 @@ from tokcore.core.counts import job_bytes, record_use
 from tokcore.core.errors import cause_of
 from tokcore.core.ragged import Ragged, slices_of
 from tokcore.core.runtime import engine_threads
-from tokcore.encoders.files import added_token
-from tokcore.encoders.hf.reference import COMPILES, REFERENCE, Reference, probes_for
-from tokcore.encoders.hf.steps import can_overlap
-from tokcore.encoders.kernels.plan import (
+from tokcore.encoders.engine import BYTES_A_THREAD
+from tokcore.encoders.hf_json import Json, added_token, byte_level_steps, can_overlap, has_several_splitters
+from tokcore.encoders.hf_reference import COMPILES, REFERENCE, Reference, probes_for
+from tokcore.encoders.kernels import (
     BYTE_LEVEL,
     METASPACE_BPE,
     SWITCH,
@@ -31,11 +35,28 @@ from tokcore.encoders.kernels.plan import (
 if TYPE_CHECKING:
     from tokcore.encoders.kernels.engine import KernelEngine
 
-# fastokens, for the byte-level BPE on which it agrees with tokenizers.
+
+_WORTH_ACCELERATING = 1 << 15  # Bytes in a batch. Loading fastokens takes longer than encoding a few lines.
+_WORTH_A_CALL = 1 << 12  # Bytes in a batch. For fewer, a pass through all of a kernel's stages does not pay.
+_WORTH_JOINING = 400  # Texts are joined if they have fewer bytes than this on average.
+_TOO_LONG = 16 << 20  # Bytes in a text. A library needs more memory for a longer one than loading a kernel takes.
+# Bytes in a job. With GPT-2's pattern the kernel is slower to start than fastokens, and has caught up by here.
+_BEYOND_FASTOKENS = 256 << 20
+_TOO_LITTLE = "there was too little text to repay a faster engine"
+
+SEPARATOR = "\U0010fffe"  # A noncharacter.
+_TEXTS_IN_ONE = 200
+
+# Bytes of text on which a kernel saves about the time that numba takes to load. tokenizers 0.2x is far slower than 1.x.
+WORTH_LOADING = {WORDPIECE: 24 << 20, UNIGRAM: 8 << 20, METASPACE_BPE: 32 << 20, BYTE_LEVEL: 96 << 20}
+if not COMPILES:
+    WORTH_LOADING = dict.fromkeys(WORTH_LOADING, 4 << 20)
 
 
 class Accelerator:
-    def __init__(self, definition: dict[str, Any], parse_special_tokens: bool) -> None:
+    """fastokens, for the byte-level BPE on which it agrees with tokenizers."""
+
+    def __init__(self, definition: Json, parse_special_tokens: bool) -> None:
         import fastokens
 
         # tokcore adds the markers itself, and fastokens refuses some post-processors, such as RoBERTa's.
@@ -48,12 +69,12 @@ class Accelerator:
         return Ragged(np.frombuffer(ids, "<i4"), np.frombuffer(offsets, "<i8"))
 
 
-def accelerate(definition: dict[str, Any], parse_special_tokens: bool, reference: Reference) -> Accelerator | None:
+def _accelerate(definition: Json, parse_special_tokens: bool, reference: Reference) -> Accelerator | None:
     """None if fastokens would be slower, refuses the tokenizer, or differs from `reference` on a probe."""
     steps = byte_level_steps(definition)
     if "merges" not in definition["model"] or not steps or not _finds_added_tokens_alike(definition):
         return None
-    if COMPILES and takes_slow_path(definition):
+    if COMPILES and _takes_slow_path(definition):
         return None
     probes = probes_for(definition)
     try:
@@ -66,16 +87,19 @@ def accelerate(definition: dict[str, Any], parse_special_tokens: bool, reference
     return accelerator if same else None
 
 
-def takes_slow_path(definition: dict[str, Any]) -> bool:
+def _takes_slow_path(definition: Json) -> bool:
     """A prefix space, or a step beside GPT-2's pattern, puts fastokens on a path that beats only tokenizers 0.2x."""
     return any(
-        step.get("add_prefix_space") or (has_several_steps(definition) and step.get("use_regex", True))
+        step.get("add_prefix_space") or (has_several_splitters(definition) and step.get("use_regex", True))
         for step in byte_level_steps(definition)
     )
 
 
-def _finds_added_tokens_alike(definition: dict[str, Any]) -> bool:
-    """No probe can show this: the texts on which the two libraries differ are particular to each token."""
+def _finds_added_tokens_alike(definition: Json) -> bool:
+    """Whether fastokens finds the added tokens as tokenizers does.
+
+    No probe can show this, since the texts on which the two differ are particular to each token.
+    """
     added = definition.get("added_tokens") or []
     if any(token.get("single_word") for token in added):  # They disagree on which characters make a word.
         return False
@@ -88,25 +112,14 @@ def _finds_added_tokens_alike(definition: dict[str, Any]) -> bool:
     return not (normalized and definition.get("normalizer")) and not can_overlap(raw, normalized)
 
 
-def byte_level_steps(definition: dict[str, Any]) -> list[dict[str, Any]]:
-    splitter = definition.get("pre_tokenizer") or {}
-    return [step for step in splitter.get("pretokenizers", [splitter]) if step.get("type") == "ByteLevel"]
+class _Joiner:
+    """Encodes many short texts as one, since each would cost more for its Python objects than for its tokens.
 
+    tokenizers first cuts a text at its added tokens, and treats each part as it would a whole text. So an added token
+    between the texts keeps them apart.
+    """
 
-def has_several_steps(definition: dict[str, Any]) -> bool:
-    return len((definition.get("pre_tokenizer") or {}).get("pretokenizers", ())) > 1
-
-
-# Short texts pay more for their Python objects than for their tokens, so many go through tokenizers as one.
-
-SEPARATOR = "\U0010fffe"  # A noncharacter.
-_TEXTS_IN_ONE = 200
-
-
-class Joiner:
-    """tokenizers cuts a text at its added tokens before all else, and treats each part as it would a whole text."""
-
-    def __init__(self, definition: dict[str, Any], parse_special_tokens: bool, vocab_size: int) -> None:
+    def __init__(self, definition: Json, parse_special_tokens: bool, vocab_size: int) -> None:
         separator = added_token(SEPARATOR, vocab_size, special=False) | {"normalized": False}
         extended = definition | {"added_tokens": [*(definition.get("added_tokens") or []), separator]}
         self._reference = Reference(msgspec.json.encode(extended).decode(), parse_special_tokens)
@@ -124,7 +137,7 @@ class Joiner:
         return Ragged(ids[~is_separator], np.append(0, ends - np.arange(len(ends))))
 
 
-def joiner_for(definition: dict[str, Any], parse_special_tokens: bool, vocab_size: int) -> Joiner | None:
+def _joiner_for(definition: Json, parse_special_tokens: bool, vocab_size: int) -> _Joiner | None:
     """Only for BERT's steps, which look neither past a part's ends nor at its place in the text."""
     steps = [(definition.get(step) or {}).get("type") for step in ("normalizer", "pre_tokenizer")]
     looks_around = any(
@@ -133,23 +146,15 @@ def joiner_for(definition: dict[str, Any], parse_special_tokens: bool, vocab_siz
     )
     if steps != ["BertNormalizer", "BertPreTokenizer"] or looks_around:
         return None
-    joiner = Joiner(definition, parse_special_tokens, vocab_size)
+    joiner = _Joiner(definition, parse_special_tokens, vocab_size)
     # In a vocabulary with gaps, tokenizers may give the separator an id that is taken.
     return joiner if joiner.separator_id == vocab_size else None
 
 
-# Decides whether a kernel is worth loading, and loads it. Until then numba is not imported.
+class _KernelLoader:
+    """Decides whether a kernel is worth loading, and only then imports numba. For one thread at a time."""
 
-# Bytes of text on which a kernel saves about the time that numba takes to load. tokenizers 0.2x is far slower than 1.x.
-WORTH_LOADING = {WORDPIECE: 24 << 20, UNIGRAM: 8 << 20, METASPACE_BPE: 32 << 20, BYTE_LEVEL: 96 << 20}
-if not COMPILES:
-    WORTH_LOADING = dict.fromkeys(WORTH_LOADING, 4 << 20)
-
-
-class KernelLoader:
-    """For one thread at a time."""
-
-    def __init__(self, definition: dict[str, Any], parse_special_tokens: bool, reference: Reference) -> None:
+    def __init__(self, definition: Json, parse_special_tokens: bool, reference: Reference) -> None:
         self._definition, self._parse, self._reference = definition, parse_special_tokens, reference
         self.obstacle = ""  # Why no kernel can run, once that is known.
 
@@ -187,38 +192,25 @@ class KernelLoader:
         return None
 
 
-# Chooses the fastest engine. How much text there is may decide only because all these engines give equal ids.
-
-# Bytes in a batch.
-_WORTH_ACCELERATING = 1 << 15  # Loading fastokens takes longer than encoding a few lines.
-_WORTH_A_CALL = 1 << 12  # So does a pass through all of a kernel's stages.
-_BYTES_A_THREAD = 1 << 18  # For a library, which takes many times a text's size while it works.
-_WORTH_JOINING = 400  # In a text, at most.
-_TOO_LONG = 16 << 20  # In a text. A library needs more memory for it than loading a kernel takes.
-# Bytes in a job. With GPT-2's pattern the kernel is slower to start than fastokens, and has caught up by here.
-BEYOND_FASTOKENS = 256 << 20
-_TOO_LITTLE = "there was too little text to repay a faster engine"
-
-
 class Fastest:
-    def __init__(
-        self, definition: dict[str, Any], parse_special_tokens: bool, reference: Reference, vocab_size: int
-    ) -> None:
+    """Gives each batch to the engine that is fastest for it."""
+
+    def __init__(self, definition: Json, parse_special_tokens: bool, reference: Reference, vocab_size: int) -> None:
         """`definition` is the one that `reference` was loaded from."""
         self._definition, self._parse = definition, parse_special_tokens
         self._reference, self._vocab_size = reference, vocab_size
-        self.kernels = KernelLoader(definition, parse_special_tokens, reference)
+        self.kernels = _KernelLoader(definition, parse_special_tokens, reference)
         self._loading = threading.Lock()
         self._seen = 0
 
     @cached_property
     def engine(self) -> Accelerator | Reference:
         """The fastest of the libraries."""
-        return accelerate(self._definition, self._parse, self._reference) or self._reference
+        return _accelerate(self._definition, self._parse, self._reference) or self._reference
 
     @cached_property
-    def joiner(self) -> Joiner | None:
-        return joiner_for(self._definition, self._parse, self._vocab_size)
+    def joiner(self) -> _Joiner | None:
+        return _joiner_for(self._definition, self._parse, self._vocab_size)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
         records = Ragged.from_bytes(texts)
@@ -229,16 +221,16 @@ class Fastest:
             kernel = self.kernels.engine if is_too_long or (size >= _WORTH_A_CALL and self._wants_kernel()) else None
         if kernel:
             return kernel.encode_bare(texts)
-        return Ragged.stacked([*map(self._with_a_library, slices_of(texts, _BYTES_A_THREAD * engine_threads()))])
+        return Ragged.stacked([*map(self._with_a_library, slices_of(texts, BYTES_A_THREAD * engine_threads()))])
 
     def _wants_kernel(self) -> bool:
         """A large job starts on its kernel. Other callers change over once they have brought enough text."""
         if not self.kernels.repays(max(self._seen, job_bytes())):
             return False
         plan = self.kernels.plan
-        if plan and plan.family == BYTE_LEVEL and not plan.most_digits and job_bytes() >= BEYOND_FASTOKENS:
+        if plan and plan.family == BYTE_LEVEL and not plan.most_digits and job_bytes() >= _BEYOND_FASTOKENS:
             return True
-        return takes_slow_path(self._definition) or self.engine is self._reference
+        return _takes_slow_path(self._definition) or self.engine is self._reference
 
     def _with_a_library(self, texts: pa.Array) -> Ragged:
         size = len(Ragged.from_bytes(texts).values)
@@ -248,7 +240,7 @@ class Fastest:
         with self._loading:
             engine = self.engine
             joiner = self.joiner if _WORTH_ACCELERATING <= size < _WORTH_JOINING * len(texts) else None
-        is_fast = engine is not self._reference and not takes_slow_path(self._definition)
+        is_fast = engine is not self._reference and not _takes_slow_path(self._definition)
         name = REFERENCE if engine is self._reference else "fastokens"
         record_use(name, size, None if is_fast else self.kernels.obstacle or _TOO_LITTLE)
         return (joiner and joiner.encode_bare(texts)) or engine.encode_bare(texts.to_pylist())

@@ -1,4 +1,7 @@
-"""The text encoders of TensorFlow Datasets, one text at a time, and the files that they are saved in."""
+"""The text encoders of TensorFlow Datasets (`tfds.deprecated.text`) and their files, with no TensorFlow.
+
+These classes take one text at a time. A pipeline uses `tfds_engines`, which gives the same ids for whole blocks.
+"""
 
 import abc
 import hashlib
@@ -13,16 +16,44 @@ import msgspec
 import numpy as np
 
 from tokcore.core.errors import UsageError, cause_of
-from tokcore.encoders.engine import UnencodableText, checked_ids
-from tokcore.encoders.files import PathLike, read_file, text_of
+from tokcore.encoders.engine import PathLike, UnencodableText, checked_ids, read_file, text_of
 from tokcore.storage import write_file
 
-# TFDS's file format: `### ClassName`, `### Metadata: ` with JSON, then a token a line.
+__all__ = [
+    "ByteTextEncoder",
+    "SubwordTextEncoder",
+    "TextEncoder",
+    "TextEncoderConfig",
+    "TokenTextEncoder",
+    "Tokenizer",
+]
+
 
 _METADATA = "### Metadata: "
 
+Text = str | bytes
+Ids = Sequence[int] | np.ndarray
+
+_WORDS, _RUNS = re.compile(r"\w+"), re.compile(r"\w+|\W+")
+_MIXED = re.compile(r"\w\W|\W\w")
+
+_TOKEN_METADATA = {
+    "oov_buckets": int,
+    "oov_token": str,
+    "lowercase": bool,
+    "has_tokenizer": bool,
+    "strip_vocab": bool,
+    "decode_token_separator": str,
+}
+
+UNDERSCORE = "\\&undsc"  # Stands for the text's own underscores, since `_` in a subword is a following space.
+_MOST_CACHED_TOKENS = 1 << 18
+_LONGEST_CACHED_TOKEN = 64
+
 
 class Saved(NamedTuple):
+    """A file in TFDS's format: `### ClassName`, then `### Metadata: ` with JSON, then a token on each line."""
+
     data: bytes
     name: str  # For messages.
 
@@ -50,7 +81,7 @@ class Saved(NamedTuple):
             raise UsageError(f"{self.name}, line 2: bad metadata ({cause_of(error)}). Save it again.") from None
 
 
-def format_file(kind: str, lines: Sequence[str], metadata: Mapping[str, Any]) -> bytes:
+def _format_file(kind: str, lines: Sequence[str], metadata: Mapping[str, Any]) -> bytes:
     for line in lines:
         if "\n" in line:
             raise UsageError(f"Cannot save the token {line!r}: its line feed would shift all later ids. Remove it.")
@@ -58,13 +89,7 @@ def format_file(kind: str, lines: Sequence[str], metadata: Mapping[str, Any]) ->
     return "\n".join([*head, *lines, ""]).encode()
 
 
-# What the three encoders have in common.
-
-Text = str | bytes
-Ids = Sequence[int] | np.ndarray
-
-
-def as_text(text: Text) -> str:
+def _as_text(text: Text) -> str:
     if not isinstance(text, str | bytes | bytearray):
         raise TypeError(f"Text is a str or UTF-8 bytes, not {type(text).__name__}.")
     return text if isinstance(text, str) else text.decode()
@@ -97,28 +122,22 @@ class TextEncoder(abc.ABC):
         return [number for number in checked_ids(ids, self.vocab_size) if number]
 
 
-def decode_with_bytes(ids: Sequence[int], tokens: Sequence[str]) -> str:
+def _decode_with_bytes(ids: Sequence[int], tokens: Sequence[str]) -> str:
     """For a vocabulary of `tokens` from id 1, and then the 256 bytes."""
     first_byte = len(tokens) + 1
     parts = (tokens[number - 1].encode() if number < first_byte else bytes([number - first_byte]) for number in ids)
     return b"".join(parts).decode(errors="replace")
 
 
-# Splits text into runs of word characters and runs of other characters.
-
-_WORDS, _RUNS = re.compile(r"\w+"), re.compile(r"\w+|\W+")
-_MIXED = re.compile(r"\w\W|\W\w")
-
-
-def is_mixed(token: str) -> bool:
+def _is_mixed(token: str) -> bool:
     return not token.isalnum() and bool(_MIXED.search(token))
 
 
-class Reserved:
+class _Reserved:
     """Tokens that are found anywhere in a text. Of two at one place, the first listed wins."""
 
     def __init__(self, tokens: Iterable[Text] | None) -> None:
-        self.tokens = [as_text(token) for token in tokens or ()]
+        self.tokens = [_as_text(token) for token in tokens or ()]
         if twice := [token for token, count in Counter(self.tokens).items() if count > 1]:
             raise UsageError(f"Duplicates found in tokens: {twice[:5]}. List each once.")
         self._pattern = re.compile(f"({'|'.join(map(re.escape, self.tokens))})")
@@ -129,10 +148,13 @@ class Reserved:
 
 
 class Tokenizer:
-    """With `alphanum_only` false, `join(tokenize(s))` is `s`."""
+    """Splits text into runs of word characters. With `alphanum_only` false, the other runs are kept too.
+
+    Then `join(tokenize(s))` is `s`.
+    """
 
     def __init__(self, alphanum_only: bool = True, reserved_tokens: Iterable[Text] | None = None) -> None:
-        self._alphanum_only, self._reserved = alphanum_only, Reserved(reserved_tokens)
+        self._alphanum_only, self._reserved = alphanum_only, _Reserved(reserved_tokens)
 
     @property
     def alphanum_only(self) -> bool:
@@ -145,7 +167,7 @@ class Tokenizer:
     def tokenize(self, s: Text) -> list[str]:
         find = (_WORDS if self._alphanum_only else _RUNS).findall
         tokens: list[str] = []
-        for i, part in enumerate(self._reserved.split(as_text(s))):
+        for i, part in enumerate(self._reserved.split(_as_text(s))):
             tokens += [part] if i % 2 and part else find(part)
         return tokens
 
@@ -154,7 +176,7 @@ class Tokenizer:
 
     def save_to_file(self, filename_prefix: PathLike) -> None:
         metadata = {"alphanum_only": self._alphanum_only, "reserved_tokens": self._reserved.tokens}
-        write_file(os.fspath(filename_prefix) + ".tokenizer", format_file("Tokenizer", [], metadata))
+        write_file(os.fspath(filename_prefix) + ".tokenizer", _format_file("Tokenizer", [], metadata))
 
     @classmethod
     def load_from_file(cls, filename_prefix: PathLike) -> Self:
@@ -165,14 +187,11 @@ class Tokenizer:
         return cls(**saved.parse("Tokenizer", {"alphanum_only": bool, "reserved_tokens": list[str] | None})[1])
 
 
-# A byte an id.
-
-
 class ByteTextEncoder(TextEncoder):
-    """n additional tokens take the ids 1 to n, and a byte is its value + n + 1."""
+    """An id for each byte. n additional tokens take the ids 1 to n, and a byte is its value + n + 1."""
 
     def __init__(self, additional_tokens: Iterable[Text] | None = None) -> None:
-        self._reserved = Reserved(additional_tokens)
+        self._reserved = _Reserved(additional_tokens)
         self._ids = {token: number for number, token in enumerate(self._reserved.tokens, 1)}
 
     @property
@@ -187,15 +206,15 @@ class ByteTextEncoder(TextEncoder):
         if isinstance(s, bytes) and not self._ids:  # They need not be UTF-8.
             return [byte + 1 for byte in s]
         ids, first_byte = [], len(self._ids) + 1
-        for i, part in enumerate(self._reserved.split(as_text(s))):
+        for i, part in enumerate(self._reserved.split(_as_text(s))):
             ids += [self._ids[part]] if i % 2 and part else [byte + first_byte for byte in part.encode()]
         return ids
 
     def decode(self, ids: Ids) -> str:
-        return decode_with_bytes(self._without_padding(ids), self._reserved.tokens)
+        return _decode_with_bytes(self._without_padding(ids), self._reserved.tokens)
 
     def save_to_file(self, filename_prefix: PathLike) -> None:
-        write_file(os.fspath(filename_prefix) + ".bytes", format_file("ByteTextEncoder", self._reserved.tokens, {}))
+        write_file(os.fspath(filename_prefix) + ".bytes", _format_file("ByteTextEncoder", self._reserved.tokens, {}))
 
     @classmethod
     def load_from_file(cls, filename_prefix: PathLike) -> Self:
@@ -204,18 +223,6 @@ class ByteTextEncoder(TextEncoder):
     @classmethod
     def _from_saved(cls, saved: Saved) -> Self:
         return cls(saved.parse("ByteTextEncoder", {})[0])
-
-
-# A word an id.
-
-_METADATA_TYPES = {
-    "oov_buckets": int,
-    "oov_token": str,
-    "lowercase": bool,
-    "has_tokenizer": bool,
-    "strip_vocab": bool,
-    "decode_token_separator": str,
-}
 
 
 class TokenTextEncoder(TextEncoder):
@@ -237,11 +244,11 @@ class TokenTextEncoder(TextEncoder):
     ) -> None:
         if oov_buckets < 0:
             raise UsageError(f"oov_buckets cannot be {oov_buckets}: give 0 or more.")
-        tokens = [as_text(token).strip() if strip_vocab else as_text(token) for token in vocab_list]
+        tokens = [_as_text(token).strip() if strip_vocab else _as_text(token) for token in vocab_list]
         self._tokens = [token.lower() for token in tokens] if lowercase else tokens
         self._ids = {token: number for number, token in enumerate(self._tokens, 1)}
-        self._buckets, self._oov_token, self._lowercase = oov_buckets, as_text(oov_token), lowercase
-        self._tokenizer = tokenizer or Tokenizer(reserved_tokens=[each for each in self._tokens if is_mixed(each)])
+        self._buckets, self._oov_token, self._lowercase = oov_buckets, _as_text(oov_token), lowercase
+        self._tokenizer = tokenizer or Tokenizer(reserved_tokens=[each for each in self._tokens if _is_mixed(each)])
         self._has_tokenizer, self._strips, self._separator = bool(tokenizer), strip_vocab, decode_token_separator
 
     @property
@@ -265,7 +272,7 @@ class TokenTextEncoder(TextEncoder):
         return 1 + len(self._tokens) + self._buckets
 
     def encode(self, s: Text) -> list[int]:
-        text = as_text(s).lower() if self._lowercase else as_text(s)
+        text = _as_text(s).lower() if self._lowercase else _as_text(s)
         return self._ids_of(self._tokenizer.tokenize(text))
 
     def _ids_of(self, tokens: Iterable[str]) -> list[int]:
@@ -301,7 +308,7 @@ class TokenTextEncoder(TextEncoder):
             metadata["strip_vocab"] = False
         if self._separator != " ":
             metadata["decode_token_separator"] = self._separator
-        data = format_file("TokenTextEncoder", self._tokens, metadata)
+        data = _format_file("TokenTextEncoder", self._tokens, metadata)
         if self._has_tokenizer:
             self._tokenizer.save_to_file(path)
         write_file(path, data)
@@ -313,7 +320,7 @@ class TokenTextEncoder(TextEncoder):
 
     @classmethod
     def _from_saved(cls, saved: Saved, saved_tokenizer: Callable[[], Saved]) -> Self:
-        tokens, options = saved.parse("TokenTextEncoder", _METADATA_TYPES)
+        tokens, options = saved.parse("TokenTextEncoder", _TOKEN_METADATA)
         if options.pop("has_tokenizer", False):
             options["tokenizer"] = Tokenizer._from_saved(saved_tokenizer())
         try:
@@ -322,24 +329,17 @@ class TokenTextEncoder(TextEncoder):
             raise UsageError(f"{saved.name}: {error}") from None
 
 
-# The longest subword that fits, or else bytes.
-
-UNDERSCORE = "\\&undsc"  # Stands for the text's own underscores, since `_` in a subword is a following space.
-_MOST_CACHED_TOKENS = 1 << 18
-_LONGEST_CACHED_TOKEN = 64
-
-
 class SubwordTextEncoder(TextEncoder):
-    """The subwords take the ids from 1, and the 256 bytes follow."""
+    """Takes the longest subword that fits, or else bytes. The subwords have the ids from 1, and the bytes follow."""
 
     def __init__(self, vocab_list: Iterable[Text] | None = None) -> None:
-        self._subwords = [as_text(subword) for subword in vocab_list or () if subword]
+        self._subwords = [_as_text(subword) for subword in vocab_list or () if subword]
         self._first_byte = len(self._subwords) + 1
         self._ids = {subword: number for number, subword in enumerate(self._subwords, 1)}
         self._ids[UNDERSCORE] = self._first_byte + ord("_")
         self._longest = max(map(len, self._ids))
         self._spellings = [each[:-1] + " " if each.endswith("_") else each for each in self._subwords]
-        self._tokenizer = Tokenizer(False, dict.fromkeys([UNDERSCORE, *filter(is_mixed, self._subwords)]))
+        self._tokenizer = Tokenizer(False, dict.fromkeys([UNDERSCORE, *filter(_is_mixed, self._subwords)]))
         self._cache: dict[tuple[str, bool], list[int]] = {}
 
     @property
@@ -362,7 +362,8 @@ class SubwordTextEncoder(TextEncoder):
         if (ids := self._cache.get((token, before_space))) is None:
             # Text that spells the escape is cut in two, so that it does not come back as an underscore.
             parts = [token[:2], token[2:]] if token == UNDERSCORE else [token.replace("_", UNDERSCORE)]
-            parts[-1] += "_" * before_space
+            if before_space:
+                parts[-1] += "_"
             ids = [number for part in parts for number in self._match(part)]
             if len(self._cache) < _MOST_CACHED_TOKENS and len(token) <= _LONGEST_CACHED_TOKEN:
                 self._cache[token, before_space] = ids
@@ -380,11 +381,11 @@ class SubwordTextEncoder(TextEncoder):
             start = end
 
     def decode(self, ids: Ids) -> str:
-        return decode_with_bytes(self._without_padding(ids), self._spellings)
+        return _decode_with_bytes(self._without_padding(ids), self._spellings)
 
     def save_to_file(self, filename_prefix: PathLike) -> None:
         lines = [f"'{subword}'" for subword in self._subwords]
-        write_file(os.fspath(filename_prefix) + ".subwords", format_file("SubwordTextEncoder", lines, {}))
+        write_file(os.fspath(filename_prefix) + ".subwords", _format_file("SubwordTextEncoder", lines, {}))
 
     @classmethod
     def load_from_file(cls, filename_prefix: PathLike) -> Self:
@@ -395,10 +396,9 @@ class SubwordTextEncoder(TextEncoder):
         return cls([line[1:-1] for line in saved.parse("SubwordTextEncoder", {})[0]])
 
 
-# Names an encoder, or the class and size of one that is yet to be made.
-
-
 class TextEncoderConfig:
+    """Names an encoder, or the class and size of one that is yet to be made."""
+
     def __init__(
         self,
         encoder: TextEncoder | None = None,

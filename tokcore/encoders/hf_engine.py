@@ -1,120 +1,46 @@
-"""Any tokenizer.json, through the tokenizers library."""
+"""The engine for any tokenizer.json, and for the families that are turned into one."""
 
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from importlib import metadata
-from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 from tokcore.core.errors import UsageError, cause_of
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.engine import EngineSource, Json, Markers, PairLayout, UncorrectedTokenizer, steps_in
-from tokcore.encoders.hf.accelerators import Fastest, byte_level_steps, has_several_steps
-from tokcore.encoders.hf.reference import Reference
-from tokcore.encoders.hf.steps import LLAMA3, QWEN2, QWEN3_5, SPACE
+from tokcore.encoders.engine import Engine, EngineSource, Markers, PairLayout, UncorrectedTokenizer
+from tokcore.encoders.hf_accelerators import Fastest
+from tokcore.encoders.hf_json import (
+    LLAMA3,
+    METASPACE,
+    QWEN2,
+    QWEN3_5,
+    Json,
+    byte_level_steps,
+    has_several_splitters,
+    steps_in,
+)
+from tokcore.encoders.hf_reference import Reference
 from tokcore.encoders.long_texts import reach_across_gaps
 
-# Whether a tokenizer.json gives the text before a gap between two words the same ids, whatever follows.
-
+# The steps that are known not to look across a gap between two words.
 _UNICODE_STEPS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Precompiled")
 _WORD_SPLITTERS = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
 _OTHER_SPLITTERS = ("ByteLevel", "Metaspace", "Digits", "Punctuation")
-_OTHER_SPACES = (" {2,}", r"\s{2,}|[\n\r\t]", r"\A +| +\z", rf"\A{SPACE}")
+_OTHER_SPACES = (" {2,}", r"\s{2,}|[\n\r\t]", r"\A +| +\z", rf"\A{METASPACE}")
 _WORD_PATTERNS = (QWEN2, QWEN3_5, LLAMA3)
 _ONLY_LITERALS = re.compile(r"(\\[^\w ]|[^\\.^$*+?{}\[\]() ▁])*")
 
-
-def restarts_at_gaps(definition: Json) -> bool:
-    """False for any step that is not known to be safe."""
-    normalizers, splitters = steps_in(definition.get("normalizer")), steps_in(definition.get("pre_tokenizer"))
-    model, added = definition["model"], definition.get("added_tokens") or []
-    if not all(map(_keeps_gaps, normalizers)) or not all(map(_looks_only_nearby, splitters)):
-        return False
-    if reach_across_gaps(token["content"] for token in added) or _can_refuse_text(model):
-        return False
-    has_spaces = not any(step["type"] == "Replace" and SPACE in step["content"] for step in normalizers)
-    for step in splitters:
-        if _splits_at_gaps(step, has_spaces):
-            return True
-        if step["type"] == "ByteLevel":
-            return False
-        has_spaces = has_spaces and step["type"] != "Metaspace"
-    if isinstance(model["vocab"], list):
-        return not reach_across_gaps(piece for piece, _ in model["vocab"])
-    return "merges" in model and not model.get("end_of_word_suffix") and not reach_across_gaps(model["vocab"])
+_FIRST, _SECOND = "the first of two a b", "and 1 2 3 then a second"  # Trial texts, which show the markers.
 
 
-def _pattern(step: Json) -> str:
-    [pattern] = step["pattern"].values()
-    return pattern
-
-
-def _keeps_gaps(normalizer: Json) -> bool:
-    if normalizer["type"] != "Replace":
-        return normalizer["type"] in (*_UNICODE_STEPS, "Strip", "Prepend")
-    pattern, new = _pattern(normalizer), normalizer["content"]
-    if pattern in (" ", r"\s+"):
-        return new in (" ", SPACE)
-    return pattern in (*_OTHER_SPACES, "``", "''")
-
-
-def _looks_only_nearby(splitter: Json) -> bool:
-    if splitter["type"] != "Split":
-        return splitter["type"] in (*_WORD_SPLITTERS, *_OTHER_SPLITTERS) and splitter.get("replacement", SPACE) == SPACE
-    pattern = _pattern(splitter)
-    if pattern == " ":  # Gemma's, which finds no space left.
-        return splitter["behavior"] == "MergedWithPrevious"
-    is_known = pattern in _WORD_PATTERNS or bool(_ONLY_LITERALS.fullmatch(pattern))
-    return is_known and splitter["behavior"] == "Isolated"
-
-
-def _splits_at_gaps(splitter: Json, has_spaces: bool) -> bool:
-    kind = splitter["type"]
-    if kind == "Metaspace":
-        return splitter.get("split", True)
-    if kind == "Split":
-        return has_spaces and _pattern(splitter) in _WORD_PATTERNS
-    return has_spaces and (kind in _WORD_SPLITTERS or (kind == "ByteLevel" and splitter.get("use_regex", True)))
-
-
-def _can_refuse_text(model: Json) -> bool:
-    """Then the whole text must be read, since its end may get the record rejected."""
-    if isinstance(model["vocab"], list):
-        return model.get("unk_id") is None
-    return bool(model.get("unk_token")) and model["unk_token"] not in model["vocab"]
-
-
-_FIRST, _SECOND = "the first of two a b", "and 1 2 3 then a second"
-
-
-def load(source: EngineSource) -> "HuggingFaceEngine":
-    return HuggingFaceEngine.of(draft(source), source)
-
-
-def draft(source: EngineSource) -> UncorrectedTokenizer:
-    try:
-        definition = msgspec.json.decode(source.files["tokenizer.json"].removeprefix(b"\xef\xbb\xbf"), type=dict)
-    except ValueError as error:
-        raise _unusable(source, error) from error
-    if not isinstance(definition.get("model"), dict):
-        raise _unusable(source, ValueError("it has no model"))
-    return UncorrectedTokenizer(definition, source.settings)
-
-
-def _unusable(source: EngineSource, error: BaseException) -> UsageError:
-    if "v1 cannot load" in str(error):
-        return UsageError(f"{source.name}: {cause_of(error)}. Install the older library: pip install 'tokenizers<1'.")
-    return UsageError(f"{source.name} is cut short or is no tokenizer ({cause_of(error)}). Fetch or save it again.")
-
-
-class HuggingFaceEngine:
-    width = 1
+class HuggingFaceEngine(Engine):
+    definition: Json
     bytes_a_thread = 1 << 20  # A kernel holds the GIL between its stages, so it does better on large batches.
 
-    def __init__(self, definition: dict[str, Any], source: EngineSource) -> None:
+    def __init__(self, definition: Json, source: EngineSource) -> None:
         # Stored truncation would cut records unseen, and dropout would give other ids on every run.
         self.definition = definition = definition | {"truncation": None, "padding": None}
         if definition["model"].get("dropout"):
@@ -138,14 +64,13 @@ class HuggingFaceEngine:
 
     @cached_property
     def accelerator(self) -> str | None:
-        """The library that may make the ids in place of tokenizers, with its version."""
         return f"fastokens {metadata.version('fastokens')}" if byte_level_steps(self.definition) else None
 
     @cached_property
     def restarts_at_gaps(self) -> bool:
-        return restarts_at_gaps(self.definition)
+        return _restarts_at_gaps(self.definition)
 
-    def _load(self, definition: dict[str, Any]) -> Reference:
+    def _load(self, definition: Json) -> Reference:
         return Reference(msgspec.json.encode(definition).decode(), self._parse)
 
     @cached_property
@@ -209,15 +134,31 @@ class HuggingFaceEngine:
         return number if number is not None and 0 <= number < self.vocab_size else None
 
 
+def draft(source: EngineSource) -> UncorrectedTokenizer:
+    try:
+        definition = msgspec.json.decode(source.files["tokenizer.json"].removeprefix(b"\xef\xbb\xbf"), type=dict)
+    except ValueError as error:
+        raise _unusable(source, error) from error
+    if not isinstance(definition.get("model"), dict):
+        raise _unusable(source, ValueError("it has no model"))
+    return UncorrectedTokenizer(definition, source.settings)
+
+
+def _unusable(source: EngineSource, error: BaseException) -> UsageError:
+    if "v1 cannot load" in str(error):
+        return UsageError(f"{source.name}: {cause_of(error)}. Install the older library: pip install 'tokenizers<1'.")
+    return UsageError(f"{source.name} is cut short or is no tokenizer ({cause_of(error)}). Fetch or save it again.")
+
+
 def _find(ids: list[int], part: list[int], start: int = 0) -> int | None:
     return next((i for i in range(start, len(ids) - len(part) + 1) if ids[i : i + len(part)] == part), None)
 
 
-def _add_prefix_space(definition: dict[str, Any], name: str) -> None:
+def _add_prefix_space(definition: Json, name: str) -> None:
     steps = byte_level_steps(definition)
     if not steps:
         raise UsageError(f"--add-prefix-space is for byte-level BPE, which {name} is not. Leave it out.")
-    if has_several_steps(definition):  # ByteLevel would put a space before each piece that the others cut.
+    if has_several_splitters(definition):  # ByteLevel would put a space before each piece that the others cut.
         raise UsageError(f"--add-prefix-space would add spaces inside the text with {name}. Leave it out.")
     definition["pre_tokenizer"] = steps[0] | {"add_prefix_space": True}
 
@@ -227,8 +168,11 @@ def _hide(token: str) -> str:
     return f"\U0010fffd {token}"
 
 
-def _with_special_pieces_hidden(definition: dict[str, Any]) -> dict[str, Any] | None:
-    """Unigram and word-level models hold `</s>` as a piece too, and would find it in text even with parsing off."""
+def _with_special_pieces_hidden(definition: Json) -> Json | None:
+    """A copy in which no text can reach a special token, or None if the model needs no such copy.
+
+    Unigram and word-level models hold `</s>` as a piece too, and would find it in text even with parsing off.
+    """
     model, added = dict(definition["model"]), definition.get("added_tokens") or []
     special = {token["content"] for token in added if token.get("special") and len(token["content"]) > 1}
 
@@ -243,3 +187,66 @@ def _with_special_pieces_hidden(definition: dict[str, Any]) -> dict[str, Any] | 
     else:
         return None
     return definition | {"model": model, "added_tokens": [t | {"content": spell(t["content"])} for t in added]}
+
+
+def _restarts_at_gaps(definition: Json) -> bool:
+    """Whether the text before a gap between two words gets the same ids, whatever follows. False if in doubt."""
+    normalizers, splitters = steps_in(definition.get("normalizer")), steps_in(definition.get("pre_tokenizer"))
+    model, added = definition["model"], definition.get("added_tokens") or []
+    if not all(map(_keeps_gaps, normalizers)) or not all(map(_looks_only_nearby, splitters)):
+        return False
+    if reach_across_gaps(token["content"] for token in added) or _can_refuse_text(model):
+        return False
+    has_spaces = not any(step["type"] == "Replace" and METASPACE in step["content"] for step in normalizers)
+    for step in splitters:
+        if _splits_at_gaps(step, has_spaces):
+            return True
+        if step["type"] == "ByteLevel":
+            return False
+        has_spaces = has_spaces and step["type"] != "Metaspace"
+    if isinstance(model["vocab"], list):
+        return not reach_across_gaps(piece for piece, _ in model["vocab"])
+    return "merges" in model and not model.get("end_of_word_suffix") and not reach_across_gaps(model["vocab"])
+
+
+def _pattern(step: Json) -> str:
+    [pattern] = step["pattern"].values()
+    return pattern
+
+
+def _keeps_gaps(normalizer: Json) -> bool:
+    if normalizer["type"] != "Replace":
+        return normalizer["type"] in (*_UNICODE_STEPS, "Strip", "Prepend")
+    pattern, new = _pattern(normalizer), normalizer["content"]
+    if pattern in (" ", r"\s+"):
+        return new in (" ", METASPACE)
+    return pattern in (*_OTHER_SPACES, "``", "''")
+
+
+def _looks_only_nearby(splitter: Json) -> bool:
+    if splitter["type"] != "Split":
+        return (
+            splitter["type"] in (*_WORD_SPLITTERS, *_OTHER_SPLITTERS)
+            and splitter.get("replacement", METASPACE) == METASPACE
+        )
+    pattern = _pattern(splitter)
+    if pattern == " ":  # Gemma's, which finds no space left.
+        return splitter["behavior"] == "MergedWithPrevious"
+    is_known = pattern in _WORD_PATTERNS or bool(_ONLY_LITERALS.fullmatch(pattern))
+    return is_known and splitter["behavior"] == "Isolated"
+
+
+def _splits_at_gaps(splitter: Json, has_spaces: bool) -> bool:
+    kind = splitter["type"]
+    if kind == "Metaspace":
+        return splitter.get("split", True)
+    if kind == "Split":
+        return has_spaces and _pattern(splitter) in _WORD_PATTERNS
+    return has_spaces and (kind in _WORD_SPLITTERS or (kind == "ByteLevel" and splitter.get("use_regex", True)))
+
+
+def _can_refuse_text(model: Json) -> bool:
+    """Whether the model lacks an unknown token. Then all of a text must be read, since its end may get it rejected."""
+    if isinstance(model["vocab"], list):
+        return model.get("unk_id") is None
+    return bool(model.get("unk_token")) and model["unk_token"] not in model["vocab"]

@@ -1,4 +1,4 @@
-"""The three encoders for whole blocks. Tests hold each equal to its readable class."""
+"""TFDS's three encoders for whole blocks. Tests hold each equal to its readable class in `tfds`."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,20 +10,15 @@ import pyarrow.compute as pc
 
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, cut_bytes, offsets_of
-from tokcore.encoders.engine import EngineSource, Markers
-from tokcore.encoders.tfds.encoders import (
-    UNDERSCORE,
-    ByteTextEncoder,
-    Saved,
-    SubwordTextEncoder,
-    Tokenizer,
-    TokenTextEncoder,
-)
+from tokcore.encoders.engine import Engine, EngineSource, Markers
+from tokcore.encoders.tfds import UNDERSCORE, ByteTextEncoder, Saved, SubwordTextEncoder, Tokenizer, TokenTextEncoder
 
-# What `Tokenizer.tokenize` does, in the UTF-8 bytes of many texts at once.
-
-OPEN, CLOSE = 0xFE, 0xFF  # Put around reserved tokens. UTF-8 has neither.
+_OPEN, _CLOSE = 0xFE, 0xFF  # Put around reserved tokens. UTF-8 has neither.
 _DROPPED, _WORD, _OTHER, _RESERVED = range(4)
+
+LONGEST = 15  # Bytes. With its length, such a word fits into two 64-bit numbers.
+_MASKS = np.array([(1 << 8 * min(max(size, 0), 8)) - 1 for size in range(-8, LONGEST + 2)], np.uint64)
+_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
 
 
 class Tokens(NamedTuple):
@@ -45,8 +40,8 @@ def lowercased(texts: pa.Array) -> pa.Array:
     return pc.replace_with_mask(lowered, is_wide, wide)
 
 
-class Bracketing:
-    """Puts OPEN and CLOSE around reserved tokens. RE2, like Python, takes the leftmost and then the first listed."""
+class _Bracketing:
+    """Puts _OPEN and _CLOSE around reserved tokens. RE2, like Python, takes the leftmost and then the first listed."""
 
     def __init__(self, reserved: Sequence[str]) -> None:
         self._pattern = "|".join("".join(f"\\x{byte:02x}" for byte in token.encode()) for token in reserved)
@@ -57,24 +52,26 @@ class Bracketing:
             self.is_possible = False
 
     def apply(self, texts: pa.Array) -> tuple[Ragged, np.ndarray, np.ndarray]:
-        """The texts' bytes with the brackets, and the places of each OPEN and each CLOSE."""
+        """The texts' bytes with the brackets, and the places of each _OPEN and each _CLOSE."""
         if not self._pattern:
             return Ragged.from_bytes(texts), np.zeros(0, np.int64), np.zeros(0, np.int64)
-        bracketed = b"%c\\0%c" % (OPEN, CLOSE)
+        bracketed = b"%c\\0%c" % (_OPEN, _CLOSE)
         text = Ragged.from_bytes(pc.replace_substring_regex(texts.cast(pa.large_binary()), self._pattern, bracketed))
-        brackets = np.flatnonzero(text.values >= OPEN)
+        brackets = np.flatnonzero(text.values >= _OPEN)
         return text, brackets[::2], brackets[1::2]
 
 
-def places_in(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def _places_in(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Every index from each start up to its end."""
     packed = offsets_of(ends - starts)
     return np.repeat(starts - packed[:-1], ends - starts) + np.arange(packed[-1])
 
 
 class Splitter:
+    """Does what `Tokenizer.tokenize` does, in the UTF-8 bytes of many texts at once."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._bracketing = tokenizer, Bracketing(tokenizer._reserved.tokens)
+        self._tokenizer, self._bracketing = tokenizer, _Bracketing(tokenizer._reserved.tokens)
 
     def split(self, texts: pa.Array) -> Tokens:
         if not self._bracketing.is_possible:
@@ -85,7 +82,7 @@ class Splitter:
         kinds = _is_word(text.values).view(np.uint8)
         if not self._tokenizer.alphanum_only:
             kinds = _OTHER - kinds
-        kinds[places_in(opens, closes)] = _RESERVED
+        kinds[_places_in(opens, closes)] = _RESERVED
         kinds[opens] = kinds[closes] = _DROPPED
         is_edge = np.ones(len(kinds) + 1, bool)
         np.not_equal(kinds[1:], kinds[:-1], out=is_edge[1:-1])
@@ -99,7 +96,7 @@ def _is_word(data: np.ndarray) -> np.ndarray:
     """Whether each byte belongs to a character that `\\w` matches."""
     # Subtraction wraps around, so one comparison tests a range.
     is_word = ((data | 0x20) - np.uint8(ord("a")) < 26) | (data - np.uint8(ord("0")) < 10) | (data == ord("_"))
-    is_wide = data - np.uint8(0x80) < OPEN - 0x80
+    is_wide = data - np.uint8(0x80) < _OPEN - 0x80
     if is_wide.any():
         codes = np.frombuffer(data[is_wide].tobytes().decode().encode("utf-32-le"), "<u4")
         is_word[is_wide] = np.repeat(_alphanumerics()[codes], 2 + (codes > 0x7FF) + (codes > 0xFFFF))
@@ -112,15 +109,11 @@ def _alphanumerics() -> np.ndarray:
     return np.strings.isalnum(np.arange(0x110000, dtype=np.uint32).view("U1"))
 
 
-# Looks up many short words at once. Arrow's index_in would hash the whole vocabulary again for every block.
-
-LONGEST = 15  # Bytes. With its length, such a word fits into two 64-bit numbers.
-_MASKS = np.array([(1 << 8 * min(max(size, 0), 8)) - 1 for size in range(-8, LONGEST + 2)], np.uint64)
-_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
-
-
 class WordTable:
-    """A hash table with linear probing, in arrays. Ids are above 0."""
+    """Looks up many short words at once. Arrow's index_in would hash the whole vocabulary again for every block.
+
+    It is a hash table with linear probing, in arrays. Ids are above 0.
+    """
 
     def __init__(self, ids: Mapping[str, int]) -> None:
         words = Ragged.from_bytes(pa.array(list(ids), pa.large_string()))
@@ -132,11 +125,8 @@ class WordTable:
         steps = np.arange(len(order))
         places = np.maximum.accumulate(self._slots(low, high)[order] - steps) + steps
         size = max(1 << 64 - int(self._shift), places.max(initial=0) + 1) + 1  # The last stays empty, and ends a probe.
-        self._low, self._high, self._ids = (
-            np.zeros(size, np.uint64),
-            np.zeros(size, np.uint64),
-            np.zeros(size, np.int32),
-        )
+        self._low, self._high = np.zeros(size, np.uint64), np.zeros(size, np.uint64)
+        self._ids = np.zeros(size, np.int32)
         self._low[places], self._high[places] = low[order], high[order]
         self._ids[places] = np.fromiter(ids.values(), np.int32, len(ids))[short][order]
 
@@ -176,8 +166,7 @@ def _saved(source: EngineSource, role: str) -> Saved:
     return Saved(source.files[role], source.name_of(role))
 
 
-class _Engine:
-    width = 1
+class _TfdsEngine(Engine):
     markers = Markers(pad=0)
 
     def __init__(self, encoder: ByteTextEncoder | TokenTextEncoder | SubwordTextEncoder) -> None:
@@ -192,11 +181,11 @@ class _Engine:
         return self._readable._ids.get(text) or (ids[0] if len(ids) == 1 else None)
 
 
-class TfdsByteEngine(_Engine):
+class TfdsByteEngine(_TfdsEngine):
     def __init__(self, source: EngineSource) -> None:
         self._encoder = ByteTextEncoder._from_saved(_saved(source, "*.bytes"))
         super().__init__(self._encoder)
-        self._bracketing = Bracketing(self._encoder.additional_tokens)
+        self._bracketing = _Bracketing(self._encoder.additional_tokens)
         self._tokens = pa.array(self._encoder.additional_tokens, pa.large_binary())
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
@@ -208,11 +197,11 @@ class TfdsByteEngine(_Engine):
             return Ragged(ids, text.offsets)
         # A token's id takes the place of its opening bracket, and the rest of it goes.
         ids[opens] = pc.index_in(cut_bytes(text.values, opens + 1, closes), self._tokens).to_numpy() + 1
-        gone = places_in(opens + 1, closes + 1)
+        gone = _places_in(opens + 1, closes + 1)
         return Ragged(np.delete(ids, gone), text.offsets - np.searchsorted(gone, text.offsets))
 
 
-class TokenEngine(_Engine):
+class TokenEngine(_TfdsEngine):
     def __init__(self, source: EngineSource) -> None:
         encoder = TokenTextEncoder._from_saved(_saved(source, "*.tokens"), lambda: _saved(source, "*.tokens.tokenizer"))
         super().__init__(encoder)
@@ -239,7 +228,7 @@ class TokenEngine(_Engine):
         return self._encoder._ids.get(text.lower() if self._encoder.lowercase else text)
 
 
-class SubwordEngine(_Engine):
+class SubwordEngine(_TfdsEngine):
     def __init__(self, source: EngineSource) -> None:
         self._encoder = SubwordTextEncoder._from_saved(_saved(source, "*.subwords"))
         super().__init__(self._encoder)

@@ -1,1 +1,0 @@
-"""Any tokenizer.json, through the tokenizers library or an engine that equals it."""

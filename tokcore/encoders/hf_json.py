@@ -1,0 +1,150 @@
+"""A tokenizer.json as plain data: ways to look into one, and short expressions for its steps. It imports no library."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+METASPACE = "▁"
+NFC, NFKD, LOWERCASE, STRIP_ACCENTS = ({"type": name} for name in ("NFC", "NFKD", "Lowercase", "StripAccents"))
+STRIP_RIGHT = {"type": "Strip", "strip_left": False, "strip_right": True}
+CHARSMAP = {"type": "Precompiled"}  # Stands for the vocabulary's own, and is left out if it has none.
+WHITESPACE_SPLIT = {"type": "WhitespaceSplit"}
+BERT_SPLIT = {"type": "BertPreTokenizer"}
+DIGITS = {"type": "Digits", "individual_digits": True}
+PUNCTUATION = {"type": "Punctuation", "behavior": "Isolated"}
+
+Json = dict[str, Any]
+
+# The patterns by which well-known models cut text into words.
+_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+QWEN2 = rf"(?i:{_CONTRACTIONS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+QWEN3_5 = QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+CLIP = rf"<\|startoftext\|>|<\|endoftext\|>|{_CONTRACTIONS}|[\p{{L}}]+|[\p{{N}}]|[^\s\p{{L}}\p{{N}}]+"
+
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
+# A visible byte stands for itself. The others take the characters from U+0100 on, so a space is Ġ.
+BYTE_CHARS = {byte: chr(byte) for byte in _VISIBLE} | {byte: chr(256 + i) for i, byte in enumerate(_INVISIBLE)}
+
+
+def steps_in(step: Json | None) -> list[Json]:
+    """A normalizer, pre-tokenizer or post-processor as a flat list."""
+    if step and step.get("type") == "Sequence":
+        inner = step.get("normalizers") or step.get("pretokenizers") or step.get("processors") or []
+        return [each for part in inner for each in steps_in(part)]
+    return [step] if step else []
+
+
+def charsmap_step(definition: Json) -> Json | None:
+    """SentencePiece's table of characters. It is too large for a manifest, so corrections only name its place."""
+    return next((step for step in steps_in(definition.get("normalizer")) if step.get("type") == "Precompiled"), None)
+
+
+def byte_level_steps(definition: Json) -> list[Json]:
+    splitter = definition.get("pre_tokenizer") or {}
+    return [step for step in splitter.get("pretokenizers", [splitter]) if step.get("type") == "ByteLevel"]
+
+
+def has_several_splitters(definition: Json) -> bool:
+    return len((definition.get("pre_tokenizer") or {}).get("pretokenizers", ())) > 1
+
+
+def is_byte_level(definition: Json) -> bool:
+    parts = (definition.get(key) for key in ("normalizer", "pre_tokenizer", "post_processor", "decoder"))
+    return any(step.get("type") == "ByteLevel" for part in parts for step in steps_in(part))
+
+
+def model_type_of(definition: Json) -> str:
+    """Such as BPE or Unigram. Older files do not state it, so then the vocabulary's form tells."""
+    model = definition["model"]
+    unstated = "Unigram" if isinstance(model["vocab"], list) else "BPE" if "merges" in model else "WordPiece"
+    return model.get("type") or unstated
+
+
+def numbered_pieces(definition: Json) -> Iterable[tuple[str, int]]:
+    """The model's pieces with their ids, without the added tokens. Unigram has a list where the others have a dict."""
+    vocab = definition["model"]["vocab"]
+    return vocab.items() if isinstance(vocab, dict) else ((piece, number) for number, (piece, _) in enumerate(vocab))
+
+
+def ids_by_piece(definition: Json) -> dict[str, int]:
+    vocab = definition["model"]["vocab"]
+    return vocab if isinstance(vocab, dict) else dict(numbered_pieces(definition))
+
+
+def can_overlap(some: Collection[str], others: Collection[str]) -> bool:
+    """Whether a token of `some` and one of `others` can compete for the same characters of a text."""
+    return bool(some and others) and (_can_start_inside(some, others) or _can_start_inside(others, some))
+
+
+def _can_start_inside(inner: Collection[str], outer: Collection[str]) -> bool:
+    whole, beginnings = tuple(inner), {token[:end] for token in inner for end in range(1, len(token))}
+    firsts = {token[:1] for token in inner}
+    endings = {token[start:] for token in outer for start, first in enumerate(token) if first in firsts}
+    return any(ending in beginnings or ending.startswith(whole) for ending in endings)
+
+
+# The parts from which a tokenizer.json is written.
+
+
+def added_token(content: str, number: int, special: bool = True) -> Json:
+    """An entry for the `added_tokens` of a tokenizer.json."""
+    switches = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special, "special": special}
+    return {"id": number, "content": content, **switches}
+
+
+def joined(key: str, steps: list[Json]) -> Json | None:
+    """One step, a sequence of them, or None. `key` is "normalizers", "pretokenizers" or "decoders"."""
+    return {"type": "Sequence", key: steps} if len(steps) > 1 else next(iter(steps), None)
+
+
+def replace(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def substitute(pattern: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": new}
+
+
+def split(pattern: str, behavior: str = "Isolated", invert: bool = False) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
+
+
+def byte_level(add_prefix_space: bool | None, use_regex: bool = True) -> Json:
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": bool(add_prefix_space),
+        "trim_offsets": True,
+        "use_regex": use_regex,
+    }
+
+
+def metaspace(prepend_scheme: str = "always", split: bool = True) -> Json:
+    return {"type": "Metaspace", "replacement": METASPACE, "prepend_scheme": prepend_scheme, "split": split}
+
+
+def bert_normalizer(lowercase: bool, strip_accents: bool | None = None, chinese: bool = True) -> Json:
+    switches = {"handle_chinese_chars": chinese, "strip_accents": strip_accents, "lowercase": lowercase}
+    return {"type": "BertNormalizer", "clean_text": True, **switches}
+
+
+def piece_decoders(strips_space: bool) -> list[Json]:
+    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if strips_space else []
+    return [replace(METASPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]
+
+
+def template(single: str, pair: str, token_of: Callable[[str], tuple[str, int]]) -> Json:
+    """From layouts such as "cls A sep B:1 sep:1". A number after a colon is a token type."""
+    tokens = {}
+
+    def item(word: str) -> Json:
+        name, _, kind = word.partition(":")
+        if name in ("A", "B"):
+            return {"Sequence": {"id": name, "type_id": int(kind or 0)}}
+        spelling, number = token_of(name)
+        tokens[spelling] = {"id": spelling, "ids": [number], "tokens": [spelling]}
+        return {"SpecialToken": {"id": spelling, "type_id": int(kind or 0)}}
+
+    layouts = {"single": [*map(item, single.split())], "pair": [*map(item, pair.split())]}
+    return {"type": "TemplateProcessing", **layouts, "special_tokens": tokens}
