@@ -1,4 +1,4 @@
-"""Tells what a file is from its name and its first bytes."""
+"""Opens an input file, detects its format from its name and first bytes, and hands it to that format's reader."""
 
 import re
 from collections.abc import Generator, Iterator
@@ -17,6 +17,7 @@ from tokcore.sources.streams import HEAD_BYTES, StoredInput, compression_of, req
 _USUAL_TEXT_FIELD = ReadOptions().text_field
 _COMPRESSED = ("gz", "bz2", "xz", "zst", "zstd")
 _UNPACK, _CONVERT = "Unpack it first.", "Save its text as JSON Lines, CSV or Parquet, or leave it out of --input."
+# Files that are given as input by mistake: their first bytes, what they are, and the cure.
 _FOREIGN = [
     (rb"version https://git-lfs", "a Git LFS pointer, not the data", "Fetch the data with `git lfs pull`."),
     (rb"PK\x03\x04.*(\[Content_Types\]\.xml|opendocument|xl/work)", "an Excel or other office file (a zip)", _CONVERT),
@@ -34,70 +35,6 @@ _FOREIGN = [
 ]
 _ANY_FOREIGN = re.compile(b"|".join(magic for magic, _, _ in _FOREIGN), re.DOTALL)
 _NOT_CONTROLS = bytes([*range(9, 14), 27, *range(32, 256)])
-
-
-def _refuse_foreign(head: bytes) -> None:
-    if _ANY_FOREIGN.match(head):
-        what, cure = next((what, cure) for magic, what, cure in _FOREIGN if re.match(magic, head, re.DOTALL))
-        raise Unreadable(f"is {what}. {cure}")
-
-
-def input_formats() -> dict[str, InputFormat]:
-    return {name: _load(home) for name, home in FORMATS.items()}
-
-
-@cache
-def _load(home: str) -> InputFormat:
-    return resolve_name(home)
-
-
-def format_of(file: OpenFile) -> InputFormat | None:
-    """None for a file with nothing in it."""
-    proven, options = format_with_signature(file.head), file.options
-    if file.compression and (compression_of(file.head) or (proven and proven.needs_seeking)):
-        raise Unreadable(f"is a compressed or Parquet file inside a {file.compression} file. Decompress it first.")
-    if proven and not (proven.is_also_text and options.input_format):
-        return proven
-    _refuse_foreign(file.head)
-    if not file.text_head:
-        return None
-    if options.input_format:
-        return input_formats()[options.input_format]
-    _refuse_binary(file.text_head[:8192])
-    named = format_with_suffix(file.suffix)
-    # People save tables and JSON as .txt too, so that name gives way when the options ask for fields.
-    wants_fields = len(file.fields.all) > 1 or options.columns or file.fields.all[0].name != _USUAL_TEXT_FIELD
-    wants_fields = wants_fields or bool(options.text_template)
-    if wants_fields if named is text.FORMAT else named is None and options.records == "line" and not options.separator:
-        named = next((each for each in input_formats().values() if each.resembles(file)), None)
-    return named or text.FORMAT
-
-
-def format_with_signature(head: bytes) -> InputFormat | None:
-    return next((each for each in input_formats().values() if each.has_signature(head)), None)
-
-
-def format_with_suffix(suffix: str) -> InputFormat | None:
-    return next((each for each in input_formats().values() if suffix in each.suffixes), None)
-
-
-def may_split(name: str) -> bool:
-    """By the name alone, so that planning opens no file. It only saves empty units: readers cope with any cut."""
-    uncut = [*_COMPRESSED, *(suffix for each in input_formats().values() for suffix in each.uncut_suffixes)]
-    return not name.lower().endswith(tuple(f".{suffix}" for suffix in uncut))
-
-
-def _refuse_binary(head: bytes) -> None:
-    controls = len(head.translate(None, _NOT_CONTROLS))
-    if controls < 3 or 20 * controls < len(head):
-        return
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if 8 * min(even, odd) < max(even, odd) > len(head) // 16:
-        raise Unreadable("looks like UTF-16 with no byte-order mark. Give --encoding utf-16.")
-    raise Unreadable("is a binary file, not text. Leave it out of --input, or force it with --input-format.")
-
-
-# Opens one file, works out what it is, and hands it to its format's reader.
 
 
 def read_file(
@@ -122,6 +59,7 @@ def read_file(
 
 
 def field_names(file: InputFile, options: ReadOptions) -> list[str]:
+    """Those that the file has, for a caller that wants them all."""
     try:
         with StoredInput(file, range(file.size)).open() as source:
             opened = OpenFile(source, file.name, range(file.size), options, Fields(options, {}), HEAD_BYTES)
@@ -138,3 +76,67 @@ def _batches(file: OpenFile) -> Iterator[Batch]:
     format = format_of(file)
     if format and (is_first_unit or format.splits(file)):
         yield from format.read(file)
+
+
+def _input_formats() -> dict[str, InputFormat]:
+    return {name: _load(home) for name, home in FORMATS.items()}
+
+
+@cache
+def _load(home: str) -> InputFormat:
+    return resolve_name(home)
+
+
+def format_of(file: OpenFile) -> InputFormat | None:
+    """None for a file with nothing in it."""
+    proven, options = format_with_signature(file.head), file.options
+    if file.compression and (compression_of(file.head) or (proven and proven.needs_seeking)):
+        raise Unreadable(f"is a compressed or Parquet file inside a {file.compression} file. Decompress it first.")
+    if proven and not (proven.is_also_text and options.input_format):
+        return proven
+    _refuse_foreign(file.head)
+    if not file.text_head:
+        return None
+    if options.input_format:
+        return _input_formats()[options.input_format]
+    _refuse_binary(file.text_head[:8192])
+    named = format_with_suffix(file.suffix)
+    # People save tables and JSON as .txt too, so that name gives way when the options ask for fields.
+    if named is text.FORMAT:
+        names = [field.name for field in file.fields.all]
+        is_in_doubt = names != [_USUAL_TEXT_FIELD] or bool(options.columns or options.text_template)
+    else:
+        is_in_doubt = named is None and options.records == "line" and not options.separator
+    if is_in_doubt:
+        named = next((each for each in _input_formats().values() if each.resembles(file)), None)
+    return named or text.FORMAT
+
+
+def format_with_signature(head: bytes) -> InputFormat | None:
+    return next((each for each in _input_formats().values() if each.has_signature(head)), None)
+
+
+def format_with_suffix(suffix: str) -> InputFormat | None:
+    return next((each for each in _input_formats().values() if suffix in each.suffixes), None)
+
+
+def may_split(name: str) -> bool:
+    """By the name alone, so that planning opens no file. It only saves empty units: readers cope with any cut."""
+    uncut = [*_COMPRESSED, *(suffix for each in _input_formats().values() for suffix in each.uncut_suffixes)]
+    return not name.lower().endswith(tuple(f".{suffix}" for suffix in uncut))
+
+
+def _refuse_foreign(head: bytes) -> None:
+    if _ANY_FOREIGN.match(head):
+        what, cure = next((what, cure) for magic, what, cure in _FOREIGN if re.match(magic, head, re.DOTALL))
+        raise Unreadable(f"is {what}. {cure}")
+
+
+def _refuse_binary(head: bytes) -> None:
+    controls = len(head.translate(None, _NOT_CONTROLS))
+    if controls < 3 or 20 * controls < len(head):
+        return
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if 8 * min(even, odd) < max(even, odd) > len(head) // 16:
+        raise Unreadable("looks like UTF-16 with no byte-order mark. Give --encoding utf-16.")
+    raise Unreadable("is a binary file, not text. Leave it out of --input, or force it with --input-format.")

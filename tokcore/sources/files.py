@@ -1,4 +1,8 @@
-"""From the files, folders and globs that a user gives to an ordered list of input files."""
+"""From the files, folders and globs that a user gives to an ordered list of input files.
+
+A folder often holds more than its owner means to read. So a README among the data, or a mix of a dataset's splits, is
+refused, and hidden files and a saved dataset's metadata are skipped.
+"""
 
 import glob
 import os
@@ -19,38 +23,10 @@ from tokcore.sources.detection import format_with_suffix
 from tokcore.sources.streams import suffix_of
 from tokcore.storage import hub, web
 
-# The splits of a dataset from the Hugging Face Hub, which only the names of its files tell apart.
-
 _TRAIN, _HELD_OUT = "train|training", "test|testing|eval|evaluation|validation|valid|val|dev"
 # On the Hub, a word anywhere in a path names a split. Elsewhere only the names that the Hub gives to shards count.
 _ON_THE_HUB, _ELSEWHERE = r"(?<![a-z])({})(?![a-z])", r"(^|/)({})-\d{{5}}-of-\d{{5}}[^/]*$"
-
-
-def refuse_mixed_splits(pattern: str, names: Sequence[str]) -> None:
-    """`names` are the paths that one folder or glob gave, from the folder that they share."""
-    form = _ON_THE_HUB if hub.split_url(pattern) else _ELSEWHERE
-    is_train, is_held_out = (re.compile(form.format(words)).search for words in (_TRAIN, _HELD_OUT))
-    held_out = next((name for name in names if is_held_out(name) and not is_train(name)), None)
-    if held_out and (train := next(filter(is_train, names), None)):
-        raise InputError(
-            f"{pattern} would mix a dataset's splits, such as {train} and {held_out}. Narrow --input to one split; "
-            "or, to read several, give --input a glob for each."
-        )
-
-
-def refuse_partial_splits(pattern: str, names: Sequence[str]) -> None:
-    """The Hub's Parquet copy of a large dataset has only the beginning of each split."""
-    parts = hub.split_url(pattern)
-    is_copy = parts and parts[0].revision == "refs/convert/parquet" and "partial" not in parts[1]
-    if is_copy and (name := next((each for each in names if re.search("(^|/)partial[-/]", each)), None)):
-        raise InputError(
-            f"{pattern} has only the beginning of the dataset: {name} is in a folder that the Hub calls partial. "
-            "Read the dataset's own files; or, if the beginning will do, name that folder in --input."
-        )
-
-
-# Spots the files that lie among data but are none: a README, a licence, a script, a checksum.
-
+# Files that lie among data but are none.
 _NON_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(txt|md|rst|cff|html))?"
     r"|(LICENSE|README)[-_.](?-i:[A-Z0-9.-]+)(\.(txt|md))?"
@@ -61,110 +37,8 @@ _SIDE_SUFFIXES = {
     *("md", "rst", "html", "xml", "yaml", "yml", "toml", "ini", "cfg", "log", "py", "ipynb", "sh"),
     *("md5", "sha1", "sha256", "lock", "bak", "orig", "tmp", "part", "crdownload", "incomplete"),
 }
-
-
-def refuse_non_data(pattern: str, paths: Sequence[str], named: Collection[str]) -> None:
-    """`paths` are what one folder or glob gave. A file that the user `named` is data, whatever it is called.
-
-    Scripts and Markdown are data too, README.md included, where no file is named as a data format.
-    """
-    suffixes = {path: suffix_of(path) for path in paths}
-    non_data = {path for path in paths if _NON_DATA.fullmatch(path.rpartition("/")[2])}
-    others = [path for path in paths if path not in non_data]
-    data = next((path for path in others if format_with_suffix(suffixes[path])), None)
-    if data:
-        non_data.update(path for path in others if suffixes[path] in _SIDE_SUFFIXES)
-    elif any(suffixes[path] in _SIDE_SUFFIXES for path in others):
-        return
-    if odd := sorted(path for path in non_data if path not in named):
-        more = (
-            f" (nor do {plural(len(odd) - 1, 'more file')})" if odd[2:] else f" (nor does {odd[1]})" if odd[1:] else ""
-        )
-        model = data or next(iter(others), None)
-        example = f", such as '{_glob_for(pattern, model, odd)}'" if model else ""
-        raise InputError(
-            f"{odd[0]} does not look like data{more}. Narrow --input to the data files{example}; "
-            "or, to tokenize it too, add its own path to --input."
-        )
-
-
-def _glob_for(pattern: str, model: str, odd: Sequence[str]) -> str:
-    """A glob that takes files like `model`."""
-    root = pattern if model.startswith(pattern + "/") else re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-    name = model.rpartition("/")[2]
-    ending = re.search(r"\.[a-z0-9]+(\.(gz|bz2|xz|zstd?))?$", name, re.IGNORECASE)
-    if ending and format_with_suffix(suffix_of(name)) and not any(path.endswith(ending[0]) for path in odd):
-        return f"{root}/**/*{ending[0]}"
-    return f"{root}/**/{re.split(r'(?<=.)[-_.0-9]', name)[0]}*"
-
-
-# The folders that Hugging Face's `datasets` writes with `save_to_disk`. Their state.json says which files are data.
-
 _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
-
-
-class _DataFile(msgspec.Struct):
-    filename: str
-
-
-class _State(msgspec.Struct):
-    files: list[_DataFile] = msgspec.field(name="_data_files")
-
-
-def not_of_the_dataset(paths: Sequence[str], named: Collection[str]) -> set[str]:
-    """Those of one folder's or glob's `paths` that lie in a saved dataset, but are none of its data."""
-    folders: dict[str, set[str]] = defaultdict(set)
-    for path in paths:
-        if path.endswith(".arrow") or basename(path) in (_STATE, _INFO):
-            folders[dirname(path)].add(basename(path))
-    left_out: set[str] = set()
-    splits: dict[str, list[str]] = defaultdict(list)
-    for folder, names in sorted(folders.items()):
-        if (listed := _listed_in(folder, names)) is None:
-            continue
-        if _STATE in names and f"{folder}/{_STATE}" not in named:
-            _require_all(folder, listed)
-        # A file that is named by itself is data. Named beside the dataset's own, it came from a shell's `*`.
-        beside_data = any(f"{folder}/{name}" in named for name in listed)
-        left_out |= {path for name in names - listed if (path := f"{folder}/{name}") not in named or beside_data}
-        splits[dirname(folder)].append(folder)
-    for parent, inside in splits.items():
-        if storage.stat(f"{parent}/{_SPLITS}"):
-            if len(inside) > 1:
-                raise InputError(
-                    f"{parent} is a DatasetDict, and reading it whole would mix its splits "
-                    f"({', '.join(map(basename, inside))}). Give --input the folder of each split that you want, "
-                    f"such as {next((each for each in inside if basename(each) == 'train'), inside[0])}."
-                )
-            left_out.add(f"{parent}/{_SPLITS}")
-    return left_out
-
-
-def _listed_in(folder: str, names: Collection[str]) -> set[str] | None:
-    """None unless the folder is a saved dataset."""
-    path = f"{folder}/{_STATE}"
-    if not storage.stat(path):
-        return None
-    try:
-        return {each.filename for each in msgspec.json.decode(storage.read_bytes(path), type=_State).files}
-    except ValueError as error:
-        if any(name.endswith(".arrow") for name in names) and storage.stat(f"{folder}/{_INFO}"):
-            raise InputError(f"{path} is damaged ({cause_of(error)}). Save or fetch the dataset again.") from None
-        return None
-
-
-def _require_all(folder: str, listed: Collection[str]) -> None:
-    names = sorted(listed)
-    for name, found in zip(
-        names, storage.for_each(folder, storage.stat, (f"{folder}/{n}" for n in names)), strict=True
-    ):
-        if not found or not found.size:
-            raise InputError(
-                f"{folder}/{name} is {'empty' if found else 'missing'}, though {_STATE} lists it. "
-                "Save or fetch the dataset again."
-            )
-
-
+# Hidden files, and what Hadoop, Spark and desktops leave beside data.
 _MARKERS = re.compile(
     r"\..*|.*\.crc|.*_\$folder\$|Thumbs\.db|desktop\.ini|__MACOSX|_SUCCESS|_temporary|_(common_)?metadata"
     r"|_(started|committed)_.*",
@@ -203,14 +77,14 @@ def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
                 f"The store of {unknown} does not say when a file changes, so a rerun could miss that. "
                 "Copy the input to a disk, S3 or GCS."
             )
-        left_out = set() if web.is_web(pattern) else not_of_the_dataset([each.path for each in found], named)
+        left_out = set() if web.is_web(pattern) else _not_of_the_dataset([each.path for each in found], named)
         listing.skipped.extend(each.path for each in found if each.path in left_out)
         found = [_as_given(each, pattern, commit) for each in found if each.path not in left_out]
-        refuse_non_data(pattern, [each.path for each in found], patterns)
+        _refuse_non_data(pattern, [each.path for each in found], patterns)
         below_root = [each.path[len(each.root) + 1 :] for each in found]
-        refuse_partial_splits(pattern, below_root)
+        _refuse_partial_splits(pattern, below_root)
         if output:  # A vocabulary or a list of benchmarks may well cover all the splits.
-            refuse_mixed_splits(pattern, below_root)
+            _refuse_mixed_splits(pattern, below_root)
         for each in found:
             target = storage.link_target(each.path)
             if (identity := target or each.path) not in seen:
@@ -232,7 +106,7 @@ def _commits_for(patterns: Iterable[str]) -> dict[str, str]:
 
 
 def _as_given(found: _Found, pattern: str, commit: str | None) -> _Found:
-    """Without the commit in its path, which would make every file a new one after any push."""
+    """Takes the Hub's commit out of the path again, or every file would count as new after any push."""
     if not (commit and (parts := hub.split_url(pattern))):
         return found
     given, cut = pattern.removesuffix(parts[1]), len(parts[0].url_at(commit))
@@ -250,6 +124,9 @@ def _unique_name(found: _Found, taken: set[str]) -> str:
         depth += 1
     taken.add(name)
     return name
+
+
+# Listing a disk, a web server or a store.
 
 
 class _Search:
@@ -336,3 +213,129 @@ class _RemoteSearch(_Search):
             wanted = matcher is None or any(matcher.match("/".join(parts[: i + 1])) for i in range(len(parts)))
             if wanted and not path.startswith(f"{self.output}/") and not self.is_skipped(path, parts):
                 yield _Found(path, root, found)
+
+
+# Guards on what one folder or glob gave.
+
+
+def _refuse_non_data(pattern: str, paths: Sequence[str], named: Collection[str]) -> None:
+    """`paths` are what one folder or glob gave. A file that the user `named` is data, whatever it is called.
+
+    Scripts and Markdown are data too, README.md included, where no file is named as a data format.
+    """
+    suffixes = {path: suffix_of(path) for path in paths}
+    non_data = {path for path in paths if _NON_DATA.fullmatch(path.rpartition("/")[2])}
+    others = [path for path in paths if path not in non_data]
+    data = next((path for path in others if format_with_suffix(suffixes[path])), None)
+    if data:
+        non_data.update(path for path in others if suffixes[path] in _SIDE_SUFFIXES)
+    elif any(suffixes[path] in _SIDE_SUFFIXES for path in others):
+        return
+    if odd := sorted(path for path in non_data if path not in named):
+        more = ""
+        if len(odd) > 1:
+            more = f" (nor does {odd[1]})" if len(odd) == 2 else f" (nor do {plural(len(odd) - 1, 'more file')})"
+        model = data or next(iter(others), None)
+        example = f", such as '{_glob_for(pattern, model, odd)}'" if model else ""
+        raise InputError(
+            f"{odd[0]} does not look like data{more}. Narrow --input to the data files{example}; "
+            "or, to tokenize it too, add its own path to --input."
+        )
+
+
+def _glob_for(pattern: str, model: str, odd: Sequence[str]) -> str:
+    """A glob that takes files like `model`."""
+    root = pattern if model.startswith(pattern + "/") else re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+    name = model.rpartition("/")[2]
+    ending = re.search(r"\.[a-z0-9]+(\.(gz|bz2|xz|zstd?))?$", name, re.IGNORECASE)
+    if ending and format_with_suffix(suffix_of(name)) and not any(path.endswith(ending[0]) for path in odd):
+        return f"{root}/**/*{ending[0]}"
+    return f"{root}/**/{re.split(r'(?<=.)[-_.0-9]', name)[0]}*"
+
+
+def _refuse_mixed_splits(pattern: str, names: Sequence[str]) -> None:
+    """Only the names of its files tell a Hub dataset's splits apart. `names` start from the folder that they share."""
+    form = _ON_THE_HUB if hub.split_url(pattern) else _ELSEWHERE
+    is_train, is_held_out = (re.compile(form.format(words)).search for words in (_TRAIN, _HELD_OUT))
+    held_out = next((name for name in names if is_held_out(name) and not is_train(name)), None)
+    if held_out and (train := next(filter(is_train, names), None)):
+        raise InputError(
+            f"{pattern} would mix a dataset's splits, such as {train} and {held_out}. Narrow --input to one split; "
+            "or, to read several, give --input a glob for each."
+        )
+
+
+def _refuse_partial_splits(pattern: str, names: Sequence[str]) -> None:
+    """The Hub's Parquet copy of a large dataset has only the beginning of each split."""
+    parts = hub.split_url(pattern)
+    is_copy = parts and parts[0].revision == "refs/convert/parquet" and "partial" not in parts[1]
+    if is_copy and (name := next((each for each in names if re.search("(^|/)partial[-/]", each)), None)):
+        raise InputError(
+            f"{pattern} has only the beginning of the dataset: {name} is in a folder that the Hub calls partial. "
+            "Read the dataset's own files; or, if the beginning will do, name that folder in --input."
+        )
+
+
+# The folders that Hugging Face's `datasets` writes with `save_to_disk`. Their state.json says which files are data.
+
+
+class _DataFile(msgspec.Struct):
+    filename: str
+
+
+class _State(msgspec.Struct):
+    files: list[_DataFile] = msgspec.field(name="_data_files")
+
+
+def _not_of_the_dataset(paths: Sequence[str], named: Collection[str]) -> set[str]:
+    """Those of one folder's or glob's `paths` that lie in a saved dataset, but are none of its data."""
+    folders: dict[str, set[str]] = defaultdict(set)
+    for path in paths:
+        if path.endswith(".arrow") or basename(path) in (_STATE, _INFO):
+            folders[dirname(path)].add(basename(path))
+    left_out: set[str] = set()
+    splits: dict[str, list[str]] = defaultdict(list)
+    for folder, names in sorted(folders.items()):
+        if (listed := _listed_in(folder, names)) is None:
+            continue
+        if _STATE in names and f"{folder}/{_STATE}" not in named:
+            _require_all(folder, listed)
+        # A file that is named by itself is data. Named beside the dataset's own, it came from a shell's `*`.
+        beside_data = any(f"{folder}/{name}" in named for name in listed)
+        left_out |= {path for name in names - listed if (path := f"{folder}/{name}") not in named or beside_data}
+        splits[dirname(folder)].append(folder)
+    for parent, inside in splits.items():
+        if storage.stat(f"{parent}/{_SPLITS}"):
+            if len(inside) > 1:
+                raise InputError(
+                    f"{parent} is a DatasetDict, and reading it whole would mix its splits "
+                    f"({', '.join(map(basename, inside))}). Give --input the folder of each split that you want, "
+                    f"such as {next((each for each in inside if basename(each) == 'train'), inside[0])}."
+                )
+            left_out.add(f"{parent}/{_SPLITS}")
+    return left_out
+
+
+def _listed_in(folder: str, names: Collection[str]) -> set[str] | None:
+    """None unless the folder is a saved dataset."""
+    path = f"{folder}/{_STATE}"
+    if not storage.stat(path):
+        return None
+    try:
+        return {each.filename for each in msgspec.json.decode(storage.read_bytes(path), type=_State).files}
+    except ValueError as error:
+        if any(name.endswith(".arrow") for name in names) and storage.stat(f"{folder}/{_INFO}"):
+            raise InputError(f"{path} is damaged ({cause_of(error)}). Save or fetch the dataset again.") from None
+        return None
+
+
+def _require_all(folder: str, listed: Collection[str]) -> None:
+    names = sorted(listed)
+    for name, found in zip(
+        names, storage.for_each(folder, storage.stat, (f"{folder}/{n}" for n in names)), strict=True
+    ):
+        if not found or not found.size:
+            raise InputError(
+                f"{folder}/{name} is {'empty' if found else 'missing'}, though {_STATE} lists it. "
+                "Save or fetch the dataset again."
+            )

@@ -90,6 +90,8 @@ class OpenFile:
 
 
 class InputFormat(NamedTuple):
+    """A reader, and the ways to recognize and to split its files. Only `read` is required."""
+
     read: Callable[[OpenFile], Iterator[Batch]]
     suffixes: tuple[str, ...] = ()  # In lower case, with no dot.
     # Whether a file's first bytes prove this format, whatever its name and --input-format say.
@@ -102,5 +104,5 @@ class InputFormat(NamedTuple):
     # For a format that splits only between groups of records: how many begin at each place. Empty if it is damaged.
     row_groups: Callable[[OpenFile], dict[int, int]] | None = None
     is_also_text: bool = False  # Then --input-format overrules its signature.
-    # For a reader that wants every field. A format with no fields, or none but the text that counts, has no names.
+    # For a caller that wants every field. Empty for a format in which only the text matters.
     field_names: Callable[[OpenFile], list[str]] = lambda file: []

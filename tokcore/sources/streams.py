@@ -1,4 +1,7 @@
-"""An input file as a stream of bytes: fetched, decompressed and turned into UTF-8."""
+"""An input file as a stream of bytes: fetched, decompressed and turned into UTF-8.
+
+A stream is an iterator of chunks. Their sizes depend on the bytes alone, so that every run cuts the same batches.
+"""
 
 import bz2
 import codecs
@@ -18,12 +21,28 @@ from tokcore import storage
 from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import InputError, cause_of
 from tokcore.core.units import InputFile, Unit
-from tokcore.sources.batch import Unreadable
+from tokcore.sources.batch import Unreadable, damaged
 from tokcore.storage import hub
 
-# Streams of bytes, as iterators of chunks whose sizes depend on the bytes alone.
-
-HEAD_BYTES = 1 << 16  # What a file's format is told by.
+HEAD_BYTES = 1 << 16  # A file's format is detected from this many of its first bytes.
+_MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\0"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # pzstd begins with a skippable frame.
+}
+_READ_BYTES = 1 << 18
+_ZSTD_FEED_BYTES = 1 << 10  # zstandard cannot limit its output, and this much inflates to 32 MiB at most.
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's.
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_STAY_INVALID = "tokcore.stay_invalid"
+codecs.register_error(_STAY_INVALID, lambda error: ("\udcff", error.end))
 
 
 class InputStream(io.RawIOBase):
@@ -130,7 +149,7 @@ def evenly(pieces: Iterable[bytes], size: int) -> Iterator[bytes]:
         yield b"".join(held)
 
 
-# An input file's bytes, wherever they are stored, and whether they are still those that the plan saw.
+# Fetching a file, and checking that it is still the one that the plan saw.
 
 
 class StoredInput:
@@ -141,6 +160,7 @@ class StoredInput:
         self._ranged = storage.open_ranges(hub.at_commit(file.path, file.commit), file.size, span, file.version)
 
     def fetched_early(self) -> "StoredInput":
+        """Starts the download of a remote file, so that its bytes are there when it is opened."""
         if self._ranged:
             with contextlib.suppress(Exception):  # The real read meets the error again, and explains it.
                 self._ranged.read(1)
@@ -154,17 +174,17 @@ class StoredInput:
 
     @property
     def versions(self) -> Set[str | None]:
-        """Those that came with the bytes. None stands for an answer that did not say."""
+        """The versions that the store sent with the bytes. None stands for a response that had no version."""
         return self._ranged.versions if self._ranged else {None}
 
     @property
     def was_read_as_planned(self) -> bool:
-        """Whether that is certain with no further request."""
+        """Whether the bytes are known to be those of the planned version, with no further request."""
         return bool(self.file.commit) or self.versions <= {self.file.version}
 
 
 def inputs_of(unit: Unit) -> Iterator[StoredInput]:
-    """In order. A group's files are small, so many are fetched from a store at once, ahead of their turn."""
+    """A unit's files, in order. If it has several they are small, so a store is asked for many at once."""
     inputs = (StoredInput(file, range(unit.start, file.size if unit.end is None else unit.end)) for file in unit.files)
     remote = next((file.path for file in unit.files if storage.is_remote(file.path)), None)
     return storage.for_each(remote, StoredInput.fetched_early, inputs) if remote and unit.files[1:] else inputs
@@ -193,19 +213,7 @@ def require_unchanged(file: InputFile, versions_read: Set[str | None]) -> None:
         raise InputError(f"{file.path} changed while it was read. Run again once it is complete.")
 
 
-# Streams gzip, bzip2, xz and Zstandard in bounded memory, and notices any cut or damage.
-
-_MAGIC = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\0"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # pzstd begins with a skippable frame.
-}
-_READ_BYTES = 1 << 18
-_ZSTD_FEED_BYTES = 1 << 10  # zstandard cannot limit its output, and this much inflates to 32 MiB at most.
-
-
-_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
+# Decompression, in bounded memory. Any cut or damage is noticed.
 
 
 def suffix_of(name: str) -> str:
@@ -223,9 +231,7 @@ def decompress(source: InputStream, compression: str, size: int) -> Iterator[byt
     try:
         yield from evenly(pieces, size)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
-        raise Unreadable(
-            f"is a truncated or damaged {compression} file ({cause_of(error)}). Fetch it again, or remove it."
-        ) from error
+        raise damaged(compression, cause_of(error)) from error
 
 
 class _Gzip:
@@ -297,17 +303,7 @@ def _zstd(source: InputStream, size: int) -> Iterator[bytes]:
         yield from skip(_members(source, _LongZstd, size), done)
 
 
-# Turns text in any encoding into UTF-8. Bytes that are invalid stay invalid, so only their record is rejected.
-
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's.
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_STAY_INVALID = "tokcore.stay_invalid"
-codecs.register_error(_STAY_INVALID, lambda error: ("\udcff", error.end))
+# Encodings. Bytes that are invalid stay invalid in UTF-8, so that only their record is rejected.
 
 
 def encoding_of(head: bytes, given: str) -> tuple[str, int]:

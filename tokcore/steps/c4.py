@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from tokcore.core.blocks import Block
 from tokcore.core.options import Count, Options, Positive, option
-from tokcore.core.words import has_word_longer_than
+from tokcore.core.words import SPACES, has_word_longer_than
 from tokcore.steps.step import Apply, BuiltInStep
-from tokcore.steps.text.spans import SPACES, Spans, Texts, decimal_digits, split_lines
+from tokcore.steps.text.spans import Spans, Texts, decimal_digits, split_lines
 from tokcore.steps.text.words import count_sentences
 
 _PHRASES = {  # By the option that looks for them.
@@ -24,7 +24,7 @@ _PHRASES = {  # By the option that looks for them.
 _KELVIN = "\u212a"  # Its lower case is k.
 
 
-class Rules(Options, frozen=True, kw_only=True):
+class C4Options(Options, frozen=True, kw_only=True):
     max_word_chars: Annotated[Positive, option("drop a line that has a longer word", "N")] = 1000
     citations: Annotated[bool, option("delete [1], [edit] and [citation needed]")] = True
     terminal_punctuation: Annotated[bool, option("drop a line that does not end as a sentence does")] = True
@@ -36,9 +36,9 @@ class Rules(Options, frozen=True, kw_only=True):
     min_sentences: Annotated[Count, option("drop a text that has fewer sentences left", "N")] = 5
 
 
-class C4(BuiltInStep[Rules]):
+class C4(BuiltInStep[C4Options]):
     name = "c4"
-    options_type = Rules
+    options_type = C4Options
     version = "1"
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
@@ -48,7 +48,7 @@ class C4(BuiltInStep[Rules]):
         lines = split_lines(Texts(block.texts)).stripped()
         strings, wanted = self._sentence_lines(lines)
         found = self._phrases_in(strings, wanted)
-        # Of the lines that condemn a text, the first gives the reason.
+        # Some lines drop their whole text. The first such line gives the reason.
         condemning = np.flatnonzero(found["lorem_ipsum"] | (found["curly_bracket"] & ~found["javascript"]))
         rows, first = np.unique(lines.rows[condemning], return_index=True)
         lorem_ipsum, condemned = np.zeros((2, len(block.records)), bool)
@@ -89,7 +89,7 @@ class C4(BuiltInStep[Rules]):
         return found
 
     def _has_too_few_sentences(self, lines: Spans, strings: pa.Array) -> np.ndarray:
-        """A line has at least one, so only texts of few lines are split into words."""
+        """Each line has at least one sentence, so only texts with few lines need to be split into words."""
         sentences = np.ones(len(strings), np.int64)
         unsure = (lines.counts < self.options.min_sentences)[lines.rows]
         sentences[unsure] = count_sentences(strings.filter(unsure))
@@ -103,7 +103,7 @@ def _have(strings: pa.Array, phrases: tuple[str, ...]) -> np.ndarray:
 @functools.cache
 def _in_any_case(phrases: tuple[str, ...]) -> str:
     """As `phrase in line.lower()`. Arrow's ignore_case would differ, since it takes a long s for an s."""
-    return "|".join("".join(f"[{c}{c.upper()}{_KELVIN * (c == 'k')}]" for c in phrase) for phrase in phrases)
+    return "|".join("".join(f"[{c}{c.upper()}{_KELVIN if c == 'k' else ''}]" for c in phrase) for phrase in phrases)
 
 
 def _joined(lines: pa.Array, offsets: np.ndarray) -> pa.Array:

@@ -21,28 +21,83 @@ from tokcore.steps.options import Share
 from tokcore.steps.step import Apply, BuiltInStep, import_extra
 from tokcore.steps.user_code import checkpoint
 
-# Checks a fastText model's file, and reads its labels.
-#
-# fastText checks next to nothing. Given a cut file it predicts from memory that it never filled, or takes all there is.
-
 _MAGIC = struct.pack("<i", 793712314)
 _NEWEST_VERSION, _SUPERVISED = 12, 3
 _ENTRY = rb"([^\0]*+)\0.{9}"  # A word or label, its count and its kind.
 _CENTROIDS = 256
+_PREFIX = "__label__"
+_MOST_LABELS_SHOWN = 12
+_MARGIN = 0.001  # fastText adds a little to a score after it has compared that with its threshold.
+
+
+class FastTextOptions(Options, frozen=True, kw_only=True):
+    model: Annotated[Name, option("a fastText classifier, .bin or .ftz", "FILE", path="always")]
+    label: Annotated[tuple[Name, ...], msgspec.Meta(min_length=1), option("the labels to keep", "LABEL,LABEL")]
+    min: Annotated[Share, option("the lowest score of any one of these labels", "SCORE")] = 0.65
+    max_chars: Annotated[Positive | None, option("judge a text by so many characters at its start", "N")] = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "label", tuple(sorted({each.removeprefix(_PREFIX) for each in self.label})))
+
+
+class FastText(BuiltInStep[FastTextOptions]):
+    name = "fasttext"
+    options_type = FastTextOptions
+    version = "1"
+    extras = ("fasttext",)
+    holds_gil = True
+
+    def __init__(self, options: FastTextOptions, folder: str = "") -> None:
+        import_extra("fasttext_pybind", "fasttext")
+        super().__init__(options, folder)
+        model = self.files["model"]
+        with tempfile.TemporaryDirectory(prefix="tokcore-") as scratch:
+            known = {each.removeprefix(_PREFIX): each for each in labels_in(model.on_disk(scratch), model.path)}
+        for label in options.label:
+            if label not in known:
+                listed = ", ".join(list(known)[:_MOST_LABELS_SHOWN]) + (
+                    ", ..." if len(known) > _MOST_LABELS_SHOWN else ""
+                )
+                raise UsageError(
+                    printable(f"The model has no label {label}.{suggestion(label, known)} It has {listed}.")
+                )
+        self._labels = {known[label] for label in options.label}
+
+    def set_up(self, files: Mapping[str, str]) -> Apply:
+        # All builds of fastText have this module. The wrapper around it fails under NumPy 2 in some of them.
+        model = import_extra("fasttext_pybind", "fasttext").fasttext()
+        model.loadModel(files["model"])
+        return partial(self._filter, model.predict)
+
+    def _filter(self, predict: Callable[..., Any], block: Block) -> Block:
+        texts, least, check = block.texts, self.options.min, checkpoint.get() or (lambda: None)
+        if self.options.max_chars:
+            texts = pc.utf8_slice_codeunits(texts, 0, self.options.max_chars)
+        scores, threshold = np.zeros(len(texts)), max(least - _MARGIN, 0.0)
+        for row, line in enumerate(pc.replace_substring(texts, "\n", " ").cast(pa.large_binary()).to_pylist()):
+            check()
+            found = predict(line + b"\n", -1, threshold, "replace")
+            scores[row] = max((score for score, label in found if label in self._labels), default=0)
+        return self.drop(block, {",".join(self.options.label): scores < least})
+
+
+# The model's file. fastText hardly checks it: a file that was cut short gives predictions from memory that was never
+# filled, or uses up all the memory there is.
 
 
 def labels_in(path: str, shown: str) -> list[str]:
+    """Also checks that the file is a whole classifier."""
     with open(path, "rb") as file:
         if file.read(4) != _MAGIC:
             raise UsageError(f"{shown} is no fastText model. Give a .bin or .ftz file that is not compressed.")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                return _Walk(data, shown).labels()
+                return _ModelFile(data, shown).labels()
             except (struct.error, OverflowError, EOFError):
                 raise UsageError(f"The fastText model {shown} is cut short or damaged. Fetch it again.") from None
 
 
-class _Walk:
+class _ModelFile:
     """The file has its settings, its words and labels, and two matrices, each of which may be quantized."""
 
     def __init__(self, data: mmap.mmap, shown: str) -> None:
@@ -80,61 +135,7 @@ class _Walk:
             self._at += 4 * rows * columns
             return
         has_norms, rows, code_bytes = self._read("? q 8x i")
-        for codes in (code_bytes, rows)[: 1 + has_norms]:
+        for codes in (code_bytes, rows) if has_norms else (code_bytes,):
             self._at += codes
             (width,) = self._read("i 12x")
             self._at += 4 * _CENTROIDS * width
-
-
-_PREFIX = "__label__"
-_MOST_LABELS_SHOWN = 12
-_MARGIN = 0.001  # fastText adds a little to a score after it has compared that with its threshold.
-
-
-class Wanted(Options, frozen=True, kw_only=True):
-    model: Annotated[Name, option("a fastText classifier, .bin or .ftz", "FILE", path="always")]
-    label: Annotated[tuple[Name, ...], msgspec.Meta(min_length=1), option("the labels to keep", "LABEL,LABEL")]
-    min: Annotated[Share, option("the lowest score of any one of these labels", "SCORE")] = 0.65
-    max_chars: Annotated[Positive | None, option("judge a text by so many characters at its start", "N")] = None
-
-    def __post_init__(self) -> None:
-        force_setattr(self, "label", tuple(sorted({each.removeprefix(_PREFIX) for each in self.label})))
-
-
-class FastText(BuiltInStep[Wanted]):
-    name = "fasttext"
-    options_type = Wanted
-    version = "1"
-    extras = ("fasttext",)
-    holds_gil = True
-
-    def __init__(self, options: Wanted, folder: str = "") -> None:
-        import_extra("fasttext_pybind", "fasttext")
-        super().__init__(options, folder)
-        model = self.files["model"]
-        with tempfile.TemporaryDirectory(prefix="tokcore-") as scratch:
-            known = {each.removeprefix(_PREFIX): each for each in labels_in(model.on_disk(scratch), model.path)}
-        for label in options.label:
-            if label not in known:
-                listed = ", ".join(list(known)[:_MOST_LABELS_SHOWN]) + ", ..." * (len(known) > _MOST_LABELS_SHOWN)
-                raise UsageError(
-                    printable(f"The model has no label {label}.{suggestion(label, known)} It has {listed}.")
-                )
-        self._labels = {known[label] for label in options.label}
-
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        # All builds of fastText have this module. The wrapper around it fails under NumPy 2 in some of them.
-        model = import_extra("fasttext_pybind", "fasttext").fasttext()
-        model.loadModel(files["model"])
-        return partial(self._filter, model.predict)
-
-    def _filter(self, predict: Callable[..., Any], block: Block) -> Block:
-        texts, least, check = block.texts, self.options.min, checkpoint.get() or (lambda: None)
-        if self.options.max_chars:
-            texts = pc.utf8_slice_codeunits(texts, 0, self.options.max_chars)
-        scores, threshold = np.zeros(len(texts)), max(least - _MARGIN, 0.0)
-        for row, line in enumerate(pc.replace_substring(texts, "\n", " ").cast(pa.large_binary()).to_pylist()):
-            check()
-            found = predict(line + b"\n", -1, threshold, "replace")
-            scores[row] = max((score for score, label in found if label in self._labels), default=0)
-        return self.drop(block, {",".join(self.options.label): scores < least})

@@ -12,10 +12,10 @@ from tokcore.steps.step import Apply, BuiltInStep
 from tokcore.steps.text.spans import ENDS_SENTENCE, Texts, are_repeats, share, split_at_newlines
 from tokcore.steps.text.words import words_of
 
-_TINY = 1e-9  # Nothing is divided by 0.
+_TINY = 1e-9  # In place of a limit of 0, which cannot be divided by.
 
 
-class Limits(Options, frozen=True, kw_only=True):
+class FineWebOptions(Options, frozen=True, kw_only=True):
     min_punctuated_lines: Annotated[Share, option("the lowest share of lines that end a sentence", "SHARE")] = 0.12
     max_short_lines: Annotated[Share, option("the highest share of short lines", "SHARE")] = 0.67
     short_line_chars: Annotated[Count, option("the most characters that a short line has", "N")] = 30
@@ -23,9 +23,9 @@ class Limits(Options, frozen=True, kw_only=True):
     max_newlines: Annotated[Ratio, option("the most newlines for each word", "NUMBER")] = 0.3
 
 
-class FineWebQuality(BuiltInStep[Limits]):
+class FineWebQuality(BuiltInStep[FineWebOptions]):
     name = "fineweb_quality"
-    options_type = Limits
+    options_type = FineWebOptions
     version = "1"
 
     def set_up(self, files: Mapping[str, str]) -> Apply:

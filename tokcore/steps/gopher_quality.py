@@ -17,7 +17,7 @@ from tokcore.steps.text.words import contents_of, count_distinct, split
 _STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 
 
-class Limits(Options, frozen=True, kw_only=True):
+class GopherQualityOptions(Options, frozen=True, kw_only=True):
     min_words: Annotated[Count, option("the fewest words that are not punctuation", "N")] = 50
     max_words: Annotated[Positive, option("the most words that are not punctuation", "N")] = 100_000
     min_word_length: Annotated[Ratio, option("the lowest mean length of those words", "NUMBER")] = 3.0
@@ -37,9 +37,9 @@ class Limits(Options, frozen=True, kw_only=True):
             raise UsageError(f"min_stop_words={self.min_stop_words} is more than stop_words has: nothing would pass.")
 
 
-class GopherQuality(BuiltInStep[Limits]):
+class GopherQuality(BuiltInStep[GopherQualityOptions]):
     name = "gopher_quality"
-    options_type = Limits
+    options_type = GopherQualityOptions
     version = "1"
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
@@ -68,6 +68,4 @@ class GopherQuality(BuiltInStep[Limits]):
             "few_letter_words": share(words.sums((kinds & LETTER) != 0), words.counts) < limits.min_letter_words,
             "few_stop_words": stop_words < limits.min_stop_words,
         }
-        kept = self.drop(block, texts.select(faults))
-        texts.hand_on(faults, kept.texts)
-        return kept
+        return texts.filtered(block, faults, self.drop)

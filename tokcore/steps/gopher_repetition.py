@@ -18,7 +18,7 @@ def _above(what: str) -> object:
     return option(f"drop a text above this share of {what}", "SHARE")
 
 
-class Limits(Options, frozen=True, kw_only=True):
+class GopherRepetitionOptions(Options, frozen=True, kw_only=True):
     """Each is named as the reason that it gives."""
 
     duplicate_paragraphs: Annotated[Ratio, _above("duplicates among its paragraphs")] = 0.3
@@ -36,9 +36,9 @@ class Limits(Options, frozen=True, kw_only=True):
     repeated_10_grams: Annotated[Ratio, _above("characters in repeats of 10 words")] = 0.1
 
 
-class GopherRepetition(BuiltInStep[Limits]):
+class GopherRepetition(BuiltInStep[GopherRepetitionOptions]):
     name = "gopher_repetition"
-    options_type = Limits
+    options_type = GopherRepetitionOptions
     version = "1"
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
@@ -60,6 +60,4 @@ class GopherRepetition(BuiltInStep[Limits]):
             shares[f"top_{n}_gram"] = share(ngrams.commonest(n, harmless), whole.lengths)
         shares |= {f"repeated_{n}_grams": share(ngrams.repeated(n), whole.lengths) for n in range(5, 11)}
         faults = {"empty": whole.lengths == 0} | {rule: shares[rule] > getattr(self.options, rule) for rule in shares}
-        kept = self.drop(block, texts.select(faults))
-        texts.hand_on(faults, kept.texts)
-        return kept
+        return texts.filtered(block, faults, self.drop)

@@ -26,7 +26,7 @@ _REFUSED = (
 )
 
 
-class Wanted(Options, frozen=True, kw_only=True):
+class LanguageOptions(Options, frozen=True, kw_only=True):
     keep: Annotated[tuple[Name, ...], msgspec.Meta(min_length=1), option("language codes, such as en,de", "CODE,CODE")]
     min: Annotated[Share, option("the lowest share of the text that is in these languages", "SHARE")] = 0.0
     guess: Annotated[bool, option("guess where a text is too short to be sure")] = True
@@ -38,12 +38,12 @@ class Wanted(Options, frozen=True, kw_only=True):
             raise UsageError(f"max_chars cannot be {self.max_chars}: give at most {_MOST_CHARS}.")
 
 
-class Language(BuiltInStep[Wanted]):
+class Language(BuiltInStep[LanguageOptions]):
     name = "language"
-    options_type = Wanted
+    options_type = LanguageOptions
     extras = ("language",)
 
-    def __init__(self, options: Wanted, folder: str = "") -> None:
+    def __init__(self, options: LanguageOptions, folder: str = "") -> None:
         super().__init__(options, folder)
         cld2 = import_extra("pycld2", "language")
         self.version = f"1, CLD2 {cld2.VERSION}"

@@ -1,7 +1,12 @@
-"""Replaces e-mail addresses and public IP addresses."""
+"""The step `mask_pii`, which replaces e-mail addresses and public IP addresses.
+
+Code and version numbers often have the same shape, so each match is judged by its parts and by the text around it. In
+doubt, it is an address. Arrow picks the texts that may have one, and every pattern here takes linear time.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from importlib import resources
 from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import Annotated
 
@@ -12,14 +17,8 @@ from tokcore.core.blocks import Block
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Options, option
 from tokcore.steps.step import Apply, BuiltInStep
-from tokcore.steps.top_level_domains import TOP_LEVEL_DOMAINS
 
-# Finds e-mail addresses and public IP addresses in text, and replaces them.
-#
-# Code and version numbers often have the same shape, so each find is judged by its parts and by what is around it. In
-# doubt it is an address. Arrow picks the texts that may have one, and every pattern here takes linear time.
-
-Spans = Iterator[tuple[int, int]]
+_Stretches = Iterator[tuple[int, int]]
 _AROUND = 60  # Characters on each side that a verdict may rest on.
 
 # Latin, Greek and Cyrillic. Scripts that put no space between words would lose the sentence around an address.
@@ -30,12 +29,15 @@ _USER_BACKWARDS = re.compile(rf"[{_LETTERS}0-9_.%+'-]*+")
 _ESCAPE = re.compile(r"[nrtfb]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}")  # What may follow a backslash.
 # What comes before the user: a URL's escapes, a format's %s, a Python string's prefix and quote, and punctuation.
 _LEAD = re.compile(r"(?:.*%(?:2[02C]|3[ACDF]|0[AD])|'?%s$|(?i:[bfru]|[bf]r|r[bf])')?[.%+'-]*")
+_DOMAINS_FILE = resources.files(__package__).joinpath("top-level-domains.txt")
+_TOP_LEVEL_DOMAINS = frozenset(re.sub("#.*", "", _DOMAINS_FILE.read_text("ascii")).split())
 _USUAL = {"com", "org", "net", "edu", "gov", "mil"}
 # Endings that count too: private, reserved, mistyped and retired ones, and those in other alphabets.
 _UNLISTED = re.compile(
     r"local(domain|host)?|internal|intra(net)?|lan|corp|home|private|example|test|invalid|onion|uucp|bitnet|xn--.*"
     r"|(com|org|edu|gov).*|con|cmo|ocm|an|cs|tp|yu|zr|.*[^a-z].*"
 )
+# In code, @ multiplies matrices, as in a@self.weights and x@w.data.
 _OBJECTS = {"self", "cls", "this", "np", "jnp", "numpy", "torch", "tf", "scipy"}
 _ATTRIBUTES = {"data", "dot", "net", "next", "map", "new", "plus", "total", "target", "storage", "cloud", "mm", "id"}
 _FILE_NAME = re.compile(r"(\d(\.\d)?x|v?\d+\.\d[\w.-]*)\.\w+")  # After the @ of logo@2x.zip and tool@1.2.3.sh.
@@ -62,7 +64,7 @@ _NAMED_A_NUMBER = re.compile(
 )
 # Firefox/139.0.0.1, but not the end of a path, or of a proxy's DIRECT/8.8.8.8.
 _PRODUCT = re.compile(r"(?<![\w./-])(?!(?i:direct|hier_direct|tcp|udp|localhost)/)[A-Za-z][\w+-]*/$")
-# The rest count only for a number with low parts.
+# The patterns below apply only to a number whose parts are low, as a version's are.
 _ABOUT_NUMBERS = re.compile(
     r"(?<![a-z])(version|releas|build|firmware|revision|upgrad|bump|patch|changes|fixes|requires?\b|kernel|section|"
     r"chapter|table\b|figure|fig\.|article|rfc|ec\b)[^\n]*\Z",
@@ -78,6 +80,35 @@ _PACKAGE = re.compile(r"(?<![\w.-])(?!(root|admin|ubuntu|user|pi)@)[\w.-]+@$")
 _LINES_START, _TITLE = re.compile(r"(^|\n|\\n|>)[ \t#*-]*$"), re.compile(r"\.?[ \t\xa0]+(<\w+>)?[A-Z][a-z]")
 
 
+class MaskPiiOptions(Options, frozen=True, kw_only=True):
+    emails: Annotated[bool, option("replace e-mail addresses")] = True
+    ips: Annotated[bool, option("replace public IP addresses")] = True
+    email_mask: Annotated[str, option("what takes the place of an e-mail address", "TEXT")] = "email@example.com"
+    ip_mask: Annotated[str, option("what takes the place of an IP address", "TEXT")] = "192.0.2.1"
+
+    def __post_init__(self) -> None:
+        if not self.emails and not self.ips:
+            raise UsageError("With emails=false and ips=false there is nothing to mask. Leave the step out.")
+
+
+class MaskPii(BuiltInStep[MaskPiiOptions]):
+    name = "mask_pii"
+    options_type = MaskPiiOptions
+    version = "2"
+    hides, reach = "text", "all"
+
+    def set_up(self, files: Mapping[str, str]) -> Apply:
+        return self._mask
+
+    def _mask(self, block: Block) -> Block:
+        texts = block.texts
+        if self.options.emails:
+            texts = mask_emails(texts, self.options.email_mask)
+        if self.options.ips:
+            texts = mask_ips(texts, self.options.ip_mask)
+        return block.with_texts(texts)
+
+
 def mask_emails(texts: pa.Array, mask: str) -> pa.Array:
     """Puts `mask` in the place of each e-mail address. Nulls stay null."""
     return _masked(texts, _MAY_HAVE_EMAIL, _emails_in, mask)
@@ -88,7 +119,7 @@ def mask_ips(texts: pa.Array, mask: str) -> pa.Array:
     return _masked(texts, _MAY_HAVE_IP, _ips_in, mask)
 
 
-def _masked(texts: pa.Array, sign: str, find: Callable[[str], Spans], mask: str) -> pa.Array:
+def _masked(texts: pa.Array, sign: str, find: Callable[[str], _Stretches], mask: str) -> pa.Array:
     suspects, masked = pc.fill_null(pc.match_substring_regex(texts, sign), False), []
     for text in texts.filter(suspects).to_pylist():
         edges = [0, *(edge for span in find(text) for edge in span), len(text)]
@@ -96,8 +127,11 @@ def _masked(texts: pa.Array, sign: str, find: Callable[[str], Spans], mask: str)
     return pc.replace_with_mask(texts, suspects, pa.array(masked, texts.type))
 
 
-def _emails_in(text: str) -> Spans:
-    done = 0  # No user reaches back past this, so no character is looked at twice.
+# E-mail addresses.
+
+
+def _emails_in(text: str) -> _Stretches:
+    done = 0  # The search for a user name stops here, so that no character is looked at twice.
     for found in _HOST.finditer(text):
         at = found.start()
         start = _start_of_user(text, done, at, found.end())
@@ -130,19 +164,19 @@ def _host_of_address(user: str, host: str, before: str, after: str) -> str | Non
         return None
     if labels[0] in _OBJECTS and labels[1:] not in (["com"], ["org"], ["edu"]):
         return None
-    if len(labels) > 2 and labels[-1].lower() not in TOP_LEVEL_DOMAINS:
+    if len(labels) > 2 and labels[-1].lower() not in _TOP_LEVEL_DOMAINS:
         ends = (place for place in range(len(labels) - 1, 1, -1) if _ends_a_sentence(*labels[place - 1 : place + 1]))
         labels = labels[: next(ends, len(labels))]
     host, ending = ".".join(labels), labels[-1].lower()
     if ending in _USUAL and not (ending == "net" and after.startswith("(") and "." not in user):
         return host
     if _FILE_NAME.fullmatch(host) or re.match(r"[(\[_]|\.T\b", after) or re.fullmatch("[a-z][A-Z]", labels[-1]):
-        return host if ending in TOP_LEVEL_DOMAINS and re.match(r"\([A-Z][a-z]+[ )]", after) else None
+        return host if ending in _TOP_LEVEL_DOMAINS and re.match(r"\([A-Z][a-z]+[ )]", after) else None
     if ending in _ATTRIBUTES and len(labels) == 2 and min(len(user), len(labels[0])) == 1:
         return None
-    is_known = ending in TOP_LEVEL_DOMAINS or _UNLISTED.fullmatch(ending)
+    is_known = ending in _TOP_LEVEL_DOMAINS or _UNLISTED.fullmatch(ending)
     is_joined = re.match("[a-z]{2,4}(?=[A-Z][a-z])", labels[-1])  # As in jo@corp.dePhone.
-    if not is_known and is_joined and is_joined[0] in TOP_LEVEL_DOMAINS:
+    if not is_known and is_joined and is_joined[0] in _TOP_LEVEL_DOMAINS:
         return host[: len(host) - len(ending) + is_joined.end()]
     is_announced = re.search(r"(?i)mail\W{0,4}$", before) or re.search(r"(^|\W)<$", before)
     return host if is_known or is_announced else None
@@ -150,7 +184,7 @@ def _host_of_address(user: str, host: str, before: str, after: str) -> str | Non
 
 def _ends_a_sentence(label: str, following: str) -> bool:
     return label.lower() in _USUAL - {"net"} or (
-        label in TOP_LEVEL_DOMAINS and re.match("[A-Z][a-z]", following) is not None
+        label in _TOP_LEVEL_DOMAINS and re.match("[A-Z][a-z]", following) is not None
     )
 
 
@@ -164,7 +198,10 @@ def _is_login(user: str, before: str, after: str) -> bool:
     return re.match(r":(~?/|[\w./-]+\.git\b)", after) is not None
 
 
-def _ips_in(text: str) -> Spans:
+# IP addresses.
+
+
+def _ips_in(text: str) -> _Stretches:
     for found in _IP.finditer(text):
         start, end = found.span()
         if not _is_public(found):
@@ -201,32 +238,3 @@ def _is_other_number(number: str, before: str, after: str) -> bool:
     return bool(
         is_heading or _ABOUT_NUMBERS.search(before) or _VERSIONS_START.search(before) or _VERSIONS_END.match(after)
     )
-
-
-class Masks(Options, frozen=True, kw_only=True):
-    emails: Annotated[bool, option("replace e-mail addresses")] = True
-    ips: Annotated[bool, option("replace public IP addresses")] = True
-    email_mask: Annotated[str, option("what takes the place of an e-mail address", "TEXT")] = "email@example.com"
-    ip_mask: Annotated[str, option("what takes the place of an IP address", "TEXT")] = "192.0.2.1"
-
-    def __post_init__(self) -> None:
-        if not self.emails and not self.ips:
-            raise UsageError("With emails=false and ips=false there is nothing to mask. Leave the step out.")
-
-
-class MaskPii(BuiltInStep[Masks]):
-    name = "mask_pii"
-    options_type = Masks
-    version = "2"
-    hides, reach = "text", "all"
-
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._mask
-
-    def _mask(self, block: Block) -> Block:
-        texts = block.texts
-        if self.options.emails:
-            texts = mask_emails(texts, self.options.email_mask)
-        if self.options.ips:
-            texts = mask_ips(texts, self.options.ip_mask)
-        return block.with_texts(texts)

@@ -1,4 +1,7 @@
-"""Drops records by their words."""
+"""The step `words`, which drops records by the number and the length of their words.
+
+Some scripts put no space between words. Without a dictionary, a syllable has to stand for a word there.
+"""
 
 import unicodedata
 from collections.abc import Mapping
@@ -13,8 +16,6 @@ from tokcore.core.ragged import Ragged, offsets_of, slices_of
 from tokcore.core.words import count_words, has_word_longer_than
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Apply, BuiltInStep
-
-# Words in the scripts that put no space between them. Without a dictionary, a syllable has to stand for a word.
 
 _SPACE, _PUNCTUATION, _LETTER, _SYLLABLE, _PART_OF_SYLLABLE, _TSHEG = range(6)
 _RANGES = {
@@ -31,6 +32,46 @@ _UNSPACED = "[" + "".join(f"{chr(low)}-{chr(high)}" for ranges in _RANGES.values
 _SLICE_BYTES = 1 << 20
 
 
+class WordFilter(BuiltInStep[WordLimits]):
+    """Every job ends its steps with this one, set by `--min-words` and the like."""
+
+    name = "words"
+    options_type = WordLimits
+    counts_syllables = True
+
+    def set_up(self, files: Mapping[str, str]) -> Apply:
+        return partial(filter_by_words, limits=self.options, counts_syllables=self.counts_syllables)
+
+
+class SpacedWords(WordFilter):
+    """For ELMo, whose tokens are what lies between spaces, so that --max-words can keep a record within its length."""
+
+    counts_syllables = False
+
+
+def filter_by_words(block: Block, limits: WordLimits, counts_syllables: bool = True) -> Block:
+    """Drops blank records and those outside `limits`. Each counts once, under the first reason that applies."""
+    texts = block.texts
+    words = count_words(texts, enough=limits.max_words + 1 if limits.max_words else limits.min_words or 1)
+    faults = {"empty": words == 0}
+    if counts_syllables and (limits.min_words or limits.max_words):
+        words = words + further_words(
+            texts, words <= limits.max_words if limits.max_words else words < limits.min_words
+        )
+    if limits.min_words:
+        faults["too_few_words"] = words < limits.min_words
+    if limits.max_words:
+        faults["too_many_words"] = words > limits.max_words
+    if limits.max_word_chars:
+        faults["word_too_long"] = too_long = has_word_longer_than(texts, limits.max_word_chars)
+        rows, spaced = _spaced_out(texts, too_long & counts_syllables)
+        too_long[rows] = has_word_longer_than(spaced, limits.max_word_chars)
+    return block.drop(faults)
+
+
+# The scripts that have no spaces.
+
+
 def further_words(texts: pa.Array, wanted: np.ndarray) -> np.ndarray:
     """How many more words each wanted text has than str.split() finds."""
     counts, rows = np.zeros(len(texts), np.int64), _unspaced_among(texts, wanted)
@@ -39,7 +80,7 @@ def further_words(texts: pa.Array, wanted: np.ndarray) -> np.ndarray:
     return counts
 
 
-def spaced_out(texts: pa.Array, wanted: np.ndarray) -> tuple[np.ndarray, pa.Array]:
+def _spaced_out(texts: pa.Array, wanted: np.ndarray) -> tuple[np.ndarray, pa.Array]:
     """The wanted rows that have such a script, and their texts with a space in its place."""
     rows = _unspaced_among(texts, wanted)
     return rows, pc.replace_substring_regex(texts.take(rows), f"{_UNSPACED}+", " ") if len(rows) else texts[:0]
@@ -85,40 +126,3 @@ def _kinds() -> np.ndarray:
             kinds[code] = _PUNCTUATION
     kinds[[0x3099, 0x309A, *range(0xFE00, 0xFE10)]] = _PUNCTUATION  # These belong to the character before them.
     return kinds
-
-
-class WordFilter(BuiltInStep[WordLimits]):
-    """Every job ends its steps with this one, set by `--min-words` and the like."""
-
-    name = "words"
-    options_type = WordLimits
-    counts_syllables = True
-
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return partial(filter_by_words, limits=self.options, counts_syllables=self.counts_syllables)
-
-
-class SpacedWords(WordFilter):
-    """For ELMo, whose tokens are what lies between spaces, so that --max-words can keep a record within its length."""
-
-    counts_syllables = False
-
-
-def filter_by_words(block: Block, limits: WordLimits, counts_syllables: bool = True) -> Block:
-    """Drops blank records and those outside `limits`. Each counts once, under the first reason that applies."""
-    texts = block.texts
-    words = count_words(texts, enough=limits.max_words + 1 if limits.max_words else limits.min_words or 1)
-    faults = {"empty": words == 0}
-    if counts_syllables and (limits.min_words or limits.max_words):
-        words = words + further_words(
-            texts, words <= limits.max_words if limits.max_words else words < limits.min_words
-        )
-    if limits.min_words:
-        faults["too_few_words"] = words < limits.min_words
-    if limits.max_words:
-        faults["too_many_words"] = words > limits.max_words
-    if limits.max_word_chars:
-        faults["word_too_long"] = too_long = has_word_longer_than(texts, limits.max_word_chars)
-        rows, spaced = spaced_out(texts, too_long & counts_syllables)
-        too_long[rows] = has_word_longer_than(spaced, limits.max_word_chars)
-    return block.drop(faults)

@@ -7,11 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokcore.core.errors import cause_of
-from tokcore.sources.batch import Batch, Unreadable
+from tokcore.sources.batch import Batch, damaged
 from tokcore.sources.fields import Fields
 from tokcore.sources.format import InputFormat, OpenFile
-from tokcore.sources.formats.columnar import MOST_ROWS, Columns
+from tokcore.sources.formats.columnar import MOST_ROWS, Columns, explaining_damage
 from tokcore.sources.streams import ChunkReader, skip
 
 _FILE_MAGIC = b"ARROW1\0\0"
@@ -21,28 +20,20 @@ _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.
 
 def read(file: OpenFile) -> Iterator[Batch]:
     number = 1
-    try:
+    with explaining_damage("Arrow"):
         for columns, rows in _stored_batches(file):
             _validate(rows)
             step = max(1, min(len(rows) * file.batch_bytes // (rows.get_total_buffer_size() + 1), MOST_ROWS))
             for start in range(0, len(rows), step):
                 yield columns.records(rows.slice(start, step), number + start, file.max_bytes)
             number += len(rows)
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        raise _damaged(cause_of(error)) from error
 
 
 def _field_names(file: OpenFile) -> list[str]:
     """Arrow's file format is its stream, between a magic number and an index."""
-    skipped = len(_FILE_MAGIC) * file.head.startswith(_FILE_MAGIC)
-    try:
+    skipped = len(_FILE_MAGIC) if file.head.startswith(_FILE_MAGIC) else 0
+    with explaining_damage("Arrow"):
         return pa.ipc.open_stream(ChunkReader(skip(file.chunks(), skipped))).schema.names
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        raise _damaged(cause_of(error)) from error
-
-
-def _damaged(cause: str) -> Unreadable:
-    return Unreadable(f"is a truncated or damaged Arrow file ({cause}). Fetch it again, or remove it.")
 
 
 def _stored_batches(file: OpenFile) -> Iterator[tuple[Columns, pa.RecordBatch]]:
@@ -73,7 +64,7 @@ def _of_streams(source: ChunkReader, fields: Fields) -> Iterator[tuple[Columns, 
         for rows in reader:
             yield columns, rows.select(columns.outer)
         if source.ran_out:  # Arrow takes a cut between two batches for the end.
-            raise _damaged("its stream has no end marker")
+            raise damaged("Arrow", "its stream has no end marker")
 
 
 def _validate(rows: pa.RecordBatch) -> None:

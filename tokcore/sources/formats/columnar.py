@@ -1,7 +1,8 @@
-"""Makes records of Arrow columns, for Parquet and Arrow files."""
+"""What the readers of Parquet and Arrow files share: they make records of Arrow columns."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,53 +11,29 @@ import pyarrow.compute as pc
 
 from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import cause_of, cited, with_citations
-from tokcore.sources.batch import Batch, MissingColumn, Unreadable
+from tokcore.sources.batch import Batch, MissingColumn, Unreadable, damaged
 from tokcore.sources.fields import MISSING, Field, Fields, Row, is_list, names_inside, not_text, reach, type_inside
 from tokcore.sources.formats.json import look_up
 from tokcore.sources.lines import too_large
 from tokcore.sources.streams import as_strings, invalid_encoding
 from tokcore.sources.values import ANY, SUGGESTED, is_nested, nulls_in
 
-# Arrow's nested values, as the JSON that they stand for.
-#
-# `datasets` stores values whose shape differs from row to row, such as tool calls, in Arrow's JSON type. Other writers
-# give every object the keys of all its neighbours, filled with nulls, or write it as a map.
-
-
-def is_json(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.BaseExtensionType) and kind.extension_name == "arrow.json"
-
-
-def holds(kind: pa.DataType, is_sought: Callable[[pa.DataType], bool]) -> bool:
-    return is_sought(kind) or any(holds(kind.field(at).type, is_sought) for at in range(kind.num_fields))
-
-
-def has_filler(column: pa.Array) -> bool:
-    """Whether an object in it has a null."""
-    if pa.types.is_struct(column.type):
-        return any(each.null_count or has_filler(each) for each in column.flatten())
-    return is_list(column.type) and has_filler(column.flatten())
-
-
-def as_written(value: Any, kind: pa.DataType, keep_filler: bool = True) -> Any:
-    """`value` is what Arrow gives for the type. A null inside JSON or a map is the writer's own, and always stays."""
-    if value is None:
-        return None
-    if pa.types.is_struct(kind):
-        filled = (each for each in kind if keep_filler or value[each.name] is not None)
-        return {each.name: as_written(value[each.name], each.type, keep_filler) for each in filled}
-    if pa.types.is_map(kind):
-        return {str(key): as_written(item, kind.item_type, keep_filler) for key, item in value}
-    if is_list(kind):
-        return [as_written(item, kind.value_type, keep_filler) for item in value]
-    return json.loads(value) if is_json(kind) else value
-
-
-MOST_ROWS = 4096  # In a batch. A dictionary's size says little about that of its rows.
+MOST_ROWS = 4096  # In a batch. Bytes are no sufficient limit, since a dictionary's rows grow when they are decoded.
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-class _Place(NamedTuple):
+@contextlib.contextmanager
+def explaining_damage(kind: str) -> Iterator[None]:
+    """Turns what Arrow raises for a broken file into a message that says so."""
+    try:
+        yield
+    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+        raise damaged(kind, cause_of(error)) from error
+
+
+class _ColumnPath(NamedTuple):
+    """Where a file has one field."""
+
     keys: list[str]
     stored: str  # The dotted name of the column to read, which ends at the first list.
     is_nested: bool
@@ -101,7 +78,7 @@ class Columns:
             columns = [_blanked(each, large) if _is_nested(each.type) else each for each in columns]
         columns = [_without_filler(each, field) for each, field in zip(columns, fields.all, strict=True)]
 
-        def value_at(row: int, field: Field, place: _Place | None, column: pa.Array | list[Any]) -> Any:
+        def value_at(row: int, field: Field, place: _ColumnPath | None, column: pa.Array | list[Any]) -> Any:
             if place and place.in_json:
                 outer = rows[place.keys[0]]
                 value = as_written(outer[row].as_py(), outer.type, keep_filler=not field.is_conversation)
@@ -134,7 +111,7 @@ class Columns:
 
 def _without_filler(column: pa.Array, field: Field) -> pa.Array | list[Any]:
     """A chat template would write the nulls with which Arrow gives each object the keys of its neighbours."""
-    if not field.is_conversation or not has_filler(column):
+    if not field.is_conversation or not _has_filler(column):
         return column
     return [as_written(each, column.type, keep_filler=False) for each in column.to_pylist()]
 
@@ -146,7 +123,7 @@ def _decoded(column: pa.Array) -> pa.Array:
     return (words.cast(pa.large_binary()) if words.type in _TEXT_TYPES else words).take(column.indices)
 
 
-def _place(schema: pa.Schema, field: Field) -> _Place | None:
+def _place(schema: pa.Schema, field: Field) -> _ColumnPath | None:
     for keys in ([field.name], field.name.split(".")):
         kinds = [pa.struct(schema)]
         for key in keys:
@@ -160,8 +137,8 @@ def _place(schema: pa.Schema, field: Field) -> _Place | None:
             continue
         depth = next((depth for depth, each in enumerate(kinds) if is_list(each)), len(reached))
         keeps_type = field.kind in (ANY, SUGGESTED) or is_nested(field.kind)
-        in_json = reached != keys or (keeps_type and (holds(kind, is_json) or holds(kind, pa.types.is_map)))
-        return _Place(reached, ".".join(keys[:depth]), _is_nested(kind), in_json)
+        in_json = reached != keys or (keeps_type and (_holds(kind, is_json) or _holds(kind, pa.types.is_map)))
+        return _ColumnPath(reached, ".".join(keys[:depth]), _is_nested(kind), in_json)
     if field.required:
         inner_names = [name for outer in schema for name in names_inside(outer.name, outer.type)]
         raise MissingColumn(f"has {field.not_among([*schema.names, *inner_names], 'column')}", field.cure)
@@ -178,7 +155,7 @@ def _require_text(field: Field, kind: pa.DataType) -> None:
 
 
 def _bytes_in(column: pa.Array) -> np.ndarray:
-    """How much each row holds, however deep: its text, and its other values at their stored width."""
+    """How much each row _holds, however deep: its text, and its other values at their stored width."""
     kind = column.type
     if isinstance(kind, pa.BaseExtensionType):
         return _bytes_in(column.storage)
@@ -210,3 +187,38 @@ def _blanked(column: pa.Array, rows: np.ndarray) -> pa.Array:
         parts += [column[start:row], pa.nulls(1, column.type)]
         start = row + 1
     return pa.concat_arrays([*parts, column[start:]])
+
+
+# Arrow's nested values, as the JSON that they stand for.
+#
+# `datasets` stores values whose shape differs from row to row, such as tool calls, in Arrow's JSON type. Other writers
+# use a map, or give every object the keys of all its neighbours. The nulls in such keys are called filler here.
+
+
+def is_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.BaseExtensionType) and kind.extension_name == "arrow.json"
+
+
+def _holds(kind: pa.DataType, is_sought: Callable[[pa.DataType], bool]) -> bool:
+    return is_sought(kind) or any(_holds(kind.field(at).type, is_sought) for at in range(kind.num_fields))
+
+
+def _has_filler(column: pa.Array) -> bool:
+    """Whether an object in it has a null."""
+    if pa.types.is_struct(column.type):
+        return any(each.null_count or _has_filler(each) for each in column.flatten())
+    return is_list(column.type) and _has_filler(column.flatten())
+
+
+def as_written(value: Any, kind: pa.DataType, keep_filler: bool = True) -> Any:
+    """`value` is what Arrow gives for the type. A null inside JSON or a map is the writer's own, and always stays."""
+    if value is None:
+        return None
+    if pa.types.is_struct(kind):
+        filled = (each for each in kind if keep_filler or value[each.name] is not None)
+        return {each.name: as_written(value[each.name], each.type, keep_filler) for each in filled}
+    if pa.types.is_map(kind):
+        return {str(key): as_written(item, kind.item_type, keep_filler) for key, item in value}
+    if is_list(kind):
+        return [as_written(item, kind.value_type, keep_filler) for item in value]
+    return json.loads(value) if is_json(kind) else value

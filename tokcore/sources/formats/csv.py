@@ -1,4 +1,7 @@
-"""CSV and TSV."""
+"""CSV and TSV, which differ only in the delimiter that is tried first.
+
+Every cell is text, as written, and only a label becomes a number. `csv_rows.py` finds the header and the rows.
+"""
 
 import contextlib
 import re
@@ -21,80 +24,37 @@ from tokcore.sources.lines import too_large
 from tokcore.sources.streams import HEAD_BYTES, as_strings, invalid_encoding, skip
 from tokcore.sources.values import nulls_in
 
-# Judges whether a TSV file's quotes enclose cells or are text. Both kinds of file are common.
+_MOST_ROWS = 1 << 16  # In a batch. All the rows behind an unclosed quote come at once.
 
+# For the judgement of a TSV file's quotes.
 _CHUNK_BYTES = 1 << 20  # Fixed, so that the verdict depends on the file alone.
 _DECISIVE_LEAD = 1000
-_FEWEST_OF_A_HABIT = 10  # Enclosed cells. Fewer may all be speech by chance.
+_FEWEST_OF_A_HABIT = 10  # Enclosed cells that show a writer's habit. Fewer may all be quoted speech.
 _IN_NO_NUMBER = ~np.isin(np.arange(256), list(b"0123456789+-.eENA"))  # R leaves NA unquoted too.
 
 
-class _Tally(NamedTuple):
-    """Cells, by their quotes."""
-
-    bare: int  # No writer that quotes would have left these.
-    enclosed: int
-    needed: int  # Enclosed, and holding a quote, a tab, a line end or nothing.
-    plain: int  # Filled, and with no quote.
-    words: int  # Plain, and no number.
+def read(usual_delimiter: str, file: OpenFile) -> Iterator[Batch]:
+    if layout := _layout(usual_delimiter, file):
+        if quotes_are_text(file, layout):
+            layout = layout._replace(quoted=False)
+        yield from _read_csv(file.anew(file.batch_bytes).text(), file.fields, file.max_bytes, layout)
 
 
-def quotes_are_text(file: OpenFile, layout: TableLayout) -> bool:
-    """For a file whose first bytes left that open. It is read once more, as far as is needed."""
-    if not (layout.guesses_quotes and layout.quoted) or b'"' in layout.header:
-        return False
-    if not any(b'"' in chunk for chunk in file.anew(_CHUNK_BYTES).text()):
-        return False
-    total = _Tally(0, 0, 0, 0, 0)
-    for tally in _tallies(file, layout):
-        total = _Tally(*map(sum, zip(total, tally, strict=True)))
-        if abs(total.bare - total.needed) >= _DECISIVE_LEAD:
-            break
-    return total.bare > total.needed if total.bare or total.needed else not _quotes_everything(total, layout)
+def _layout(usual_delimiter: str, file: OpenFile) -> TableLayout | None:
+    if not file.text_head.strip() and len(file.head) < HEAD_BYTES:
+        return None
+    return find_layout(file.text_head, file.fields, file.options.columns, usual_delimiter, file.options.quoting)
 
 
-def _quotes_everything(total: _Tally, layout: TableLayout) -> bool:
-    """A writer quotes the cells that need it, or all, or all but numbers. The last kind quotes a header too."""
-    if layout.header:
-        return not total.plain and len(layout.names) > 1
-    return not total.plain or (not total.words and total.enclosed >= _FEWEST_OF_A_HABIT)
+def _resembles_a_table(file: OpenFile) -> bool:
+    head, options = file.text_head, file.options
+    if options.columns or re.split(r"[-_ ]", file.fields.all[0].name.lower())[0].encode() in head[:4096].lower():
+        with contextlib.suppress(Unreadable):
+            return fits(head, find_layout(head, file.fields, options.columns, "\t", options.quoting))
+    return False
 
 
-def _tallies(file: OpenFile, layout: TableLayout) -> Iterator[_Tally]:
-    try:
-        for rows in split_rows(skip(file.anew(_CHUNK_BYTES).text(), layout.skipped_bytes), layout, file.max_bytes):
-            if isinstance(rows, Rows) and not rows.data.isspace():
-                yield _tally(rows, layout) if b'"' in rows.data else _Tally(0, 0, 0, 1, 1)
-    except Unreadable:  # A quote that is never closed. Other damage comes up again when the records are read.
-        yield _Tally(1, 0, 0, 0, 0)
-
-
-def _tally(rows: Rows, layout: TableLayout) -> _Tally:
-    view = np.frombuffer(rows.data, np.uint8)
-    delimiters = rows.delimiters[(rows.delimiters >= rows.starts[0]) & (rows.delimiters < rows.ends[-1])]
-    starts, ends = np.sort(np.append(rows.starts, delimiters + 1)), np.sort(np.append(rows.ends, delimiters))
-    if layout.spaced:
-        starts = starts + (view[starts] == ord(" "))
-
-    def in_each_cell(marks: np.ndarray) -> np.ndarray:
-        positions = np.flatnonzero(marks)
-        return np.searchsorted(positions, ends) - np.searchsorted(positions, starts)
-
-    quotes = in_each_cell(view == QUOTE)
-    breaks = in_each_cell((view == ord("\t")) | (view == ord("\n")) | (view == ord("\r")))
-    enclosed = (view[starts] == QUOTE) & ~np.isin(starts, rows.unclosed)
-    needed, plain = enclosed & ((quotes + breaks > 2) | (ends - starts == 2)), (quotes == 0) & (ends > starts)
-    words = plain if layout.header else plain & (in_each_cell(_IN_NO_NUMBER[view]) > 0)
-    kinds = ((quotes > 0) & ~enclosed, enclosed, needed, plain, words)
-    return _Tally(*(int(np.count_nonzero(each)) for each in kinds))
-
-
-# CSV and TSV. Every cell is text, as written; only a label becomes a number.
-
-_MOST_ROWS = 1 << 16  # In a batch. All the rows behind an unclosed quote come at once.
-
-
-def read_csv(chunks: Iterable[bytes], fields: Fields, max_bytes: int, layout: TableLayout) -> Iterator[Batch]:
+def _read_csv(chunks: Iterable[bytes], fields: Fields, max_bytes: int, layout: TableLayout) -> Iterator[Batch]:
     positions = [layout.position(field) for field in fields.all]
     for rows in split_rows(skip(chunks, layout.skipped_bytes), layout, max_bytes):
         if isinstance(rows, Reject):
@@ -191,28 +151,67 @@ def _records(rows: Rows, cells: list[pa.Array | None], fields: Fields) -> Batch:
     return fields.of_columns(rows.numbers, columns, row_at, invalid)
 
 
-# CSV and TSV differ only in the delimiter that is tried first.
+# Whether a TSV file's quotes enclose cells or are text. Both kinds of file are common.
 
 
-def read(usual_delimiter: str, file: OpenFile) -> Iterator[Batch]:
-    if layout := _layout(usual_delimiter, file):
-        if quotes_are_text(file, layout):
-            layout = layout._replace(quoted=False)
-        yield from read_csv(file.anew(file.batch_bytes).text(), file.fields, file.max_bytes, layout)
+class _QuoteCounts(NamedTuple):
+    """How many cells use quotes in each way."""
+
+    bare: int  # With a quote that does not enclose the cell, which a writer that quotes would never leave.
+    enclosed: int
+    needed: int  # Enclosed, and holding a quote, a tab, a line end or nothing.
+    plain: int  # Filled, and with no quote.
+    words: int  # Plain, and no number.
 
 
-def _layout(usual_delimiter: str, file: OpenFile) -> TableLayout | None:
-    if not file.text_head.strip() and len(file.head) < HEAD_BYTES:
-        return None
-    return find_layout(file.text_head, file.fields, file.options.columns, usual_delimiter, file.options.quoting)
+def quotes_are_text(file: OpenFile, layout: TableLayout) -> bool:
+    """For a file whose first bytes do not settle it. The file is read an extra time, as far as is needed."""
+    if not (layout.guesses_quotes and layout.quoted) or b'"' in layout.header:
+        return False
+    if not any(b'"' in chunk for chunk in file.anew(_CHUNK_BYTES).text()):
+        return False
+    total = _QuoteCounts(0, 0, 0, 0, 0)
+    for counts in _counts_by_chunk(file, layout):
+        total = _QuoteCounts(*map(sum, zip(total, counts, strict=True)))
+        if abs(total.bare - total.needed) >= _DECISIVE_LEAD:
+            break
+    return total.bare > total.needed if total.bare or total.needed else not _quotes_everything(total, layout)
 
 
-def _resembles_a_table(file: OpenFile) -> bool:
-    head, options = file.text_head, file.options
-    if options.columns or re.split(r"[-_ ]", file.fields.all[0].name.lower())[0].encode() in head[:4096].lower():
-        with contextlib.suppress(Unreadable):
-            return fits(head, find_layout(head, file.fields, options.columns, "\t", options.quoting))
-    return False
+def _quotes_everything(total: _QuoteCounts, layout: TableLayout) -> bool:
+    """A writer quotes the cells that need it, or all, or all but numbers. The last kind quotes a header too."""
+    if layout.header:
+        return not total.plain and len(layout.names) > 1
+    return not total.plain or (not total.words and total.enclosed >= _FEWEST_OF_A_HABIT)
+
+
+def _counts_by_chunk(file: OpenFile, layout: TableLayout) -> Iterator[_QuoteCounts]:
+    try:
+        for rows in split_rows(skip(file.anew(_CHUNK_BYTES).text(), layout.skipped_bytes), layout, file.max_bytes):
+            if isinstance(rows, Rows) and not rows.data.isspace():
+                yield _count_quotes(rows, layout) if b'"' in rows.data else _QuoteCounts(0, 0, 0, 1, 1)
+    except Unreadable:  # A quote that is never closed. Other damage comes up again when the records are read.
+        yield _QuoteCounts(1, 0, 0, 0, 0)
+
+
+def _count_quotes(rows: Rows, layout: TableLayout) -> _QuoteCounts:
+    view = np.frombuffer(rows.data, np.uint8)
+    delimiters = rows.delimiters[(rows.delimiters >= rows.starts[0]) & (rows.delimiters < rows.ends[-1])]
+    starts, ends = np.sort(np.append(rows.starts, delimiters + 1)), np.sort(np.append(rows.ends, delimiters))
+    if layout.spaced:
+        starts = starts + (view[starts] == ord(" "))
+
+    def in_each_cell(marks: np.ndarray) -> np.ndarray:
+        positions = np.flatnonzero(marks)
+        return np.searchsorted(positions, ends) - np.searchsorted(positions, starts)
+
+    quotes = in_each_cell(view == QUOTE)
+    breaks = in_each_cell((view == ord("\t")) | (view == ord("\n")) | (view == ord("\r")))
+    enclosed = (view[starts] == QUOTE) & ~np.isin(starts, rows.unclosed)
+    needed, plain = enclosed & ((quotes + breaks > 2) | (ends - starts == 2)), (quotes == 0) & (ends > starts)
+    words = plain if layout.header else plain & (in_each_cell(_IN_NO_NUMBER[view]) > 0)
+    kinds = ((quotes > 0) & ~enclosed, enclosed, needed, plain, words)
+    return _QuoteCounts(*(int(np.count_nonzero(each)) for each in kinds))
 
 
 CSV = InputFormat(

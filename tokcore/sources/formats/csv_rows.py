@@ -1,4 +1,8 @@
-"""The shape of a CSV or TSV file: its delimiter and header, and where its rows and cells lie."""
+"""The shape of a CSV or TSV file: its delimiter and header, and where its rows and cells lie.
+
+Arrow's CSV reader is not used, because it gives no line numbers where cells hold line ends, and reads on past an
+unclosed quote.
+"""
 
 import csv
 import re
@@ -15,13 +19,18 @@ from tokcore.sources.fields import Field, Fields
 from tokcore.sources.lines import too_large
 from tokcore.sources.streams import HEAD_BYTES
 
-# Works out a CSV or TSV file's delimiter and header from its first bytes.
-
 _DELIMITERS = ",\t;|"
-_HINT = re.compile(rb'"?sep=([\t!#-~])"?[,;\t]*[\r\n]', re.IGNORECASE)
+_HINT = re.compile(rb'"?sep=([\t!#-~])"?[,;\t]*[\r\n]', re.IGNORECASE)  # Excel's first line, sep=;
 _LONGEST_NAME = 40
 _NO_NAME = re.compile(r"^[0-9.]+$| \S*[.?!]$")  # A number, or a sentence.
 _HEADER_ROWS = 50  # Looked at for the header.
+QUOTE, _LF, _CR, _SPACE = b'"\n\r '
+_MOST_MARKS = 4 << 20  # Quotes, delimiters and line ends in one row. Each costs some 40 bytes to place.
+_LINE_END = re.compile(rb"[\r\n]")
+_NOWHERE = np.zeros(0, np.int64)
+
+
+# The delimiter and the header, from the first bytes.
 
 
 class TableLayout(NamedTuple):
@@ -36,7 +45,7 @@ class TableLayout(NamedTuple):
 
     @property
     def guesses_quotes(self) -> bool:
-        """Many TSV files have quotes that are text, so one that cannot enclose a cell is no fault."""
+        """Many TSV files have quotes that are text. There, a quote that does not enclose a cell is no fault."""
         return self.delimiter == b"\t" and not self.stated
 
     def position(self, field: Field) -> int | None:
@@ -149,7 +158,7 @@ def _find_header(tables: dict[str, list[_Row]], fields: Fields) -> tuple[str, _R
 
 
 def _first_row(tables: dict[str, list[_Row]]) -> list[str]:
-    """The first that is no title."""
+    """The cells of the first row that is not a title."""
     headers = filter(None, map(_header_by_shape, tables.values()))
     return next(headers, None) or next((row.cells for row in next(iter(tables.values())) if row.filled), [])
 
@@ -162,14 +171,8 @@ def _header_by_shape(rows: list[_Row]) -> list[str] | None:
         if row.filled and len(row.cells) == width > 1 and row.reach >= reach:
             if row is not filled[0] and any(map(_NO_NAME.search, row.cells)):
                 # This is data, so what is above it was no title.
-                return next(
-                    (
-                        each.cells
-                        for each in filled
-                        if each.filled > 1 and len(each.cells) == width and each.start < row.start
-                    ),
-                    None,
-                )
+                above = (each for each in filled if each.start < row.start and len(each.cells) == width)
+                return next((each.cells for each in above if each.filled > 1), None)
             fitting = [len(each.cells) == width for each in rows[place:] if each.filled]
             is_table = 5 * sum(fitting) >= 4 * len(fitting) and (len(fitting) > 1 or len(filled) == 1)
             return row.cells if is_table and _is_title(rows[:place], row) else None
@@ -189,7 +192,7 @@ def _is_title(above: list[_Row], header: _Row) -> bool:
 
 
 def _is_quoted(body: list[bytes], layout: TableLayout) -> bool:
-    """A writer that quotes leaves no quote bare. So a bare one, among whole rows, shows that none is special."""
+    """A writer that quotes cells leaves no quote bare. So one bare quote in whole rows shows that all are text."""
     if layout.delimiter != b"\t" or b'"' in layout.header:
         return True
     rows = [line.rstrip(b"\r\n").split(b"\t") for line in body]
@@ -208,14 +211,7 @@ def _is_spaced(body: list[bytes], layout: TableLayout) -> bool:
     return layout.delimiter + b" " in layout.header and not re.search(rb'%b[^ "\r\n%b]' % (delimiter, delimiter), rows)
 
 
-# Finds the rows and cells of CSV with NumPy.
-#
-# Arrow's reader gives no line numbers where cells hold line ends, and reads on past an unclosed quote.
-
-QUOTE, _LF, _CR, _SPACE = b'"\n\r '
-_MOST_MARKS = 4 << 20  # Quotes, delimiters and line ends in one row. Each costs some 40 bytes to place.
-_LINE_END = re.compile(rb"[\r\n]")
-_NOWHERE = np.zeros(0, np.int64)
+# The rows and cells of the whole file, found with NumPy.
 
 
 class Rows(NamedTuple):

@@ -1,4 +1,8 @@
-"""JSON Lines, arrays and indented objects."""
+"""JSON Lines, arrays of objects, and indented objects.
+
+A kernel or Arrow parses a whole block of lines at once. A line on which they might disagree with Python's parser is
+parsed alone by `parse_record`, which has the last word. Arrays and indented objects are first rewritten as JSON Lines.
+"""
 
 import json
 import re
@@ -23,120 +27,50 @@ from tokcore.sources.lines import Lines, split_lines, with_lf
 from tokcore.sources.streams import invalid_encoding
 from tokcore.sources.values import ANY, SUGGESTED, arrow_type, is_nested
 
-# Finds the strings and the depth of nesting in a stream of JSON, without parsing it.
-
-MAX_DEPTH = 500
-_MOST_MARKS = 4 << 20  # Each begins a value, which takes some 80 bytes once parsed.
+_MAX_DEPTH = 500
+_MOST_MARKS = 4 << 20  # Of [, { and the comma. Each begins a value, which takes some 80 bytes once parsed.
 _IS_MARK = np.isin(np.arange(256), list(b"[{,"))
 _PIECE_BYTES = 1 << 20
-
-
-class Structure:
-    def __init__(self) -> None:
-        self.depth, self.in_string, self._escaped = 0, False, False
-
-    def scan(self, chunk: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """For each byte of the next chunk: whether a string is open after it, and the depth after it."""
-        plain = (b"_" + chunk[1:] if self._escaped else chunk).replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        data = np.frombuffer(plain, np.uint8)
-        in_string = np.logical_xor.accumulate(data == ord('"')) ^ self.in_string
-        folded = np.where(in_string, 0, data | 0x20)  # Makes [ a {, and ] a }.
-        steps = (folded == ord("{")).view(np.int8) - (folded == ord("}")).view(np.int8)
-        depths = np.cumsum(steps, dtype=np.int64) + self.depth
-        self.depth, self.in_string, self._escaped = int(depths[-1]), bool(in_string[-1]), plain.endswith(b"\\")
-        return in_string, depths
-
-
-def passed_limit(line: bytes) -> tuple[str, str] | None:
-    """The reason and detail of a reject, if the line is too much to parse."""
-    if len(line) <= MAX_DEPTH or (len(line) <= _MOST_MARKS and line.count(b"[") + line.count(b"{") <= MAX_DEPTH):
-        return None
-    structure, marks = Structure(), 0
-    for start in range(0, len(line), _PIECE_BYTES):
-        piece = line[start : start + _PIECE_BYTES]
-        in_string, depths = structure.scan(piece)
-        if depths.max() > MAX_DEPTH:
-            return "too_deep", f"nested more than {MAX_DEPTH} deep. Flatten the record."
-        marks += int(np.count_nonzero(_IS_MARK[np.frombuffer(piece, np.uint8)] & ~in_string))
-        if marks > _MOST_MARKS:
-            return "too_large", f"the record has over {_MOST_MARKS:,} values. Remove the fields that hold them."
-    return None
-
-
-# Parses one JSON record. This is what decides: the fast path takes only the lines where it is sure to agree.
 
 _ODD_NUMBERS = {"-NaN": "NaN", "Inf": "Infinity"}  # Arrow takes these, so they must pass here too.
 _STRING_OR_ODD_NUMBER = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-NaN|Inf(?!inity)')
 _CUT = "The record breaks off, so the file looks cut. Fetch it again, or mend the record."
 _lenient = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) <= 4000 else float(digits))
 
-
-def parse_record(number: int, line: bytes, fields: Fields) -> Row | Reject:
-    if fault := passed_limit(line):
-        return reject(number, *fault, line)
-    try:
-        record = _loads(line.decode().removeprefix("\ufeff"))  # Files joined by `cat` have marks inside.
-    except UnicodeDecodeError as error:
-        if error.start >= len(line) - 3 and not line.rstrip().endswith(b"}"):
-            return reject(number, "malformed_json", f"not valid JSON (it ends inside a character). {_CUT}", line)
-        return invalid_encoding(number, line)
-    except json.JSONDecodeError as error:
-        cure = _CUT if line.lstrip().startswith(b"{") and _breaks_off(error) else "Mend the record."
-        detail = f"not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1}). {cure}"
-        return reject(number, "malformed_json", detail, line)
-    if not isinstance(record, dict):
-        return reject(number, "malformed_json", "not a JSON object. Mend the record.", line)
-    found = [look_up(record, field.name) for field in fields.all]
-    for field, value in zip(fields.all, found, strict=True):
-        if value is MISSING and field.required:
-            return field.missing(number, field.not_among(_names(record), are_data=True), line)
-    return Row(number, found, line)
-
-
-def _breaks_off(error: json.JSONDecodeError) -> bool:
-    """Whether the fault lies in the line's last string, escape, number or word."""
-    return error.msg.startswith("Unterminated") or bool(re.fullmatch(r"[\w\\.+-]{0,12}", error.doc[error.pos :]))
-
-
-def _loads(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:  # Also for an integer of more digits than Python converts.
-        return _lenient.decode(_STRING_OR_ODD_NUMBER.sub(lambda match: _ODD_NUMBERS.get(match[0], match[0]), text))
-
-
-def look_up(record: dict[str, Any], name: str) -> Any:
-    """`a.b` is the key of that name, or else b inside a. A number is an index into a list."""
-    literal = record if name == WHOLE_RECORD else record.get(name, MISSING)
-    if "." not in name or (literal is not MISSING and literal is not None):
-        return literal
-    value: Any = record
-    for key in name.split("."):
-        if value is None:
-            break
-        if isinstance(value, list) and (index := index_in(key)) is not None:
-            value = value[index] if -len(value) <= index < len(value) else MISSING
-        else:
-            value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
-    return literal if value is MISSING else value
-
-
-def _names(record: dict[str, Any]) -> Iterator[str]:
-    yield from record
-    for key, value in record.items():
-        yield from names_inside(key, value)
-
-
-# JSON Lines. A kernel or Arrow parses a whole block at once. Lines that neither vouches for are parsed one by one.
-
 _ITEM = object()  # Stands for any index in a tree of keys.
 _PARTS = 8  # A block that Arrow refuses is tried again in parts, and so are those.
 _FEWEST_LINES = 8
-_COUNTED_BYTES = 4 << 20  # Up to here, a line can pass no limit without many brackets.
-KERNEL_BYTES, _MOST_KERNEL_FIELDS = range(1 << 20, 16 << 20), 8  # It takes a block's size for each field.
+_COUNTED_BYTES = 4 << 20  # A line up to this size can pass a limit only if it has many brackets.
+KERNEL_BYTES, _MOST_KERNEL_FIELDS = range(1 << 20, 16 << 20), 8  # Each field takes a block's memory.
+
+_LF, _SPACE = 10, 32
+# How a file begins.
+_ARRAY = re.compile(rb"\s*+\[\s*+(\{\s*+[\"}]|\]\s*+\Z)")
+_INDENTED = re.compile(rb"\s*+\{[ \t]*+[\r\n]\s*+\"|\s*+\{\s*+\"[^\r\n]*[,\[{][ \t]*[\r\n]+[ \t]+[\"{]")
+_FIRST_KEY = re.compile(rb"\s*+(\[\s*+)?\{\s*+\"(?:[^\"\\\r\n]|\\.)*+\"\s*+:")
+_BATCH_SCALE = 3  # Records are mostly long, so larger blocks spend less of their time holding the GIL.
 
 
-def read_jsonl(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
+def read(file: OpenFile) -> Iterator[Batch]:
+    if not _is_one_a_line(file):
+        return _read_json(file.text(), file.fields, file.max_bytes, _is_array(file))
+    chunks = file.text_in(file.own_lines(), _BATCH_SCALE) if file.can_start_at_any_line else file.text()
+    return _read_jsonl(chunks, file.fields, file.max_bytes)
+
+
+def _is_array(file: OpenFile) -> bool:
+    named_json = file.suffix == "json" and not file.options.input_format
+    return bool(_ARRAY.match(file.text_head)) or (named_json and file.text_head.lstrip().startswith(b"["))
+
+
+def _is_one_a_line(file: OpenFile) -> bool:
+    return not _is_array(file) and not _INDENTED.match(file.text_head)
+
+
+# A block of lines at once.
+
+
+def _read_jsonl(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
     for lines in split_lines(chunks, max_bytes):
         if isinstance(lines, Reject):
             yield Batch(None, [lines], lines=1)
@@ -178,7 +112,7 @@ def _parse_at_once(lines: Lines, fields: Fields, schema: pa.Schema) -> Batch | N
 
 
 def _with_the_kernel(data: bytes, starts: np.ndarray, fields: Fields) -> list[Any] | None:
-    """It does not repay loading numba, so it runs only where a tokenizer or a step has done that."""
+    """The kernel saves less time than numba takes to load, so it runs only if a tokenizer or a step has loaded it."""
     is_worth_it = "tokcore.core.jit" in sys.modules and len(data) in KERNEL_BYTES
     names = [field.name for field in fields.all if field.kind == "string" and "." not in field.name]
     if not is_worth_it or not len(names) == len(fields.all) <= _MOST_KERNEL_FIELDS:
@@ -244,12 +178,12 @@ def _refuses_lone_surrogates() -> bool:
 
 def _passes_a_limit(lines: Lines) -> bool:
     sizes = lines.ends - lines.starts
-    suspects = sizes > 2 * MAX_DEPTH
+    suspects = sizes > 2 * _MAX_DEPTH
     if suspects.any() and sizes.max() <= _COUNTED_BYTES:
         folded = np.frombuffer(lines.data, np.uint8) | 0x20  # Makes [ a {.
         is_opener = np.equal(folded, ord("{"), out=folded.view(bool))
-        suspects = np.diff(marks_before(is_opener, lines.ends), prepend=0) > MAX_DEPTH
-    return any(passed_limit(lines.line(row)) for row in np.flatnonzero(suspects).tolist())
+        suspects = np.diff(marks_before(is_opener, lines.ends), prepend=0) > _MAX_DEPTH
+    return any(_passed_limit(lines.line(row)) for row in np.flatnonzero(suspects).tolist())
 
 
 def _integers_in(lines: Lines, fields: Fields) -> set[str]:
@@ -302,14 +236,105 @@ def _whole(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-# JSON that is not a record a line: an array of objects, or indented objects. It is streamed as JSON Lines.
-
-_LF, _SPACE = 10, 32
+# One record.
 
 
-def read_json(chunks: Iterable[bytes], fields: Fields, max_bytes: int, is_array: bool) -> Iterator[Batch]:
+def parse_record(number: int, line: bytes, fields: Fields) -> Row | Reject:
+    if fault := _passed_limit(line):
+        return reject(number, *fault, line)
+    try:
+        record = _loads(line.decode().removeprefix("\ufeff"))  # Files joined by `cat` have marks inside.
+    except UnicodeDecodeError as error:
+        if error.start >= len(line) - 3 and not line.rstrip().endswith(b"}"):
+            return reject(number, "malformed_json", f"not valid JSON (it ends inside a character). {_CUT}", line)
+        return invalid_encoding(number, line)
+    except json.JSONDecodeError as error:
+        cure = _CUT if line.lstrip().startswith(b"{") and _breaks_off(error) else "Mend the record."
+        detail = f"not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1}). {cure}"
+        return reject(number, "malformed_json", detail, line)
+    if not isinstance(record, dict):
+        return reject(number, "malformed_json", "not a JSON object. Mend the record.", line)
+    found = [look_up(record, field.name) for field in fields.all]
+    for field, value in zip(fields.all, found, strict=True):
+        if value is MISSING and field.required:
+            return field.missing(number, field.not_among(_names(record), are_data=True), line)
+    return Row(number, found, line)
+
+
+def _breaks_off(error: json.JSONDecodeError) -> bool:
+    """Whether the fault lies in the line's last string, escape, number or word."""
+    return error.msg.startswith("Unterminated") or bool(re.fullmatch(r"[\w\\.+-]{0,12}", error.doc[error.pos :]))
+
+
+def _loads(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:  # Also for an integer of more digits than Python converts.
+        return _lenient.decode(_STRING_OR_ODD_NUMBER.sub(lambda match: _ODD_NUMBERS.get(match[0], match[0]), text))
+
+
+def look_up(record: dict[str, Any], name: str) -> Any:
+    """`a.b` is the key of that name, or else b inside a. A number is an index into a list."""
+    literal = record if name == WHOLE_RECORD else record.get(name, MISSING)
+    if "." not in name or (literal is not MISSING and literal is not None):
+        return literal
+    value: Any = record
+    for key in name.split("."):
+        if value is None:
+            break
+        if isinstance(value, list) and (index := index_in(key)) is not None:
+            value = value[index] if -len(value) <= index < len(value) else MISSING
+        else:
+            value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
+    return literal if value is MISSING else value
+
+
+def _names(record: dict[str, Any]) -> Iterator[str]:
+    yield from record
+    for key, value in record.items():
+        yield from names_inside(key, value)
+
+
+def _passed_limit(line: bytes) -> tuple[str, str] | None:
+    """The reason and detail of a reject, if the line is too much to parse."""
+    if len(line) <= _MAX_DEPTH or (len(line) <= _MOST_MARKS and line.count(b"[") + line.count(b"{") <= _MAX_DEPTH):
+        return None
+    structure, marks = _Structure(), 0
+    for start in range(0, len(line), _PIECE_BYTES):
+        piece = line[start : start + _PIECE_BYTES]
+        in_string, depths = structure.scan(piece)
+        if depths.max() > _MAX_DEPTH:
+            return "too_deep", f"nested more than {_MAX_DEPTH} deep. Flatten the record."
+        marks += int(np.count_nonzero(_IS_MARK[np.frombuffer(piece, np.uint8)] & ~in_string))
+        if marks > _MOST_MARKS:
+            return "too_large", f"the record has over {_MOST_MARKS:,} values. Remove the fields that hold them."
+    return None
+
+
+class _Structure:
+    """Follows the strings and the depth of nesting in a stream of JSON, without parsing it."""
+
+    def __init__(self) -> None:
+        self.depth, self.in_string, self._escaped = 0, False, False
+
+    def scan(self, chunk: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """For each byte of the next chunk: whether a string is open after it, and the depth after it."""
+        plain = (b"_" + chunk[1:] if self._escaped else chunk).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        data = np.frombuffer(plain, np.uint8)
+        in_string = np.logical_xor.accumulate(data == ord('"')) ^ self.in_string
+        folded = np.where(in_string, 0, data | 0x20)  # Makes [ a {, and ] a }.
+        steps = (folded == ord("{")).view(np.int8) - (folded == ord("}")).view(np.int8)
+        depths = np.cumsum(steps, dtype=np.int64) + self.depth
+        self.depth, self.in_string, self._escaped = int(depths[-1]), bool(in_string[-1]), plain.endswith(b"\\")
+        return in_string, depths
+
+
+# Arrays and indented objects.
+
+
+def _read_json(chunks: Iterable[bytes], fields: Fields, max_bytes: int, is_array: bool) -> Iterator[Batch]:
     flat, done = _Flattener(is_array), 0
-    for batch in read_jsonl(flat.lines(chunks), fields, max_bytes):
+    for batch in _read_jsonl(flat.lines(chunks), fields, max_bytes):
         origins, flat.origins = flat.origins[: batch.lines], flat.origins[batch.lines :]
         records = batch.records
         if records:
@@ -320,8 +345,10 @@ def read_json(chunks: Iterable[bytes], fields: Fields, max_bytes: int, is_array:
 
 
 class _Flattener:
+    """Rewrites a stream so that each record is one line."""
+
     def __init__(self, is_array: bool) -> None:
-        self._is_array, self._structure = is_array, Structure()
+        self._is_array, self._structure = is_array, _Structure()
         self._line, self._at_start = 1, True
         self.origins = np.zeros(0, np.int64)  # Where in the file each new line begins. The reader takes them off.
 
@@ -354,30 +381,6 @@ class _Flattener:
             self._at_start = flat[-1] == _LF
         self._line += len(breaks)
         return flat.tobytes()
-
-
-# Tells JSON Lines from the other shapes of JSON.
-
-_ARRAY = re.compile(rb"\s*+\[\s*+(\{\s*+[\"}]|\]\s*+\Z)")
-_INDENTED = re.compile(rb"\s*+\{[ \t]*+[\r\n]\s*+\"|\s*+\{\s*+\"[^\r\n]*[,\[{][ \t]*[\r\n]+[ \t]+[\"{]")
-_FIRST_KEY = re.compile(rb"\s*+(\[\s*+)?\{\s*+\"(?:[^\"\\\r\n]|\\.)*+\"\s*+:")
-_BATCH_SCALE = 3  # JSON's records are mostly long, and then the fixed cost of a block is what holds the GIL.
-
-
-def read(file: OpenFile) -> Iterator[Batch]:
-    if not _is_one_a_line(file):
-        return read_json(file.text(), file.fields, file.max_bytes, _is_array(file))
-    chunks = file.text_in(file.own_lines(), _BATCH_SCALE) if file.can_start_at_any_line else file.text()
-    return read_jsonl(chunks, file.fields, file.max_bytes)
-
-
-def _is_array(file: OpenFile) -> bool:
-    named_json = file.suffix == "json" and not file.options.input_format
-    return bool(_ARRAY.match(file.text_head)) or (named_json and file.text_head.lstrip().startswith(b"["))
-
-
-def _is_one_a_line(file: OpenFile) -> bool:
-    return not _is_array(file) and not _INDENTED.match(file.text_head)
 
 
 FORMAT = InputFormat(

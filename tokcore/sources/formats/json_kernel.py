@@ -1,6 +1,6 @@
 """Takes strings from the top level of JSON objects, several times as fast as Arrow.
 
-It gives up on whatever is unusual, and takes no line that Arrow would refuse. So whether it ran never shows.
+It gives up on whatever is unusual, and takes no line that Arrow would refuse. So the result is the same without it.
 """
 
 from collections.abc import Sequence

@@ -8,10 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokcore.core.errors import cause_of
 from tokcore.sources.batch import Batch, Unreadable
 from tokcore.sources.format import InputFormat, OpenFile
-from tokcore.sources.formats.columnar import MOST_ROWS, Columns
+from tokcore.sources.formats.columnar import MOST_ROWS, Columns, explaining_damage
 
 _BUFFER_BYTES = 1 << 20
 _FIRST_ROWS = 4
@@ -27,7 +26,7 @@ def _open(opened: OpenFile) -> pq.ParquetFile:
 
 def read(opened: OpenFile) -> Iterator[Batch]:
     """Reads the row groups that begin in the file's span."""
-    try:
+    with explaining_damage("Parquet"):
         file = _open(opened)
         columns, number = Columns(file.schema_arrow, opened.fields), 1
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
@@ -42,24 +41,16 @@ def read(opened: OpenFile) -> Iterator[Batch]:
                 if done != group.num_rows:
                     raise OSError(f"a row group has {done} of its {group.num_rows} rows")
             number += group.num_rows
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        raise _damaged(error) from error
 
 
 def _field_names(opened: OpenFile) -> list[str]:
-    try:
+    with explaining_damage("Parquet"):
         return _open(opened).schema_arrow.names
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        raise _damaged(error) from error
-
-
-def _damaged(error: Exception) -> Unreadable:
-    return Unreadable(f"is a truncated or damaged Parquet file ({cause_of(error)}). Fetch it again, or remove it.")
 
 
 def _rows_by_offset(opened: OpenFile) -> dict[int, int]:
     found: dict[int, int] = {}
-    with contextlib.suppress(OSError, pa.ArrowException, UnicodeDecodeError):
+    with contextlib.suppress(Unreadable), explaining_damage("Parquet"):
         metadata = _open(opened).metadata
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         for group, offset in zip(groups, _offsets(groups, opened.stream.size), strict=True):

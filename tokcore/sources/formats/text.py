@@ -27,8 +27,8 @@ def read(file: OpenFile) -> Iterator[Batch]:
     if file.options.separator and not file.span.start:
         _require_on_own_lines(file.options.separator.encode(), file.text_head)
     if file.options.separator or file.options.records == "paragraph":
-        return _own_paragraphs(file) if _splits(file) else read_paragraphs(file.text(), file)
-    reader = read_lines if file.options.records == "line" else read_whole
+        return _own_paragraphs(file) if _splits(file) else _read_paragraphs(file.text(), file)
+    reader = read_lines if file.options.records == "line" else _read_whole
     return reader(file.text_in(file.own_lines()) if _splits(file) else file.text(), file.fields, file.max_bytes)
 
 
@@ -76,7 +76,7 @@ def _own_paragraphs(file: OpenFile) -> Iterator[Batch]:
     passed = count_lines(stream, lines.start, first)
     if first < lines.stop:
         last = line_start(stream, lines.stop, stream.size, end)
-        yield from read_paragraphs(file.text_in(range(first, last)), file, passed + 1)
+        yield from _read_paragraphs(file.text_in(range(first, last)), file, passed + 1)
         passed -= count_lines(stream, lines.stop, last)
     yield Batch(None, lines=passed)
 
@@ -89,7 +89,7 @@ def read_lines(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Itera
             yield _records(lines.numbers, lines.to_arrow(), fields)._replace(lines=len(lines.ends))
 
 
-def read_whole(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
+def _read_whole(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
     record = _Growing(max_bytes, 1)
     for chunk in with_lf(chunks):
         record.add(chunk)
@@ -97,7 +97,7 @@ def read_whole(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Itera
         yield record.finish(fields)
 
 
-def read_paragraphs(chunks: Iterable[bytes], file: OpenFile, first: int = 1) -> Iterator[Batch]:
+def _read_paragraphs(chunks: Iterable[bytes], file: OpenFile, first: int = 1) -> Iterator[Batch]:
     """Paragraphs lie between separators, or else between blank lines. `first` is the number of the first line."""
     fields, max_bytes, separator = file.fields, file.max_bytes, (file.options.separator or "").encode()
     last: _Growing | None = None

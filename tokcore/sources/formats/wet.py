@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tokcore.core.counts import Reject
 from tokcore.core.errors import printable
-from tokcore.sources.batch import Batch, Unreadable
+from tokcore.sources.batch import Batch, Unreadable, damaged
 from tokcore.sources.fields import MISSING, Row
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.lines import too_large
@@ -60,7 +60,7 @@ def _pages(file: OpenFile) -> Iterator[_Record]:
         elif kind in ("request", "response", "revisit", "resource"):
             raise Unreadable(f"is a WARC of raw responses, not of text: line {record.line} has a {kind}. {_EXTRACT}")
         elif kind not in ("warcinfo", "metadata"):
-            raise _damaged(f"the record at line {record.line} has the WARC-Type {kind!r}")
+            raise damaged("WET", f"the record at line {record.line} has the WARC-Type {kind!r}")
     if "metadata" in kinds and "conversion" not in kinds:
         raise Unreadable(f"is a WARC of metadata, such as a WAT file, with no text. {_EXTRACT}")
 
@@ -79,13 +79,13 @@ class _Framing:
             if not _VERSION.fullmatch(first):
                 if line == 1:
                     raise Unreadable("does not begin as a WET file does. If it is text, give --input-format text.")
-                raise _damaged(f"no record begins at line {line}")
+                raise damaged("WET", f"no record begins at line {line}")
             headers = self._headers(line)
             if not re.fullmatch(rb"\d{1,18}", length := headers.get("content_length", b"")):
-                raise _damaged(f"the record at line {line} states no Content-Length")
+                raise damaged("WET", f"the record at line {line} states no Content-Length")
             body = self._body(int(length))
             if any(self._source.readline(2) not in _LINE_ENDS for _ in range(2)):
-                raise _damaged(f"the record at line {line} does not end where its Content-Length says")
+                raise damaged("WET", f"the record at line {line} does not end where its Content-Length says")
             self._line += 2
             yield _Record(line, headers, body, int(length))
 
@@ -98,7 +98,7 @@ class _Framing:
                 name, value = found.pop()
                 value += b" " + line.strip()
             elif not colon:
-                raise _damaged(f"the headers of the record at line {start} break off")
+                raise damaged("WET", f"the headers of the record at line {start} break off")
             found.append((name, value.strip()))
             room, self._line = room - len(line), self._line + 1
         self._line += 1
@@ -111,10 +111,6 @@ class _Framing:
             size -= len(piece)
             piece = self._source.read(min(size, 1 << 20))
         return body
-
-
-def _damaged(cause: str) -> Unreadable:
-    return Unreadable(f"is a truncated or damaged WET file ({cause}). Fetch it again, or remove it.")
 
 
 def _folded(name: str) -> str:

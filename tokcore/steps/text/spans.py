@@ -1,4 +1,8 @@
-"""A block's texts as one run of bytes, and their lines and words as spans of it."""
+"""A block's texts as one run of bytes, and their lines and words as spans of it.
+
+Each byte is marked with the kind of character that it belongs to. The table of kinds comes with tokcore, because
+Python's and Arrow's change with their versions, and verdicts must not.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,13 +15,11 @@ import pyarrow.compute as pc
 
 from tokcore.core.jit import kernel, u
 from tokcore.core.ragged import Ragged, cut_bytes, marks_before, offsets_of
+from tokcore.core.words import LINE_ENDS, SPACES
 
-# What kind of character each byte of a text belongs to.
-#
-# The table comes with tokcore, since Python's and Arrow's change with their versions, and verdicts must not.
-
+# The kinds of character, as bits.
 SPACE = 1 << 0  # As str.isspace has it.
-LINE_END = 1 << 1  # As str.splitlines has it.
+_LINE_END = 1 << 1  # As str.splitlines has it.
 TRAILING = 1 << 2  # A byte of UTF-8 that is not its character's first.
 LETTER = 1 << 3
 LOWER = 1 << 4  # A letter that has no case is both LOWER and UPPER.
@@ -26,20 +28,13 @@ DIGIT = 1 << 6  # 0 to 9.
 ENDS_SENTENCE = 1 << 7
 NOT_PUNCTUATION = 1 << 8  # By Unicode's categories.
 NOT_A_MARK = 1 << 9  # By the shorter list with which Gopher's rules tell real words.
-PREFIX = 1 << 10  # It is a word of its own at the start of a word,
-SUFFIX = 1 << 11  # at the end,
-ALONE = 1 << 12  # or anywhere.
+PREFIX = 1 << 10  # It is cut off the start of a word, as a word of its own.
+SUFFIX = 1 << 11  # It is cut off the end.
+ALONE = 1 << 12  # It is cut out wherever it stands.
 QUOTE = 1 << 13
 HYPHEN = 1 << 14
 CURRENCY = 1 << 15
 
-
-def _characters(codes: Iterable[int]) -> str:
-    return "".join(map(chr, codes))
-
-
-_LINE_ENDS = "\n\v\f\r\x1c\x1d\x1e\x85\u2028\u2029"
-SPACES = _LINE_ENDS + "\t\x1f \xa0\u1680\u202f\u205f\u3000" + _characters(range(0x2000, 0x200B))
 # Unicode's Sentence_Terminal and three Khmer signs, which is the set that FineWeb was made with.
 _SENTENCE_ENDS = """
     21 2E 3F 589 61D-61F 6D4 700-702 7F9 837 839 83D-83E 964-965 104A-104B 1362 1367-1368 166E 1735-1736 17D4-17D6
@@ -54,70 +49,7 @@ _MARKS = """
     FF05 FF08-FF09 FF0C FF11 FF1A-FF1B FF5E"""
 _QUOTES = "'\"`´‘’‚“”„«»,「」『』（）〔〕【】《》\u3008\u3009\u2329\u232a⟦⟧"
 _AT_EITHER_END = _QUOTES + "()[]{}<>:;!?¡¿_#*&·–—。？！，、；：～।،؛؟۔٪"
-_CURRENCIES = "$£¥฿﷼" + _characters(range(0x20A0, 0x20C0))
-
-
-def _in_ranges(ranges: str) -> str:
-    ends = ([int(end, 16) for end in each.split("-")] for each in ranges.split())
-    return "".join(_characters(range(each[0], each[-1] + 1)) for each in ends)
-
-
-def _categories(meanings: dict[str, int], otherwise: int) -> np.ndarray:
-    """A number for each code point, by its letter in the table."""
-    lines = resources.files(__package__).joinpath("unicode-14.txt").read_text("ascii").splitlines()
-    runs = [run for line in lines if not line.startswith("#") for run in line.split()]
-    values = np.array([meanings.get(run[0], otherwise) for run in runs], np.uint16)
-    return np.repeat(values, [int(run[1:]) for run in runs])
-
-
-@cache
-def decimal_digits() -> str:
-    """Those of every script."""
-    return _characters(np.flatnonzero(_categories({"d": 1}, 0)))
-
-
-@cache
-def _kind_by_code() -> np.ndarray:
-    letter, symbol = LETTER | NOT_PUNCTUATION, PREFIX | SUFFIX | ALONE
-    meanings = {"U": letter | UPPER, "l": letter | LOWER, "o": letter | UPPER | LOWER, "s": symbol | NOT_PUNCTUATION}
-    kinds = _categories(meanings | {"p": 0}, NOT_PUNCTUATION) | NOT_A_MARK
-    for characters, kind in (
-        (SPACES, SPACE),
-        (_LINE_ENDS, LINE_END),
-        ("0123456789", DIGIT),
-        (_in_ranges(_SENTENCE_ENDS), ENDS_SENTENCE),
-        (_QUOTES, QUOTE),
-        (_AT_EITHER_END, PREFIX | SUFFIX),
-        ("§%=", PREFIX),
-        (_CURRENCIES, PREFIX | CURRENCY),
-        ("…", symbol),
-        ("-–—~", HYPHEN),
-    ):
-        kinds[list(map(ord, characters))] |= kind
-    kinds[list(map(ord, _in_ranges(_MARKS + _SENTENCE_ENDS)))] &= ~np.uint16(NOT_A_MARK)
-    return kinds
-
-
-def kinds_of(data: np.ndarray, wide_starts: np.ndarray) -> np.ndarray:
-    """Every byte of a character has that character's kind, so a kernel can look to either side without decoding."""
-    kinds = np.empty(len(data), np.uint16)
-    _look_up(data, wide_starts, _kind_by_code(), kinds)
-    return kinds
-
-
-@kernel
-def _look_up(data: np.ndarray, wide_starts: np.ndarray, kind_by_code: np.ndarray, kinds: np.ndarray) -> None:
-    for at in range(len(data)):
-        kinds[u(at)] = kind_by_code[data[u(at)]]  # Right for ASCII. The next loop puts the others right.
-    for start in wide_starts:
-        size = 2 if data[start] < 0xE0 else 3 if data[start] < 0xF0 else 4
-        end = min(start + size, len(data))
-        code = data[start] & (0x7F >> size)
-        for at in range(start + 1, end):
-            code = code << 6 | data[at] & 0x3F
-        kinds[start] = kind_by_code[min(code, len(kind_by_code) - 1)]
-        for at in range(start + 1, end):
-            kinds[at] = kinds[start] | TRAILING
+_CURRENCIES = "$£¥฿﷼" + "".join(map(chr, range(0x20A0, 0x20C0)))
 
 
 class Texts:
@@ -259,13 +191,13 @@ def _count(
             free_from = start + same
 
 
-# Cuts texts into lines and paragraphs, and finds those that repeat.
+# Lines and paragraphs, and those that repeat.
 
 
 def split_lines(texts: Texts) -> Spans:
     """As `str.splitlines` does."""
     at = np.flatnonzero(texts.data.view(np.int8) < ord(" "))  # Control characters, and all that is not ASCII.
-    at = at[texts.kinds[at] & LINE_END != 0]
+    at = at[texts.kinds[at] & _LINE_END != 0]
     byte = texts.data[at]
     belongs = ((texts.kinds[at[1:]] & TRAILING) != 0) | ((byte[:-1] == ord("\r")) & (byte[1:] == ord("\n")))
     lines = _between(texts.whole, *_runs(texts, at, belongs))
@@ -315,3 +247,73 @@ def _between(whole: Spans, gap_starts: np.ndarray, gap_ends: np.ndarray) -> Span
     starts = np.insert(gap_ends, gaps_before[:-1], whole.starts)
     ends = np.insert(gap_starts, gaps_before[1:], whole.ends)
     return Spans(whole.texts, starts, ends, offsets_of(np.diff(gaps_before) + 1))
+
+
+# The kinds of character.
+
+
+def kinds_of(data: np.ndarray, wide_starts: np.ndarray) -> np.ndarray:
+    """Every byte of a character has that character's kind, so a kernel can look to either side without decoding."""
+    kinds = np.empty(len(data), np.uint16)
+    _look_up(data, wide_starts, _kind_by_code(), kinds)
+    return kinds
+
+
+@cache
+def decimal_digits() -> str:
+    """Those of every script."""
+    return _characters(np.flatnonzero(_categories({"d": 1}, 0)))
+
+
+@cache
+def _kind_by_code() -> np.ndarray:
+    letter, symbol = LETTER | NOT_PUNCTUATION, PREFIX | SUFFIX | ALONE
+    meanings = {"U": letter | UPPER, "l": letter | LOWER, "o": letter | UPPER | LOWER, "s": symbol | NOT_PUNCTUATION}
+    kinds = _categories(meanings | {"p": 0}, NOT_PUNCTUATION) | NOT_A_MARK
+    for characters, kind in (
+        (SPACES, SPACE),
+        (LINE_ENDS, _LINE_END),
+        ("0123456789", DIGIT),
+        (_in_ranges(_SENTENCE_ENDS), ENDS_SENTENCE),
+        (_QUOTES, QUOTE),
+        (_AT_EITHER_END, PREFIX | SUFFIX),
+        ("§%=", PREFIX),
+        (_CURRENCIES, PREFIX | CURRENCY),
+        ("…", symbol),
+        ("-–—~", HYPHEN),
+    ):
+        kinds[list(map(ord, characters))] |= kind
+    kinds[list(map(ord, _in_ranges(_MARKS + _SENTENCE_ENDS)))] &= ~np.uint16(NOT_A_MARK)
+    return kinds
+
+
+def _categories(meanings: dict[str, int], otherwise: int) -> np.ndarray:
+    """A number for each code point, by its letter in the table."""
+    lines = resources.files(__package__).joinpath("unicode-14.txt").read_text("ascii").splitlines()
+    runs = [run for line in lines if not line.startswith("#") for run in line.split()]
+    values = np.array([meanings.get(run[0], otherwise) for run in runs], np.uint16)
+    return np.repeat(values, [int(run[1:]) for run in runs])
+
+
+def _in_ranges(ranges: str) -> str:
+    ends = ([int(end, 16) for end in each.split("-")] for each in ranges.split())
+    return "".join(_characters(range(each[0], each[-1] + 1)) for each in ends)
+
+
+def _characters(codes: Iterable[int]) -> str:
+    return "".join(map(chr, codes))
+
+
+@kernel
+def _look_up(data: np.ndarray, wide_starts: np.ndarray, kind_by_code: np.ndarray, kinds: np.ndarray) -> None:
+    for at in range(len(data)):
+        kinds[u(at)] = kind_by_code[data[u(at)]]  # Right for ASCII. The next loop puts the others right.
+    for start in wide_starts:
+        size = 2 if data[start] < 0xE0 else 3 if data[start] < 0xF0 else 4
+        end = min(start + size, len(data))
+        code = data[start] & (0x7F >> size)
+        for at in range(start + 1, end):
+            code = code << 6 | data[at] & 0x3F
+        kinds[start] = kind_by_code[min(code, len(kind_by_code) - 1)]
+        for at in range(start + 1, end):
+            kinds[at] = kinds[start] | TRAILING

@@ -1,7 +1,11 @@
-"""The words and sentences of texts. A punctuation mark is a word too."""
+"""The words and sentences of texts, in the manner of spaCy's English tokenizer. A punctuation mark is a word too.
+
+Between two spaces, marks are taken off both ends until an exception or no mark is left. What remains is cut at the
+marks within it, unless it is a web or e-mail address.
+"""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import product
 from string import ascii_lowercase
@@ -11,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy import ndarray as Array
 
+from tokcore.core.blocks import Block
 from tokcore.core.jit import inlined, kernel, u
 from tokcore.steps.text.spans import (
     ALONE,
@@ -31,11 +36,10 @@ from tokcore.steps.text.spans import (
     Texts,
 )
 
-# The English words that the splitter's rules would get wrong, as tables that a kernel can search.
+_LONGEST_KEY = 9  # At seven bits a character, this many fit in one number.
+_SLOTS = 8191
 
-LONGEST_KEY = 9  # At seven bits a character, this many fit in one number.
-SLOTS = 8191
-
+# The English words that the rules would get wrong.
 _ABBREVIATIONS = """
     Mr Mrs Ms Messrs Dr Prof Jr Adm Gen Gov Rep Rev Sen St Mt Ph.D Bros Co co Corp Inc Ltd
     a.m p.m e.g E.g E.G i.e I.e I.E vs v.s Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec
@@ -56,8 +60,121 @@ _CONTRACTIONS = {
 }
 _UNITS = "km m dm cm mm nm ha yd in ft kg g mg t lb oz kmh mph hPa Pa mbar kb KB mb MB gb GB tb TB K M G T"
 
+_DOT, _COMMA, _PLUS, _MINUS, _PERCENT, _APOSTROPHE, _AT, _COLON, _SLASH, _UNDERSCORE = b".,+-%'@:/_"
+_S, _BETWEEN_DIGITS, _BEFORE_LETTERS, _STARTS_PATH = (tuple(each) for each in (b"sS", b"+-*^", b":<>=/", b"/?#"))
+_LONGEST_UNIT = 4
 
-class Tables(NamedTuple):
+_WORTH_HANDING_ON = 0.6  # Of the words. With fewer left, splitting them again is quicker than judging them all.
+_handed_on = threading.local()
+
+
+class SplitTexts(NamedTuple):
+    """The words of some texts, which may lie among those of others that an earlier step has dropped."""
+
+    words: Spans
+    rows: Array  # Which of `words.texts` are the ones asked for.
+
+    def filtered(self, block: Block, faults: Mapping[str, Array], drop: Callable[[Block, Any], Block]) -> Block:
+        """Has `drop` drop the faulty texts, and keeps the others' words for the next step on this thread."""
+        kept = drop(block, {rule: fault[self.rows] for rule, fault in faults.items()})
+        rows = self.rows[~np.any(list(faults.values()), axis=0)[self.rows]]
+        if self.words.counts[rows].sum() > _WORTH_HANDING_ON * len(self.words.starts):
+            _handed_on.known = kept.texts, SplitTexts(self.words, rows)
+        return kept
+
+
+def split(strings: pa.Array) -> SplitTexts:
+    """Takes the words from the step before, if that left these very texts."""
+    known, _handed_on.known = getattr(_handed_on, "known", None), None
+    return known[1] if known and known[0].equals(strings) else SplitTexts(words_of(strings), np.arange(len(strings)))
+
+
+def words_of(strings: pa.Array) -> Spans:
+    texts = Texts(strings)
+    cuts = np.zeros(len(texts.data) + 1, bool)
+    _find_cuts(texts.data, texts.kinds, texts.offsets, _tables(), cuts)
+    cuts[texts.offsets] = True
+    # Memory that is not used costs nothing.
+    starts, ends = np.empty(len(cuts), np.int64), np.empty(len(cuts), np.int64)
+    count = _edges(texts.kinds, cuts, starts, ends)
+    return Spans(texts, starts[:count], ends[:count], np.searchsorted(starts[:count], texts.offsets))
+
+
+def contents_of(words: Spans) -> tuple[Array, Array]:
+    """For each word, all the kinds of character that it has, and its length in characters."""
+    kinds, lengths = np.empty(len(words.starts), np.uint16), np.empty(len(words.starts), np.int64)
+    _contents(words.texts.kinds, words.starts, words.ends, kinds, lengths)
+    return kinds, lengths
+
+
+def count_sentences(strings: pa.Array) -> Array:
+    """A sentence starts with the text, and with the first word after a full stop or the like that is no punctuation."""
+    words = words_of(strings)
+    kinds, lengths = contents_of(words)
+    is_stop = ((kinds & ENDS_SENTENCE) != 0) & (lengths == 1)
+    matters = is_stop | ((kinds & NOT_PUNCTUATION) != 0)
+    rows, is_stop = words.rows[matters], is_stop[matters]
+    starts = is_stop[:-1] & ~is_stop[1:] & (rows[:-1] == rows[1:])
+    return 1 + np.bincount(rows[1:][starts], minlength=len(strings))
+
+
+def count_distinct(words: Spans, among: pa.Array, enough: int) -> Array:
+    """How many of the distinct strings `among` each text has as a word. It stops counting at `enough`."""
+    sought, counts, last_seen_in = Texts(among), np.zeros(len(words.texts), np.int64), np.full(len(among), -1)
+    spans = words.starts, words.ends, words.offsets
+    _count_distinct(words.texts.data, spans, sought.data, sought.offsets, enough, last_seen_in, counts)
+    return counts
+
+
+@kernel
+def _edges(kinds: Array, cuts: Array, starts: Array, ends: Array) -> int:
+    """It writes at every byte and moves on only at an edge, since the processor could not foresee a branch."""
+    begun, ended, was_word = 0, 0, False
+    for at in range(len(kinds)):
+        is_word, is_cut = not kinds[u(at)] & SPACE, cuts[u(at)]
+        starts[u(begun)] = ends[u(ended)] = at
+        begun += is_word & (is_cut | (not was_word))
+        ended += was_word & (is_cut | (not is_word))
+        was_word = is_word
+    ends[ended] = len(kinds)
+    return begun
+
+
+@kernel
+def _contents(kinds: Array, starts: Array, ends: Array, unions: Array, lengths: Array) -> None:
+    for word in range(len(starts)):
+        union, length, at = 0, 0, starts[word]
+        while at < ends[word]:
+            union |= kinds[u(at)]
+            length += not kinds[u(at)] & TRAILING
+            at += 1
+        unions[word], lengths[word] = union, length
+
+
+@kernel
+def _count_distinct(
+    data: Array, words: tuple[Array, ...], sought: Array, edges: Array, enough: int, last_seen_in: Array, counts: Array
+) -> None:
+    starts, ends, offsets = words
+    for row in range(len(counts)):
+        for word in range(offsets[row], offsets[row + 1]):
+            if counts[row] >= enough:
+                break
+            size = ends[word] - starts[word]
+            for each in range(len(last_seen_in)):
+                if last_seen_in[each] != row and edges[each + 1] - edges[each] == size:
+                    same = 0
+                    while same < size and data[starts[word] + same] == sought[edges[each] + same]:
+                        same += 1
+                    if same == size:
+                        last_seen_in[each] = row
+                        counts[row] += 1
+
+
+# The exceptions, as tables that a kernel can search.
+
+
+class _Tables(NamedTuple):
     exceptions: np.ndarray  # A hash table of keys.
     cuts: np.ndarray  # For each slot, how many characters its first word has. 0 if it is one word.
     units: np.ndarray  # Another such table. A unit is cut off a number.
@@ -69,9 +186,9 @@ def _key(word: str) -> int:
 
 def _hash_table(keys: Iterable[int]) -> np.ndarray:
     """A key is in the first free slot from its remainder on. The last slot stays free, to end a search."""
-    table = np.zeros(SLOTS + 64, np.int64)
+    table = np.zeros(_SLOTS + 64, np.int64)
     for key in keys:
-        slot = key % SLOTS
+        slot = key % _SLOTS
         while table[slot]:
             slot += 1
         table[slot] = key
@@ -79,31 +196,24 @@ def _hash_table(keys: Iterable[int]) -> np.ndarray:
 
 
 @cache
-def tables() -> Tables:
+def _tables() -> _Tables:
     cuts = dict.fromkeys([f"{each}." for each in (*_ABBREVIATIONS.split(), *ascii_lowercase)] + _KEPT_WHOLE.split(), 0)
     for stems, endings in _CONTRACTIONS.items():
         for stem, ending in product(stems.split(), endings.split()):
             cuts[stem + ending] = cuts[stem.title() + ending] = len(stem)
     for hour, half in product(map(str, range(1, 13)), ("am", "pm", "a.m.", "p.m.")):
         cuts[hour + half] = len(hour)
-    by_key = {_key(word): cut for word, cut in cuts.items() if len(word) <= LONGEST_KEY}
+    by_key = {_key(word): cut for word, cut in cuts.items() if len(word) <= _LONGEST_KEY}
     exceptions = _hash_table(by_key)
     first_lengths = np.array([by_key.get(key, 0) for key in exceptions.tolist()], np.int8)
-    return Tables(exceptions, first_lengths, _hash_table(map(_key, _UNITS.split())))
+    return _Tables(exceptions, first_lengths, _hash_table(map(_key, _UNITS.split())))
 
 
-# Finds where words begin between two spaces, in the manner of spaCy's English tokenizer.
-#
-# Marks are taken off both ends until an exception or no mark is left. What remains is cut at marks within it, unless
-# it is a web or e-mail address. Each function works on the bytes from `start` up to `end`, and reads no others.
-
-_DOT, _COMMA, _PLUS, _MINUS, _PERCENT, _APOSTROPHE, _AT, _COLON, _SLASH, _UNDERSCORE = b".,+-%'@:/_"
-_S, _BETWEEN_DIGITS, _BEFORE_LETTERS, _STARTS_PATH = (tuple(each) for each in (b"sS", b"+-*^", b":<>=/", b"/?#"))
-_LONGEST_UNIT = 4
+# The rules. Each function works on the bytes from `start` up to `end`, and reads no others.
 
 
 @kernel
-def find_cuts(data: Array, kinds: Array, offsets: Array, tables: Tables, cuts: Array) -> None:
+def _find_cuts(data: Array, kinds: Array, offsets: Array, tables: _Tables, cuts: Array) -> None:
     """Sets `cuts` at each byte that starts a word with no space before it. A run of letters alone is never cut."""
     for row in range(len(offsets) - 1):
         end, limit = offsets[row], offsets[row + 1]
@@ -120,7 +230,7 @@ def find_cuts(data: Array, kinds: Array, offsets: Array, tables: Tables, cuts: A
 
 
 @inlined
-def _cut(data: Array, kinds: Array, start: int, end: int, tables: Tables, cuts: Array) -> None:
+def _cut(data: Array, kinds: Array, start: int, end: int, tables: _Tables, cuts: Array) -> None:
     while start < end:
         exception = _find(data, start, end, tables.exceptions)
         if exception >= 0:
@@ -154,11 +264,11 @@ def _find(data: Array, start: int, end: int, keys: Array) -> int:
     key, length, at = 0, 0, start
     while at < end:
         is_curly = _is_curly_apostrophe(data, at, end)
-        if length == LONGEST_KEY or not (is_curly or 0 < data[at] < 128):
+        if length == _LONGEST_KEY or not (is_curly or 0 < data[at] < 128):
             return -1
         key = key << 7 | (_APOSTROPHE if is_curly else data[at])
         length, at = length + 1, at + (3 if is_curly else 1)
-    slot: Any = np.int64(u(key) % u(SLOTS))
+    slot: Any = np.int64(u(key) % u(_SLOTS))
     while keys[slot] and keys[slot] != key:
         slot += 1
     return slot if keys[slot] else -1
@@ -274,110 +384,3 @@ def _is_host(data: Array, kinds: Array, start: int, end: int) -> bool:
         while at < end and kinds[at] & DIGIT:
             at += 1
     return at == end or data[at] in _STARTS_PATH
-
-
-_WORTH_HANDING_ON = 0.6  # Of the words. With fewer left, splitting them again is quicker than judging them all.
-_handed_on = threading.local()
-
-
-class Split(NamedTuple):
-    """The words of some texts, which may lie among those of others that an earlier step has dropped."""
-
-    words: Spans
-    rows: Array  # Which of `words.texts` are the ones asked for.
-
-    def select(self, faults: Mapping[str, Array]) -> dict[str, Array]:
-        return {rule: fault[self.rows] for rule, fault in faults.items()}
-
-    def hand_on(self, faults: Mapping[str, Array], kept: pa.Array) -> None:
-        """Spares the next step on this thread the splitting, if it gets `kept`, the texts that have no fault."""
-        rows = self.rows[~np.any(list(faults.values()), axis=0)[self.rows]]
-        if self.words.counts[rows].sum() > _WORTH_HANDING_ON * len(self.words.starts):
-            _handed_on.known = kept, Split(self.words, rows)
-
-
-def split(strings: pa.Array) -> Split:
-    known, _handed_on.known = getattr(_handed_on, "known", None), None
-    return known[1] if known and known[0].equals(strings) else Split(words_of(strings), np.arange(len(strings)))
-
-
-def words_of(strings: pa.Array) -> Spans:
-    texts = Texts(strings)
-    cuts = np.zeros(len(texts.data) + 1, bool)
-    find_cuts(texts.data, texts.kinds, texts.offsets, tables(), cuts)
-    cuts[texts.offsets] = True
-    # Memory that is not used costs nothing.
-    starts, ends = np.empty(len(cuts), np.int64), np.empty(len(cuts), np.int64)
-    count = _edges(texts.kinds, cuts, starts, ends)
-    return Spans(texts, starts[:count], ends[:count], np.searchsorted(starts[:count], texts.offsets))
-
-
-def contents_of(words: Spans) -> tuple[Array, Array]:
-    """For each word, all the kinds of character that it has, and its length in characters."""
-    kinds, lengths = np.empty(len(words.starts), np.uint16), np.empty(len(words.starts), np.int64)
-    _contents(words.texts.kinds, words.starts, words.ends, kinds, lengths)
-    return kinds, lengths
-
-
-def count_sentences(strings: pa.Array) -> Array:
-    """A sentence starts with the text, and with the first word after a full stop or the like that is no punctuation."""
-    words = words_of(strings)
-    kinds, lengths = contents_of(words)
-    is_stop = ((kinds & ENDS_SENTENCE) != 0) & (lengths == 1)
-    matters = is_stop | ((kinds & NOT_PUNCTUATION) != 0)
-    rows, is_stop = words.rows[matters], is_stop[matters]
-    starts = is_stop[:-1] & ~is_stop[1:] & (rows[:-1] == rows[1:])
-    return 1 + np.bincount(rows[1:][starts], minlength=len(strings))
-
-
-def count_distinct(words: Spans, among: pa.Array, enough: int) -> Array:
-    """How many of the distinct strings `among` each text has as a word. It stops counting at `enough`."""
-    sought, counts, last_seen_in = Texts(among), np.zeros(len(words.texts), np.int64), np.full(len(among), -1)
-    spans = words.starts, words.ends, words.offsets
-    _count_distinct(words.texts.data, spans, sought.data, sought.offsets, enough, last_seen_in, counts)
-    return counts
-
-
-@kernel
-def _edges(kinds: Array, cuts: Array, starts: Array, ends: Array) -> int:
-    """It writes at every byte and moves on only at an edge, since the processor could not foresee a branch."""
-    begun, ended, was_word = 0, 0, False
-    for at in range(len(kinds)):
-        is_word, is_cut = not kinds[u(at)] & SPACE, cuts[u(at)]
-        starts[u(begun)] = ends[u(ended)] = at
-        begun += is_word & (is_cut | (not was_word))
-        ended += was_word & (is_cut | (not is_word))
-        was_word = is_word
-    ends[ended] = len(kinds)
-    return begun
-
-
-@kernel
-def _contents(kinds: Array, starts: Array, ends: Array, unions: Array, lengths: Array) -> None:
-    for word in range(len(starts)):
-        union, length, at = 0, 0, starts[word]
-        while at < ends[word]:
-            union |= kinds[u(at)]
-            length += not kinds[u(at)] & TRAILING
-            at += 1
-        unions[word], lengths[word] = union, length
-
-
-@kernel
-def _count_distinct(
-    data: Array, words: tuple[Array, ...], sought: Array, edges: Array, enough: int, last_seen_in: Array, counts: Array
-) -> None:
-    starts, ends, offsets = words
-    for row in range(len(counts)):
-        for word in range(offsets[row], offsets[row + 1]):
-            if counts[row] >= enough:
-                break
-            size = ends[word] - starts[word]
-            for each in range(len(last_seen_in)):
-                if last_seen_in[each] != row and edges[each + 1] - edges[each] == size:
-                    same = 0
-                    while same < size and data[starts[word] + same] == sought[edges[each] + same]:
-                        same += 1
-                    if same == size:
-                        last_seen_in[each] = row
-                        counts[row] += 1
