@@ -178,4 +178,6 @@ def _assemble(plan: ExportPlan) -> Manifest:
     export["sources"] = [each | more for each, more in zip(export["sources"], source_figures(taken), strict=True)]
     for selector in selectors_of(options, plan.pieces):
         export |= selector.findings(plan) if selector.findings else {}
+    index = options.target.index_files(plan.folder, shards)
+    outline = msgspec.structs.replace(outline, other_files=[*outline.other_files, *index])
     return msgspec.structs.replace(outline, counts=counts, export=export, drop_lists=drop_lists(plan), shards=shards)

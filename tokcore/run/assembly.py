@@ -22,6 +22,7 @@ from tokcore.run.sections import SavedPart, Section, SectionTotals, gather
 from tokcore.run.shrinkage import Input, guard_for
 from tokcore.run.splits import require_likely_shares
 from tokcore.run.tokenization import require_decision
+from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, StoredFile
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.exclude import uses_of_lists
@@ -121,7 +122,7 @@ def assemble(
     require_decision(counts, parses)
     notes = Notes.joined(part.notes for part in parts)
     excluded = uses_of_lists(notes.matches)
-    tokenizer, tokenizer_files = store_tokenizer(folder, recipe.tokenizer)
+    tokenizer, other_files = store_tokenizer(folder, recipe.tokenizer)
     manifest = Manifest(
         made_by=made_by,
         fingerprint=fingerprint_with(fingerprint, notes),
@@ -137,21 +138,23 @@ def assemble(
         inputs=[],
         shards=[],
     )
+    shards = (shard for part in parts for shard in _list(folder, part, "shards"))
+    other_files += shard_format(manifest.format).index_files(folder, shards)
     saved = Pages.joined(part.pages for part in parts if isinstance(part, SavedPart))
     if is_too_long(sum(page.entries for page in saved.shards)):
-        first = Pages(other_files=write_page(folder, "other_files", tokenizer_files))
+        first = Pages(other_files=write_page(folder, "other_files", other_files))
         manifest = manifest.with_pages(folder, Pages.joined([first, saved]))
     else:
-        manifest = _with_lists(folder, manifest, parts, tokenizer_files)
+        manifest = _with_lists(folder, manifest, parts, other_files)
     if shares := recipe.options["split"]:
         sizes = {name: size_of(shards).records for name, shards in manifest.splits.items()}
         require_likely_shares(sizes, shares, counts.spread)
     return manifest
 
 
-def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, tokenizer_files: Sequence[StoredFile]) -> Manifest:
+def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, other_files: Sequence[StoredFile]) -> Manifest:
     lists: dict[str, Any] = {name: [each for part in parts for each in _list(folder, part, name)] for name in LISTS}
-    lists["other_files"][:0] = tokenizer_files
+    lists["other_files"][:0] = other_files
     receipts = folder.write_lines(GATHERED, (line for part in parts for line in _receipt_lines(folder, part)))
     return msgspec.structs.replace(manifest, receipts=receipts, **lists)
 

@@ -15,7 +15,7 @@ from tokcore.shards.reader import ShardReader
 from tokcore.shards.writer import ShardWriter
 
 Advice = list[tuple[str, str]]  # Lines for a summary, each a heading and its text.
-INDEX_STEM = "index"
+_INDEX_STEM = "index"
 SHARD_BYTES = 256 << 20
 SHARD_RECORDS = 2 << 20  # The index is built in memory.
 _VALIDATION = ("val", "valid", "validation", "dev")
@@ -67,7 +67,7 @@ class DatasetIndex(NamedTuple):
         with folder.draft() as draft:
             for part in self.content(shards):
                 draft.write(part)
-            return folder.stage(draft, own_path(INDEX_STEM, draft.sha256, [self.suffix]) + self.suffix)
+            return folder.stage(draft, own_path(_INDEX_STEM, draft.sha256, [self.suffix]) + self.suffix)
 
 
 class ShardFormat(NamedTuple):
@@ -87,6 +87,10 @@ class ShardFormat(NamedTuple):
     def index_files(self, folder: Folder, shards: Iterable[Shard]) -> list[StoredFile]:
         """Stages the dataset's index, if the format has one."""
         return [self.dataset_index.stage(folder, shards)] if self.dataset_index else []
+
+    def index_among(self, files: Iterable[StoredFile]) -> str | None:
+        paths = (each.path for each in files if each.path.startswith(f"{_INDEX_STEM}-"))
+        return next(paths, None) if self.dataset_index else None
 
 
 def shard_stem(source: str, offset: int) -> str:

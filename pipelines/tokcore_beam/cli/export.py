@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from tokcore.core.columns import LABEL
 from tokcore.core.errors import plural
 from tokcore.export.options import ExportRequest
 from tokcore.shards import shard_format
@@ -80,10 +79,10 @@ def _trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
     from tokcore.export.sources import SourceDataset
     from tokcore.shards.format import Written
 
-    format, options, counts = shard_format(manifest.format), manifest.options, manifest.counts
-    has_classes = options.get("label_field") and (options.get("field_types") or {}).get(LABEL) != "string"
-    has_labels = bool(has_classes) or counts.trained is not None
-    is_causal = manifest.width == 1 and not any(map(options.get, ("label_field", "target_field", "pair_field")))
+    format, source, counts = shard_format(manifest.format), SourceDataset.of(folder, manifest), manifest.counts
+    schema = source.schema
+    has_labels = schema.has_labels or bool(schema.label and schema.label.type != "string")
+    is_causal = manifest.width == 1 and not (schema.label or schema.further or source.has_pairs)
     is_bare = is_causal and not (has_labels or counts.padding or manifest.packed_to)
     smallest = {name: min(shard.tokens for shard in shards) for name, shards in manifest.splits.items() if shards}
     written = Written(
@@ -92,10 +91,11 @@ def _trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         splits=list(smallest),
         smallest_shards=smallest,
         vocab_size=manifest.tokenizer.vocab_size,
-        is_stream_of_documents=is_bare and SourceDataset.of(folder, manifest).end_id is not None,
+        is_stream_of_documents=is_bare and source.end_id is not None,
         is_packed=bool(manifest.packed_to),
         has_labels=has_labels,
         is_causal=is_causal,
+        index_path=format.index_among(manifest.other_files),
     )
     if "://" in folder.root and format.is_stream:
         return [("note", "the trainer reads only local files, so copy the folder first")]
