@@ -37,7 +37,7 @@ _REWRITTEN = re.compile(r"\d([.,]\d+)?E\+\d+|\d{1,3}(,\d{3})+")  # As a spreadsh
 # A bullet, a number before an item, YAML's own lines, a key with or without a value, or a list in brackets.
 _MARKUP = re.compile(r"[-*+]\s.*|[•–—·].*|-\S+@\S+|\d{1,4}[.)]\s.*|---|[\w-]+:(\s.*)?|\[.*\]")
 _NAME_AND_ADDRESS = re.compile(r"[^<>@]*<[^<>\s]+>")
-_LIKE_AN_ID = re.compile(r"[^\s=@\d]*+[@\d]\S*")  # One word, with a digit or an @.
+_LIKE_AN_ID = re.compile(r"(?!(?i:\"?sep=))\S+")  # One word, unless it is Excel's hint at the delimiter.
 
 # Patterns for matching. Arrow runs them, in linear time.
 _ADDRESS = r"""[^\s<>()\[\],;:"/@]+@[^\s<>()\[\],;:"/@?]+"""

@@ -192,6 +192,7 @@ def test_an_id_that_looks_like_something_else_stays_as_it_is_spelt(form, listed)
         ("id,why\nLee, Jo,x\n", "line 2: it has more cells"),
         ("why,id\nmoved,a\njo@corp.com\n", "line 3: the row ends before the column id"),
         ("jo@corp.com\nid,why\na,moved\n", "line 1: is this an id, or the table's title"),
+        ("bob\nid,why\na,moved\n", "line 1: is this an id, or the table's title"),
         ("jo@corp.com,moved\nid,why\na,moved\n", "line 1: is this one id, or several"),
     ],
 )
