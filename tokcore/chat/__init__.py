@@ -1,1 +1,13 @@
-"""Records for fine-tuning: conversations, completions and targets, and their ids and loss masks."""
+"""Records for fine-tuning: conversations, completions and targets, and their ids and loss masks.
+
+A conversation goes this way:
+
+    messages      reads it from a record's values, as a `conversation`
+    fitting       puts it into the form that the chat template reads
+    template      renders it, in a `sandbox` whose `meter` limits the work
+    losses        refuses it if the template left out a part
+    turns         finds the stretches of the text that are trained, with the help of `layout`
+    encoder       tokenizes the text with a `vocabulary`, and turns the stretches into a mask
+
+`renderer` takes it from fitting to turns.
+"""

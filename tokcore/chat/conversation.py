@@ -1,4 +1,8 @@
-"""A conversation as a chat template takes it, and the texts in it."""
+"""A conversation as a chat template takes it: its texts, its roles, and the reasons for which it can be refused.
+
+To learn what a template does, tokcore renders probes: conversations with a label in place of each text. A label is a
+number that is easy to find again, so it shows where the template put that text.
+"""
 
 import re
 from collections.abc import Callable, Collection
@@ -11,6 +15,42 @@ Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # Where in a message a text stands.
 CONTENT, REASONING, ARGUMENT, DATA = "content", "reasoning", "argument", "data"
+
+# The reasons for which a conversation is rejected.
+MALFORMED, TEMPLATE_REFUSED, NOT_LOCATED = "malformed_conversation", "template_refused", "turns_not_located"
+PART_LOST, NO_END_TOKEN = "part_not_rendered", "no_end_token"
+
+ROLES = ("system", "user", "assistant", "tool")
+CALLERS = ("function_call", "tool_call")  # An assistant whose content is a call.
+# The other names that datasets give the roles.
+_SPEAKERS = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bard", "bing", *CALLERS), "assistant"),
+}
+# Some templates give one of these a meaning of its own, and then get it as it is.
+_STAND_INS = {
+    "developer": "system",
+    **dict.fromkeys(
+        ("function", "function_response", "tool_response", "tool_result", "observation", "ipython"), "tool"
+    ),
+}
+
+LABEL = r"70519([0-9]{1,9})91507"  # Digits come through escaping and changes of case as they are.
+_RESULT = 999_999_999  # The number in the label of a tool's result that an assistant's message holds.
+# For probes.
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "Probes.",
+        "parameters": {
+            "type": "object",
+            "properties": {"x": {"type": "string", "description": "X."}},
+            "required": ["x"],
+        },
+    },
+}
+CALL = {"type": "function", "id": "call00001", "function": {"name": "probe", "arguments": {"x": "y"}}}
 
 
 @dataclass(slots=True)
@@ -60,11 +100,12 @@ class Conversation:
 
 
 def is_plain(message: Message) -> bool:
+    """Whether it is just a role and a string."""
     return len(message) == 2 and type(message.get("content")) is str
 
 
 def texts_of(message: Message) -> list[str]:
-    """Those of its content. None of a tool's result that is data and not text."""
+    """The texts of a message's content. A tool's result that is data has none."""
     content = message.get("content")
     if isinstance(content, str):
         return [content]
@@ -106,12 +147,6 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
     return call | {"function": call["function"] | changes}
 
 
-# Why a conversation is not used.
-
-MALFORMED, TEMPLATE_REFUSED, NOT_LOCATED = "malformed_conversation", "template_refused", "turns_not_located"
-PART_LOST, NO_END_TOKEN = "part_not_rendered", "no_end_token"
-
-
 class Refused(Exception):
     """One conversation cannot be used. `reason` is for the ledger, and `detail` gives the cause and the cure."""
 
@@ -136,24 +171,8 @@ def quoted(value: Any) -> str:
     return cited(f"'{printable(str(value)[:40])}'")
 
 
-# The names that datasets give the roles.
-
-ROLES = ("system", "user", "assistant", "tool")
-CALLERS = ("function_call", "tool_call")  # An assistant whose content is a call.
-_SPEAKERS = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bard", "bing", *CALLERS), "assistant"),
-}
-# Some templates give one of these a meaning of its own, and then get it as it is.
-_STAND_INS = {
-    "developer": "system",
-    **dict.fromkeys(
-        ("function", "function_response", "tool_response", "tool_result", "observation", "ipython"), "tool"
-    ),
-}
-
-
 def usual_name(role: str) -> str:
+    """The role under its usual name, such as user for Human. An unknown one stays as it is."""
     folded = role.strip().lower()
     return _SPEAKERS.get(folded, folded if folded in ROLES or folded in _STAND_INS else role)
 
@@ -163,7 +182,10 @@ def basic_role(role: str) -> str:
 
 
 def with_roles_for(conversation: Conversation, known: Collection[str]) -> Conversation:
-    """`known` are the roles that a template tests for. Many write any role, but no model has learnt those."""
+    """The conversation with only the basic roles, and those that the template tests for, which are `known`.
+
+    Many templates would write any other role too, but no model has learnt it.
+    """
     messages = list(conversation.messages)
     for number, message in enumerate(messages):
         if (role := message["role"]) in ROLES or role in known:
@@ -177,24 +199,7 @@ def with_roles_for(conversation: Conversation, known: Collection[str]) -> Conver
     return conversation.with_messages(messages)
 
 
-# Conversations whose texts are labels, which show where a template puts each message.
-
-LABEL = r"70519([0-9]{1,9})91507"  # Digits come through escaping and changes of case as they are.
-RESULT = 999_999_999  # The number in the label of a tool's result that an assistant's message holds.
-
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "Probes.",
-        "parameters": {
-            "type": "object",
-            "properties": {"x": {"type": "string", "description": "X."}},
-            "required": ["x"],
-        },
-    },
-}
-CALL = {"type": "function", "id": "call00001", "function": {"name": "probe", "arguments": {"x": "y"}}}
+# Probes.
 
 
 def label(number: int) -> str:
@@ -219,7 +224,7 @@ def _labelled(message: Message, text: str) -> Message:
     elif content or message["role"] != "assistant":
         message["content"] = text
     if isinstance(results := message.get("tool_responses"), list):  # Gemma's own form.
-        message["tool_responses"] = [{"name": "probe", "response": label(RESULT)} for _ in results]
+        message["tool_responses"] = [{"name": "probe", "response": label(_RESULT)} for _ in results]
     return message
 
 
@@ -242,5 +247,6 @@ def shape_of(conversation: Conversation) -> tuple[Any, ...] | None:
 
 
 def dialogue(*roles: str, tools: bool = False) -> Conversation:
+    """A probe with a message for each of these roles."""
     messages = [{"role": role, "content": label(number)} for number, role in enumerate(roles)]
     return Conversation(messages, [TOOL] if tools else None)

@@ -21,7 +21,7 @@ from tokcore.chat.exchanges import Completion, Exchange, exchanges_in, without_r
 from tokcore.chat.renderer import Literals, Rendered, Renderer
 from tokcore.chat.settings import ChatSpec, no_template
 from tokcore.chat.template import Template
-from tokcore.chat.vocabulary import ByteVocabulary, Text, Vocabulary
+from tokcore.chat.vocabulary import ByteVocabulary, HuggingFaceVocabulary, SentencePieceVocabulary, Text, Vocabulary
 from tokcore.core.blocks import Block
 from tokcore.core.columns import IDS, TRAINED
 from tokcore.core.counts import Counts
@@ -29,6 +29,7 @@ from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.ragged import Ragged, join_rows, offsets_of, whole_answers
 from tokcore.core.words import count_words
 from tokcore.encoders.encoder import Framed, FramedEncoder, engine_for
+from tokcore.encoders.hf_engine import HuggingFaceEngine
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
 
@@ -258,13 +259,8 @@ def _vocabulary(spec: TokenizerSpec, options: EncodeOptions, chat: ChatSpec, tem
             )
     named = set(chat.special_tokens.values())
     if spec.family == "sentencepiece":
-        from tokcore.chat.vocabulary import SentencePieceVocabulary
-
         source = "\n".join(each.source for each in templates)
         return SentencePieceVocabulary(spec.read_files()["*.model"], spec.name, named, source)
-    from tokcore.chat.vocabulary import HuggingFaceVocabulary
-    from tokcore.encoders.hf_engine import HuggingFaceEngine
-
     if isinstance(engine, HuggingFaceEngine):
         return HuggingFaceVocabulary(engine, named, protects=not options.parse_special_tokens)
     raise UsageError(f"{spec.name} cannot tokenize conversations. Use a Hugging Face or SentencePiece tokenizer.")

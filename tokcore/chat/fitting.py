@@ -19,6 +19,7 @@ from tokcore.chat.conversation import (
     Refused,
     basic_role,
     dialogue,
+    is_plain,
     label,
     texts_of,
     with_function,
@@ -38,7 +39,8 @@ class Fitting:
         try:
             found.append((conversation, self._template.render(conversation)))
         except Refused as refusal:
-            if not isinstance(refusal.__cause__, TypeError | UndefinedError):  # It meant to, and did not break down.
+            # If the template broke down, another form may suit it. If it refused on purpose, none will.
+            if not isinstance(refusal.__cause__, TypeError | UndefinedError):
                 raise
             failure = refusal
         if found and _shows_calls(conversation, found[0][1].text):
@@ -49,12 +51,8 @@ class Fitting:
         return next((each for each in found if _shows_calls(each[0], each[1].text)), found[0])
 
     def fitted(self, conversation: Conversation) -> Conversation:
-        if not self._needs_parts:
-            for message in conversation.messages:
-                if len(message) != 2 or type(message.get("content")) is not str:
-                    break
-            else:
-                return conversation
+        if not self._needs_parts and all(map(is_plain, conversation.messages)):
+            return conversation
         return conversation.with_messages(list(map(self._fitted, conversation.messages)))
 
     def _fitted(self, message: Message) -> Message:
@@ -70,11 +68,15 @@ class Fitting:
 
     @cached_property
     def _takes_parts(self) -> set[str]:
-        """Other templates break down at a list of parts, read only the first, or print it as Python does."""
+        """The roles for which the template writes all of a list of text parts.
+
+        Other templates break down at such a list, read only its first part, or print it as Python does.
+        """
         return {role for role in ROLES if self._shows(role, parts=2)}
 
     @cached_property
     def _needs_parts(self) -> set[str]:
+        """The roles for which the template writes a list of text parts, but not a string."""
         return {role for role in ROLES if not self._shows(role, parts=0) and self._shows(role, parts=1)}
 
     def _shows(self, role: str, parts: int) -> bool:

@@ -2,6 +2,8 @@
 
 A labelled copy of the conversation shows which pass of which loop writes each message. That is then looked up in the
 real rendering, so no text is ever searched for. A template with no such loop must extend its text message by message.
+
+The cue is what a template writes to have the model answer. A turn's header is as much of the cue as the turn has.
 """
 
 import re
@@ -12,6 +14,9 @@ from tokcore.chat.conversation import Conversation, Refused, labelled, labels_in
 from tokcore.chat.template import Pass, Rendering, Template
 
 _MOST_SHAPES = 4096
+
+_BEFORE_A_TAG = re.compile(r"(?=<[^<>]*>|\[[^\[\]]*\])")
+_CLOSING_TAG = re.compile(r"[<\[]/|<\w+\|>")
 
 
 class Turn(NamedTuple):
@@ -40,6 +45,8 @@ class _Plan(NamedTuple):
 
 
 class Layouts:
+    """Finds the layout of each rendering of one template, and remembers how for conversations of the same shape."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
         self._plans: dict[tuple[Any, ...], _Plan | None] = {}
@@ -75,6 +82,7 @@ class Layouts:
             return None
 
     def _grown(self, conversation: Conversation, text: str) -> Layout | None:
+        """Renders ever longer beginnings of the conversation. None unless each extends the one before."""
         turns = []
         for number in conversation.answers():
             before, after = (self._template.render(head(conversation, size)).text for size in (number, number + 1))
@@ -124,6 +132,7 @@ def _holes(rendering: Rendering, outer: Pass, answers: set[int]) -> tuple[tuple[
 
 
 def _followed(plan: _Plan, conversation: Conversation, rendering: Rendering) -> Layout | None:
+    """The turns that a probe's plan gives in a rendering. None if the loops ran otherwise there."""
     passes, turns = rendering.passes, []
     for loop, count in plan.counts.items():
         if len(passes.get(loop, ())) != count:
@@ -146,10 +155,7 @@ def _is_right(layout: Layout, probe: Conversation, text: str) -> bool:
     )
 
 
-# The cue is what a template writes to have the model answer. A turn's header is as much of it as the turn has.
-
-_BEFORE_A_TAG = re.compile(r"(?=<[^<>]*>|\[[^\[\]]*\])")
-_CLOSING_TAG = re.compile(r"[<\[]/|<\w+\|>")
+# Cues and headers.
 
 
 def cue_before(template: Template, conversation: Conversation, rendering: Rendering, layout: Layout, turn: Turn) -> str:
@@ -192,7 +198,7 @@ def first_piece(header: str) -> str:
 
 
 def after_marker(markers: re.Pattern[str], text: str, start: int) -> int:
-    """The end of the added token that comes next but for white space. `start` if none does."""
+    """The end of the added token that follows `start`, after any white space. `start` itself if none follows."""
     at = start
     while text[at : at + 1].isspace():
         at += 1

@@ -63,9 +63,8 @@ class Outcome(NamedTuple):
 class Losses:
     def __init__(self, template: Template, allowed: Collection[str]) -> None:
         self._template, self._allowed = template, allowed
-        self._own_words = frozenset(
-            re.findall(r"/(\w+)", template.source)
-        )  # It may take out its /no_think or </think>.
+        # A template may take its own switches and tags out of a text, such as /no_think or </think>.
+        self._own_words = frozenset(re.findall(r"/(\w+)", template.source))
         self._remembered = lru_cache(_MOST_PROBES)(self._labels_shown)
 
     def check(self, conversation: Conversation, text: str) -> Outcome:
@@ -95,7 +94,7 @@ class Losses:
         return any(each["role"] in ("user", "assistant") for each in conversation.messages[number + 1 :])
 
     def _labels_shown(self, probe: str) -> tuple[Collection[int], Collection[int]] | None:
-        """Those in the rendering, and those of them that generation tags do not leave untrained."""
+        """The labels in a probe's rendering, and those of them inside generation tags, if the template has any."""
         messages, tools, variables = json.loads(probe)
         try:
             rendering = self._template.render(Conversation(messages, tools, variables=variables))
@@ -121,7 +120,7 @@ def _refusal(conversation: Conversation, kind: str, number: int | None) -> Refus
 
 
 def _with_labels(conversation: Conversation) -> tuple[Conversation, list[_Part]]:
-    """A part's label is its place in the list. What is blank stays so, and is no part."""
+    """A probe, and the parts that its labels number. A blank text stays blank, and is no part."""
     parts: list[_Part] = []
 
     def label_of(kind: str, number: int | None, text: str = "") -> str:

@@ -20,71 +20,7 @@ from tokcore.chat.conversation import (
     usual_name,
 )
 
-# Tools and calls to them, from the forms in which records hold them.
-
 _DEEPEST = 64
-
-
-def parsed(value: Any, what: str, cure: str) -> Any:
-    """A copy of a JSON value, which may be given as a string of JSON."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise malformed(f"{what} is text that holds no JSON: {quoted(value)}. {cure}") from None
-    return _copied(value, 0)
-
-
-def _copied(value: Any, depth: int) -> Any:
-    if depth > _DEEPEST:
-        raise malformed(f"The conversation is nested over {_DEEPEST} levels deep. Flatten it.")
-    if isinstance(value, dict):
-        return {key: _copied(each, depth + 1) for key, each in value.items()}
-    return [_copied(each, depth + 1) for each in value] if isinstance(value, list) else value
-
-
-def read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    cure = 'Give each call as {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}.'
-    calls = parsed(calls or None, f"{where} has a tool call that", cure)
-    found = []
-    for call in calls if isinstance(calls, list) else [calls] if calls else []:
-        call = parsed(call, f"{where} has a tool call that", cure) if isinstance(call, str) else call
-        if isinstance(call, dict) and not call.get("function"):  # Most templates need the outer object.
-            outer = {key: call.pop(key) for key in ("id", "type") if key in call}
-            call = {"type": "function"} | outer | {"function": call}
-        function = call["function"] if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise malformed(f"{where} has a tool call with no name. {cure}")
-        function["arguments"] = _arguments_of(function)
-        found.append(call)
-    return found
-
-
-def _arguments_of(function: dict[str, Any]) -> Any:
-    """A string that holds no JSON, such as a program for an interpreter, stays as it is."""
-    name = next((name for name in ("arguments", "parameters", "args", "input") if name in function), "arguments")
-    arguments = function.get(name) if name == "arguments" else function.pop(name)
-    if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = _copied(json.loads(arguments), 0)
-    return {} if arguments in (None, "") else arguments
-
-
-def read_tools(tools: Any) -> list[dict[str, Any]]:
-    cure = "Give a list of JSON schemas, one for each tool. If the field is something else, give it to --ignore-field."
-    tools = parsed(tools or None, "The list of tools", cure)
-    if not isinstance(tools, list):
-        tools = [tools] if tools else []
-    tools = [parsed(tool, "A tool", cure) if isinstance(tool, str) else tool for tool in tools]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise malformed(f"A tool is no object. {cure}")
-    return tools
-
-
-def as_tool(schema: dict[str, Any]) -> dict[str, Any]:
-    """A function's bare schema, inside the object that most templates expect."""
-    return schema if "function" in schema else {"type": "function", "function": schema}
-
 
 _WEIGHTS = ("weight", "loss", "train", "loss_mask", "loss_weight")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -142,6 +78,7 @@ def system_prompts(beside: Mapping[str, Any]) -> list[str]:
 
 
 def _completed(prompt: list[Message], rest: list[Message], beside: Mapping[str, Any]) -> Conversation:
+    """The conversation, with the system prompt, the tools and the variables from the record's other fields."""
     messages = prompt + rest
     conversation = Conversation(messages, prompt_count=len(prompt))
     if beside:
@@ -161,8 +98,8 @@ def _add_tools_and_variables(conversation: Conversation, beside: Mapping[str, An
     variables = parsed(beside.get("chat_template_kwargs") or {}, "The field chat_template_kwargs", cure) or {}
     if not isinstance(variables, dict):
         raise malformed(f"The field chat_template_kwargs is no object. {cure}")
-    tools = read_tools(beside.get("tools")) or read_tools(variables.get("tools"))
-    tools += [each for each in map(as_tool, read_tools(beside.get("functions"))) if each not in map(as_tool, tools)]
+    tools = _read_tools(beside.get("tools")) or _read_tools(variables.get("tools"))
+    tools += [each for each in map(as_tool, _read_tools(beside.get("functions"))) if each not in map(as_tool, tools)]
     conversation.tools = tools or None  # For an empty list, Llama's templates would announce tools and list none.
     conversation.variables = {name: value for name, value in variables.items() if name not in _SET_BY_TOKCORE}
 
@@ -205,7 +142,7 @@ def _messages(value: Any, what: str) -> list[Message]:
     for number, each in enumerate(value, 1):
         message, speaker = _message(each, f"Message {number} of the {what}")
         last = messages[-1] if messages else {}
-        # Under this role, what an assistant says and each call that it makes with that are written one by one.
+        # Datasets with the role tool_call write an answer's text and each of its calls as separate messages.
         if speaker == "tool_call" and last.get("role") == "assistant" and last.get("weight") == message.get("weight"):
             last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
         else:
@@ -214,7 +151,7 @@ def _messages(value: Any, what: str) -> list[Message]:
 
 
 def _message(value: Any, where: str) -> tuple[Message, str]:
-    """Also gives its role as it was written. Only an answer that is not to be learnt keeps a weight, which is 0."""
+    """The message, and its role as it was written. An answer that is not to be learnt gets the weight 0."""
     cure = 'Give it a "role" and a "content", or a "from" and a "value".'
     value = parsed(value, where, cure)
     if not isinstance(value, dict):
@@ -229,10 +166,10 @@ def _message(value: Any, where: str) -> tuple[Message, str]:
         message["weight"] = 0
     if any(not isinstance(message.get(field, ""), str) for field in REASONING_FIELDS):
         raise malformed(f"{where} has reasoning that is no text. Give it as a string.")
-    calls = read_calls(message.get("tool_calls"), where) or read_calls(message.get("function_call"), where)
+    calls = _read_calls(message.get("tool_calls"), where) or _read_calls(message.get("function_call"), where)
     message.pop("function_call", None)
     if speaker in CALLERS and not calls:
-        calls, message["content"] = read_calls(message.get("content") or [None], where), ""
+        calls, message["content"] = _read_calls(message.get("content") or [None], where), ""
     if "content" in message:
         calls += _read_content(message, where)
     elif not calls and not any(field in message for field in REASONING_FIELDS):
@@ -245,7 +182,7 @@ def _message(value: Any, where: str) -> tuple[Message, str]:
 
 
 def _is_learnt(message: Message, where: str) -> bool:
-    """Takes the weights off the message. Only an answer's count: many datasets give every turn the same."""
+    """Takes the weights off the message. They count only for an answer, since many datasets give every turn one."""
     weights = {key: message.pop(key) for key in _WEIGHTS if key in message}
     if message["role"] != "assistant":
         return True
@@ -271,7 +208,7 @@ def _read_content(message: Message, where: str) -> list[dict[str, Any]]:
     message["content"] = [{"type": "text", "text": text} for kind, text in parts if kind in _TEXT_PARTS] or ""
     if thoughts := [text for kind, text in parts if kind in ("reasoning", "thinking")]:
         message["reasoning_content"] = message.get("reasoning_content", "") + "".join(thoughts)
-    return read_calls([text for kind, text in parts if kind == "tool_call"], where)
+    return _read_calls([text for kind, text in parts if kind == "tool_call"], where)
 
 
 def _is_part(part: dict[str, Any]) -> bool:
@@ -289,3 +226,67 @@ def _part(part: Any, where: str, other_kinds: tuple[str, ...] = ()) -> tuple[str
             f"{where} has a part of type {quoted(kind)} that is no text. Remove it: tokcore reads only text."
         )
     return kind, text
+
+
+# Tools, and calls to them.
+
+
+def _read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    cure = 'Give each call as {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}.'
+    calls = parsed(calls or None, f"{where} has a tool call that", cure)
+    found = []
+    for call in calls if isinstance(calls, list) else [calls] if calls else []:
+        call = parsed(call, f"{where} has a tool call that", cure) if isinstance(call, str) else call
+        if isinstance(call, dict) and not call.get("function"):  # Most templates need the outer object.
+            outer = {key: call.pop(key) for key in ("id", "type") if key in call}
+            call = {"type": "function"} | outer | {"function": call}
+        function = call["function"] if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise malformed(f"{where} has a tool call with no name. {cure}")
+        function["arguments"] = _arguments_of(function)
+        found.append(call)
+    return found
+
+
+def _arguments_of(function: dict[str, Any]) -> Any:
+    """A string that holds no JSON, such as a program for an interpreter, stays as it is."""
+    name = next((name for name in ("arguments", "parameters", "args", "input") if name in function), "arguments")
+    arguments = function.get(name) if name == "arguments" else function.pop(name)
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = _copied(json.loads(arguments), 0)
+    return {} if arguments in (None, "") else arguments
+
+
+def _read_tools(tools: Any) -> list[dict[str, Any]]:
+    cure = "Give a list of JSON schemas, one for each tool. If the field is something else, give it to --ignore-field."
+    tools = parsed(tools or None, "The list of tools", cure)
+    if not isinstance(tools, list):
+        tools = [tools] if tools else []
+    tools = [parsed(tool, "A tool", cure) if isinstance(tool, str) else tool for tool in tools]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise malformed(f"A tool is no object. {cure}")
+    return tools
+
+
+def as_tool(schema: dict[str, Any]) -> dict[str, Any]:
+    """A function's bare schema, inside the object that most templates expect."""
+    return schema if "function" in schema else {"type": "function", "function": schema}
+
+
+def parsed(value: Any, what: str, cure: str) -> Any:
+    """A copy of a JSON value, which may be given as a string of JSON."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise malformed(f"{what} is text that holds no JSON: {quoted(value)}. {cure}") from None
+    return _copied(value, 0)
+
+
+def _copied(value: Any, depth: int) -> Any:
+    if depth > _DEEPEST:
+        raise malformed(f"The conversation is nested over {_DEEPEST} levels deep. Flatten it.")
+    if isinstance(value, dict):
+        return {key: _copied(each, depth + 1) for key, each in value.items()}
+    return [_copied(each, depth + 1) for each in value] if isinstance(value, list) else value

@@ -1,4 +1,7 @@
-"""The limit on a template's work. It counts steps and characters, never time, so every machine stops alike."""
+"""The limit on a template's work. It counts steps and characters, never time, so every machine stops alike.
+
+The meter sees every value that a template makes, so the opaque text with which `renderer` probes one is here too.
+"""
 
 import re
 from collections.abc import Callable, ItemsView, KeysView, ValuesView
@@ -6,11 +9,17 @@ from typing import Any, NoReturn
 
 from tokcore.core.errors import TokcoreError
 
-# A text that a template can pass on but cannot read.
+ITEM = 16  # What one item of a list counts for, where a character counts for 1.
+METER = "the meter"  # Its name among a template's variables, which no template can spell.
+_WORK, _SIZE = 1 << 26, 1 << 23
+_COLLECTIONS = (list, tuple, set, frozenset, KeysView, ValuesView, ItemsView)
+
+_ENDLESS = 1 << 62
+_PERCENT_FIELD = re.compile(r"[%)][-#0 +]*+([\d*]*+)\.?([\d*]*+)")  # A field may start with a (name).
 
 
 class LookedAt(BaseException):
-    """No Exception, since Jinja takes some of those for an answer."""
+    """A template tried to read an opaque text. It is no Exception, since Jinja would catch some of those."""
 
 
 class Opaque:
@@ -35,13 +44,14 @@ class Opaque:
         return True
 
     def __add__(self, other: Any) -> "Opaque":
-        return Opaque(known_part(self) + known_part(other))
+        return Opaque(_known_part(self) + _known_part(other))
 
     def __radd__(self, other: Any) -> "Opaque":
-        return Opaque(known_part(other) + known_part(self))
+        return Opaque(_known_part(other) + _known_part(self))
 
 
-def known_part(text: Any) -> str:
+def _known_part(text: Any) -> str:
+    """A string itself, or what has been added to an opaque text."""
     return (_own(text) or "") if type(text) is Opaque else text if type(text) is str else _look()
 
 
@@ -55,13 +65,6 @@ def _look(*_: Any) -> NoReturn:
 
 for _name in ("str", "repr", "format", "hash", "eq", "ne", "len", "iter", "contains", "getitem", "int", "float"):
     setattr(Opaque, f"__{_name}__", _look)
-
-
-ITEM = 16  # What one item of a list counts for, where a character counts for 1.
-METER = "the meter"  # Its name among a template's variables, which no template can spell.
-
-_WORK, _SIZE = 1 << 26, 1 << 23
-_COLLECTIONS = (list, tuple, set, frozenset, KeysView, ValuesView, ItemsView)
 
 
 class TooMuchWork(TokcoreError):
@@ -80,7 +83,7 @@ def size_of(value: Any, most: float = float("inf")) -> int:
         if type(value) is str:
             size += len(value)
         elif type(value) is Opaque:
-            size += len(known_part(value))
+            size += len(_known_part(value))
         elif isinstance(value, dict):
             size += 2 * ITEM * len(value)
             waiting += value
@@ -135,7 +138,7 @@ class Meter:
 
     def write(self, value: Any) -> str:
         """The same for what goes into the rendering, as text."""
-        return known_part(value) if type(self.weigh(value)) is Opaque else str(value)
+        return _known_part(value) if type(self.weigh(value)) is Opaque else str(value)
 
     def skim(self, value: Any) -> Any:
         """The same for a slice, whose items were paid for before."""
@@ -158,9 +161,6 @@ class Meter:
 
 
 # What the operations that can make much from little would cost, so that they are stopped before they start.
-
-_ENDLESS = 1 << 62
-_PERCENT_FIELD = re.compile(r"[%)][-#0 +]*+([\d*]*+)\.?([\d*]*+)")  # A field may start with a (name).
 
 
 def _text(value: Any) -> str:
@@ -239,14 +239,14 @@ def _brace_formatted(subject: Any, arguments: list[Any]) -> int:
     return _fields(re.findall(r"\{[^{}:]*+:([^{}]*+)", subject), subject.count("{"), arguments)
 
 
-def remainder(left: Any, arguments: list[Any]) -> int:
+def _remainder(left: Any, arguments: list[Any]) -> int:
     return _percent_formatted(left, arguments) if isinstance(left, str | bytes) else 0
 
 
 def operation(operator: str, left: Any, right: Any) -> int:
     """Of *, ** and %."""
     if operator == "%":
-        return remainder(left, [right])
+        return _remainder(left, [right])
     if isinstance(left, int) and isinstance(right, int):
         return left.bit_length() * max(right, 0) * 64 if operator == "**" and abs(left) > 1 else 0
     items, times = (right, left) if isinstance(left, int) else (left, right)
@@ -276,4 +276,4 @@ OF_FILTERS: dict[str, Cost] = {
     "round": _rounded,
     "trim": _searched,
 }
-OF_TESTS: dict[str, Cost] = dict.fromkeys(("odd", "even", "divisibleby"), remainder)
+OF_TESTS: dict[str, Cost] = dict.fromkeys(("odd", "even", "divisibleby"), _remainder)

@@ -1,4 +1,4 @@
-"""One template's way from a conversation to its text, and to the stretches of that which are trained."""
+"""Renders a conversation with one template, and finds the stretches of the text that are trained."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -20,14 +20,21 @@ from tokcore.chat.turns import Turns
 from tokcore.chat.vocabulary import Text, Vocabulary
 from tokcore.encoders.pieces import pattern_of
 
-# The quick path: a template that never reads the texts is rendered once for each sequence of roles, and filled in.
-
 _PAD = "\x1c"  # White space that no template writes. Where it is gone, the template has trimmed the text.
 _BLANK = re.compile(f"({_PAD}?){LABEL}\\1")
 _ROLES = frozenset(("system", "user", "assistant"))
 
+_FIRST_BREAKER = 86_420_975_318_642_097_533
 
-class Form(NamedTuple):
+_MOST_FORMS = 1024
+
+
+class _Form(NamedTuple):
+    """The quick path. A template that never reads the texts is rendered once for each sequence of roles.
+
+    That gives a form with blanks, and each conversation with those roles only fills it in.
+    """
+
     parts: list[str]  # What the template writes, with a blank in every second place.
     blanks: list[tuple[int, bool]]  # Each the number of a message, and whether its text is kept untrimmed.
     edges: list[tuple[int, int]]  # Each a part, and a place in it.
@@ -39,8 +46,8 @@ class Form(NamedTuple):
         return "".join(parts), [starts[part] + at for part, at in self.edges]
 
 
-def roles_and_texts(conversation: Conversation) -> tuple[tuple[str, ...], list[str]] | None:
-    """None if there is more to the conversation than that, or a text is blank."""
+def _roles_and_texts(conversation: Conversation) -> tuple[tuple[str, ...], list[str]] | None:
+    """The roles and the texts of a conversation that a form can take: it has nothing else, and no blank text."""
     roles, texts = [], []
     for message in conversation.messages:
         text = message.get("content")
@@ -52,13 +59,16 @@ def roles_and_texts(conversation: Conversation) -> tuple[tuple[str, ...], list[s
     return (tuple(roles), texts) if not has_more and _ROLES.issuperset(roles) else None
 
 
-def with_blanks(roles: tuple[str, ...]) -> Conversation:
+def _with_blanks(roles: tuple[str, ...]) -> Conversation:
     messages = [{"role": role, "content": _PAD + label(number) + _PAD} for number, role in enumerate(roles)]
     return Conversation(messages)
 
 
-def form_of(text: str, edges: list[int], around: str, count: int) -> Form | None:
-    """`text` is rendered from `count` messages with blanks, and `around` from the same with opaque texts."""
+def _form_of(text: str, edges: list[int], around: str, count: int) -> _Form | None:
+    """The form, if there can be one.
+
+    `text` is rendered from `count` messages with blanks, and `around` from the same messages with opaque texts.
+    """
     found = list(_BLANK.finditer(text))
     cuts = [0, *(cut for blank in found for cut in blank.span())]
     parts = [text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
@@ -69,18 +79,16 @@ def form_of(text: str, edges: list[int], around: str, count: int) -> Form | None
         return None
     holders = [bisect_right(cuts, edge) - 1 for edge in edges]
     places = [(part, edge - cuts[part]) for part, edge in zip(holders, edges, strict=True)]
-    return Form(parts, [(int(blank[2]), bool(blank[1])) for blank in found], places)
-
-
-# Keeps the special tokens that a conversation spells apart from those that its template writes.
-#
-# Each is broken by a long number after its first character, so the template sees ordinary text. The numbers are then
-# taken out of the rendering, and their places say which tokens are text.
-
-_FIRST_BREAKER = 86_420_975_318_642_097_533
+    return _Form(parts, [(int(blank[2]), bool(blank[1])) for blank in found], places)
 
 
 class Literals:
+    """Keeps the special tokens that a conversation spells apart from those that its template writes.
+
+    Each is broken by a long number after its first character, so the template sees ordinary text. The numbers are then
+    taken out of the rendering, and their places say which tokens are text.
+    """
+
     def __init__(self, special: Collection[str]) -> None:
         self._finder, self._longest = pattern_of(special), max(map(len, special), default=0)
         self._firsts, self._lasts = (pattern_of(token[at] for token in special) for at in (0, -1))
@@ -154,12 +162,9 @@ def _strings_in(values: Any, found: list[str]) -> list[str]:
     return found
 
 
-_MOST_FORMS = 1024
-
-
 class Rendered(NamedTuple):
     text: Text
-    edges: list[int]  # By turns the start and end of each stretch that is trained, or with train_on "all" that is not.
+    edges: list[int]  # Start, end, start, end... of the trained stretches. With train_on "all", of the untrained ones.
     left_out: Counter[str]
 
 
@@ -183,7 +188,7 @@ class Renderer:
         return ""
 
     def render(self, conversation: Conversation) -> Rendered:
-        plain = roles_and_texts(conversation)
+        plain = _roles_and_texts(conversation)
         known = plain and self._forms(plain[0], conversation.untrained, conversation.prompt_count)
         if plain and known and not self._literals.are_in(plain[1]):
             text, edges = known[0].filled(plain[1])
@@ -243,15 +248,15 @@ class Renderer:
 
     def _form(
         self, roles: tuple[str, ...], untrained: frozenset[int], prompt_count: int
-    ) -> tuple[Form, Counter[str]] | None:
+    ) -> tuple[_Form, Counter[str]] | None:
         opaque = Conversation([{"role": role, "content": Opaque()} for role in roles])
-        blanks = replace(with_blanks(roles), untrained=untrained, prompt_count=prompt_count)
+        blanks = replace(_with_blanks(roles), untrained=untrained, prompt_count=prompt_count)
         try:
             around = self._template.render(self._fitting.fitted(opaque)).text
             (text, _), edges, left_out = self._in_full(blanks)
         except (LookedAt, Refused):
             return None
-        form = form_of(text, edges, around, len(roles)) if self._turns.suit_any_text(text, edges) else None
+        form = _form_of(text, edges, around, len(roles)) if self._turns.suit_any_text(text, edges) else None
         return form and (form, left_out)
 
 
@@ -260,4 +265,5 @@ def _after_the_last(special: re.Pattern[str], text: str) -> str:
 
 
 def _with_its_end(special: re.Pattern[str], text: str, start: int, end: int) -> int:
+    """The end of a stretch, moved past the special token that follows unless the stretch ends in one."""
     return after_marker(special, text, end) if _after_the_last(special, text[start:end]).strip() else end

@@ -16,13 +16,24 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from tokcore.chat.meter import ITEM, METER, OF_FILTERS, OF_METHODS, OF_TESTS, Cost, Meter, operation
 
-# Jinja's compiler, made to pay the meter for what a template does and to mark where its loops and tags write.
-
 TAGGED = -1  # A `generation` tag is marked like a loop of one pass, with this number.
 END = ...  # In place of an item, when a loop is over.
 
 _NODE = 8  # The work of one node of the syntax tree.
 _LONGEST_SUM = 8  # Terms that are added before the meter looks.
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# What real templates use most, and Jinja's own checks would allow.
+_SAFE_ATTRIBUTES: dict[type, frozenset[str]] = {
+    dict: frozenset(("get", "items", "keys", "values")),
+    str: frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith")),
+    LoopContext: frozenset(("first", "last", "index", "index0", "length", "previtem", "nextitem")),
+}
+_QUICK_FILTERS = ("length", "count", "default", "d", "first", "last", "items", "attr")
+_QUICK_TESTS = ("defined", "undefined", "none", "string", "mapping", "iterable", "sequence", "true", "false")
+_WHOLE_TEXT_FILTERS = ("trim", "string", "safe", "lower", "upper", "capitalize", "replace", "tojson")
+_DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()  # noqa: SIM905
+_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
 
 class GenerationTag(Extension):
@@ -49,9 +60,10 @@ def _work_of(body: Iterable[nodes.Node]) -> int:
     return _NODE * (8 + len(every)) + sum(len(text) for text in texts if isinstance(text, str))
 
 
-class Compiler(CodeGenerator):
-    """Between its texts, the compiled template yields `(loop, item)` as a pass starts and `(loop, END)` at the end.
+class _Compiler(CodeGenerator):
+    """Jinja's compiler, made to pay the meter for what a template does and to mark where its loops and tags write.
 
+    Between its texts, the compiled template yields `(loop, item)` as a pass starts and `(loop, END)` at the end.
     Loops are numbered as `find_all` meets them. One that writes into a macro's result or a variable is not marked.
     """
 
@@ -101,9 +113,11 @@ class Compiler(CodeGenerator):
         is_sum = isinstance(node, nodes.Add | nodes.Sub)
         terms, self._terms = self._terms, (self._terms + 1) % _LONGEST_SUM if is_sum else 0
         payment = None if is_sum and terms else _payment_for(node)
-        self.write(f"meter.{payment}(") if payment else None
+        if payment:
+            self.write(f"meter.{payment}(")
         super().visit(node, *arguments, **named)
-        self.write(")") if payment else None
+        if payment:
+            self.write(")")
         self._terms = 0 if is_sum else terms
 
     def _weighed(self, node: nodes.Expr, frame: Frame, payment: str = "weigh") -> None:
@@ -123,7 +137,10 @@ class Compiler(CodeGenerator):
         """Comparing with a constant is as quick as the constant is short."""
         is_quick = len(node.ops) == 1 and isinstance(node.ops[0].expr, nodes.Const)
         self.write("(")
-        self.visit(node.expr, frame) if is_quick else self._weighed(node.expr, frame)
+        if is_quick:
+            self.visit(node.expr, frame)
+        else:
+            self._weighed(node.expr, frame)
         for each in node.ops:
             self.write(f" {operators[each.op]} ")
             self._weighed(each.expr, frame, "search" if each.op in ("in", "notin") else "weigh")
@@ -131,7 +148,7 @@ class Compiler(CodeGenerator):
 
     def _output_child_to_const(self, node: nodes.Expr, frame: Frame, finalize: Any) -> str:
         if not isinstance(node, nodes.TemplateData | nodes.Const):
-            raise nodes.Impossible  # Or Jinja would work it out while compiling, where there is no meter.
+            raise nodes.Impossible  # Otherwise Jinja would work it out while compiling, where there is no meter.
         return super()._output_child_to_const(node, frame, finalize)
 
     def _output_child_pre(self, node: nodes.Expr, frame: Frame, finalize: Any) -> None:
@@ -160,20 +177,6 @@ def _payment_for(node: nodes.Node) -> str | None:
     return "weigh" if makes or (isinstance(node, nodes.Tuple) and node.ctx == "load") else None
 
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-# What real templates use most, and Jinja's own checks would allow.
-_SAFE_ATTRIBUTES: dict[type, frozenset[str]] = {
-    dict: frozenset(("get", "items", "keys", "values")),
-    str: frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith")),
-    LoopContext: frozenset(("first", "last", "index", "index0", "length", "previtem", "nextitem")),
-}
-_QUICK_FILTERS = ("length", "count", "default", "d", "first", "last", "items", "attr")
-_QUICK_TESTS = ("defined", "undefined", "none", "string", "mapping", "iterable", "sequence", "true", "false")
-_WHOLE_TEXT_FILTERS = ("trim", "string", "safe", "lower", "upper", "capitalize", "replace", "tojson")
-_DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()  # noqa: SIM905
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
-
-
 class Namespace(utils.Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):  # Python's own code would take it for one of the object's methods.
@@ -195,7 +198,7 @@ class _Dict:
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    code_generator_class = Compiler
+    code_generator_class = _Compiler
     intercepted_binops = frozenset(("*", "**", "%"))
 
     def __init__(self, today: datetime) -> None:
@@ -238,7 +241,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         meter, owner = context.parent[METER], getattr(function, "__self__", None)
-        named.pop("_loop_vars", None), named.pop("_block_vars", None)  # Only a function of the context needs these.
+        named.pop("_loop_vars", None)  # Jinja passes these two only for functions that take the context.
+        named.pop("_block_vars", None)
         if type(function) is Macro and not (function.catch_varargs or function.catch_kwargs):
             return meter.weigh(function(context.eval_ctx, *arguments, **named))
         if type(owner) is dict and type(function) is BuiltinMethodType and function.__name__ != "fromkeys":

@@ -93,7 +93,7 @@ class Template:
 
 
 def _uses_in(statement: nodes.Node) -> tuple[set[str], set[str]]:
-    """The names that it reads, and those that it sets."""
+    """The names that a statement reads, and those that it sets."""
     found: list[Any] = [statement] if isinstance(statement, nodes.Macro) else []
     found += statement.find_all((nodes.Name, nodes.Macro))
     reads: set[str] = set()
@@ -105,7 +105,7 @@ def _uses_in(statement: nodes.Node) -> tuple[set[str], set[str]]:
 
 
 def _roles_tested(tree: nodes.Template) -> Iterator[str]:
-    """The strings that it compares a role with."""
+    """The strings that the template compares a role with."""
     for test in tree.find_all(nodes.Compare):
         inside: list[Any] = list(test.find_all((nodes.Name, nodes.Getattr, nodes.Const)))
         words = [getattr(each, "name", None) or getattr(each, "attr", None) or each.value for each in inside]
@@ -114,7 +114,7 @@ def _roles_tested(tree: nodes.Template) -> Iterator[str]:
 
 
 def _has_usable_tags(tree: nodes.Template) -> bool:
-    """A tag inside a macro or a variable says nothing about where its text ends up."""
+    """Whether it has generation tags, and none inside a macro or a variable, whose text could end up anywhere."""
     holders = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.Block, nodes.CallBlock, nodes.For)
     held = [
         tag

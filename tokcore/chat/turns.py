@@ -24,8 +24,6 @@ from tokcore.chat.layout import (
 from tokcore.chat.sandbox import TAGGED
 from tokcore.chat.template import Rendering, Template
 
-# Learns from a few labelled conversations what a template writes around an answer.
-
 _PROBES = [(*system, *("user", "assistant") * turns) for turns in (2, 1) for system in ((), ("system",))]
 
 
@@ -41,7 +39,9 @@ class Style(NamedTuple):
 
 
 @dataclass
-class StyleLearner:
+class _StyleLearner:
+    """Learns from a few probes what a template writes around an answer."""
+
     template: Template
     fitting: Fitting
     layouts: Layouts
@@ -101,7 +101,7 @@ class Turns:
         self._layouts = Layouts(template)
 
     def edges(self, conversation: Conversation, rendering: Rendering, wanted: Set[int], others: Set[int]) -> list[int]:
-        """By turns the start and end of each stretch of the `wanted` answers, which holds nothing of the `others`."""
+        """Start, end, start, end... of the stretches of the `wanted` answers. They hold nothing of the `others`."""
         if self._template.has_tags:
             return self._tagged(conversation, rendering, wanted, others)
         layout, style, text = self._layouts.of(conversation, rendering), self._style, rendering.text
@@ -126,7 +126,10 @@ class Turns:
         return edges
 
     def suit_any_text(self, text: str, edges: list[int]) -> bool:
-        """Whether the template itself wrote each cue in whole. If not, an answer that opens with <think> may."""
+        """Whether these edges hold whatever the texts are, which they do if the template wrote each cue in whole.
+
+        Otherwise an answer that opens with <think> may supply a part of its cue.
+        """
         style = self._style if edges else None
         return not edges or bool(style and style.is_steady and all(text.endswith(style.cue, 0, e) for e in edges[::2]))
 
@@ -167,10 +170,8 @@ class Turns:
             return size
         marker = self._markers.match(cue.lstrip())
         opener = marker[0] if marker else cue.strip()[:1]
-        goes_on = _is_unasked(conversation, turn) or conversation.messages[turn.number - 1]["role"] in (
-            "assistant",
-            "tool",
-        )
+        previous = conversation.messages[turn.number - 1]["role"]
+        goes_on = _is_unasked(conversation, turn) or previous in ("assistant", "tool")
         if not opener or (goes_on and not text.lstrip().startswith(opener)):
             return 0  # The model goes on with its turn, under no new header.
         raise not_located(f"The turn of message {turn.number + 1} does not start with the template's generation prompt")
@@ -190,10 +191,11 @@ class Turns:
 
     @cached_property
     def _style(self) -> Style | None:
-        return StyleLearner(self._template, self._fitting, self._layouts, self._markers, self._eos).style()
+        return _StyleLearner(self._template, self._fitting, self._layouts, self._markers, self._eos).style()
 
 
 def _is_unasked(conversation: Conversation, turn: Turn) -> bool:
+    """Whether no user's message comes before the turn."""
     return not any(each["role"] == "user" for each in islice(conversation.messages, turn.number))
 
 

@@ -36,7 +36,7 @@ class StepError(TokcoreError):
 
 @contextlib.contextmanager
 def as_tokcore_errors() -> Iterator[None]:
-    """For the edge of a public function: what the machine refuses is no bug, and gets a cure like any other error."""
+    """For public functions. A full disk or a lack of memory is no bug, so it gets a message with a cure."""
     try:
         yield
     except BrokenPipeError:
@@ -60,11 +60,12 @@ def printable(text: str) -> str:
 
 
 def cited(text: str) -> str:
-    """Marks a part of a message that comes from a record, so that it can be left out where a step may hide it."""
+    """Marks a part of a message that quotes a record. It is left out where a step, such as redaction, may hide that."""
     return f"\x02{printable(text)}\x03"
 
 
 def with_citations(message: str) -> str:
+    """The message with its cited parts, and without their marks."""
     return re.sub("[\x02\x03]", "", message)
 
 

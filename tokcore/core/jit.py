@@ -2,6 +2,9 @@
 
 A kernel allocates nothing: its caller hands it arrays that are large enough for any text. It is always called with the
 same types, since processes that start together can mix up the files of two signatures in numba's cache.
+
+numba compiles the functions that a kernel calls and the constants that it reads into it. The cache notices a change
+only in this module and in the kernel's own folder, so a kernel must take them from nowhere else. A test checks that.
 """
 
 import contextlib
@@ -19,18 +22,20 @@ from numba.core import cgutils
 from numba.core.caching import FunctionCache
 
 u: Any = np.uint64  # With an unsigned index, as in `text[u(at)]`, numba skips its test for a negative one.
-CHECKS_BOUNDS = bool(vars(numba.config)["BOUNDSCHECK"])
+_CHECKS_BOUNDS = bool(vars(numba.config)["BOUNDSCHECK"])
 
 # Without numba's runtime, arrays pass between functions with no reference counting.
 _OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
+_intrinsic: Any = extending.intrinsic
+_ONES, TOP_BITS = u(0x0101010101010101), u(0x8080808080808080)
 
 
 @cache
 def _stamp(folder: Path) -> str:
-    """All that the kernels in a folder depend on. numba itself watches only the file that a function is in."""
+    """A hash of all that a folder's kernels depend on. numba itself watches only the file that a function is in."""
     sources = b"".join(path.read_bytes() for path in [Path(__file__), *sorted(folder.glob("*.py"))])
-    machine = f"{binding.get_host_cpu_name()} {binding.get_host_cpu_features().flatten()} {CHECKS_BOUNDS}"
+    machine = f"{binding.get_host_cpu_name()} {binding.get_host_cpu_features().flatten()} {_CHECKS_BOUNDS}"
     return hashlib.sha256(sources + machine.encode()).hexdigest()[:12]
 
 
@@ -64,10 +69,7 @@ def inlined(function: Callable[..., Any]) -> Any:
     return numba.njit(**_OPTIONS, **_INLINED)(function)
 
 
-# The few machine instructions that Python has no word for. They too check their bounds under NUMBA_BOUNDSCHECK.
-
-intrinsic: Any = extending.intrinsic
-_ONES, TOP_BITS = u(0x0101010101010101), u(0x8080808080808080)
+# A few machine instructions that Python cannot express. They too check their bounds under NUMBA_BOUNDSCHECK.
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, size: int, kind: Any) -> Any:
@@ -75,13 +77,13 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, size: i
     array_type = signature.args[0]
     array = context.make_array(array_type)(context, builder, arguments[0])
     at = context.cast(builder, arguments[1], signature.args[1], numba.intp)
-    if CHECKS_BOUNDS:
+    if _CHECKS_BOUNDS:
         for index in (at, builder.add(at, at.type(max(size * 8 // array_type.dtype.bitwidth - 1, 0)))):
             cgutils.do_boundscheck(context, builder, index, array.nitems)
     return builder.bitcast(builder.gep(array.data, [at]), kind.as_pointer())
 
 
-@intrinsic
+@_intrinsic
 def load8(_: Any, array: Any, at: Any) -> Any:
     """The eight bytes that start at `array[at]`, as one number."""
 
@@ -91,7 +93,7 @@ def load8(_: Any, array: Any, at: Any) -> Any:
     return numba.uint64(array, at), generate
 
 
-@intrinsic
+@_intrinsic
 def store8(_: Any, array: Any, at: Any, value: Any) -> Any:
     """The opposite of `load8`."""
 
@@ -101,7 +103,7 @@ def store8(_: Any, array: Any, at: Any, value: Any) -> Any:
     return numba.void(array, at, numba.uint64), generate
 
 
-@intrinsic
+@_intrinsic
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Has the processor start to fetch `array[at]` from memory, and goes on."""
 
@@ -114,7 +116,7 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
     return numba.void(array, at), generate
 
 
-@intrinsic
+@_intrinsic
 def bytes_before(_: Any, marks: Any) -> Any:
     """How many of eight bytes come before the first that has a bit set."""
 

@@ -8,16 +8,19 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-# Shares one object among the threads of a process, although Beam pickles whatever it hands to them.
-
 Value = TypeVar("Value")
 
 _alive: weakref.WeakValueDictionary[str, "PerProcess[Any]"] = weakref.WeakValueDictionary()
 _finding = threading.Lock()
+_limit: "EngineThreads | None" = None
+_starting = threading.Lock()
 
 
 class PerProcess(Generic[Value]):
-    """Calls `make` once in each process, on first use. Unpickling gives that process's one instance, while it lives."""
+    """Shares one object among the threads of a process, although Beam pickles whatever it hands to them.
+
+    It calls `make` once in each process, on first use. Unpickling gives that process's one instance, while it lives.
+    """
 
     def __init__(self, make: Callable[[], Value] | None, token: str | None = None) -> None:
         self._make, self._token = make, token or uuid.uuid4().hex
@@ -49,16 +52,11 @@ def _find(make: Callable[[], Value] | None, token: str) -> PerProcess[Value]:
         return _alive.get(token) or PerProcess(make, token)
 
 
-# The native engines would each start a thread a core, on top of the pipeline's own workers.
-
-
 class EngineThreads(NamedTuple):
-    a_call: int  # For one worker's batch, with that worker's own thread.
-    in_all: int  # For this process. 0 is one a core.
+    """A limit for the tokenizers' libraries, which would each start a thread for every core on top of the workers."""
 
-
-_limit: EngineThreads | None = None
-_starting = threading.Lock()
+    a_call: int  # Threads for one worker's batch, the worker's own included.
+    in_all: int  # Threads for this process. 0 means one for each core.
 
 
 def engine_threads() -> int:

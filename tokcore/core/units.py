@@ -14,7 +14,7 @@ BY_CONTENT = "sha256:"  # Begins the version of a file on the web that can only 
 class UnitSizes(NamedTuple):
     usual: int = 32 << 20
     largest: int = 256 << 20
-    small_file: int = 256 << 10  # Smaller files are grouped, up to about the next two limits.
+    small_file: int = 256 << 10  # Smaller files are grouped. A group ends at about `group_bytes` or `group_files`.
     group_bytes: int = 8 << 20
     group_files: int = 4096
 
@@ -30,6 +30,7 @@ class InputFile(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     encoding: str | None = None  # Its Content-Encoding on GCS.
 
     def identity(self) -> "InputFile":
+        """The file as it counts in a unit's key."""
         if self.commit or self.encoding:
             return msgspec.structs.replace(self, commit=None, encoding=None)
         return self
@@ -69,12 +70,13 @@ def cut_units(files: Iterable[InputFile], may_split: Callable[[str], bool], size
 
 
 def _ends_group(file: InputFile, sizes: UnitSizes) -> bool:
-    """Decided by this file alone, so that a new file disturbs only its own group."""
+    """Whether a group ends after this small file. Only the file decides, so a new file changes only its own group."""
     draw = int.from_bytes(hashlib.sha256(file.name.encode()).digest()[:8]) % sizes.group_bytes
     return draw < max(file.size, sizes.group_bytes // sizes.group_files)
 
 
 def _ranges(file: InputFile, sizes: UnitSizes) -> Iterator[Unit]:
+    """Cuts a file into equal ranges: about 64 of them, but within the usual and the largest size."""
     count = -(-file.size // min(max(file.size // 64, sizes.usual), sizes.largest))
     if count == 1:
         yield Unit((file,))

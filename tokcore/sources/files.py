@@ -89,8 +89,9 @@ def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
             target = storage.link_target(each.path)
             if (identity := target or each.path) not in seen:
                 seen.add(identity)
-                more = target, commit, each.stat.encoding
-                listing.files.append(InputFile(_unique_name(each, names), each.path, *each.stat, *more))
+                size, version, encoding = each.stat
+                name = _unique_name(each, names)
+                listing.files.append(InputFile(name, each.path, size, version, target, commit, encoding))
     return listing
 
 

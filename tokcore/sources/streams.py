@@ -194,7 +194,7 @@ def as_it_is_now(file: InputFile) -> InputFile | None:
     """None if it is gone. A file on the Hub stays at its commit, unless the history has been rewritten."""
     for commit in dict.fromkeys((file.commit, None)):
         if now := storage.stat(hub.at_commit(file.path, commit)):
-            return InputFile(file.name, file.path, *now, storage.link_target(file.path), commit)
+            return InputFile(file.name, file.path, now.size, now.version, storage.link_target(file.path), commit)
     return None
 
 

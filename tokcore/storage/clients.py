@@ -1,4 +1,4 @@
-"""The client for a URL, and one kind of error and of patience for every store."""
+"""The client for a URL, and the same error messages and retries for every store."""
 
 import contextlib
 import re
@@ -45,7 +45,10 @@ def service_of(url: str) -> str | None:
 
 
 def is_directory_bucket(url: str) -> bool:
-    """S3 lists these in no order, and only by whole folders. AWS reserves these endings for them."""
+    """Whether it is one of S3's directory buckets, which list in no order and only by whole folders.
+
+    AWS reserves these endings of a bucket's name for them.
+    """
     return service_of(url) == "s3" and url.split("/")[2].endswith(("--x-s3", "--xa-s3"))
 
 
@@ -56,7 +59,7 @@ def without_secrets(text: str) -> str:
 
 
 def refuse_secrets(url: str) -> None:
-    """A URL is written into the manifest, messages and a cluster's job."""
+    """Refuses a URL with credentials, since URLs are written into the manifest, messages and a cluster's job."""
     is_web = url.lower().startswith("http")
     if _LOGIN.search(url) or (is_web and _SECRET_PARAMETER.search(url)):
         cure = "put the login into ~/.netrc, or download the file" if is_web else "give them to the store's client"
@@ -93,7 +96,7 @@ def filesystem(url: str, **settings: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def explained(action: str, path: str) -> Iterator[None]:
-    """Cloud clients raise errors of their own that name neither the file nor the deed."""
+    """Turns a failure into a StorageError that names the action and the file, as a cloud client's own errors do not."""
     try:
         yield
     except (TokcoreError, FileNotFoundError, FileExistsError):
@@ -110,7 +113,8 @@ def _cure(path: str, error: Exception) -> str:
     if not is_remote(path):
         return "Check the disk's free space and permissions"
     if isinstance(error, NotImplementedError):
-        return "Use a store that can do that" + ", such as a regional bucket" * (service_of(path) == "gcs")
+        example = ", such as a regional bucket" if service_of(path) == "gcs" else ""
+        return f"Use a store that can do that{example}"
     if path.startswith("http"):
         return "Put your login into ~/.netrc" if http_status(error) == 401 else "Check the address and the server"
     if not path.startswith("hf://"):
@@ -121,7 +125,7 @@ def _cure(path: str, error: Exception) -> str:
 
 
 def http_status(error: BaseException) -> int | None:
-    """Of an error from `huggingface_hub` or `requests`."""
+    """The status in an error from `huggingface_hub` or `requests`, if it has one."""
     return getattr(getattr(error, "response", None), "status_code", None)
 
 

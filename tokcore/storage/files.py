@@ -1,4 +1,4 @@
-"""Looks at, reads, moves and deletes files, wherever they are."""
+"""Looks at, lists, reads, writes, moves and deletes files, wherever they are."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from tokcore.core.errors import UsageError
@@ -25,10 +25,10 @@ from tokcore.storage.clients import (
     refuse_secrets,
     service_of,
 )
-from tokcore.storage.object_stores import _gcs_pages, _s3_pages, copy_object, list_objects, remove_objects
+from tokcore.storage.object_stores import copy_object, list_between, list_objects, remove_objects
 from tokcore.storage.ranges import read_ahead
 
-# GCS's generation comes before its ETag, which an edit of the metadata changes too.
+# Where stores keep a file's version, best first. GCS's `etag` is worse than its generation: metadata changes it too.
 _VERSION_KEYS = (
     "ETag",
     "generation",
@@ -45,24 +45,17 @@ _VERSION_KEYS = (
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_WRITE_BACK_BYTES = 4 << 20
 
-class _SizeAndVersion(NamedTuple):
+
+class Stat(NamedTuple):
     size: int
-    version: str
-
-
-class Stat(_SizeAndVersion):
-    """It compares and unpacks as those two. Only an object on GCS has more."""
-
-    __slots__ = ()
-    encoding: str | None = None  # Its Content-Encoding.
-
-
-class _GcsStat(Stat):
-    """With no `__slots__`, it has room for the encoding."""
+    version: str  # It changes whenever the content does.
+    encoding: str | None = None  # The Content-Encoding of an object on GCS.
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
+    """A path or URL in the form that the other functions take. Refuses a URL that holds credentials."""
     path = os.fspath(path)
     if not is_remote(path):
         return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
@@ -70,17 +63,14 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return path.rstrip("/")
 
 
-def _remote_stat(info: Mapping[str, Any]) -> Stat:
-    size, version = int(info["size"] or 0), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    if not info.get("generation"):
-        return Stat(size, version)
-    found = _GcsStat(size, version)
-    found.encoding = _encoding_of(info)
-    return found
+def link_target(path: str) -> str | None:
+    """Where an absolute path really leads, if there is a symbolic link anywhere in it.
 
-
-def _encoding_of(info: Mapping[str, Any]) -> str | None:
-    return None if (encoding := info.get("contentEncoding")) in ("", "identity") else encoding
+    A link can make one path mean another file from one day to the next. Bytes that are not UTF-8 are escaped.
+    """
+    if is_remote(path) or (real := os.path.realpath(path)) == path:
+        return None
+    return os.fsencode(real).decode(errors="backslashreplace")
 
 
 def stat(path: str) -> Stat | None:
@@ -101,6 +91,16 @@ def stat(path: str) -> Stat | None:
     return None
 
 
+def _remote_stat(info: Mapping[str, Any]) -> Stat:
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    is_on_gcs = bool(info.get("generation"))
+    return Stat(int(info["size"] or 0), version, _encoding_of(info) if is_on_gcs else None)
+
+
+def _encoding_of(info: Mapping[str, Any]) -> str | None:
+    return None if (encoding := info.get("contentEncoding")) in ("", "identity") else encoding
+
+
 def list_files(folder: str) -> dict[str, Stat]:
     return dict(iter_files(folder))
 
@@ -108,13 +108,12 @@ def list_files(folder: str) -> dict[str, Stat]:
 def iter_files(folder: str) -> Iterator[tuple[str, Stat]]:
     """Every file below `folder`, by relative path. A folder that is not there has none."""
     with contextlib.suppress(FileNotFoundError), explained("list", folder):
-        if not is_remote(folder):
-            paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-            yield from (
-                (path[len(folder) + 1 :].replace(os.sep, "/"), found) for path in paths if (found := stat(path))
-            )
+        if is_remote(folder):
+            yield from iter_objects(folder)
             return
-        yield from iter_objects(folder)
+        for path in (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names):
+            if found := stat(path):
+                yield path[len(folder) + 1 :].replace(os.sep, "/"), found
 
 
 def iter_objects(folder: str, prefix: str = "") -> Iterator[tuple[str, Stat]]:
@@ -123,9 +122,34 @@ def iter_objects(folder: str, prefix: str = "") -> Iterator[tuple[str, Stat]]:
         raise UsageError(f"Cannot list {folder}, since a web server does not say what a folder holds. Download it.")
     with contextlib.suppress(FileNotFoundError), explained("list", folder):
         for name, info in list_objects(folder, prefix):
-            # Consoles make empty objects that end in a slash, to stand for folders.
-            if name and not name.endswith("/"):
+            if _is_file_name(name):
                 yield name, _remote_stat(info)
+
+
+def iter_between(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
+    """As `iter_files`, from the relative path `start` to just before `end`, and with no promise of versions.
+
+    With it, several workers can each list a part of one large folder.
+    """
+    found = _objects_between(folder, start, end) if lists_ranges(folder) else iter_files(folder)
+    return ((name, stat) for name, stat in found if start <= name and (end is None or name < end))
+
+
+def lists_ranges(folder: str) -> bool:
+    """Whether `iter_between` can skip the other names, and need not list them all."""
+    return bool(service_of(folder)) and not is_directory_bucket(folder)
+
+
+def _objects_between(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
+    with explained("list", folder):
+        for name, info in list_between(folder, start, end):
+            if _is_file_name(name):
+                yield name, Stat(int(info["size"]), "")
+
+
+def _is_file_name(name: str) -> bool:
+    """Consoles make empty objects that end in a slash, to stand for folders."""
+    return bool(name) and not name.endswith("/")
 
 
 def open_read(path: str) -> BinaryIO:
@@ -135,7 +159,7 @@ def open_read(path: str) -> BinaryIO:
         if web.is_web(path):
             return web.download(path)[0]
         file = filesystem(path).open(path, "rb", block_size=read_ahead.get())
-        if not _encoding_of(getattr(file, "details", {}) if service_of(path) == "gcs" else {}):
+        if service_of(path) != "gcs" or not _encoding_of(getattr(file, "details", {})):
             return file
         # GCS inflates such an object, and the open file would stop at its stored size.
         file.close()
@@ -147,11 +171,9 @@ def read_bytes(path: str, start: int | None = None, end: int | None = None) -> b
         if is_remote(path):
             if end is not None and start == end:
                 return b""
-            return (
-                web.read(path, start, end)
-                if web.is_web(path)
-                else filesystem(path).cat_file(path, start=start, end=end)
-            )
+            if web.is_web(path):
+                return web.read(path, start, end)
+            return filesystem(path).cat_file(path, start=start, end=end)
         with open(path, "rb") as file:
             file.seek(start or 0)
             return file.read(-1 if end is None else end - (start or 0))
@@ -175,62 +197,8 @@ def sha256_of(path: str) -> str:
         return digest.hexdigest()
 
 
-def move(source: str, target: str) -> None:
-    """Within one store. The target appears whole or not at all; an object store also keeps the source."""
-    with explained("write", target):
-        if is_remote(target):
-            copy_object(source, target)
-        else:
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            os.replace(source, target)
-
-
-def remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError), explained("delete", path):
-        filesystem(path).rm_file(path) if is_remote(path) else os.remove(path)
-
-
-def remove_all(folder: str, paths: Iterable[str]) -> None:
-    """`paths` are relative to `folder`."""
-    pending = (f"{folder}/{path}" for path in paths)
-    if not is_remote(folder):
-        for path in pending:
-            remove(path)
-        return
-    with explained("delete in", folder):
-        while batch := list(islice(pending, 10_000)):
-            remove_objects(batch)
-
-
-def sync_folder(folder: str) -> None:
-    """Makes the renames into a local folder survive a power cut."""
-    if not is_remote(folder) and os.name == "posix":
-        with explained("sync", folder):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-
-
-def for_each(store: str, action: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, with many requests under way at once where `store` is remote."""
-    if not is_remote(store):
-        yield from map(action, items)
-        return
-    pending = iter(items)
-    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-        while batch := list(islice(pending, 32 * CONCURRENT_REQUESTS)):
-            yield from pool.map(action, batch)
-
-
-# Files that appear whole or not at all.
-
-_WRITE_BACK_BYTES = 4 << 20
-
-
 class Draft:
-    """A file that is written locally, and hashed on the way, before it gets its name."""
+    """A file that is written locally, and hashed on the way. It then gets its name whole or not at all."""
 
     def __init__(self, path: str | None = None) -> None:
         """`path` must be on the target's disk. Drafts for an object store need none."""
@@ -238,7 +206,7 @@ class Draft:
         self.size = 0
         self._hash = hashlib.sha256()
         self._written_back = 0
-        # One that is bound for a store is soon uploaded and deleted, and need never leave the page cache.
+        # A draft for an object store is soon uploaded and deleted, so it need never reach the disk.
         self._writes_back = bool(path) and hasattr(os, "posix_fadvise")
         with explained("write", self.path):
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
@@ -301,39 +269,53 @@ def write_file(path: str | os.PathLike[str], data: bytes) -> str:
     return os.fspath(path)
 
 
-# Symbolic links, which can make one path mean another file from one day to the next.
-
-
-def link_target(path: str) -> str | None:
-    """Where an absolute path really leads, if there is a link anywhere in it. Bytes that are not UTF-8 are escaped."""
-    if is_remote(path) or (real := os.path.realpath(path)) == path:
-        return None
-    return os.fsencode(real).decode(errors="backslashreplace")
-
-
-# Lists a range of names, so that several workers can each list a part of one large folder.
-
-
-def iter_between(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
-    """As `iter_files`, from the relative path `start` to just before `end`. Not every store can skip the others."""
-    found = _objects(folder, start, end) if lists_ranges(folder) else iter_files(folder)
-    return ((name, stat) for name, stat in found if start <= name and (end is None or name < end))
-
-
-def lists_ranges(folder: str) -> bool:
-    return bool(service_of(folder)) and not is_directory_bucket(folder)
-
-
-def _objects(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
-    store = filesystem(folder)
-    bucket, _, above = (store._strip_protocol(folder).rstrip("/") + "/").partition("/")
-    with explained("list", folder):
-        if service_of(folder) == "s3":
-            # S3 starts only after a name, and knows no end.
-            found = _s3_pages(store, bucket, above, **({"StartAfter": above + start[:-1]} if start[:-1] else {}))
-            found = takewhile(lambda each: end is None or each[0] < above + end, found)
+def move(source: str, target: str) -> None:
+    """Within one store. The target appears whole or not at all; an object store also keeps the source."""
+    with explained("write", target):
+        if is_remote(target):
+            copy_object(source, target)
         else:
-            found = _gcs_pages(store, bucket, above, startOffset=above + start or None, endOffset=end and above + end)
-        for name, info in found:
-            if not name.endswith("/"):
-                yield name[len(above) :], Stat(int(info["size"]), "")
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.replace(source, target)
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError), explained("delete", path):
+        if is_remote(path):
+            filesystem(path).rm_file(path)
+        else:
+            os.remove(path)
+
+
+def remove_all(folder: str, paths: Iterable[str]) -> None:
+    """`paths` are relative to `folder`."""
+    pending = (f"{folder}/{path}" for path in paths)
+    if not is_remote(folder):
+        for path in pending:
+            remove(path)
+        return
+    with explained("delete in", folder):
+        while batch := list(islice(pending, 10_000)):
+            remove_objects(batch)
+
+
+def sync_folder(folder: str) -> None:
+    """Makes the renames into a local folder survive a power cut."""
+    if not is_remote(folder) and os.name == "posix":
+        with explained("sync", folder):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def for_each(store: str, action: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, with many requests under way at once where `store` is remote."""
+    if not is_remote(store):
+        yield from map(action, items)
+        return
+    pending = iter(items)
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+        while batch := list(islice(pending, 32 * CONCURRENT_REQUESTS)):
+            yield from pool.map(action, batch)

@@ -50,9 +50,10 @@ def latest_commit(repository: Repository, url: str) -> str:
         except Exception as error:
             if http_status(error) not in _REFUSED:
                 raise
-            hint = " A dataset's URL begins with hf://datasets/." * (kind == "model")
+            hint = " A dataset's URL begins with hf://datasets/." if kind == "model" else ""
+            at = f" at {revision}" if revision else ""
             raise InputError(
-                f"No input files at {url}: the Hub shows no {kind} {name}{f' at {revision}' * bool(revision)}. "
+                f"No input files at {url}: the Hub shows no {kind} {name}{at}. "
                 f"Check the name, and set HF_TOKEN if it is private.{hint}"
             ) from error
 
@@ -76,9 +77,10 @@ def needs_own_token(url: str) -> bool:
 
 
 class HubFile:
-    """The Hub limits requests to itself, but not to the network that it sends large files' readers on to.
+    """Fetches ranges of one file.
 
-    So a file that takes several requests is looked up once.
+    The Hub limits requests to itself, but not to the content network to which it redirects readers of large files. So
+    a file that takes several requests is looked up only once.
     """
 
     def __init__(self, repository: Repository, name: str, size: int) -> None:

@@ -1,9 +1,10 @@
-"""What S3 and GCS offer and their fsspec clients do not pass on, or only at the price of more requests or memory."""
+"""Requests to S3 and GCS that their fsspec clients do not offer, or only at the price of more requests or memory."""
 
 import contextlib
 import errno
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from tokcore.core.errors import StorageError
@@ -28,12 +29,25 @@ def list_objects(folder: str, prefix: str = "") -> Iterator[Entry]:
         found = pages(store, bucket, above if is_directory_bucket(folder) else above + prefix)
         yield from ((name[len(above) :], info) for name, info in found if name.startswith(above + prefix))
         return
-    for name, info in _found(store, folder, root + prefix) if prefix else _all_below(store, folder):
+    for name, info in _beginning_with(store, folder, root + prefix) if prefix else _all_below(store, folder):
         if name.startswith(root) and info["type"] == "file":
             yield name[len(root) :], info
 
 
-def _found(store: Any, folder: str, beginning: str) -> Iterator[Entry]:
+def list_between(folder: str, start: str, end: str | None) -> Iterator[Entry]:
+    """The same for the names from `start` to just before `end`, on S3 or GCS. S3 may give some before `start` too."""
+    store = filesystem(folder)
+    bucket, _, above = (store._strip_protocol(folder).rstrip("/") + "/").partition("/")
+    if service_of(folder) == "s3":
+        # S3 can only start after a name, and knows no end.
+        found = _s3_pages(store, bucket, above, **({"StartAfter": above + start[:-1]} if start[:-1] else {}))
+        found = takewhile(lambda each: end is None or each[0] < above + end, found)
+    else:
+        found = _gcs_pages(store, bucket, above, startOffset=above + start or None, endOffset=end and above + end)
+    return ((name[len(above) :], info) for name, info in found)
+
+
+def _beginning_with(store: Any, folder: str, beginning: str) -> Iterator[Entry]:
     for info in patiently(partial(store.ls, folder, detail=True)):
         if info["name"].startswith(beginning):
             is_folder = info["type"] == "directory"
@@ -130,7 +144,7 @@ def create_object(url: str, data: bytes) -> None:
 
 
 def remove_objects(urls: list[str]) -> None:
-    """Those that a request for many could not delete get a request each, which raises the cause if it fails too."""
+    """Deletes many objects in few requests. Each that is left gets its own, which raises the cause if it fails too."""
     store = filesystem(urls[0])
     for url in _left_by_s3(store, urls) if service_of(urls[0]) == "s3" else _left_by_rm(store, urls):
         with contextlib.suppress(FileNotFoundError), explained("delete", url):
@@ -138,7 +152,7 @@ def remove_objects(urls: list[str]) -> None:
 
 
 def _left_by_s3(store: Any, urls: list[str]) -> list[str]:
-    """S3 answers 200 and lists the keys that it failed on. s3fs's `rm` drops that list."""
+    """Deletes what it can, and gives the rest. S3 answers 200 and lists its failures, which s3fs's `rm` ignores."""
     bucket = store.split_path(urls[0])[0]
     by_key = {store.split_path(url)[1]: url for url in urls}
     keys, left = [{"Key": key} for key in by_key], list[str]()
@@ -150,6 +164,7 @@ def _left_by_s3(store: Any, urls: list[str]) -> list[str]:
 
 
 def _left_by_rm(store: Any, urls: list[str]) -> list[str]:
+    """Deletes what it can in one call, and gives the URLs that may be left."""
     if not any(character in url for url in urls for character in "*?["):  # `rm` would take that for a pattern.
         with contextlib.suppress(FileNotFoundError):  # One was gone already, and the others may still be there.
             store.rm(urls)

@@ -16,7 +16,7 @@ Fetch = Callable[[int, int], tuple[bytes, str | None]]
 read_ahead = ContextVar("read_ahead", default=8 << 20)  # Bytes.
 _WHOLE_BYTES = 1 << 20  # Up to this size, one request gets the file.
 _GROWTH = 8  # How much larger each request is than the one that it continues.
-_WASTE = 16  # Past the span, reading ahead is kept to one part in this many of what was fetched.
+_WASTE = 16  # Outside the span, it reads ahead at most a sixteenth of what it has fetched so far.
 _MOST_PIECES = 8  # Parquet reads several columns side by side.
 
 
@@ -49,7 +49,7 @@ class RangedFile(io.RawIOBase):
         self._fetch, self._size, self._span = fetch, size, span
         self._pieces: dict[int, bytes] = {}  # By where they start, the oldest first.
         self._position, self._fetched, self._most_ahead = 0, 0, read_ahead.get()
-        self.versions: set[str | None] = set()  # What the answers said.
+        self.versions: set[str | None] = set()  # The file's versions, as the store's answers gave them.
 
     def readable(self) -> bool:
         return True
@@ -81,7 +81,7 @@ class RangedFile(io.RawIOBase):
         return data
 
     def _to_fetch(self, start: int, stop: int) -> tuple[int, int]:
-        """Only a read that goes on where a piece ends is taken for a sign that more will follow."""
+        """The range to request for a read. It reads ahead only if the read continues a piece that it holds."""
         if len(self._span) == self._size <= min(_WHOLE_BYTES, self._most_ahead):
             return 0, self._size
         before = next((each for each, piece in self._pieces.items() if each + len(piece) == start), None)

@@ -88,6 +88,8 @@ class WebFile:
 
 
 class _Copy:
+    """A downloaded file, for a server that sends no ranges or no strong ETag."""
+
     def __init__(self, url: str, version: str) -> None:
         (self._file, found), self._reading = download(url), threading.Lock()
         weakref.finalize(self, self._file.close)
@@ -123,7 +125,8 @@ def _session() -> Any:
 @contextlib.contextmanager
 def _get(url: str, start: int = 0, stop: int | None = None) -> Iterator[Any]:
     headers = {"Accept-Encoding": "identity", "User-Agent": "tokcore"}
-    headers |= {} if stop is None else {"Range": f"bytes={start}-{stop - 1}"}
+    if stop is not None:
+        headers["Range"] = f"bytes={start}-{stop - 1}"
     with _session().get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as answer:
         if answer.status_code in (404, 410):
             raise FileNotFoundError(url)
@@ -138,13 +141,13 @@ def _encoding_of(answer: Any) -> str:
 
 
 def _size_beside_range(answer: Any, start: int) -> int | None:
-    """The whole file's. None unless the answer has its plain bytes from `start` on."""
+    """The size of the whole file. None unless the answer has its plain bytes from `start` on."""
     sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", answer.headers.get("Content-Range", ""))
     return int(sent[1]) if sent and answer.status_code == 206 and not _encoding_of(answer) else None
 
 
 def _range(url: str, start: int, stop: int) -> tuple[bytes, str | None] | None:
-    """With the ETag. None if the server does not send it."""
+    """The bytes and the ETag. None if the server does not send that range."""
     with _get(url, start, stop) as answer:
         if answer.status_code == 200 and not start and answer.headers.get("Content-Length") == str(stop):
             return answer.content, answer.headers.get("ETag")  # The range is the whole file.
@@ -152,6 +155,7 @@ def _range(url: str, start: int, stop: int) -> tuple[bytes, str | None] | None:
 
 
 def _measured(url: str, answer: Any, copy: BinaryIO | None = None) -> tuple[int, str]:
+    """Reads the answer to its end, into `copy` if there is one. Gives its size, and its hash as a version."""
     body, encoding = answer.raw, _encoding_of(answer)
     if encoding in ("gzip", "x-gzip"):
         body = gzip.GzipFile(fileobj=body)  # urllib3 would inflate a stream that is cut short without a word.

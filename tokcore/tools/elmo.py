@@ -59,7 +59,7 @@ def find_shards(folder: str, count: int) -> list[InputFile]:
         if not (found := storage.stat(path)):
             cure = f"Fetch it, or give --file_num {number}" if number else "Give the shards' folder as --file_path"
             raise InputError(f"There is no {path}. {cure}.")
-        shards.append(InputFile(name, path, *found))
+        shards.append(InputFile(name, path, found.size, found.version))
     return shards
 
 
