@@ -115,3 +115,19 @@ def imported_by(*arguments):
         [sys.executable, "-c", code, *with_a_tokenizer(arguments)], capture_output=True, text=True, check=True
     )
     return set(done.stdout.split())
+
+
+def before_the_graph(monkeypatch, first_attempt):
+    """As when a cluster starts a job again. `first_attempt` gets a function that runs the job's graph."""
+    from tokcore_beam import graph
+    from tokcore_beam.runners.local import run_pipeline
+    from tokcore_beam.work import UNSUPERVISED
+
+    build = graph.build
+
+    def build_after_it(pipeline, stages, supervision):
+        monkeypatch.setattr(graph, "build", build)
+        first_attempt(lambda: run_pipeline(stages, UNSUPERVISED, []))
+        build(pipeline, stages, supervision)
+
+    monkeypatch.setattr(graph, "build", build_after_it)

@@ -17,10 +17,6 @@ from tokcore_beam.jobs.run import RunJob
 from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, no_progress
 from tokcore_beam.runners.local import LocalRunner, usable_cores
 
-# The runner that the options ask for.
-
-_LOCAL_NAMES = ("direct", "fnapi", "switchingdirect", "local")
-
 
 def choose_runner(options: RunnerOptions, beam_arguments: Sequence[str], progress: Progress) -> Runner:
     if options.runner.lower().removesuffix("runner") not in _LOCAL_NAMES:
@@ -30,6 +26,9 @@ def choose_runner(options: RunnerOptions, beam_arguments: Sequence[str], progres
     if options.no_wait:
         raise UsageError("--no-wait needs a cluster to leave the job with. Give --runner, or leave it out.")
     return LocalRunner(options.workers or usable_cores(), beam_arguments, progress)
+
+
+_LOCAL_NAMES = ("direct", "fnapi", "switchingdirect", "local")
 
 
 def run(job_file: str | os.PathLike[str] | None = None, /, **options: Any) -> RunResult:

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 
 from tokcore.steps.user_code import checkpoint, is_library
 
-# Start-up and memory settings for a process that runs tokcore and nothing else.
-
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _is_ours = False
 

@@ -1,11 +1,15 @@
-"""The Beam transforms that read, filter, tokenize and write blocks. They only wire together functions of tokcore."""
+"""The Beam transforms that read, filter, tokenize and write blocks. They only wire together functions of tokcore.
+
+`ReadBlocks`, `FilterByWords`, `Tokenize` and `WriteShards` are for a user's own pipeline. `process_units` joins the
+same parts for `tokcore run`.
+"""
 
 import contextlib
 import os
 import pickle
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -31,7 +35,10 @@ from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
 from tokcore.run.assembly import commit_unplanned
+from tokcore.run.chain import Chain
+from tokcore.run.discretion import hides_rejects
 from tokcore.run.options import RejectLimit, TokenizeOptions, WriteOptions, shrink_share
+from tokcore.run.plan import RunPlan
 from tokcore.run.receipts import Receipt
 from tokcore.run.recipe import Recipe
 from tokcore.run.tokenization import BlockTokenizer
@@ -44,12 +51,11 @@ from tokcore.steps.execution import RunnableStep
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
 from tokcore.steps.words import WordFilter
-from tokcore_beam.graph import ForEach, Gather, Spread
+from tokcore_beam.graph import Gather, Spread, for_each
 from tokcore_beam.work import UNSUPERVISED, Guard, Supervision
 
 # Blocks as Beam elements, and the transforms that read, filter and tokenize them.
 
-# Blocks as Beam elements: their coder, their counters, and making them from a user's strings.
 
 _NOTHING = Counts()
 
@@ -73,7 +79,7 @@ class BlockCoder(beam.coders.Coder):
 beam.coders.registry.register_coder(Block, BlockCoder)
 
 
-def count(after: Counts, before: Counts = _NOTHING) -> None:
+def _count(after: Counts, before: Counts = _NOTHING) -> None:
     """Adds what one step has counted to the Beam counters in the namespace `tokcore`."""
     earlier = _by_counter(before)
     for name, value in _by_counter(after).items():
@@ -110,11 +116,11 @@ class _BatchStrings(beam.DoFn):
     def _flush(self) -> Block:
         block = block_of_strings(self.texts)
         self.start_bundle()
-        count(block.counts)
+        _count(block.counts)
         return block
 
 
-def as_blocks(elements: beam.PCollection) -> beam.PCollection:
+def _as_blocks(elements: beam.PCollection) -> beam.PCollection:
     if elements.element_type is Block:
         return elements
     if not elements.is_bounded or not isinstance(elements.windowing.windowfn, GlobalWindows):
@@ -142,17 +148,17 @@ class ReadBlocks(beam.PTransform):
         self.units = plan_units(files)
 
     def expand(self, pipeline: beam.pvalue.PBegin) -> beam.PCollection:
-        return pipeline | "ReadUnits" >> Spread(self.units.copy) | "Read" >> read_units(self.reading)
+        return pipeline | beam.Impulse() | "ReadUnits" >> Spread(self.units.copy) | "Read" >> _read_units(self.reading)
 
 
-def read_units(reading: Reading, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
+def _read_units(reading: Reading, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
     """From a PCollection of units to their blocks."""
-    return ForEach(partial(_read, reading=reading), supervision, Block)
+    return for_each(partial(_read, reading=reading), supervision, Block)
 
 
 def _read(unit: Unit, reading: Reading) -> Iterator[Block]:
     for block in read_unit(unit, reading):
-        count(block.counts)
+        _count(block.counts)
         yield block.marked_unedited()
 
 
@@ -171,7 +177,7 @@ class FilterByWords(beam.PTransform):
         )
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        filtered = as_blocks(elements) | apply_step(WordFilter(self.limits))
+        filtered = _as_blocks(elements) | "Filter" >> _apply_step(WordFilter(self.limits))
         return filtered | "Note" >> beam.Map(_note_limits, self.limits).with_output_types(Block)
 
 
@@ -183,13 +189,13 @@ def _note_limits(block: Block, limits: WordLimits) -> Block:
     return block.made_with(filtering=noted)
 
 
-def apply_step(step: Step, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
-    return ForEach(partial(_apply, RunnableStep(step), supervision.guard), supervision, Block)
+def _apply_step(step: Step, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
+    return for_each(partial(_apply, RunnableStep(step), supervision.guard), supervision, Block)
 
 
 def _apply(step: RunnableStep, guard: Guard, block: Block) -> Iterator[Block]:
     result = step(block, guard.check)
-    count(result.counts, block.counts)
+    _count(result.counts, block.counts)
     yield result
 
 
@@ -212,10 +218,10 @@ class Tokenize(beam.PTransform):
         if shared := elements.pipeline.options.view_as(GoogleCloudOptions).temp_location:
             folder = Folder(storage.absolute(shared))
             spec = store_tokenizer(folder, self.tokenizer)[0].spec_in(folder.root)
-        return as_blocks(elements) | tokenize_blocks(spec, self.options)
+        return _as_blocks(elements) | "Encode" >> _tokenize_blocks(spec, self.options)
 
 
-def tokenize_blocks(
+def _tokenize_blocks(
     spec: TokenizerSpec,
     options: EncodeOptions,
     tuning: Tuning = PLAIN,
@@ -225,7 +231,7 @@ def tokenize_blocks(
     """For a tokenizer whose files are already where the workers can read them."""
     tokenizer = PerProcess(partial(_load, spec, options, tuning, supervision.engine_threads, job_bytes))
     # A job on a cluster commits on a worker, so only counters can show its engines.
-    return ForEach(partial(_tokenize, tokenizer, job_bytes > 0), supervision, Block)
+    return for_each(partial(_tokenize, tokenizer, job_bytes > 0), supervision, Block)
 
 
 def _load(
@@ -241,7 +247,7 @@ def _load(
 
 def _tokenize(tokenizer: PerProcess[BlockTokenizer], counts_engines: bool, block: Block) -> Iterator[Block]:
     for part in tokenizer.get()(block):
-        count(part.counts, block.counts)
+        _count(part.counts, block.counts)
         for use in part.history.engines if counts_engines else ():
             Metrics.counter("tokcore.engines", re.sub(r"\W+", "_", use.name)).inc(use.bytes)
         yield part.marked_unedited(block.is_unedited)
@@ -268,7 +274,7 @@ class WriteShards(beam.PTransform):
         super().__init__()
         self.folder = Folder(storage.absolute(output))
         self.options = build(WriteOptions, options)
-        self.limit, self.max_shrink = RejectLimit(max_rejects), max_shrink
+        self.limit, self.max_shrink, self.overwrite = RejectLimit(max_rejects), max_shrink, overwrite
         shrink_share(max_shrink)
         require_ours(self.folder)
         if find_manifest(self.folder) and not overwrite:
@@ -279,12 +285,10 @@ class WriteShards(beam.PTransform):
             raise UsageError("WriteShards got strings, which have no ids. Put Tokenize before it.")
         write = _WriteWithRecipe(Destination(self.folder, self.options, uuid.uuid4().hex, self.limit))
         written = blocks | "Write" >> beam.ParDo(write)
-        return written | "Commit" >> Gather(
-            partial(_commit, self.folder, self.limit, self.max_shrink), may_be_empty=True
-        )
+        return written | "Commit" >> Gather(partial(_commit, self.folder, self.limit, self.max_shrink, self.overwrite))
 
 
-class WriteUnits(beam.DoFn):
+class _WriteUnits(beam.DoFn):
     """Blocks in; a receipt a unit out, as JSON. A user's strings make one unit a bundle."""
 
     def __init__(self, destination: Destination, supervision: Supervision = UNSUPERVISED) -> None:
@@ -312,11 +316,11 @@ class WriteUnits(beam.DoFn):
             self.writers.close()
 
     def emit(self, receipt: Receipt) -> bytes:
-        count(Counts(written=receipt.counts.written, tokens=receipt.counts.tokens, padding=receipt.counts.padding))
+        _count(Counts(written=receipt.counts.written, tokens=receipt.counts.tokens, padding=receipt.counts.padding))
         return msgspec.json.encode(receipt)
 
 
-class _WriteWithRecipe(WriteUnits):
+class _WriteWithRecipe(_WriteUnits):
     """With no job behind the pipeline, only the blocks know what was done to them."""
 
     made_with: Mapping[str, Any] = {}
@@ -342,11 +346,62 @@ def _mixed_error() -> UsageError:
     return UsageError("WriteShards got blocks from different Tokenize steps. Flatten first, then tokenize once.")
 
 
-def _commit(folder: Folder, limit: RejectLimit, max_shrink: str | None, elements: Iterable[bytes]) -> str:
+def _commit(
+    folder: Folder, limit: RejectLimit, max_shrink: str | None, overwrite: bool, elements: Iterable[bytes]
+) -> str:
     written = [msgspec.json.decode(each, type=tuple[Recipe, Receipt]) for each in elements]
     shaping = EncodeOptions.__struct_fields__
     if len({(each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written}) > 1:
         raise _mixed_error()
     recipe = max((each for each, _ in written), key=lambda each: each.options["edited"], default=None)
-    commit_unplanned(folder, recipe, [receipt for _, receipt in written], limit, max_shrink)
+    commit_unplanned(folder, recipe, [receipt for _, receipt in written], limit, max_shrink, overwrite)
     return folder.root
+
+
+# What the commands' stages pass their results through.
+
+
+def process_units(
+    plan: RunPlan, chain: Chain, job_bytes: int, units: beam.PCollection, supervision: Supervision
+) -> beam.PCollection:
+    """From units to their receipts. Beam fuses these steps, so text and tokens never cross a shuffle."""
+    blocks = units | "ReadBlocks" >> _read_units(chain.reading, supervision)
+    for number, step in enumerate(chain.steps, 1):
+        blocks |= f"Step {number} {step.name}" >> _apply_step(step, supervision)
+    blocks |= "Tokenize" >> _tokenize_blocks(
+        chain.tokenizer.spec, chain.tokenizing, chain.tuning, supervision, job_bytes
+    )
+    limit = RejectLimit(plan.max_rejects)
+    hides = hides_rejects([step.record for step in chain.listed])
+    destination = Destination(
+        plan.folder, chain.writing, plan.recipe.definition, limit, plan.rejected_already, hides, chain.schema
+    )
+    return blocks | "WriteShards" >> beam.ParDo(_WriteUnits(destination, supervision))
+
+
+def add_up_by_key(
+    kind: type, then: Callable[[Any], Any], tallies: beam.PCollection, supervision: Supervision
+) -> beam.PCollection:
+    """Gives what `then` makes of each key's total. `kind` has the methods of `tokcore.tools.vocab.WordCounts`."""
+    totals = tallies | "AddUp" >> beam.CombinePerKey(_AddTallies(kind))
+    return totals | "UseTotals" >> for_each(lambda total: [then(total[1])], supervision)
+
+
+class _AddTallies(beam.CombineFn):
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+
+    def create_accumulator(self) -> Any:
+        return self.kind()
+
+    def add_input(self, total: Any, tally: Any) -> Any:
+        return total.add(tally)
+
+    def merge_accumulators(self, tallies: Iterable[Any]) -> Any:
+        return self.kind.of_all(tallies)
+
+    def compact(self, total: Any) -> Any:
+        return total.add_up()
+
+    def extract_output(self, total: Any) -> Any:
+        return total.add_up()

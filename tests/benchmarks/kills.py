@@ -62,7 +62,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scratch", type=Path, default=Path("build"))
     options = parser.parse_args()
-    for module in ("tokcore_beam.jobs.run_graph", "tokcore_beam.jobs.run", "filelock"):
+    for module in ("tokcore_beam.transforms", "tokcore_beam.jobs.run", "filelock"):
         importlib.import_module(module)
     home = options.scratch.resolve() / "kills"
     shutil.rmtree(home, ignore_errors=True)

@@ -55,11 +55,11 @@ def plan(options, more=0):
     from tokcore.sources.reader import plan_units
 
     files = made_up_files(options.files + more)
-    with lease.hold(OUTPUT) as run:
+    with lease.hold(OUTPUT):
         published = find_manifest(OUTPUT)
         found = survey(OUTPUT, plan_units(files), recipe(), published.receipt_files if published else [])
         folder = OUTPUT if published or options.staged else OUTPUT.for_first_run()
-        made = write_plan(folder, run, recipe(), found, 0, ShrinkGuard(), [(CORPUS, len(files))])
+        made = write_plan(folder, recipe(), found, 0, ShrinkGuard(), [(CORPUS, len(files))])
     (options.home / "plan").write_bytes(msgspec.json.encode(made))
     return f"{len(found.pending):,} units to do, {found.reused:,} reused; {SimulatedStore.requests.total():,} requests"
 
@@ -116,13 +116,14 @@ class Workers:
     def __init__(self, count):
         self.requests, self._turns, self.alone = [0] * count, cycle(range(count)), 0.0
 
-    def share(self, task, items):
-        """Yields what the tasks give."""
-        for item in items:
+    def perform(self, stage):
+        results = []
+        for task in self.first(lambda: list(stage.tasks())):
             before = SimulatedStore.requests.total()
-            results = list(task(item) or ())
+            results += stage.do(*task, lambda _: None) or ()
             self.requests[next(self._turns)] += SimulatedStore.requests.total() - before
-            yield from results
+        if stage.finish:
+            self.first(lambda: stage.finish(results))
 
     def first(self, step):
         """The same worker gets every step that cannot be shared, and its part of the others."""
@@ -134,23 +135,17 @@ class Workers:
 
 
 def commit(options):
-    """The stages of `jobs/run_graph.py` and `tokcore_beam/graph.py`."""
+    """The stages that a cluster's job has after its units."""
+    from tokcore.core.stage import Stage
     from tokcore.dataset import lease
-    from tokcore.run import assembly
-    from tokcore.run.plan import sections_of
+    from tokcore.dataset.commit import Commit, version_of
+    from tokcore.run.assembly import stages_of_run
 
-    workers = Workers(options.workers)
+    workers, made = Workers(options.workers), saved_plan(options)
     with lease.hold(OUTPUT) as run:
-        made = msgspec.structs.replace(saved_plan(options), run=run)
-        shared = made.shared_commit
-        sections = workers.first(lambda: list(sections_of(made)))
-        saved = list(workers.share(lambda section: assembly.save_section(made, section), sections))
-        workers.first(lambda: assembly.prepare_commit(made, saved))
-        spans = workers.first(lambda: list(shared.spans()))
-        list(workers.share(shared.move, workers.share(shared.find_moves, spans)))
-        workers.first(shared.publish)
-        list(workers.share(shared.delete, workers.share(shared.find_stale, spans)))
-        workers.first(lambda: assembly.commit(made))
+        shared = Commit.begin(OUTPUT, run, version_of(OUTPUT), made.fingerprint, is_shared=True)
+        for stage in stages_of_run(made, shared, Stage.without_tasks("Units")):
+            workers.perform(stage)
     requests, size = SimulatedStore.requests, storage.stat(OUTPUT.at("manifest.json")).size
     assert not storage.list_files(OUTPUT.at("_tokcore/work"))
     return (

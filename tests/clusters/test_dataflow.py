@@ -16,11 +16,12 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from google.cloud import dataflow
 
 from tests.clusters import dataflow_api
-from tests.exporting import EVERY_SELECTOR, make_mixable
+from tests.exporting import EVERY_SELECTOR, make_mixable, shrink
 from tests.support import ROOT, files_in, manifest_of, write
+from tokcore.core.stage import Stage
 from tokcore_beam.api import choose_runner
-from tokcore_beam.graph import Spread
-from tokcore_beam.runners.base import RunnerOptions, Size, Work
+from tokcore_beam.runners.base import RunnerOptions
+from tokcore_beam.work import Size, Work
 
 JOB = ROOT / "configs/dataflow/job.toml"
 
@@ -124,9 +125,10 @@ def test_a_step_a_template_and_a_kernel_need_only_what_is_staged(cli, api, gcs, 
     assert shards_in(gcs, "out") == files_in(chats.local, "train/*") != {}
 
 
-def test_an_export_with_every_selector_needs_only_what_is_staged(cli, api, gcs, cloud, tmp_path):
+def test_an_export_with_every_selector_needs_only_what_is_staged(cli, api, gcs, cloud, tmp_path, monkeypatch):
     make_mixable(cli)
     cli("export", *EVERY_SELECTOR, "--output", "local")
+    shrink(monkeypatch, most_pieces=2)  # Or it would be one task.
     for source in EVERY_SELECTOR[:2]:
         for name, content in files_in(source).items():
             gcs.put(f"{source}/{name}", content)
@@ -189,7 +191,7 @@ def test_work_with_no_folder_shows_progress_by_its_counter(api, cloud):
     arguments = ["--project=my-project", "--region=us-central1", *cloud]
     runner = choose_runner(RunnerOptions(runner="dataflow"), arguments, lambda total: contextlib.nullcontext(report))
     runner.check([])
-    runner.execute(Work(Size(100, 1), lambda pipeline, _: pipeline | Spread(list) | "Count" >> beam.Map(str), list))
+    runner.execute(Work(Size(100, 1), [Stage.without_tasks("Nothing")]))
     assert shown == [40, 100]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.clusters.processes import started, until
 from tests.support import GPT2, files_in, write
+from tokcore.export.plan import Limits
 
 PORTABLE = ["--runner=PortableRunner", "--job_endpoint=localhost:8099", "--environment_type=LOOPBACK"]
 
@@ -38,7 +39,9 @@ def test_a_command_with_no_dataset_gives_the_local_result_and_the_local_error(cl
     assert cli(*bad, *PORTABLE, code=1).err.endswith(cli(*bad, code=1).err)
 
 
-def test_an_export_equals_a_local_one(cli, corpus):
+@pytest.mark.parametrize("most_pieces", [1, 3])
+def test_an_export_equals_a_local_one(cli, corpus, monkeypatch, most_pieces):
+    monkeypatch.setattr("tokcore_beam.jobs.export.LIMITS", Limits(piece_bytes=2000, most_pieces=most_pieces))
     export = ["export", corpus.local, "--dedup", "--shuffle", 1, "--pack", 64]
     cli(*export, "--output", "there", *PORTABLE)
     cli(*export, "--output", "here")

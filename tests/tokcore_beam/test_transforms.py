@@ -60,3 +60,13 @@ def test_a_lost_block_fails_the_run(tmp_path, small_units, lost):
 def test_no_strings_is_an_error(tmp_path, elements, message):
     with pytest.raises(Exception, match=message), pipeline() as own:
         _ = own | beam.Create(elements) | Tokenize("bytes") | WriteShards(tmp_path / "out")
+
+
+def test_a_dataset_that_appears_before_the_pipeline_runs_is_not_replaced(tmp_path):
+    slower = pipeline()
+    _ = slower | beam.Create(["late"]) | Tokenize("bytes") | WriteShards(tmp_path / "out")
+    with pipeline() as faster:
+        _ = faster | beam.Create(["early"]) | Tokenize("bytes") | WriteShards(tmp_path / "out")
+    with pytest.raises(Exception, match="has changed since this job began"):
+        slower.run()
+    assert texts_in(tmp_path / "out") == ["early"]

@@ -1,79 +1,270 @@
-"""The commit, which makes a manifest the truth of its folder."""
+"""The commit: the one way in which a dataset's folder goes from one version to the next.
+
+A version is the SHA-256 of manifest.json. A job begins a commit before its work, and proposes a manifest after it. Then
+come three stages, which a cluster's workers share if the dataset is large, and which one worker performs otherwise:
+
+    Survey  compares the folder with the proposal. It lists the files to move in, and retires those no longer needed.
+    Move    moves the staged files to their places. Its finish writes the manifest.
+    Sweep   deletes the retired files. Its finish removes the last scratch files and gives up the lease.
+
+Until the manifest is written the old dataset is whole, and from then on the new one is. `fixed_names` is the exception.
+"""
 
 import contextlib
+import hashlib
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, islice
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any
 
 import msgspec
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, TokcoreError
-from tokcore.dataset import lease, pages
-from tokcore.dataset.fixed_names import claim, claims_in, find_our_files, is_fixed_name, our_files
-from tokcore.dataset.inventory import Extent, HashedSet, Inventory, PathRange, cut_spans
+from tokcore.core.options import json_digest
+from tokcore.core.stage import Scratch, Stage, Tick
+from tokcore.dataset import fixed_names, lease, pages
+from tokcore.dataset.inventory import Extent, HashedSet, Inventory, PathRange, cut_spans, whole_folder
 from tokcore.dataset.manifest import LISTS, MANIFEST, Manifest, find_manifest
 from tokcore.dataset.pages import Page, Paged, Pages, write_page
 from tokcore.encoders.spec import TokenizerFile, TokenizerRecord
-from tokcore.shards.folder import PRIVATE, STAGED, WORK, Folder, StoredFile, is_own_path, own_path, staged
+from tokcore.shards.folder import PRIVATE, WORK, Folder, StoredFile, is_own_path, own_path, staged
 
-# Decides between a manifest of one file and a paged one, and gives the bytes of either.
-
+COMMITS = f"{WORK}/commit"  # Each commit's scratch files are in a folder whose path begins with this.
 MOST_UNPAGED_SHARDS = 10_000
+WORTH_SHARING = 4000  # Files. For fewer, the stages would cost a cluster more than they save.
+_MOVES_A_TASK = 250
+_DELETIONS_A_TASK = 2000
+_LARGER_ALONE = 20  # One worker has no use for small tasks, and each costs a store a few requests.
+
+# The commit's first file and its last. It is empty until every file is in place, and then names the new version.
+_RECORD = Scratch("record", str)
+_PROPOSAL = Scratch("proposal", bytes)  # The new manifest.json.
+_SPANS = Scratch("spans", list[PathRange])
+_MOVES = Scratch("moves", list[StoredFile])  # This and the next have a file for each task.
+_RETIRED = Scratch("retired", list[str])
 
 
-def is_too_long(shards: int) -> bool:
-    return shards > MOST_UNPAGED_SHARDS
+class Commit(msgspec.Struct, frozen=True):
+    """A cluster may repeat any task, or the whole job, at any time. After the manifest, that changes nothing."""
+
+    root: str
+    run: str  # Holds the lease.
+    parent: str | None  # The version that it replaces, or None for the folder's first.
+    fingerprint: str  # Of the dataset that it will publish.
+    is_shared: bool
+
+    @classmethod
+    def begin(cls, folder: Folder, run: str, parent: str | None, fingerprint: str, is_shared: bool = False) -> "Commit":
+        commit = cls(folder.root, run, parent, fingerprint, is_shared)
+        _RECORD.save(commit, "")
+        return commit
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(self.root)
+
+    def stages_after(self, work: Sequence[Stage]) -> list[Stage]:
+        """All of a job's stages. The finish of the last stage of its `work` must call `propose`."""
+        survey = Stage("Survey", self._survey, tasks=self._spans)
+        move = Stage("Move", self._move, self._publish, partial(self._batches, _MOVES))
+        sweep = Stage("Sweep", self._delete_retired, self._close, self._retired_batches)
+        if self.is_shared:
+            return [*map(self._unless_published, [*work, survey, move]), sweep]
+        *earlier, last = map(self._unless_published, [*work[:-1], work[-1].followed_by([survey, move])])
+        return [*earlier, last.followed_by([sweep])]
+
+    def stages_for(self, manifest: Manifest) -> list[Stage]:
+        """For a job whose work is done already."""
+        return self.stages_after([Stage.without_tasks("Propose", lambda _: self.propose(manifest))])
+
+    def propose(
+        self, manifest: Manifest, extents: Mapping[str, Sequence[Extent]] | None = None, more_cuts: Iterable[str] = ()
+    ) -> None:
+        """The first proposal stands, since files may have moved for it. `cut_spans` explains the other arguments."""
+        folder = self.folder
+        if storage.stat(folder.at(self._path(_SPANS.name))):
+            return
+        manifest = _paged_if_large(folder, manifest)
+        json = b"".join(_manifest_json(manifest))
+        self._require_parent_or(hashlib.sha256(json).hexdigest())
+        spans = cut_spans(folder, manifest, extents or {}, more_cuts) if self.is_shared else [whole_folder(manifest)]
+        _PROPOSAL.save(self, json)
+        _SPANS.save(self, spans)
+
+    def is_published(self) -> bool:
+        """A fingerprint alone cannot tell, because --rebuild and a repair publish the same one again."""
+        folder = self.folder
+        try:
+            version = _RECORD.load(self)
+        except FileNotFoundError:  # It is deleted after the lease is given up, so the commit may have ended.
+            published = None if lease.is_taken(folder) else find_manifest(folder)
+            # The second half may stand for what a user's steps read, which no plan knows.
+            return published is not None and published.fingerprint[:32] == self.fingerprint[:32]
+        return bool(version) and version == version_of(folder)
+
+    @contextlib.contextmanager
+    def leased(self) -> Iterator[None]:
+        """Requires the lease, and renews it for as long as the body takes."""
+        lease.require_held(self.folder, self.run)
+        with lease.renewed(self.folder, self.run):
+            yield
+
+    # Stages that come before the manifest. When they are repeated after it, the files that they read may be gone.
+
+    def _unless_published(self, stage: Stage) -> Stage:
+        return stage._replace(
+            tasks=partial(self._list_tasks, stage.tasks),
+            do=partial(self._do_task, stage.do),
+            finish=partial(self._finish, stage.finish) if stage.finish else None,
+        )
+
+    @contextlib.contextmanager
+    def _ignoring_errors_once_published(self) -> Iterator[None]:
+        try:
+            yield
+        except (TokcoreError, FileNotFoundError) as error:
+            if self.is_published():
+                return
+            if isinstance(error, FileNotFoundError) and WORK in str(error):
+                raise DatasetError(
+                    f"Working files vanished from {self.root} before the commit. Run the job again."
+                ) from error
+            raise
+
+    def _list_tasks(self, tasks: Callable[[], Iterable[tuple[Any, ...]]]) -> Iterator[tuple[Any, ...]]:
+        if not self.is_published():
+            with self._ignoring_errors_once_published():
+                yield from tasks()
+
+    def _do_task(self, do: Callable[..., Iterable[Any] | None], *arguments: Any) -> Iterator[Any]:
+        with self._ignoring_errors_once_published():
+            yield from do(*arguments) or ()
+
+    def _finish(self, finish: Callable[..., None], results: Iterable[Any]) -> None:
+        if not self.is_published():
+            with self._ignoring_errors_once_published(), self.leased():
+                finish(results)
+
+    # Survey.
+
+    def _spans(self) -> Iterable[tuple[PathRange]]:
+        return zip(_SPANS.load(self))
+
+    def _survey(self, span: PathRange, tick: Tick) -> None:
+        folder, home = self.folder, self._path("")
+        with self.leased():
+            listed = HashedSet(file.path for file in span.wanted(folder))  # A collision would only spare a stale file.
+
+            def is_unlisted(path: str) -> bool:
+                is_stale = path not in listed and span.holds(path) and not path.startswith(home)
+                return is_stale and fixed_names.may_be_ours(path)
+
+            inventory = Inventory(span.listing_with_staged(folder), is_unlisted)
+            waiting = list(_find_waiting(folder, span.wanted(folder), inventory))
+            retired = fixed_names.prepare_swap(folder, waiting, inventory.paths)
+            self._save_batches(_MOVES, waiting, _MOVES_A_TASK)
+            self._save_batches(_RETIRED, retired, _DELETIONS_A_TASK)
+
+    def _save_batches(self, scratch: Scratch[list[Any]], items: list[Any], size: int) -> None:
+        """Each is named after its content, so that a repeated survey cannot replace a batch with another."""
+        if not self.is_shared:
+            size *= _LARGER_ALONE
+        batches = (items[start : start + size] for start in range(0, len(items), size))
+        list(storage.for_each(self.root, lambda batch: scratch.save(self, batch, json_digest(batch)[:32]), batches))
+
+    def _batches(self, scratch: Scratch[Any]) -> list[tuple[str]]:
+        names = (name.partition("-") for name, _ in storage.iter_files(self.folder.at(self._home)))
+        return sorted((key,) for kind, _, key in names if kind == scratch.name)
+
+    # Move.
+
+    def _move(self, batch: str, tick: Tick) -> None:
+        with self.leased():
+            _move_in(self.folder, _MOVES.load(self, batch))
+
+    def _publish(self, _: object) -> None:
+        json = _PROPOSAL.load(self)
+        version = hashlib.sha256(json).hexdigest()
+        current = self._require_parent_or(version)
+        lease.require_held(self.folder, self.run)
+        _RECORD.save(self, version)
+        if current != version:  # An equal manifest is left alone, so that its time tells when the dataset last changed.
+            _write_manifest(self.folder, json, self.run)
+
+    def _require_parent_or(self, own: str) -> str | None:
+        """Gives the folder's version. It is this commit's `own` if an earlier attempt got as far as the manifest."""
+        if (current := version_of(self.folder)) not in (self.parent, own):
+            raise DatasetError(
+                f"The dataset in {self.root} has changed since this job began, so nothing was published. "
+                "Check what else writes there, and run the job again."
+            )
+        return current
+
+    # Sweep.
+
+    def _retired_batches(self) -> list[tuple[str]]:
+        self._require_published()
+        storage.sync_folder(self.root)  # The old files must stay until the new manifest would survive a power cut.
+        return self._batches(_RETIRED)
+
+    def _delete_retired(self, batch: str, tick: Tick) -> None:
+        """The only place where files of the old version are deleted."""
+        try:
+            paths = _RETIRED.load(self, batch)
+        except FileNotFoundError:
+            return  # An earlier attempt has closed the commit.
+        lease.require_held(self.folder, self.run)  # Another run may have a use for these very files.
+        _delete(self.folder, paths)
+
+    def _close(self, _: object) -> None:
+        folder, record = self.folder, self._path(_RECORD.name)
+        self._require_published()
+        if lease.is_held(folder, self.run):
+            left = (f"{WORK}/{name}" for name, _ in storage.iter_files(folder.at(WORK)))
+            _sweep(folder, [path for path in left if is_own_path(path) and path != record])
+            lease.release(folder, self.run)
+        storage.remove(folder.at(record))
+        _remove_if_empty(folder, [self._home, WORK])
+
+    def _require_published(self) -> None:
+        if not self.is_published():
+            lease.require_held(self.folder, self.run)
+            raise DatasetError(f"The manifest in {self.root} is not this job's, so nothing was deleted. Run it again.")
+
+    # The commit is the `Workspace` of its own scratch files.
+
+    @property
+    def _home(self) -> str:
+        return own_path(COMMITS, self.run)
+
+    def _path(self, name: str) -> str:
+        return f"{self._home}/{name}"
+
+    def write_scratch(self, name: str, data: bytes) -> None:
+        self.folder.write(self._path(name), data)
+
+    def read_scratch(self, name: str) -> bytes:
+        return storage.read_bytes(self.folder.at(self._path(name)))
 
 
-def paged_if_large(folder: Folder, manifest: Manifest) -> Manifest:
-    """Writes the pages of any list that has none yet."""
-    if not manifest.pages and not is_too_long(len(manifest.shards)):
-        return manifest
-    lists = {name: _pages_of(folder, name, getattr(manifest, name)) for name in LISTS}
-    return manifest.with_pages(folder, Pages(manifest.receipt_files, **lists))
+def version_of(folder: Folder) -> str | None:
+    """None if the folder holds no dataset."""
+    try:
+        return hashlib.sha256(storage.read_bytes(folder.at(MANIFEST))).hexdigest()
+    except FileNotFoundError:
+        return None
 
 
-def _pages_of(folder: Folder, name: str, entries: Sequence[Any]) -> list[Page]:
-    if isinstance(entries, Paged) and entries.folder.root == folder.root:
-        return entries.pages
-    size = pages.PAGE_ENTRIES
-    parts = (entries[start : start + size] for start in range(0, len(entries), size))
-    return list(chain(*storage.for_each(folder.root, partial(write_page, folder, name), parts)))
-
-
-def manifest_json(manifest: Manifest) -> Iterator[bytes]:
-    """Indented, but with a line for each file, shard or page."""
-    empty: dict[str, Any] = {key: [] for key in (*LISTS, "by_input")}
-    head = msgspec.to_builtins(msgspec.structs.replace(manifest, pages=None, **empty))
-    head = {key: value for key, value in head.items() if key not in (*empty, "pages")}
-    yield msgspec.json.format(msgspec.json.encode(head), indent=2).removesuffix(b"\n}")
-    # A paged manifest lacks the keys, so that a script that expects them fails rather than find no shards.
-    for key in ("by_input",) if manifest.pages else ("other_files", "drop_lists", "by_input", "inputs", "shards"):
-        if (entries := getattr(manifest, key)) or key not in ("drop_lists", "by_input"):
-            yield b","
-            yield from _list_json(key, entries, b"\n  ")
-    if manifest.pages:
-        yield b',\n  "pages": {'
-        for number, (key, entries) in enumerate(msgspec.structs.asdict(manifest.pages).items()):
-            yield b"," * bool(number)
-            yield from _list_json(key, entries, b"\n    ")
-        yield b"\n  }"
-    yield b"\n}\n"
-
-
-def _list_json(key: str, entries: Sequence[Any], indent: bytes) -> Iterator[bytes]:
-    yield indent + f'"{key}": ['.encode()
-    for start in range(0, len(entries), 1000):
-        lines = (indent + b"  " + msgspec.json.encode(entry) for entry in entries[start : start + 1000])
-        yield b"," * bool(start) + b",".join(lines)
-    yield indent + b"]" if entries else b"]"
-
-
-# Makes a manifest the truth: move the shards in, write the manifest, sweep what it no longer lists.
+def is_unpublished_record(folder: Folder, path: str) -> bool:
+    """Whether this file shows a commit that has begun, and whose manifest is not the folder's."""
+    if not (path.startswith(COMMITS) and path.endswith(f"/{_RECORD.name}")):
+        return False
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return msgspec.msgpack.decode(storage.read_bytes(folder.at(path))) != version_of(folder)
+    return False
 
 
 def store_tokenizer(folder: Folder, tokenizer: TokenizerRecord) -> tuple[TokenizerRecord, list[StoredFile]]:
@@ -90,33 +281,10 @@ def store_tokenizer(folder: Folder, tokenizer: TokenizerRecord) -> tuple[Tokeniz
     return record, list(stored.values())
 
 
-def publish(folder: Folder, manifest: Manifest, run: str) -> None:
-    """Up to the one atomic write of the manifest, the old dataset is whole; after it, the new one is.
-
-    Files with fixed names are the exception, since the new ones take the old ones' place. All of this is done in one
-    process. `SharedCommit` has a cluster's workers do the same.
-    """
-    lease.require_held(folder, run)
-    manifest = paged_if_large(folder, manifest)
-    listed = HashedSet(file.path for file in manifest.files())  # A collision would only spare a stale file.
-    inventory = Inventory(storage.iter_files(folder.root), lambda path: path not in listed and may_be_ours(path))
-    waiting = list(find_waiting(folder, manifest.files(), inventory))
-    unlisted = [path for path in inventory.paths if is_fixed_name(path)]
-    replaced = our_files(folder, find_manifest(folder), [*unlisted, *claims_in(inventory.paths)]) if unlisted else {}
-    claims = claim(folder, replaced | {file.path: file.sha256 for file in waiting if is_fixed_name(file.path)})
-    move_in(folder, waiting)
-    replace_manifest(folder, manifest_json(manifest), run, replaced)
-    # The plan goes first: a commit that is executed again knows by its absence that the manifest is written.
-    storage.remove_all(folder.root, [path for path in inventory.paths if posixpath.dirname(path) == WORK])
-    stale = (path for path in inventory.paths if posixpath.dirname(path) != WORK and not is_fixed_name(path))
-    sweep(folder, list(dict.fromkeys([*stale, *claims])))
+# Moving files in, and deleting them.
 
 
-def may_be_ours(path: str) -> bool:
-    return is_own_path(path) or is_fixed_name(path.removeprefix(f"{STAGED}/"))
-
-
-def find_waiting(folder: Folder, files: Iterable[StoredFile], inventory: Inventory) -> Iterator[StoredFile]:
+def _find_waiting(folder: Folder, files: Iterable[StoredFile], inventory: Inventory) -> Iterator[StoredFile]:
     """Those of `files` that have yet to be moved in. Requires the others to be in place, and syncs their folders."""
     parents = set()
     for file in files:
@@ -135,12 +303,12 @@ def _require_in_place(folder: Folder, file: StoredFile) -> None:
         raise DatasetError(f"{folder.at(file.path)} vanished before the commit. Run the job again.")
 
 
-def move_in(folder: Folder, files: Sequence[StoredFile]) -> None:
+def _move_in(folder: Folder, files: Sequence[StoredFile]) -> None:
     def move(file: StoredFile) -> None:
         try:
             storage.move(folder.at(staged(file.path)), folder.at(file.path))
         except FileNotFoundError:
-            _require_in_place(folder, file)  # By an earlier attempt.
+            _require_in_place(folder, file)  # An earlier attempt has moved it.
 
     for _ in storage.for_each(folder.root, move, files):
         pass
@@ -152,163 +320,86 @@ def _sync(folder: Folder, parents: set[str]) -> None:
         storage.sync_folder(folder.at(parent))
 
 
-def replace_manifest(folder: Folder, json: Iterable[bytes], run: str, replaced: Mapping[str, str]) -> None:
-    """`replaced` are the old dataset's files with fixed names. They must go before the claims that vouch for them."""
-    _write_manifest(folder, json, run)
-    storage.remove_all(folder.root, replaced)
+def delete_leftovers(folder: Folder, paths: Iterable[str], spared: Collection[str] = ()) -> None:
+    """Deletes those of `paths` that are working files of dead runs. The caller holds the lease."""
+    left = (path for path in paths if path.startswith(f"{WORK}/") and path not in spared)
+    _sweep(folder, list(filter(fixed_names.may_be_ours, left)))
 
 
-def _write_manifest(folder: Folder, json: Iterable[bytes], run: str) -> None:
-    """An equal one is left alone, so that its modification time tells when the dataset last changed."""
-    path = folder.at(MANIFEST)
-    with folder.draft() as draft:
-        for piece in json:
-            draft.write(piece)
-        lease.require_held(folder, run)
-        published = storage.stat(path)
-        if not published or published.size != draft.size or storage.sha256_of(path) != draft.sha256:
-            draft.keep(path)
-    storage.sync_folder(folder.root)
-
-
-def delete(folder: Folder, paths: Sequence[str]) -> None:
+def _delete(folder: Folder, paths: Sequence[str]) -> None:
     """Deletes files that are known to be tokcore's own, and the local folders that this leaves empty."""
     storage.remove_all(folder.root, paths)
-    if not storage.is_remote(folder.root):
-        _remove_if_empty({folder.at(posixpath.dirname(path)) for path in paths if "/" in path})
+    _remove_if_empty(folder, {posixpath.dirname(path) for path in paths if "/" in path})
 
 
-def sweep(folder: Folder, paths: Sequence[str]) -> None:
+def _sweep(folder: Folder, paths: Sequence[str]) -> None:
     """The same, and any empty folders of unfinished work too."""
-    delete(folder, paths)
+    _delete(folder, paths)
+    _remove_if_empty(folder, (os.path.relpath(each, folder.root) for each, _, _ in os.walk(folder.at(WORK))))
+
+
+def _remove_if_empty(folder: Folder, subfolders: Iterable[str]) -> None:
     if not storage.is_remote(folder.root):
-        _remove_if_empty(each for each, _, _ in os.walk(folder.at(WORK)))
+        for each in sorted(subfolders, reverse=True):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder.at(each))
 
 
-def _remove_if_empty(folders: Iterable[str]) -> None:
-    for each in sorted(folders, reverse=True):
-        with contextlib.suppress(OSError):
-            os.rmdir(each)
+# Writing the manifest, as one file or with pages.
 
 
-# Publishing in stages that a cluster's workers share. Any task may run twice, and even after a later stage.
-
-WORTH_SHARING = 4000  # Files. For fewer, the stages would cost a cluster more than they save.
-_MOVES_A_TASK = 250
-_DELETIONS_A_TASK = 2000
-
-Item = TypeVar("Item")
+def _write_manifest(folder: Folder, json: bytes, run: str) -> None:
+    with folder.draft() as draft:
+        draft.write(json)
+        lease.require_held(folder, run)
+        draft.keep(folder.at(MANIFEST))
 
 
-class SharedCommit(msgspec.Struct, frozen=True):
-    """The stages are these methods, in this order. It is not for a format whose files have fixed names.
-
-    One worker calls `prepare`. For each of the `spans`, any worker calls `find_moves`, and any does each `move`. One
-    calls `publish`. The same follows with `find_stale` and `delete`. One calls `finish`.
-    """
-
-    root: str
-    run: str
-    fingerprint: str
-    plan: str  # A file of the job's plan. It is deleted as soon as the manifest is written, and so tells that it is.
-
-    @property
-    def folder(self) -> Folder:
-        return Folder(self.root)
-
-    def _work_file(self, name: str) -> str:
-        return own_path(f"{WORK}/{name}", self.run) + ".jsonl"
-
-    def is_published(self) -> bool:
-        return not storage.stat(self.folder.at(self.plan)) and self._published() is not None
-
-    def _published(self) -> Manifest | None:
-        published = find_manifest(self.folder)
-        # The second half may stand for what a user's steps read, which no plan knows.
-        return published if published and published.fingerprint[:32] == self.fingerprint[:32] else None
-
-    @contextlib.contextmanager
-    def leased(self) -> Iterator[None]:
-        lease.require_held(self.folder, self.run)
-        with lease.renewed(self.folder, self.run):
-            yield
-
-    @contextlib.contextmanager
-    def forgiving_late(self) -> Iterator[None]:
-        """Around work that comes before publishing. A late second attempt finds its files swept, which is no fault."""
-        try:
-            yield
-        except (TokcoreError, FileNotFoundError):
-            if not self.is_published():
-                raise
-
-    def prepare(
-        self, manifest: Manifest, extents: Mapping[str, Sequence[Extent]] | None = None, more_cuts: Iterable[str] = ()
-    ) -> None:
-        folder = self.folder
-        manifest = paged_if_large(folder, manifest)
-        spans = cut_spans(folder, manifest, extents or {}, more_cuts)
-        folder.write(self._work_file("manifest"), b"".join(manifest_json(manifest)))
-        folder.write(self._work_file("spans"), msgspec.json.Encoder().encode_lines(spans))
-
-    def spans(self) -> Iterator[PathRange]:
-        path = self.folder.at(self._work_file("spans"))
-        if storage.stat(path) or not self.is_published():  # Or else `finish` has run.
-            yield from map(msgspec.json.Decoder(PathRange).decode, storage.read_lines(path))
-
-    def find_moves(self, span: PathRange) -> Iterator[list[StoredFile]]:
-        if span.files or span.pages:
-            with self.forgiving_late(), self.leased():
-                inventory = Inventory(span.listing_with_staged(self.folder), lambda _: False)
-                yield from _batches(find_waiting(self.folder, span.wanted(self.folder), inventory), _MOVES_A_TASK)
-
-    def move(self, files: Sequence[StoredFile]) -> None:
-        with self.forgiving_late(), self.leased():
-            move_in(self.folder, files)
-
-    def publish(self) -> None:
-        folder = self.folder
-        if self.is_published():
-            return
-        with self.forgiving_late(), self.leased():
-            replaced = find_our_files(folder, find_manifest(folder))
-            claim(folder, replaced)
-            replace_manifest(folder, [storage.read_bytes(folder.at(self._work_file("manifest")))], self.run, replaced)
-            storage.remove(folder.at(self.plan))
-
-    def find_stale(self, span: PathRange) -> Iterator[list[str]]:
-        """It leaves the commit's own files, and claims, to `finish`."""
-        folder = self.folder
-        if storage.stat(folder.at(self.plan)):
-            raise TokcoreError(f"The manifest of {self.root} is not written yet, so nothing there is stale.")
-        listed = HashedSet(file.path for file in span.wanted(folder))
-        unlisted = (path for path, _ in span.listing(folder) if path not in listed and may_be_ours(path))
-        stale = (p for p in unlisted if not (is_fixed_name(p) or posixpath.dirname(p) == WORK or claims_in([p])))
-        with self.leased():
-            yield from _batches(stale, _DELETIONS_A_TASK)
-
-    def delete(self, paths: Sequence[str]) -> None:
-        lease.require_held(self.folder, self.run)  # Another run may have a use for these very files.
-        delete(self.folder, paths)
-
-    def finish(self) -> bool:
-        """Cleans up if the manifest is written, and gives whether it is. A commit by one worker begins with this."""
-        folder = self.folder
-        if storage.stat(folder.at(self.plan)) or not (published := self._published()):
-            return False
-        if not lease.is_held(folder, self.run):
-            return True  # An earlier attempt gave the lease up, which is the last thing that it does.
-        if storage.stat(folder.at(spans := self._work_file("spans"))):
-            left = (f"{WORK}/{name}" for name, _ in storage.iter_files(folder.at(WORK)))
-            delete(folder, [path for path in left if is_own_path(path) and path != spans])
-            sweep(folder, [spans])
-        else:  # An attempt by one worker may have died while it swept.
-            with self.leased():
-                publish(folder, published, self.run)
-        return True
+def is_too_long(shards: int) -> bool:
+    """Whether a manifest of so many shards keeps its lists in pages."""
+    return shards > MOST_UNPAGED_SHARDS
 
 
-def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    pending = iter(items)
-    while batch := list(islice(pending, size)):
-        yield batch
+def _paged_if_large(folder: Folder, manifest: Manifest) -> Manifest:
+    """Writes the pages of any list that has none yet."""
+    if not manifest.pages and not is_too_long(len(manifest.shards)):
+        return manifest
+    lists = {name: _pages_of(folder, name, getattr(manifest, name)) for name in LISTS}
+    return manifest.with_pages(folder, Pages(manifest.receipt_files, **lists))
+
+
+def _pages_of(folder: Folder, name: str, entries: Sequence[Any]) -> list[Page]:
+    if isinstance(entries, Paged) and entries.folder.root == folder.root:
+        return entries.pages
+    size = pages.PAGE_ENTRIES
+    parts = (entries[start : start + size] for start in range(0, len(entries), size))
+    return list(chain(*storage.for_each(folder.root, partial(write_page, folder, name), parts)))
+
+
+def _manifest_json(manifest: Manifest) -> Iterator[bytes]:
+    """Indented, but with a line for each file, shard or page."""
+    empty: dict[str, Any] = {key: [] for key in (*LISTS, "by_input")}
+    head = msgspec.to_builtins(msgspec.structs.replace(manifest, pages=None, **empty))
+    head = {key: value for key, value in head.items() if key not in (*empty, "pages")}
+    yield msgspec.json.format(msgspec.json.encode(head), indent=2).removesuffix(b"\n}")
+    # A paged manifest lacks the keys, so that a script that expects them fails rather than find no shards.
+    for key in ("by_input",) if manifest.pages else ("other_files", "drop_lists", "by_input", "inputs", "shards"):
+        if (entries := getattr(manifest, key)) or key not in ("drop_lists", "by_input"):
+            yield b","
+            yield from _list_json(key, entries, b"\n  ")
+    if manifest.pages:
+        yield b',\n  "pages": {'
+        for number, (key, entries) in enumerate(msgspec.structs.asdict(manifest.pages).items()):
+            if number:
+                yield b","
+            yield from _list_json(key, entries, b"\n    ")
+        yield b"\n  }"
+    yield b"\n}\n"
+
+
+def _list_json(key: str, entries: Sequence[Any], indent: bytes) -> Iterator[bytes]:
+    yield indent + f'"{key}": ['.encode()
+    for start in range(0, len(entries), 1000):
+        lines = (indent + b"  " + msgspec.json.encode(entry) for entry in entries[start : start + 1000])
+        yield (b"," if start else b"") + b",".join(lines)
+    yield indent + b"]" if entries else b"]"

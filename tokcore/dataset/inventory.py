@@ -1,4 +1,7 @@
-"""What an output folder holds, from one listing, in little enough memory for ten million files."""
+"""What an output folder holds, from one listing, in little enough memory for ten million files.
+
+A bucket's folder can also be cut into spans, which are ranges of paths, so that many workers each list one.
+"""
 
 from array import array
 from bisect import bisect_left, bisect_right
@@ -16,6 +19,11 @@ from tokcore.dataset.pages import Page, Paged
 from tokcore.shards.folder import PRIVATE, STAGED, Folder, StoredFile, staged
 
 Listing = Iterable[tuple[str, storage.Stat]]
+Extent = tuple[str, str]  # The first and the last path that a page lists in one folder.
+
+_EXTENTS_A_SPAN = 4
+_MOST_READS_AN_EXTENT = 8
+_WITH_FILES = ("other_files", "drop_lists", "shards")
 
 
 class HashedSet:
@@ -59,14 +67,6 @@ class Inventory:
         return self.is_in_place(file) or self.is_waiting(file)
 
 
-# Cuts a bucket's folder into ranges of paths, so that many workers can each list one.
-
-Extent = tuple[str, str]  # The first and the last path that a page lists in one folder.
-_EXTENTS_A_SPAN = 4
-_MOST_READS_AN_EXTENT = 8
-_WITH_FILES = ("other_files", "drop_lists", "shards")
-
-
 class PathRange(msgspec.Struct):
     """The paths from `start` to just before `end`, and where to find all the dataset's files among them."""
 
@@ -89,7 +89,8 @@ class PathRange(msgspec.Struct):
     def listing_with_staged(self, folder: Folder) -> Listing:
         """The staged files come first, so that one which is moved meanwhile is seen in one place or the other."""
         is_everything = not self.start and self.end is None
-        if is_everything or (self.start.startswith(f"{PRIVATE}/") and (self.end or "").startswith(f"{PRIVATE}/")):
+        is_private = self.start.startswith(f"{PRIVATE}/") and (self.end or "").startswith(f"{PRIVATE}/")
+        if is_everything or is_private or not (self.files or self.pages):
             return self.listing(folder)
         end = f"{STAGED}/{self.end}" if self.end else f"{STAGED}0"  # "0" follows "/".
         return chain(storage.iter_between(folder.root, f"{STAGED}/{self.start}", end), self.listing(folder))
@@ -98,7 +99,9 @@ class PathRange(msgspec.Struct):
 def _files_of(name: str, entries: Iterable[Any]) -> Iterable[StoredFile]:
     if name == "shards":
         return (file for shard in entries for file in shard.files)
-    return (each.file for each in entries) if name == "drop_lists" else entries if name == "other_files" else ()
+    if name == "drop_lists":
+        return (each.file for each in entries)
+    return entries if name == "other_files" else ()
 
 
 def extents_of(name: str, entries: Iterable[Any]) -> list[Extent]:
@@ -109,6 +112,19 @@ def extents_of(name: str, entries: Iterable[Any]) -> list[Extent]:
     return [(min(paths), max(paths)) for paths in by_folder.values()]
 
 
+def whole_folder(manifest: Manifest) -> PathRange:
+    """The one span that covers every path."""
+    span = PathRange("", None, [*filter(None, (manifest.receipts, manifest.rejected_log))])
+    if manifest.pages:
+        span.files += manifest.pages.files()
+    for name in _WITH_FILES:
+        if isinstance(entries := getattr(manifest, name), Paged):
+            span.pages[name] = entries.pages
+        else:
+            span.files += _files_of(name, entries)
+    return span
+
+
 def cut_spans(
     folder: Folder, manifest: Manifest, extents: Mapping[str, Sequence[Extent]], more_cuts: Iterable[str] = ()
 ) -> list[PathRange]:
@@ -116,25 +132,20 @@ def cut_spans(
 
     `more_cuts` lie among files that the manifest does not list, if those are many.
     """
-    files = [
-        *(manifest.pages.files() if manifest.pages else ()),
-        *filter(None, (manifest.receipts, manifest.rejected_log)),
+    whole = whole_folder(manifest)
+    if not storage.lists_ranges(folder.root):  # A local folder cannot be listed in parts.
+        return [whole]
+    reaches = [
+        (extent, name, page)
+        for name, own in whole.pages.items()
+        for page in own
+        for extent in extents.get(page.path) or extents_of(name, Paged(folder, [page], LISTS[name]))
     ]
-    reaches: list[tuple[Extent, str, Page]] = []
-    for name in _WITH_FILES:
-        if not isinstance(entries := getattr(manifest, name), Paged):
-            files += _files_of(name, entries)
-            continue
-        for number, page in enumerate(entries.pages):
-            found = extents.get(page.path) or extents_of(name, entries.page(number))
-            reaches += [(extent, name, page) for extent in found]
-    starts = [""]  # A local folder cannot be listed in parts.
-    if storage.lists_ranges(folder.root):
-        cuts = _cuts([extent for extent, _, _ in reaches])
-        cuts += sorted(file.path for file in files)[:: _EXTENTS_A_SPAN * pages.PAGE_ENTRIES][1:]
-        starts += sorted({*cuts, *map(staged, cuts), *more_cuts})
+    cuts = _cuts([extent for extent, _, _ in reaches])
+    cuts += sorted(file.path for file in whole.files)[:: _EXTENTS_A_SPAN * pages.PAGE_ENTRIES][1:]
+    starts = ["", *sorted({*cuts, *map(staged, cuts), *more_cuts})]
     spans = [PathRange(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
-    for file in files:
+    for file in whole.files:
         spans[bisect_right(starts, file.path) - 1].files.append(file)
     for (first, last), name, page in reaches:
         for span in spans[bisect_right(starts, first) - 1 : bisect_right(starts, last)]:

@@ -23,9 +23,11 @@ from tokcore.shards.folder import PRIVATE, WORK, Folder, own_path
 
 LOCK = f"{PRIVATE}/lock"
 LEASE = f"{PRIVATE}/lease.json"
-LAUNCHER_SECONDS = 120
-CLUSTER_SECONDS = 1200  # Long enough for a cluster to start its first worker.
+_LAUNCHER_SECONDS = 120
+_CLUSTER_SECONDS = 1200  # Long enough for a cluster to start its first worker.
 _RENEW_SECONDS = 20
+
+_changing = threading.Lock()  # So that this process's renewals never undo its hand-over or release.
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -58,7 +60,7 @@ def hold(folder: Folder) -> Iterator[str]:
     with _guard(folder) as guard:
         run = uuid.uuid4().hex
         holder = f"process {os.getpid()} on {socket.gethostname()}"
-        _take(folder, Lease(run, holder, guard, time.time() + LAUNCHER_SECONDS))
+        _take(folder, Lease(run, holder, guard, time.time() + _LAUNCHER_SECONDS))
         try:
             with renewed(folder, run):
                 yield run
@@ -133,7 +135,9 @@ def _write(folder: Folder, lease: Lease) -> None:
     folder.write(LEASE, msgspec.json.encode(lease))
 
 
-_changing = threading.Lock()  # So that this process's renewals never undo its hand-over or release.
+def is_taken(folder: Folder) -> bool:
+    """Whether any run has a lease, even one that has run out."""
+    return _read(folder) is not None
 
 
 def is_held(folder: Folder, run: str) -> bool:
@@ -151,7 +155,7 @@ def renew(folder: Folder, run: str) -> None:
     """Writes only when half the time is gone: thousands of workers call this, and a store limits writes."""
     with _changing:
         lease = require_held(folder, run)
-        seconds = CLUSTER_SECONDS if lease.on_cluster else LAUNCHER_SECONDS
+        seconds = _CLUSTER_SECONDS if lease.on_cluster else _LAUNCHER_SECONDS
         if lease.expires - time.time() < seconds / 2:
             _write(folder, msgspec.structs.replace(lease, expires=time.time() + seconds))
 
@@ -160,7 +164,7 @@ def hand_to_cluster(folder: Folder, run: str) -> None:
     """From here on the lease outlives this process. Workers renew it, and the commit releases it."""
     with _changing:
         lease = require_held(folder, run)
-        _write(folder, msgspec.structs.replace(lease, on_cluster=True, expires=time.time() + CLUSTER_SECONDS))
+        _write(folder, msgspec.structs.replace(lease, on_cluster=True, expires=time.time() + _CLUSTER_SECONDS))
 
 
 def release(folder: Folder, run: str) -> None:

@@ -1,16 +1,19 @@
-"""Orders the copies of a source's documents by epoch, so that none comes again before all have come once."""
+"""The orders that an export puts documents in: random ones, and that of epochs.
+
+Each follows from a seed and a document's number alone, so that any worker can compute any part of it.
+"""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tokcore.core.ragged import offsets_of
-from tokcore.export.plan import ExportPlan
-from tokcore.run.splits import TRAIN
 
 COPY_SHIFT = 44  # A copy gets a number of its own, far above any document's.
 _KEYS = 2.0**64
+_ROUNDS = 6
 
 
 class Passes(NamedTuple):
@@ -22,8 +25,9 @@ class Passes(NamedTuple):
 
 
 class EpochOrder:
-    def __init__(self, plan: ExportPlan, split: str) -> None:
-        passes = plan.load(list[Passes], "passes") if split == TRAIN else [Passes(sum(plan.sizes[split]), 1, 0)]
+    """Orders the copies of each source's documents so that none comes again before all have come once."""
+
+    def __init__(self, passes: Sequence[Passes]) -> None:
         self._records, self._whole = (np.array(each) for each in list(zip(*passes, strict=True))[:2])
         self._part = np.array([each.cutoff / _KEYS for each in passes])
         self._firsts = offsets_of(self._records)
@@ -47,11 +51,6 @@ class EpochOrder:
         starts = offsets_of(self._records * (self._whole + (self._part > 0)))
         places = starts[sources] + epochs * self._records[sources] + documents
         return places.astype(np.uint64) * ((2**64 - 1) // int(starts[-1]))
-
-
-# Random orders that follow from a seed and a number alone, so that any worker can compute any part of them.
-
-_ROUNDS = 6
 
 
 def salt_of(*words: object) -> int:

@@ -1,7 +1,7 @@
-"""Deals rows from many writers into buckets, through one file a writer and in bounded memory.
+"""How an export's tasks send rows to each other: through one file for each writer, and in bounded memory.
 
-A file is a table of where each bucket's part ends and what it weighs, and then the parts. A part is a run of frames,
-and a frame is its length and one Arrow batch.
+A writer deals its rows into buckets. Its file is a table of where each bucket's part ends and what it weighs, and then
+the parts. A part is a run of frames, and a frame is its length and one Arrow batch.
 """
 
 import tempfile
@@ -14,10 +14,13 @@ import pyarrow as pa
 
 from tokcore import storage
 from tokcore.core.ragged import even_runs, offsets_of
-from tokcore.export.plan import ExportPlan, decode_rows, encode_rows
+from tokcore.core.stage import Scratch, decode_rows, encode_rows
+from tokcore.export.plan import ExportPlan
 from tokcore.run.splits import TRAIN
 
 KEY = "_tokcore_key"  # A uint64, spread evenly over its range. Users do keep fields called _key.
+RANK, _ASKER = "_tokcore_rank", "_asker"
+_ANSWER_BYTES = 4 << 20
 
 Placer = Callable[[pa.RecordBatch], np.ndarray]
 
@@ -30,7 +33,7 @@ def by_key(count: int, rows: pa.RecordBatch) -> np.ndarray:
 @dataclass(frozen=True)
 class Exchange:
     plan: ExportPlan
-    name: str
+    files: Scratch[pa.RecordBatch]
     split: str | None = None  # None for one among the pieces of all splits.
     more_writers: int = 0  # Beside one for each of the split's pieces.
 
@@ -89,7 +92,7 @@ class Exchange:
             yield pa.concat_batches(waiting)
 
     def _path(self, writer: int) -> str:
-        return self.plan.folder.at(self.plan.path(self.name, self.split or "all", writer))
+        return self.plan.folder.at(self.plan.path(self.files.name_of(self.split or "all", writer)))
 
     def _tables(self, first: int, last: int) -> Iterator[np.ndarray]:
         def rows(writer: int) -> np.ndarray:
@@ -118,7 +121,7 @@ class Exchange:
                 start, at_hand = start + size, at_hand[size:]
 
     def _spool(self) -> tempfile.SpooledTemporaryFile:
-        return tempfile.SpooledTemporaryFile(self.plan.limits.memory_bytes, dir=self.plan.scratch)
+        return tempfile.SpooledTemporaryFile(self.plan.limits.memory_bytes, dir=self.plan.temporary_folder)
 
 
 class _Spill:
@@ -147,14 +150,11 @@ class _Spill:
                 yield self._file.read(size)
 
 
-# Numbers the documents of all splits as one series, and lets a piece ask for facts about those of other pieces.
-
-RANK, _ASKER = "_tokcore_rank", "_asker"
-_ANSWER_BYTES = 4 << 20
-
-
 class Ranking:
-    """Held-out documents come first, so that they win over those of train. A piece's place counts from 0 likewise."""
+    """Numbers the documents of all splits as one series, their ranks, and the pieces as another, their places.
+
+    Held-out documents come first, so that they win over those of train.
+    """
 
     def __init__(self, plan: ExportPlan) -> None:
         self.tasks = sorted(plan.tasks(), key=lambda task: task[0] == TRAIN)
@@ -172,12 +172,16 @@ class Ranking:
 
 
 class Inquiry:
-    """Every piece asks in one stage, answers in the next, and reads its answers in a third."""
+    """Lets a piece ask for facts about the documents of other pieces.
 
-    def __init__(self, plan: ExportPlan, name: str, split: str, number: int) -> None:
+    Every piece asks in one stage, answers in the next, and reads its answers in a third.
+    """
+
+    def __init__(self, plan: ExportPlan, answers: Scratch[pa.RecordBatch], split: str, number: int) -> None:
         self._ranking = Ranking(plan)
         self._place = self._ranking.place_of(split, number)
-        self._questions, self._answers = Exchange(plan, f"{name}-asked"), Exchange(plan, f"{name}-told")
+        self._questions = Exchange(plan, Scratch(f"{answers.name}-asked", pa.RecordBatch))
+        self._answers = Exchange(plan, answers)
 
     def ask(self, ranks: np.ndarray) -> None:
         """`ranks` are distinct and ascending."""

@@ -1,24 +1,26 @@
-"""How much each piece keeps, and where each split's shards therefore begin."""
+"""The layout of an export: how much each piece keeps, and where each split's shards therefore begin.
+
+Positions count tokens as they are stored, from the start of their split.
+"""
 
 from collections import Counter
 from itertools import accumulate
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from tokcore.core.columns import LABEL, LENGTH, SOURCE
 from tokcore.core.counts import Counts
+from tokcore.core.stage import Scratch, Tick
 from tokcore.export.documents import sizes_of
 from tokcore.export.exchange import Exchange
-from tokcore.export.packing import pack
+from tokcore.export.packing import Packing, pack
 from tokcore.export.plan import ExportPlan, Task
 from tokcore.export.selection import Taken, select, selected_documents
 from tokcore.export.sources import IS_CUT
-from tokcore.export.stage import Tick
 from tokcore.run.writer import FileTally, classes_of
 from tokcore.shards.format import SHARD_BYTES, SHARD_RECORDS
-
-# Counts what each piece keeps, without reading its tokens, and plans best-fit rows from that.
 
 
 class Measure(msgspec.Struct, frozen=True):
@@ -29,7 +31,28 @@ class Measure(msgspec.Struct, frozen=True):
     by_source: dict[int, Taken]
 
 
+class ShardLayout(msgspec.Struct, frozen=True):
+    segments: list[int]  # Where each piece or bucket begins, and where the last one ends.
+    shards: list[int]  # Likewise. A record belongs to the shard in which it begins.
+    cuts_documents: bool
+    writers: int
+
+    def shards_of(self, writer: int) -> range:
+        count = len(self.shards) - 1
+        return range(count * writer // self.writers, count * (writer + 1) // self.writers)
+
+
+MEASURES = Scratch("measure", Measure)
+LAYOUTS = Scratch("layout", ShardLayout)
+DOCUMENTS = Scratch("documents", pa.RecordBatch)  # The exchange in which they get their new order.
+# For best-fit rows. An item is a document, or a part of one that is longer than a row.
+PACKINGS = Scratch("packing", Packing)
+_ITEMS = Scratch("items", dict[int, int])  # How many items a piece has of each length.
+ITEMS_BEFORE = Scratch("items-before", dict[int, int])  # How many of each length the earlier pieces have.
+
+
 def measure_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """Counts what a piece keeps, without reading its tokens."""
     row = plan.options.pack
     (counts, by_source), size, longest = select(plan, split, number), 0, 0
     items: Counter[int] = Counter()
@@ -48,46 +71,29 @@ def measure_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
             items.update(dict(zip(tails.tolist(), tally.tolist(), strict=True)))
             items[row] += int(((lengths - 1) // row).sum())
         tick(0)
-    plan.save(Measure(counts, size, longest, by_file.by_name, by_source), "measure", split, number)
+    MEASURES.save(plan, Measure(counts, size, longest, by_file.by_name, by_source), split, number)
     if plan.options.best_fit:
-        plan.save(dict(+items), "items", split, number)
+        _ITEMS.save(plan, dict(+items), split, number)
 
 
-def measures(plan: ExportPlan, split: str) -> list[Measure]:
-    return list(plan.load_each(Measure, "measure", split, plan.pieces[split]))
-
-
-def plan_rows(plan: ExportPlan) -> None:
+def plan_rows(plan: ExportPlan, _: object) -> None:
     """Tells each piece how many items of its lengths come before it, and packs them all."""
     for split, count in plan.pieces.items():
         before: Counter[int] = Counter()
         for number in range(count):
-            items = plan.load(dict[int, int], "items", split, number)
-            plan.save({length: before[length] for length in items}, "ranks", split, number)
+            items = _ITEMS.load(plan, split, number)
+            ITEMS_BEFORE.save(plan, {length: before[length] for length in items}, split, number)
             before.update(items)
         lengths = sorted(before)
-        plan.save(pack(lengths, [before[each] for each in lengths], plan.options.pack or 0), "packing", split)
+        PACKINGS.save(plan, pack(lengths, [before[each] for each in lengths], plan.options.pack or 0), split)
 
 
-# Decides where each split's shards begin. Positions count tokens as they are stored, from the split's start.
-
-
-class ShardLayout(msgspec.Struct, frozen=True):
-    segments: list[int]  # Where each piece or bucket begins, and where the last one ends.
-    shards: list[int]  # Likewise. A record belongs to the shard in which it begins.
-    cuts_documents: bool
-    writers: int
-
-    def shards_of(self, writer: int) -> range:
-        count = len(self.shards) - 1
-        return range(count * writer // self.writers, count * (writer + 1) // self.writers)
-
-
-def lay_out(plan: ExportPlan) -> None:
+def lay_out(plan: ExportPlan, _: object) -> None:
+    """Decides where each split's shards begin."""
     options = plan.options
     for split in plan.pieces:
-        found = measures(plan, split)
-        sizes = Exchange(plan, "documents", split).weights().tolist() if options.reorders else [m.size for m in found]
+        found = list(plan.load_each(MEASURES, plan.tasks(split)))
+        sizes = Exchange(plan, DOCUMENTS, split).weights().tolist() if options.reorders else [m.size for m in found]
         unit = options.pack or 1
         units = -(-sum(sizes) // unit)
         count = max(1, _shard_count(plan, units, units if options.pack else sum(m.counts.written for m in found)))
@@ -95,8 +101,8 @@ def lay_out(plan: ExportPlan) -> None:
         shards[-1] += 1  # Takes in empty documents at the very end.
         # A long document would leave little of the shard after its own.
         cuts = options.target.even_shards and 4 * max(m.longest for m in found) > units // count
-        plan.save(
-            ShardLayout([0, *accumulate(sizes)], shards, cuts, min(count, plan.limits.most_pieces)), "layout", split
+        LAYOUTS.save(
+            plan, ShardLayout([0, *accumulate(sizes)], shards, cuts, min(count, plan.limits.most_pieces)), split
         )
 
 
@@ -110,6 +116,4 @@ def _shard_count(plan: ExportPlan, units: int, records: int) -> int:
 
 
 def writer_tasks(plan: ExportPlan) -> list[Task]:
-    return [
-        (split, number) for split in plan.pieces for number in range(plan.load(ShardLayout, "layout", split).writers)
-    ]
+    return [(split, number) for split in plan.pieces for number in range(LAYOUTS.load(plan, split).writers)]

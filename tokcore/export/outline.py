@@ -1,8 +1,7 @@
 """An export's outline: its manifest before any work, and whether the published one may be replaced by it."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,17 +11,15 @@ from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import UsageError
 from tokcore.core.options import describe_change, flag, flatten, json_digest, that_are_set
-from tokcore.dataset.commit import store_tokenizer, sweep
-from tokcore.dataset.fixed_names import FolderContents, claims_in, staged_in
+from tokcore.dataset.fixed_names import is_swapping
 from tokcore.dataset.manifest import MANIFEST, CountedFile, InputTotal, Manifest, totals_of
 from tokcore.export.options import ExportOptions, ExportRequest
-from tokcore.export.plan import UNGUARDED, ExportPlan, Limits, Piece, cut_pieces, name_prefix
+from tokcore.export.plan import UNGUARDED, name_prefix
 from tokcore.export.selectors import selectors_of
 from tokcore.export.sources import EVERY_FILE, Shape, SourceDataset, difference_in_meaning, end_id_of
 from tokcore.run.recipe import refuse_replacing
 from tokcore.run.shrinkage import ShrinkGuard
-from tokcore.shards import shard_format
-from tokcore.shards.folder import WORK, Folder, is_own_path
+from tokcore.shards.folder import Folder
 
 _MOST_SHARDS = 100_000
 
@@ -38,7 +35,7 @@ def prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Sha
 def outline(
     sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape, notes: Mapping[str, bytes]
 ) -> Manifest:
-    """The export's manifest, but for its counts and files."""
+    """The export's manifest, without its counts and files."""
     manifests = [each.manifest for each in sources]
     first, tokens = manifests[0], sum(each.counts.tokens + each.counts.padding for each in manifests)
     if options.shard_tokens and tokens > _MOST_SHARDS * max(options.shard_tokens, options.pack or 1):
@@ -61,7 +58,7 @@ def outline(
     # What is written follows from these alone, so a source that was only made again leaves the export current.
     content = (
         that_are_set(flatten(options)),
-        _as_set(shape),
+        that_are_set(msgspec.structs.asdict(shape)),
         first.tokenizer.sha256,
         [each.shards for each in manifests],
         *(hashlib.sha256(note).hexdigest() for note in notes.values()),
@@ -69,7 +66,7 @@ def outline(
     )
     return Manifest(
         made_by="export",
-        fingerprint=_hash_of(content),
+        fingerprint=json_digest(content),
         format=options.format,
         dtype=dtype,
         width=first.width,
@@ -101,14 +98,6 @@ def with_figures(outline: Manifest, figures: Callable[[str], Sequence[int | None
     totals = totals_of(inputs, [(each.path, each.files) for each in outline.by_input])
     # A dataset of a user's own strings has no files, and so no figures.
     return msgspec.structs.replace(outline, inputs=inputs, by_input=[each for each in totals if each.files])
-
-
-def _as_set(shape: Shape) -> dict[str, Any]:
-    return that_are_set(msgspec.structs.asdict(shape))
-
-
-def _hash_of(content: Any) -> str:
-    return json_digest(content)
 
 
 def _shared_options(manifests: Sequence[Manifest], shape: Shape) -> dict[str, Any]:
@@ -164,11 +153,13 @@ def shrink_guard(
     return ShrinkGuard(read, written, request.max_shrink, hint if before[lost] > now.get(lost, 0) else "")
 
 
-def still_current(published: Manifest | None, wanted: Manifest, contents: FolderContents) -> Manifest | None:
-    """If the published shards are the wanted ones, their manifest, with its account of the sources renewed."""
+def still_current(
+    folder: Folder, published: Manifest | None, wanted: Manifest, contents: Mapping[str, storage.Stat]
+) -> Manifest | None:
+    """The published manifest with up-to-date facts about the sources, or None unless its shards are the wanted ones."""
     if published is None or not published.export or not wanted.export or published.fingerprint != wanted.fingerprint:
         return None
-    if shard_format(published.format).fixed_name and claims_in(contents):
+    if is_swapping(folder, published.format):
         return None  # A commit died while it was swapping files.
     if not all(file.path in contents and contents[file.path].size == file.bytes for file in published.files()):
         return None
@@ -179,55 +170,3 @@ def still_current(published: Manifest | None, wanted: Manifest, contents: Folder
     return msgspec.structs.replace(
         published, options=wanted.options, export=export, by_input=renewed.by_input, inputs=renewed.inputs
     )
-
-
-def sweep_leftovers(folder: Folder, listing: FolderContents, spared: Collection[str] = ()) -> None:
-    """Of dead runs. Their claims stay until a commit has dealt with the files that they vouch for."""
-    work = {path for path in listing if path.startswith(f"{WORK}/") and is_own_path(path)}
-    sweep(folder, sorted(work.union(staged_in(listing)).difference(claims_in(listing), spared)))
-
-
-def plan_export(
-    folder: Folder,
-    run: str,
-    sources: Sequence[SourceDataset],
-    options: ExportOptions,
-    shape: Shape,
-    wanted: Manifest,
-    limits: Limits,
-) -> tuple[ExportPlan, dict[str, list[Piece]]]:
-    limits = limits.for_size(4 * shape.width * sum(each.manifest.counts.tokens for each in sources))
-    pieces = cut_pieces(sources, shape, limits)
-    counts = {split: len(pieces[split]) for split in wanted.splits | pieces if split in pieces}
-    roots = [each.folder.root for each in sources]
-    key = _hash_of((wanted.fingerprint, roots, limits, _stages_code()))[:12]
-    about = wanted.fingerprint, options, shape, wanted.dtype
-    return ExportPlan(run, key, folder.root, *about, counts, limits, roots, folder.skips_staging), pieces
-
-
-def _stages_code() -> list[bytes]:
-    """Working files have no format of their own, so only the code that wrote them may read them."""
-    return [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-
-
-def write_plan(
-    plan: ExportPlan,
-    pieces: Mapping[str, Sequence[Piece]],
-    sources: Sequence[SourceDataset],
-    wanted: Manifest,
-    notes: Mapping[str, bytes],
-) -> None:
-    folder, theirs = plan.folder, sources[0].manifest.tokenizer
-    tokenizer, files = store_tokenizer(
-        folder, msgspec.structs.replace(theirs, spec=theirs.spec_in(sources[0].folder.root))
-    )
-    for name, data in plan.options.target.other_files(tokenizer.vocab_size).items():
-        with folder.draft() as draft:
-            draft.write(data)
-            files.append(folder.stage(draft, name))
-    plan.save(msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files), "outline")
-    plan.save({split: list(map(len, pieces[split])) for split in plan.pieces}, "sizes")
-    for reason, note in notes.items():
-        folder.write(plan.path(reason), note)
-    for _ in plan.for_each(lambda task: plan.save(pieces[task[0]][task[1]], "piece", *task), plan.tasks()):
-        pass

@@ -1,17 +1,16 @@
-"""Cuts the sources into pieces, and names the files that the stages leave for each other."""
+"""An export's plan: the pieces that it cuts its sources into, and the place of its stages' scratch files."""
 
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any, TypeVar
 
 import msgspec
-import pyarrow as pa
 
 from tokcore import storage
+from tokcore.core.stage import Scratch, Value
 from tokcore.export.options import ExportOptions
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.run.shrinkage import ShrinkGuard
@@ -21,8 +20,8 @@ from tokcore.shards.folder import WORK, Folder, Shard, own_path
 HOME = f"{WORK}/export"
 _PART_BYTES, _MOST_PIECES = 1 << 20, 4096
 _RECORD_BYTES = 64  # What a record weighs beside its ids.
+_FILES_A_PIECE = 16
 
-Note = TypeVar("Note")
 Task = tuple[str, int]  # A split, and the number of one of its pieces, buckets or runs of shards.
 
 
@@ -46,6 +45,8 @@ LIMITS, UNGUARDED = Limits(), ShrinkGuard()
 
 
 class ShardSlice(msgspec.Struct, frozen=True):
+    """The records of a source's shard from `start` to just before `stop`."""
+
     root: str
     format: str
     dtype: str
@@ -76,10 +77,13 @@ class Piece(msgspec.Struct, frozen=True):
             start = stop
 
 
+PIECES = Scratch("piece", Piece)
+SIZES = Scratch("sizes", dict[str, list[int]])
+
+
 class ExportPlan(msgspec.Struct, frozen=True, dict=True):
     """All that the graph holds of an export."""
 
-    run: str
     key: str  # In the names of its working files. Another attempt at the same work has the same one.
     root: str
     fingerprint: str
@@ -95,10 +99,10 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def sizes(self) -> dict[str, list[int]]:
         """By split, the documents in each piece."""
-        return self.load(dict[str, list[int]], "sizes")
+        return SIZES.load(self)
 
     @property
-    def scratch(self) -> str | None:
+    def temporary_folder(self) -> str | None:
         """Where a file with no name goes: on the output's disk, if that is local."""
         home = self.folder.at(WORK)
         return home if os.path.isdir(home) else None
@@ -111,44 +115,37 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
     def token_bytes(self) -> int:
         return DTYPES[self.dtype].itemsize * self.shape.width
 
-    def tasks(self) -> list[Task]:
-        return [(split, number) for split, count in self.pieces.items() for number in range(count)]
+    @property
+    def is_small(self) -> bool:
+        """Whether each split is a single piece, so that several workers would have next to nothing to share."""
+        return all(count == 1 for count in self.pieces.values())
 
-    def path(self, kind: str, split: str = "all", number: int = 0) -> str:
-        return own_path(f"{HOME}/{kind}-{split}-{number}", self.key) + ".tmp"
+    @property
+    def files_to_commit(self) -> int:
+        """Roughly. The shards are not counted yet, but they and the scratch files grow with the pieces."""
+        return _FILES_A_PIECE * sum(self.pieces.values())
 
-    def save(self, note: Any, kind: str, split: str = "all", number: int = 0) -> None:
-        self.folder.write(self.path(kind, split, number), msgspec.msgpack.encode(note))
-
-    def load(self, of: type[Note], kind: str, split: str = "all", number: int = 0) -> Note:
-        return msgspec.msgpack.decode(storage.read_bytes(self.folder.at(self.path(kind, split, number))), type=of)
-
-    def save_table(self, rows: pa.RecordBatch, kind: str, split: str, number: int) -> None:
-        self.folder.write(self.path(kind, split, number), encode_rows(rows).to_pybytes())
-
-    def load_table(self, kind: str, split: str, number: int) -> pa.RecordBatch:
-        return decode_rows(storage.read_bytes(self.folder.at(self.path(kind, split, number))))
+    def tasks(self, only: str | None = None) -> list[Task]:
+        """One for each piece, or for each piece of one split."""
+        splits = self.pieces if only is None else [only]
+        return [(split, number) for split in splits for number in range(self.pieces[split])]
 
     def piece(self, split: str, number: int) -> Piece:
-        return self.load(Piece, "piece", split, number)
+        return PIECES.load(self, split, number)
 
-    def load_each(self, of: type[Note], kind: str, split: str, count: int) -> Iterator[Note]:
-        return self.for_each(lambda task: self.load(of, kind, *task), [(split, number) for number in range(count)])
+    def path(self, name: str) -> str:
+        """Of a scratch file, within the output folder."""
+        return own_path(f"{HOME}/{name}", self.key) + ".tmp"
 
-    def for_each(self, function: Callable[[Task], Note], tasks: Sequence[Task]) -> Iterator[Note]:
+    def write_scratch(self, name: str, data: bytes) -> None:
+        self.folder.write(self.path(name), data)
+
+    def read_scratch(self, name: str) -> bytes:
+        return storage.read_bytes(self.folder.at(self.path(name)))
+
+    def load_each(self, scratch: Scratch[Value], tasks: Sequence[Task]) -> Iterator[Value]:
         """In order. On an object store, several at a time."""
-        return storage.for_each(self.root, function, tasks)
-
-
-def encode_rows(rows: pa.RecordBatch) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as stream:
-        stream.write_batch(rows)
-    return sink.getvalue()
-
-
-def decode_rows(data: bytes | memoryview) -> pa.RecordBatch:
-    return pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch()
+        return storage.for_each(self.root, lambda task: scratch.load(self, *task), tasks)
 
 
 def name_prefix(number: int, sources: Sequence[SourceDataset]) -> str:

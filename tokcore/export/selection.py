@@ -1,4 +1,4 @@
-"""Applies the selectors to a piece, counts what they drop, and reads the documents that are left."""
+"""Applies the selectors to each piece, lists what they drop, and says what the export took from each source."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,21 +13,26 @@ from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import plural
 from tokcore.core.ragged import places_in_rows
-from tokcore.dataset.drop_lists import SCHEMA, DropList, DropListWriter, drops
+from tokcore.core.stage import Scratch, Tick
+from tokcore.dataset.drop_lists import DropList, DropListWriter, drops
 from tokcore.dataset.manifest import Manifest
 from tokcore.export.documents import NUMBER, batch_edges, lengths_of, read_piece, sizes_of, with_column
 from tokcore.export.epochs import COPY_SHIFT
 from tokcore.export.plan import ExportPlan, Piece, ShardSlice
 from tokcore.export.selectors import selectors_of
-from tokcore.export.stage import Tick
+from tokcore.export.selectors.selector import survivors_before
 from tokcore.run.splits import TRAIN
-
-# What an export took from each source, and the warnings that follow from that.
 
 _SHARE_TOLERANCE = 0.01
 
+_COPIES = Scratch("copies", np.ndarray)  # How many the export takes of each of a piece's documents.
+_VERDICTS = Scratch("verdicts", pa.RecordBatch)  # Rows of a drop list, which have only their place in the piece so far.
+_LISTS = Scratch("lists", list[DropList])
+
 
 class Taken(msgspec.Struct, frozen=True):
+    """What an export took from one source."""
+
     documents: int = 0
     losses: Counts = Counts()  # The drops, but for those of sampling.
     available: int = 0  # Tokens of train that were left after the losses.
@@ -38,7 +43,56 @@ class Taken(msgspec.Struct, frozen=True):
         return Taken(*(mine + theirs for mine, theirs in pairs))
 
 
-def taken_from(
+def save_survivors(plan: ExportPlan, reason: str, split: str, number: int) -> None:
+    is_kept = np.ones(plan.sizes[split][number], bool)
+    for selector in takewhile(lambda each: each.reason != reason, selectors_of(plan.options, plan.pieces)):
+        is_kept &= selector.copies(plan, split, number) > 0
+    survivors_before(reason).save(plan, is_kept, split, number)
+
+
+def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int, Taken]]:
+    """Saves how many copies of each document the export takes. Each further copy counts as read again."""
+    piece = plan.piece(split, number)
+    copies, dropped = np.ones(len(piece), np.uint32), Counts()
+    verdicts = []
+    losses: dict[str, np.ndarray] = {}
+    selectors = selectors_of(plan.options, plan.pieces)
+    for selector in selectors:
+        wanted = selector.copies(plan, split, number).astype(np.uint32)
+        is_dropped = (copies > 0) & (wanted == 0)
+        copies *= wanted
+        if not selector.samples:
+            losses[selector.reason] = is_dropped
+        if len(rows := np.flatnonzero(is_dropped)):
+            dropped += Counts(dropped={selector.reason: len(rows)})
+            evidence = {"evidence": selector.evidence(plan, split, number, rows)} if selector.evidence else {}
+            verdicts.append(drops(len(rows), place=rows, reason=pa.repeat(selector.reason, len(rows)), **evidence))
+    if selectors:
+        _VERDICTS.save(plan, pa.concat_batches([drops(0), *verdicts]).sort_by("place"), split, number)
+    _COPIES.save(plan, copies.astype(np.min_scalar_type(copies.max())), split, number)
+    tokens = lengths_of(piece, plan.shape) * (split == TRAIN)
+    return dropped + Counts(read=int(copies.sum()) + dropped.total_dropped), _taken_from(piece, tokens, copies, losses)
+
+
+def selected_documents(plan: ExportPlan, split: str, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    """A piece as `select` left it, in its order."""
+    piece, copies = plan.piece(split, number), _COPIES.load(plan, split, number)
+    for documents in read_piece(piece, plan.shape, columns):
+        wanted = copies[documents[NUMBER].to_numpy() - piece.first]
+        if wanted.max() > 1:
+            yield from _repeated(plan, documents, wanted)
+        elif wanted.any():
+            yield documents if wanted.all() else documents.filter(wanted > 0)
+
+
+def _repeated(plan: ExportPlan, documents: pa.RecordBatch, copies: np.ndarray) -> Iterator[pa.RecordBatch]:
+    rows = np.repeat(np.arange(len(documents)), copies)
+    numbers = documents[NUMBER].to_numpy()[rows] + (places_in_rows(copies) << COPY_SHIFT)
+    for start, stop in batch_edges(sizes_of(documents, plan.shape)[rows], plan.shape):
+        yield with_column(documents.take(rows[start:stop]), NUMBER, pa.array(numbers[start:stop]))
+
+
+def _taken_from(
     piece: Piece, tokens: np.ndarray, copies: np.ndarray, losses: Mapping[str, np.ndarray]
 ) -> dict[int, Taken]:
     """By source. Each array has an entry for each of the piece's documents."""
@@ -52,6 +106,66 @@ def taken_from(
         )
         for source, rows, _ in piece.by_dataset()
     }
+
+
+# The lists of dropped documents. Each shard of a source gets one, however the pieces cut it.
+
+
+def list_drops(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """A shard's list is written by the piece that has its first record."""
+    piece, lists = plan.piece(split, number), []
+    firsts = accumulate((span.stop - span.start for span in piece.spans), initial=piece.first)
+    for span, rows, first in zip(piece.spans, _drops_by_span(plan, split, number), firsts, strict=False):
+        if span.start:
+            continue
+        with contextlib.closing(DropListWriter(plan.folder)) as writer:
+            for each in rows:
+                writer.write(each)
+            later, done = number, span.stop
+            while done < span.shard.records:
+                later += 1
+                for each in next(_drops_by_span(plan, split, later)):
+                    writer.write(each)
+                done = plan.piece(split, later).spans[0].stop
+                tick(0)
+            if listed := writer.finish(f"{split}-{first:013d}"):
+                lists.append(msgspec.structs.replace(listed, dataset=span.dataset, shard=span.shard.path))
+        tick(0)
+    _LISTS.save(plan, lists, split, number)
+
+
+def _drops_by_span(plan: ExportPlan, split: str, number: int) -> Iterator[Iterator[pa.RecordBatch]]:
+    verdicts = _VERDICTS.load(plan, split, number)
+    places, before = verdicts["place"].to_numpy(), 0
+    for span in plan.piece(split, number).spans:
+        after = before + span.stop - span.start
+        start, stop = np.searchsorted(places, [before, after])
+        yield _with_origins(plan, span, verdicts[start:stop], places[start:stop] - before + span.start)
+        before = after
+
+
+def _with_origins(
+    plan: ExportPlan, span: ShardSlice, verdicts: pa.RecordBatch, rows: np.ndarray
+) -> Iterator[pa.RecordBatch]:
+    """`rows` are the documents' numbers in the span's shard."""
+    if not len(rows):
+        return
+    origins = {name: column for name, column in (("source", SOURCE), ("line", LINE)) if column in plan.shape.columns}
+    for documents in read_piece(Piece(span.start, [span]), plan.shape, list(origins.values())):
+        first = documents[NUMBER][0].as_py()
+        start, stop = np.searchsorted(rows, [first, first + len(documents)])
+        found, these = documents.take(rows[start:stop] - first), verdicts[start:stop]
+        known = {name: found[column] for name, column in origins.items()}
+        yield drops(len(found), place=found[NUMBER], reason=these["reason"], evidence=these["evidence"], **known)
+
+
+def drop_lists(plan: ExportPlan) -> list[DropList]:
+    if not selectors_of(plan.options, plan.pieces):
+        return []
+    return [listed for piece in plan.load_each(_LISTS, plan.tasks()) for listed in piece]
+
+
+# What the manifest says of each source, and the warnings that follow from that.
 
 
 def source_figures(taken: Sequence[Taken]) -> list[dict[str, Any]]:
@@ -70,7 +184,7 @@ def source_figures(taken: Sequence[Taken]) -> list[dict[str, Any]]:
 
 
 def figured_sources(manifest: Manifest) -> list[dict[str, Any]]:
-    """None of an export by the first release."""
+    """Empty for a stored export whose manifest has no such figures."""
     return [each for each in (manifest.export or {}).get("sources", []) if "epochs" in each]
 
 
@@ -120,122 +234,3 @@ def decontamination_note(manifest: Manifest) -> str | None:
     }
     head = f"against {plural(found['items'], 'item')}, by runs of {plural(found['ngram'], 'word')}"
     return "; ".join([head, *(f"{found[key]:,} {name}" for key, name in parts.items() if found.get(key))])
-
-
-# Lists the documents that selectors drop. Each shard of a source gets one list, however the pieces cut it.
-
-
-def verdicts_on(rows: np.ndarray, reason: str, evidence: pa.Array | None) -> pa.RecordBatch:
-    """Rows for a list, which have as yet only their place in the piece."""
-    given = {} if evidence is None else {"evidence": evidence}
-    return drops(len(rows), place=rows, reason=pa.repeat(reason, len(rows)), **given)
-
-
-def save_verdicts(plan: ExportPlan, split: str, number: int, verdicts: Sequence[pa.RecordBatch]) -> None:
-    if selectors_of(plan.options, plan.pieces):
-        saved = pa.concat_batches(verdicts).sort_by("place").serialize().to_pybytes() if verdicts else b""
-        plan.save(saved, "verdicts", split, number)
-
-
-def list_drops(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    """A shard's list is written by the piece that has its first record."""
-    piece, lists = plan.piece(split, number), []
-    firsts = accumulate((span.stop - span.start for span in piece.spans), initial=piece.first)
-    for span, rows, first in zip(piece.spans, _drops_by_span(plan, split, number), firsts, strict=False):
-        if span.start:
-            continue
-        with contextlib.closing(DropListWriter(plan.folder)) as writer:
-            for each in rows:
-                writer.write(each)
-            later, done = number, span.stop
-            while done < span.shard.records:
-                later += 1
-                for each in next(_drops_by_span(plan, split, later)):
-                    writer.write(each)
-                done = plan.piece(split, later).spans[0].stop
-                tick(0)
-            if listed := writer.finish(f"{split}-{first:013d}"):
-                lists.append(msgspec.structs.replace(listed, dataset=span.dataset, shard=span.shard.path))
-        tick(0)
-    plan.save(lists, "lists", split, number)
-
-
-def _drops_by_span(plan: ExportPlan, split: str, number: int) -> Iterator[Iterator[pa.RecordBatch]]:
-    saved = plan.load(bytes, "verdicts", split, number)
-    verdicts = pa.ipc.read_record_batch(pa.py_buffer(saved), SCHEMA) if saved else drops(0)
-    places, before = verdicts["place"].to_numpy(), 0
-    for span in plan.piece(split, number).spans:
-        after = before + span.stop - span.start
-        start, stop = np.searchsorted(places, [before, after])
-        yield _with_origins(plan, span, verdicts[start:stop], places[start:stop] - before + span.start)
-        before = after
-
-
-def _with_origins(
-    plan: ExportPlan, span: ShardSlice, verdicts: pa.RecordBatch, rows: np.ndarray
-) -> Iterator[pa.RecordBatch]:
-    """`rows` are the documents' numbers in the span's shard."""
-    if not len(rows):
-        return
-    origins = {name: column for name, column in (("source", SOURCE), ("line", LINE)) if column in plan.shape.columns}
-    for documents in read_piece(Piece(span.start, [span]), plan.shape, list(origins.values())):
-        first = documents[NUMBER][0].as_py()
-        start, stop = np.searchsorted(rows, [first, first + len(documents)])
-        found, these = documents.take(rows[start:stop] - first), verdicts[start:stop]
-        known = {name: found[column] for name, column in origins.items()}
-        yield drops(len(found), place=found[NUMBER], reason=these["reason"], evidence=these["evidence"], **known)
-
-
-def drop_lists(plan: ExportPlan) -> list[DropList]:
-    if not selectors_of(plan.options, plan.pieces):
-        return []
-    pieces = (plan.load_each(list[DropList], "lists", split, count) for split, count in plan.pieces.items())
-    return [listed for split in pieces for piece in split for listed in piece]
-
-
-def save_survivors(plan: ExportPlan, reason: str, split: str, number: int) -> None:
-    is_kept = np.ones(plan.sizes[split][number], bool)
-    for selector in takewhile(lambda each: each.reason != reason, selectors_of(plan.options, plan.pieces)):
-        is_kept &= selector.copies(plan, split, number) > 0
-    plan.save(is_kept.tobytes(), f"before-{reason}", split, number)
-
-
-def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int, Taken]]:
-    """Saves how many copies of each document the export takes. Each further copy counts as read again."""
-    piece = plan.piece(split, number)
-    copies, dropped = np.ones(len(piece), np.uint32), Counts()
-    verdicts = []
-    losses: dict[str, np.ndarray] = {}
-    for selector in selectors_of(plan.options, plan.pieces):
-        wanted = selector.copies(plan, split, number).astype(np.uint32)
-        is_dropped = (copies > 0) & (wanted == 0)
-        copies *= wanted
-        losses |= {} if selector.samples else {selector.reason: is_dropped}
-        if len(rows := np.flatnonzero(is_dropped)):
-            dropped += Counts(dropped={selector.reason: len(rows)})
-            evidence = selector.evidence(plan, split, number, rows) if selector.evidence else None
-            verdicts.append(verdicts_on(rows, selector.reason, evidence))
-    save_verdicts(plan, split, number, verdicts)
-    narrow = copies.astype(np.min_scalar_type(copies.max()))
-    plan.save((narrow.dtype.str, narrow.tobytes()), "copies", split, number)
-    tokens = lengths_of(piece, plan.shape) * (split == TRAIN)
-    return dropped + Counts(read=int(copies.sum()) + dropped.total_dropped), taken_from(piece, tokens, copies, losses)
-
-
-def selected_documents(plan: ExportPlan, split: str, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """A piece as `select` left it, in its order."""
-    piece, (dtype, saved) = plan.piece(split, number), plan.load(tuple[str, bytes], "copies", split, number)
-    copies = np.frombuffer(saved, dtype)
-    for documents in read_piece(piece, plan.shape, columns):
-        wanted = copies[documents[NUMBER].to_numpy() - piece.first]
-        if wanted.max() > 1:
-            yield from _repeated(plan, documents, wanted)
-        elif wanted.any():
-            yield documents if wanted.all() else documents.filter(wanted > 0)
-
-
-def _repeated(plan: ExportPlan, documents: pa.RecordBatch, copies: np.ndarray) -> Iterator[pa.RecordBatch]:
-    rows = np.repeat(np.arange(len(documents)), copies)
-    numbers = documents[NUMBER].to_numpy()[rows] + (places_in_rows(copies) << COPY_SHIFT)
-    for start, stop in batch_edges(sizes_of(documents, plan.shape)[rows], plan.shape):
-        yield with_column(documents.take(rows[start:stop]), NUMBER, pa.array(numbers[start:stop]))

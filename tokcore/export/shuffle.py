@@ -8,20 +8,22 @@ import pyarrow as pa
 
 from tokcore.core.columns import IDS, LENGTH
 from tokcore.core.ragged import offsets_of, places_in_rows
+from tokcore.core.stage import Tick
 from tokcore.export.documents import NUMBER, batch_edges, cut, sizes_of, tokens_in, with_column
-from tokcore.export.epochs import EpochOrder, permuted, random_keys, salt_of
+from tokcore.export.epochs import EpochOrder, Passes, permuted, random_keys, salt_of
 from tokcore.export.exchange import KEY, Exchange, by_key
-from tokcore.export.packing import Packing, RowLookup
+from tokcore.export.layout import DOCUMENTS, ITEMS_BEFORE, PACKINGS
+from tokcore.export.packing import RowLookup
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selection import selected_documents
-from tokcore.export.stage import Tick
+from tokcore.export.selectors import selectors_of
 from tokcore.run.splits import TRAIN
 
 Weighed = Iterator[tuple[pa.RecordBatch, np.ndarray]]  # Keyed documents, and the tokens that each adds to the output.
 
 
 def scatter_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    exchange = Exchange(plan, "documents", split)
+    exchange = Exchange(plan, DOCUMENTS, split)
     place, weights = partial(by_key, exchange.count), np.zeros(exchange.count, np.int64)
     documents = selected_documents(plan, split, number, [IDS, *plan.shape.columns])
     keyed = (
@@ -40,7 +42,7 @@ def scatter_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
 
 
 def _reordered(plan: ExportPlan, split: str, batches: Iterator[pa.RecordBatch]) -> Weighed:
-    seed, epochs = plan.options.shuffle, EpochOrder(plan, split) if plan.options.repeats else None
+    seed, epochs = plan.options.shuffle, EpochOrder(_passes(plan, split)) if plan.options.repeats else None
     for documents in batches:
         numbers = documents[NUMBER].to_numpy()
         keys = random_keys(numbers, salt_of(seed, split))
@@ -51,11 +53,19 @@ def _reordered(plan: ExportPlan, split: str, batches: Iterator[pa.RecordBatch]) 
         yield documents.append_column(KEY, pa.array(keys)), sizes_of(documents, plan.shape)
 
 
+def _passes(plan: ExportPlan, split: str) -> list[Passes]:
+    """As the selector that repeats train says. Any other split is gone through once."""
+    for selector in selectors_of(plan.options, plan.pieces):
+        if split == TRAIN and selector.passes:
+            return selector.passes(plan)
+    return [Passes(sum(plan.sizes[split]), 1, 0)]
+
+
 def _in_best_fit_rows(plan: ExportPlan, split: str, number: int, batches: Iterator[pa.RecordBatch]) -> Weighed:
     """The items of a row share a key, and their numbers give their order in it."""
     size, seed = plan.options.pack or 0, plan.options.shuffle
-    packing = plan.load(Packing, "packing", split)
-    lookup, before = RowLookup(packing), plan.load(dict[int, int], "ranks", split, number)
+    packing = PACKINGS.load(plan, split)
+    lookup, before = RowLookup(packing), ITEMS_BEFORE.load(plan, split, number)
     taken = np.array([before.get(length, 0) for length in packing.lengths], np.int64)
     for documents in batches:
         lengths = documents[LENGTH].to_numpy().astype(np.int64)
@@ -76,7 +86,7 @@ def _in_best_fit_rows(plan: ExportPlan, split: str, number: int, batches: Iterat
 
 def sorted_bucket(plan: ExportPlan, split: str, bucket: int) -> Iterator[pa.RecordBatch]:
     """In batches that never part documents with the same key."""
-    for batches in Exchange(plan, "documents", split).key_ranges(bucket):
+    for batches in Exchange(plan, DOCUMENTS, split).key_ranges(bucket):
         found = list(batches)
         if not found:
             continue

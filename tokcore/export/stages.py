@@ -1,37 +1,160 @@
-"""The order of an export's stages. The commit follows the last."""
+"""An export from its plan to its manifest: the order of the stages, and how an interrupted one goes on."""
 
+import inspect
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
-from tokcore import dataset, storage
+from tokcore import storage
 from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, InputError, plural
-from tokcore.dataset.commit import SharedCommit, publish
-from tokcore.dataset.fixed_names import FolderContents, require_room
-from tokcore.dataset.manifest import Manifest, find_manifest
-from tokcore.export.layout import ShardLayout, lay_out, measure_piece, measures, plan_rows, writer_tasks
+from tokcore.core.options import json_digest
+from tokcore.core.stage import Scratch, Stage, Tick, in_one_task
+from tokcore.dataset.commit import Commit, store_tokenizer
+from tokcore.dataset.manifest import Manifest
+from tokcore.export.layout import MEASURES, lay_out, measure_piece, plan_rows, writer_tasks
+from tokcore.export.options import ExportOptions
 from tokcore.export.outline import with_figures
-from tokcore.export.plan import HOME, ExportPlan
+from tokcore.export.plan import HOME, PIECES, SIZES, ExportPlan, Limits, Piece, cut_pieces
 from tokcore.export.selection import Taken, drop_lists, list_drops, save_survivors, source_figures
 from tokcore.export.selectors import selectors_of
 from tokcore.export.selectors.selector import Selector
 from tokcore.export.shuffle import scatter_piece
-from tokcore.export.sources import unreadable
-from tokcore.export.stage import Stage, Tick
-from tokcore.export.writer import write_shards
+from tokcore.export.sources import Shape, SourceDataset, unreadable
+from tokcore.export.writer import SHARDS, write_shards
 from tokcore.run.writer import FileTally
-from tokcore.shards.folder import Folder, Shard
+from tokcore.shards.folder import Folder
 
-# Checks the sources' shards against their hashes. Damage that got into an export would verify as whole there.
+# A new attempt does these again: a source may have been damaged meanwhile, and the files of the other two are swept.
+_NEVER_REUSED = ("CheckSources", "ListDrops", "WriteShards")
+
+_OUTLINE = Scratch("outline", Manifest)
+_FINISHED = Scratch("finished", dict[str, int])  # By stage, the size of each scratch file that was there after it.
+
+
+def plan_export(
+    folder: Folder,
+    sources: Sequence[SourceDataset],
+    options: ExportOptions,
+    shape: Shape,
+    wanted: Manifest,
+    limits: Limits,
+) -> tuple[ExportPlan, dict[str, list[Piece]]]:
+    limits = limits.for_size(4 * shape.width * sum(each.manifest.counts.tokens for each in sources))
+    pieces = cut_pieces(sources, shape, limits)
+    counts = {split: len(pieces[split]) for split in wanted.splits | pieces if split in pieces}
+    roots = [each.folder.root for each in sources]
+    key = json_digest((wanted.fingerprint, roots, limits, _stages_code()))[:12]
+    about = wanted.fingerprint, options, shape, wanted.dtype
+    return ExportPlan(key, folder.root, *about, counts, limits, roots, folder.skips_staging), pieces
+
+
+def _stages_code() -> list[bytes]:
+    """Working files have no format of their own, so only the code that wrote them may read them."""
+    return [
+        path.read_bytes() for path in [*sorted(Path(__file__).parent.rglob("*.py")), Path(inspect.getfile(Scratch))]
+    ]
+
+
+def write_plan(
+    plan: ExportPlan,
+    pieces: Mapping[str, Sequence[Piece]],
+    sources: Sequence[SourceDataset],
+    wanted: Manifest,
+    notes: Mapping[str, bytes],
+) -> None:
+    folder, theirs = plan.folder, sources[0].manifest.tokenizer
+    tokenizer, files = store_tokenizer(
+        folder, msgspec.structs.replace(theirs, spec=theirs.spec_in(sources[0].folder.root))
+    )
+    for name, data in plan.options.target.other_files(tokenizer.vocab_size).items():
+        with folder.draft() as draft:
+            draft.write(data)
+            files.append(folder.stage(draft, name))
+    _OUTLINE.save(plan, msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files))
+    SIZES.save(plan, {split: list(map(len, pieces[split])) for split in plan.pieces})
+    for reason, note in notes.items():
+        plan.write_scratch(reason, note)
+    list(storage.for_each(plan.root, lambda task: PIECES.save(plan, pieces[task[0]][task[1]], *task), plan.tasks()))
+
+
+def stages_of(plan: ExportPlan) -> list[Stage]:
+    options, selectors = plan.options, selectors_of(plan.options, plan.pieces)
+    stages = [Stage("CheckSources", check_piece, reads_tokens=True)]
+    stages += dict.fromkeys(stage for each in selectors for stage in _stages_of(each))  # Two selectors can share one.
+    if options.reorders:
+        stages.append(Stage("Measure", measure_piece, plan_rows if options.best_fit else None))
+        stages.append(Stage("Scatter", scatter_piece, lay_out, reads_tokens=True))
+    else:
+        stages.append(Stage("Measure", measure_piece, lay_out))
+    if selectors:
+        stages.append(Stage("ListDrops", list_drops))
+    return [*stages, Stage("WriteShards", write_shards, tasks=writer_tasks, reads_tokens=True)]
+
+
+def _stages_of(selector: Selector) -> Sequence[Stage]:
+    if not selector.sees_survivors:
+        return selector.stages
+    first, *others = selector.stages
+    return [first._replace(do=partial(_after_earlier_selectors, selector.reason, first)), *others]
+
+
+def _after_earlier_selectors(
+    reason: str, stage: Stage, plan: ExportPlan, split: str, number: int, tick: Tick
+) -> Iterable[Any] | None:
+    save_survivors(plan, reason, split, number)
+    return stage.do(plan, split, number, tick)
+
+
+def ready_to_run(plan: ExportPlan, stages: Sequence[Stage], commit: Commit) -> list[Stage]:
+    """Gives these stages their plan, and adds the commit."""
+    ready = [each._replace(do=partial(_do, each), finish=partial(_finish, each)).given(plan) for each in stages]
+    *earlier, last = [in_one_task("Export", ready)] if plan.is_small else ready
+    # WriteShards comes last, and has no finish of its own.
+    return commit.stages_after([*earlier, last._replace(finish=lambda _: commit.propose(_assemble(plan)))])
+
+
+def _do(stage: Stage, plan: ExportPlan, split: str, number: int, tick: Tick) -> Iterable[Any] | None:
+    """An export's tasks count tokens, and progress is shown in bytes."""
+    return stage.do(plan, split, number, lambda tokens: tick(tokens * plan.token_bytes))
+
+
+def _finish(stage: Stage, plan: ExportPlan, results: Iterable[Any]) -> None:
+    if stage.finish:
+        stage.finish(plan, results)
+    if stage.name not in _NEVER_REUSED:
+        found = storage.list_files(plan.folder.at(HOME))
+        _FINISHED.save(plan, {name: file.size for name, file in found.items() if plan.key in name}, stage.name)
+
+
+class Progress(NamedTuple):
+    """The stages that an earlier attempt finished, and the files that they left."""
+
+    stages: list[str]
+    files: set[str]
+
+
+def progress_of(plan: ExportPlan, contents: Mapping[str, storage.Stat]) -> Progress:
+    """Up to the last finished stage whose files are all still there. What a stage writes follows from the plan."""
+    names = [stage.name for stage in stages_of(plan) if stage.name not in _NEVER_REUSED]
+    for count in range(len(names), 0, -1):
+        if (note := plan.path(_FINISHED.name_of(names[count - 1]))) in contents:
+            sizes = {posixpath.join(HOME, name): size for name, size in _FINISHED.load(plan, names[count - 1]).items()}
+            if all(path in contents and contents[path].size == size for path, size in sizes.items()):
+                return Progress(names[:count], {*sizes, note})
+    return Progress([], set())
 
 
 def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    """A shard is checked by the piece that has its first record."""
+    """Checks the sources' shards against their hashes, since damage that got into an export would verify as whole.
+
+    A shard is checked by the piece that has its first record.
+    """
     for span in plan.piece(split, number).spans:
         if span.start == 0:
             for file in span.shard.files:
@@ -49,118 +172,17 @@ def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
             tick(span.shard.tokens)
 
 
-def stages_of(plan: ExportPlan) -> list[Stage]:
-    options, selectors = plan.options, selectors_of(plan.options, plan.pieces)
-    # A source may be damaged between two attempts. The last two stages leave files that a new attempt sweeps.
-    stages = [Stage("CheckSources", check_piece, reads_tokens=True, lasts=False)]
-    stages += dict.fromkeys(stage for each in selectors for stage in _stages_of(each))  # Two selectors can share one.
-    if options.reorders:
-        stages.append(Stage("Measure", measure_piece, plan_rows if options.best_fit else None))
-        stages.append(Stage("Scatter", scatter_piece, lay_out, reads_tokens=True))
-    else:
-        stages.append(Stage("Measure", measure_piece, lay_out))
-    if selectors:
-        stages.append(Stage("ListDrops", list_drops, lasts=False))
-    return [*stages, Stage("WriteShards", write_shards, tasks=writer_tasks, reads_tokens=True, lasts=False)]
-
-
-def _stages_of(selector: Selector) -> Sequence[Stage]:
-    if not selector.sees_survivors:
-        return selector.stages
-    first, *others = selector.stages
-    return [first._replace(do=partial(_after_earlier_selectors, selector.reason, first)), *others]
-
-
-def _after_earlier_selectors(reason: str, stage: Stage, plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    save_survivors(plan, reason, split, number)
-    stage.do(plan, split, number, tick)
-
-
-# Lets an export go on after the stages that an earlier attempt finished. What a stage writes follows from the plan.
-
-
-class Progress(NamedTuple):
-    stages: list[str]
-    files: list[str]  # That they left.
-
-
-def note_finished(plan: ExportPlan, stage: Stage) -> None:
-    if stage.lasts:
-        found = storage.list_files(plan.folder.at(HOME))
-        plan.save({name: file.size for name, file in found.items() if plan.key in name}, f"finished-{stage.name}")
-
-
-def progress_of(plan: ExportPlan, contents: FolderContents) -> Progress:
-    """Up to the last finished stage whose files are all still there."""
-    names = [stage.name for stage in stages_of(plan) if stage.lasts]
-    for count in range(len(names), 0, -1):
-        if (note := plan.path(kind := f"finished-{names[count - 1]}")) in contents:
-            sizes = {posixpath.join(HOME, name): size for name, size in plan.load(dict[str, int], kind).items()}
-            if all(path in contents and contents[path].size == size for path, size in sizes.items()):
-                return Progress(names[:count], [*sizes, note])
-    return Progress([], [])
-
-
-# Checks that the shards hold what was counted, and publishes them.
-
-_FILES_A_PIECE = 16
-
-
-def commit(plan: ExportPlan) -> None:
-    """A runner may execute this twice. If a cluster's workers have shared the commit, it only cleans up after them."""
-    folder, shared = plan.folder, shared_commit_of(plan)
-    if shared.finish():
-        return
-    with shared.leased():
-        published = find_manifest(folder)
-        try:
-            manifest = _assemble(plan)
-        except FileNotFoundError:
-            if not (published and published.fingerprint == plan.fingerprint):
-                raise _vanished(plan) from None
-            manifest = published  # An earlier attempt died while it swept.
-        if plan.options.target.fixed_name:
-            require_room(folder, manifest, published, storage.list_files(folder.root))
-        publish(folder, manifest, plan.run)
-
-
-def shared_commit_of(plan: ExportPlan) -> SharedCommit:
-    return SharedCommit(plan.root, plan.run, plan.fingerprint, plan.path("outline"))
-
-
-def is_worth_sharing(plan: ExportPlan) -> bool:
-    """Its shards are not counted yet, but they and the working files grow with the pieces."""
-    return not plan.options.target.fixed_name and _FILES_A_PIECE * len(plan.tasks()) >= dataset.commit.WORTH_SHARING
-
-
-def prepare_commit(plan: ExportPlan) -> None:
-    """The first stage of a shared commit, on one worker."""
-    shared = shared_commit_of(plan)
-    if not shared.is_published():
-        with shared.forgiving_late(), shared.leased():
-            try:
-                manifest = _assemble(plan)
-            except FileNotFoundError:
-                raise _vanished(plan) from None
-            shared.prepare(manifest)
-
-
-def _vanished(plan: ExportPlan) -> DatasetError:
-    return DatasetError(f"Working files vanished from {plan.root} before the commit. Export again.")
-
-
 def _assemble(plan: ExportPlan) -> Manifest:
-    outline, options = plan.load(Manifest, "outline"), plan.options
-    counts, shards, by_file = Counts(), [], FileTally()
+    """Checks that the shards hold what was counted, and gives their manifest."""
+    outline, options = _OUTLINE.load(plan), plan.options
+    counts, by_file = Counts(), FileTally()
     taken = [Taken()] * len(plan.sources)
-    for split in plan.pieces:
-        for measure in measures(plan, split):
-            counts += measure.counts
-            for source, more in measure.by_source.items():
-                taken[source] += more
-            by_file.merge(measure.by_file.items())
-        writers = plan.load(ShardLayout, "layout", split).writers
-        shards += [shard for each in plan.load_each(list[Shard], "shards", split, writers) for shard in each]
+    for measure in plan.load_each(MEASURES, plan.tasks()):
+        counts += measure.counts
+        for source, more in measure.by_source.items():
+            taken[source] += more
+        by_file.merge(measure.by_file.items())
+    shards = [shard for each in plan.load_each(SHARDS, writer_tasks(plan)) for shard in each]
     if not counts.written:
         raise InputError(f"No document is left of {plural(counts.read, 'document')}: {counts.losses()}.")
     plan.shrink.require_within(sum(each.documents for each in taken), counts.written)
@@ -177,7 +199,8 @@ def _assemble(plan: ExportPlan) -> Manifest:
     export = {"rows": rows, **(outline.export or {})}
     export["sources"] = [each | more for each, more in zip(export["sources"], source_figures(taken), strict=True)]
     for selector in selectors_of(options, plan.pieces):
-        export |= selector.findings(plan) if selector.findings else {}
+        if selector.findings:
+            export |= selector.findings(plan)
     index = options.target.index_files(plan.folder, shards)
     outline = msgspec.structs.replace(outline, other_files=[*outline.other_files, *index])
     return msgspec.structs.replace(outline, counts=counts, export=export, drop_lists=drop_lists(plan), shards=shards)

@@ -10,20 +10,22 @@ import pyarrow as pa
 from tokcore.core.columns import LENGTH
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, leading_ones
+from tokcore.core.stage import Scratch, Tick
 from tokcore.export.documents import NUMBER, cut, ids_of, tokens_in, with_column
 from tokcore.export.exchange import KEY
-from tokcore.export.layout import ShardLayout
+from tokcore.export.layout import LAYOUTS, ShardLayout
 from tokcore.export.packing import concatenated, rows_of
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selection import selected_documents
 from tokcore.export.shuffle import edges_of_equals, sorted_bucket
-from tokcore.export.stage import Tick
 from tokcore.shards.folder import Shard
 from tokcore.shards.writer import ShardWriter
 
+SHARDS = Scratch("shards", list[Shard])
+
 
 def write_shards(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    layout, options = plan.load(ShardLayout, "layout", split), plan.options
+    layout, options = LAYOUTS.load(plan, split), plan.options
     shards: list[Shard] = []
     writer: ShardWriter | None = None
     current = -1
@@ -41,7 +43,7 @@ def write_shards(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     finally:
         if writer:
             writer.abandon()
-    plan.save(shards, "shards", split, number)
+    SHARDS.save(plan, shards, split, number)
 
 
 def _by_shard(plan: ExportPlan, split: str, layout: ShardLayout, mine: range) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,12 +11,14 @@ import msgspec
 from tokcore import storage
 from tokcore.core.counts import Counts, Notes
 from tokcore.core.errors import InputError, TokcoreError, plural
+from tokcore.core.options import json_digest
+from tokcore.core.stage import Stage, Tick
 from tokcore.dataset import lease, pages
-from tokcore.dataset.commit import is_too_long, publish, store_tokenizer
+from tokcore.dataset.commit import Commit, is_too_long, store_tokenizer, version_of
 from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, joined_totals
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.run.options import RejectLimit
-from tokcore.run.plan import RunPlan, fingerprint_with, sections_of
+from tokcore.run.plan import RunPlan, sections_of
 from tokcore.run.receipts import GATHERED, LOOSE, Receipt, by_key, read_log, write_log
 from tokcore.run.recipe import Recipe
 from tokcore.run.sections import SavedPart, Section, SectionTotals, gather
@@ -26,23 +29,27 @@ from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, StoredFile
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.exclude import uses_of_lists
+from tokcore.steps.function.watcher import as_written
 
 Parts = Sequence[SectionTotals] | Sequence[SavedPart]
 
 
-def commit(plan: RunPlan, fresh: Iterable[bytes] = ()) -> None:
-    """Publishes the planned dataset. `fresh` are this run's receipts as JSON; any that it lacks are read from storage.
+def stages_of_run(plan: RunPlan, commit: Commit, units: Stage) -> list[Stage]:
+    """All the stages of a run. `units` is the one that processes them, and its results are their receipts as JSON."""
+    if not commit.is_shared:
+        return commit.stages_after([units._replace(finish=partial(_propose_alone, plan, commit))])
+    # Each section's task reads its receipts from storage, so that they need not all pass through one worker.
+    save, propose = partial(_save_section, plan, commit), partial(_propose_saved, plan, commit)
+    return commit.stages_after([units, Stage("GatherReceipts", save, propose, lambda: zip(sections_of(plan)))])
 
-    A runner may execute this twice. If a cluster's workers have shared the commit, it only cleans up after them.
-    """
-    if plan.shared_commit.finish():
-        return
-    with plan.shared_commit.leased():
-        publish(plan.folder, _planned_manifest(plan, _gather_all(plan, fresh)), plan.run)
+
+def _propose_alone(plan: RunPlan, commit: Commit, fresh: Iterable[bytes]) -> None:
+    """`fresh` are receipts that are at hand. The others are read from storage."""
+    commit.propose(_planned_manifest(plan, _gather_all(plan, fresh)))
 
 
 def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
-    """In memory, until there prove to be enough shards for pages."""
+    """Keeps the parts in memory, and saves them as pages once the shards turn out to be too many for one file."""
     folder, at_hand, sections = plan.folder, by_key(fresh), sections_of(plan)
     parts, shards = list[SectionTotals](), 0
 
@@ -58,25 +65,20 @@ def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
     return [*saved, *storage.for_each(folder.root, lambda section: part_of(section).save(folder), sections)]
 
 
-def save_section(plan: RunPlan, section: Section) -> Iterator[bytes]:
-    """The first stage of a shared commit."""
-    with plan.shared_commit.forgiving_late(), plan.shared_commit.leased():
-        yield msgspec.json.encode((section.number, gather(plan.folder, section, plan.given, {}).save(plan.folder)))
+def _save_section(plan: RunPlan, commit: Commit, section: Section, tick: Tick) -> Iterator[bytes]:
+    with commit.leased():
+        saved = gather(plan.folder, section, plan.given, {}).save(plan.folder)
+    yield msgspec.json.encode((section.number, saved))
 
 
-def prepare_commit(plan: RunPlan, saved: Iterable[bytes]) -> None:
-    """The second stage, on one worker. `SharedCommit` has the others."""
-    shared = plan.shared_commit
-    if shared.is_published():
-        return
-    with shared.forgiving_late(), shared.leased():
-        by_number = dict(map(msgspec.json.Decoder(tuple[int, SavedPart]).decode, saved))
-        # The ledger would add up without a section, so only this shows that one was lost.
-        if len(by_number) != plan.sections:
-            raise TokcoreError("Some receipts did not reach the commit, so nothing was published. Run the job again.")
-        parts = [by_number[number] for number in range(plan.sections)]
-        extents = {page: found for part in parts for page, found in part.extents.items()}
-        shared.prepare(_planned_manifest(plan, parts), extents, _cuts_among_loose_receipts(plan))
+def _propose_saved(plan: RunPlan, commit: Commit, saved: Iterable[bytes]) -> None:
+    by_number = dict(map(msgspec.json.Decoder(tuple[int, SavedPart]).decode, saved))
+    # The ledger would add up without a section, so only this shows that one was lost.
+    if len(by_number) != plan.sections:
+        raise TokcoreError("Some receipts did not reach the commit, so nothing was published. Run the job again.")
+    parts = [by_number[number] for number in range(plan.sections)]
+    extents = {page: found for part in parts for page, found in part.extents.items()}
+    commit.propose(_planned_manifest(plan, parts), extents, _cuts_among_loose_receipts(plan))
 
 
 def _cuts_among_loose_receipts(plan: RunPlan) -> list[str]:
@@ -93,7 +95,12 @@ def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
 
 
 def commit_unplanned(
-    folder: Folder, recipe: Recipe | None, receipts: list[Receipt], limit: RejectLimit, max_shrink: str | None
+    folder: Folder,
+    recipe: Recipe | None,
+    receipts: list[Receipt],
+    limit: RejectLimit,
+    max_shrink: str | None,
+    overwrite: bool,
 ) -> None:
     """For a user's own pipeline, where the receipts are all that is known. Files are in the order of their paths."""
     if recipe is None:
@@ -103,11 +110,13 @@ def commit_unplanned(
     ordered = sorted(receipts, key=lambda each: (each.unit.files[0].path, each.unit.start) if each.unit else ("", 0))
     content = hashlib.sha256("".join(shard.path for each in ordered for shard in each.shards).encode())
     with lease.hold(folder) as run:
+        parent = version_of(folder) if overwrite else None
         manifest = assemble(folder, recipe, [SectionTotals(ordered)], limit, content.hexdigest(), "pipeline")
         now = Input(manifest.inputs, manifest.recorded(ReadOptions))
         shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_recipe=False)
         shrink.require_within(manifest.counts.read, manifest.counts.written)
-        publish(folder, manifest, run)
+        for stage in Commit.begin(folder, run, parent, manifest.fingerprint).stages_for(manifest):
+            stage.perform()
 
 
 def assemble(
@@ -125,7 +134,7 @@ def assemble(
     tokenizer, other_files = store_tokenizer(folder, recipe.tokenizer)
     manifest = Manifest(
         made_by=made_by,
-        fingerprint=fingerprint_with(fingerprint, notes),
+        fingerprint=_fingerprint_with(fingerprint, notes),
         format=recipe.options["format"],
         dtype=recipe.options["dtype"],
         width=tokenizer.width,
@@ -152,6 +161,13 @@ def assemble(
     return manifest
 
 
+def _fingerprint_with(planned: str, notes: Notes) -> str:
+    """Its second half stands for what the steps read, which is known only after the work."""
+    known = set(notes.reads)
+    reads = [read for read in notes.reads if read.state and as_written(read.step, read.name) not in known]
+    return planned[:32] + json_digest(reads)[:32] if reads else planned
+
+
 def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, other_files: Sequence[StoredFile]) -> Manifest:
     lists: dict[str, Any] = {name: [each for part in parts for each in _list(folder, part, name)] for name in LISTS}
     lists["other_files"][:0] = other_files
@@ -160,17 +176,15 @@ def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, other_files: S
 
 
 def _list(folder: Folder, part: SectionTotals | SavedPart, name: str) -> Sequence[Any]:
-    return (
-        getattr(part, name)
-        if isinstance(part, SectionTotals)
-        else Paged(folder, getattr(part.pages, name), LISTS[name])
-    )
+    if isinstance(part, SectionTotals):
+        return getattr(part, name)
+    return Paged(folder, getattr(part.pages, name), LISTS[name])
 
 
 def _receipt_lines(folder: Folder, part: SectionTotals | SavedPart) -> Iterable[bytes]:
-    return (
-        part.receipts if isinstance(part, SectionTotals) else storage.read_lines(folder.at(part.pages.receipts[0].path))
-    )
+    if isinstance(part, SectionTotals):
+        return part.receipts
+    return storage.read_lines(folder.at(part.pages.receipts[0].path))
 
 
 def _require_fit(folder: Folder, counts: Counts, log: StoredFile | None, limit: RejectLimit) -> None:

@@ -41,7 +41,7 @@ class Receipt(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
         return [*(file for shard in self.shards for file in shard.files), *filter(None, lists)]
 
 
-_decoder = msgspec.json.Decoder(Receipt)
+_decoder, _reject_decoder = msgspec.json.Decoder(Receipt), msgspec.json.Decoder(Reject)
 
 
 def loose_path(key: str) -> str:
@@ -102,8 +102,6 @@ def by_key(receipts: Iterable[bytes]) -> dict[str, bytes]:
 
 
 # The log of rejected records, and the error for too many of them.
-
-_reject_decoder = msgspec.json.Decoder(Reject)
 
 
 def write_log(folder: Folder, unit_logs: Iterable[tuple[StoredFile, int]]) -> StoredFile:

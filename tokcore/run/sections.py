@@ -1,4 +1,7 @@
-"""Cuts a run's units into sections. One task gathers a section's receipts, and makes a page of each list from them."""
+"""A section is the units of some whole files, about a thousand.
+
+One task gathers a section's receipts, and adds them up into a part of the manifest, with a page of each of its lists.
+"""
 
 import contextlib
 import hashlib
@@ -22,8 +25,10 @@ from tokcore.dataset.pages import Pages, store_page, write_page
 from tokcore.run.receipts import Receipt, load_receipt, receipt_in, write_log
 from tokcore.shards.folder import Folder, Shard, StoredFile
 
-PENDING, LOOSE_RECEIPT = -2, -1
+_PENDING, _LOOSE_RECEIPT = -2, -1
 _LONGEST_GAP = 1 << 20  # Bytes of other receipts that are read along, to save a request.
+
+RejectLog = tuple[StoredFile, int]  # A unit's log, and the number of lines that its file has before that unit.
 
 
 class Stretch(msgspec.Struct):
@@ -52,7 +57,7 @@ class ReceiptPlaces:
         self._keys = np.fromiter((unit.key(definition) for unit in units), "S32", len(units))
         self._order = np.argsort(self._keys)
         self._files: dict[str, int] = {}
-        self._sources = array("i", [PENDING]) * len(units)  # Or else the number of a gathered file.
+        self._sources = array("i", [_PENDING]) * len(units)  # Or else the number of a gathered file.
         self._starts, self._ends = array("q", [0]) * len(units), array("q", [0]) * len(units)
 
     @property
@@ -69,14 +74,14 @@ class ReceiptPlaces:
         return self._keys[number].decode()
 
     def is_pending(self, number: int) -> bool:
-        return self._sources[number] == PENDING
+        return self._sources[number] == _PENDING
 
     def pending(self) -> Iterator[int]:
-        return (number for number, source in enumerate(self._sources) if source == PENDING)
+        return (number for number, source in enumerate(self._sources) if source == _PENDING)
 
     def put(self, number: int, path: str = "", start: int = 0, end: int = 0) -> None:
         """With no `path`, the receipt is loose."""
-        self._sources[number] = self._files.setdefault(path, len(self._files)) if path else LOOSE_RECEIPT
+        self._sources[number] = self._files.setdefault(path, len(self._files)) if path else _LOOSE_RECEIPT
         self._starts[number], self._ends[number] = start, end
 
     @cached_property
@@ -114,11 +119,6 @@ def _cut(units: Iterable[Unit]) -> Iterator[range]:
     yield range(first, end)
 
 
-# Adds up the receipts of consecutive units into a part of the manifest.
-
-RejectLog = tuple[StoredFile, int]  # With the lines that come before those that it counts from.
-
-
 class SavedPart(msgspec.Struct):
     """A part whose lists are in pages. It is small, however many units it stands for."""
 
@@ -131,6 +131,8 @@ class SavedPart(msgspec.Struct):
 
 
 class SectionTotals:
+    """The part of the manifest that the receipts of consecutive units add up to."""
+
     def __init__(self, receipts: Iterable[Receipt]) -> None:
         self.counts = Counts()
         self.by_input: list[InputTotal] = []

@@ -69,7 +69,10 @@ def guard_for(
 
 
 def _reads_the_same(published: Manifest, now: Input, paths: Set[str], lost: list[str]) -> bool:
-    """A shell expands a glob to the files that are left, so only a file that is there and left out shows a choice."""
+    """Whether the job names the same input as before, so that fewer records are a loss and not the user's choice.
+
+    A shell expands a glob to the files that are left. So only a file that still exists and is left out shows a choice.
+    """
     if published.export or any(path not in paths and storage.stat(path) for path in lost):
         return False
     before = published.recorded(ReadOptions)

@@ -1,11 +1,16 @@
-"""`tokcore elmo`, which replaces a preprocessing script for the One Billion Word benchmark."""
+"""`tokcore elmo`, which replaces a preprocessing script for the One Billion Word benchmark.
+
+One stage selects the lines and numbers them, and a second writes a file for each. The text waits in scratch files
+between the two, since a line's number depends on all the lines before it.
+"""
 
 import contextlib
 import os
 import re
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -19,13 +24,13 @@ from tokcore.core.columns import TEXT
 from tokcore.core.counts import Reject
 from tokcore.core.errors import DatasetError, InputError, plural
 from tokcore.core.ragged import Ragged, cut_bytes
+from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.core.units import InputFile, Unit
 from tokcore.core.words import count_words
 from tokcore.encoders.elmo import BEGIN_WORD, PADDING, WIDTH, ElmoEngine, rows_of
-from tokcore.sources.reader import lines_before
+from tokcore.sources.options import ReadOptions
+from tokcore.sources.reader import Reading, lines_before, read_unit
 from tokcore.storage import write_file
-
-# The steps of `tokcore elmo`. They pass text on in files, since a line's number depends on all the lines before it.
 
 _NUMBERED = re.compile(r"(0|[1-9][0-9]*)\.bin")
 _WORD_BYTES = 4 * WIDTH
@@ -49,6 +54,10 @@ class WrittenFiles(msgspec.Struct, frozen=True):
     finished: bool = True
     read: int = 0
     removed: int = 0
+
+
+_TEXT = Scratch("text", bytes)  # Of one `KeptLines`.
+_PARTS = Scratch("parts", list[KeptLines])
 
 
 def find_shards(folder: str, count: int) -> list[InputFile]:
@@ -87,20 +96,35 @@ class Script(msgspec.Struct, frozen=True):
     def _working(self, name: str = "") -> str:
         return os.path.join(self.notes, "work", name)
 
-    def select(self, block: Block) -> list[KeptLines]:
+    def write_scratch(self, name: str, data: bytes) -> None:
+        write_file(self._working(name), data)
+
+    def read_scratch(self, name: str) -> bytes:
+        return storage.read_bytes(self._working(name))
+
+    def stages(self, units: Sequence[Unit]) -> list[Stage]:
+        return [
+            Stage("SelectLines", self._select, self._number, partial(zip, units)),
+            Stage("WriteBins", self._write_bins, self.finish, lambda: zip(_PARTS.load(self))),
+        ]
+
+    def _select(self, unit: Unit, tick: Tick) -> Iterator[KeptLines]:
+        return (
+            self._save_short_lines(unit, block) for block in read_unit(unit, Reading(ReadOptions(input_format="text")))
+        )
+
+    def _save_short_lines(self, unit: Unit, block: Block) -> KeptLines:
         """Saves the block's lines of at most `word_len` words."""
-        unit = block.unit
-        assert unit
         if block.first_reject:
             raise _unreadable(block.first_reject, unit)
         texts = block.records[TEXT]
         kept = texts.filter(count_words(texts, enough=self.word_len + 1) <= self.word_len)
         lines = pc.binary_join_element_wise(kept, pa.scalar("", kept.type), pa.scalar("\n", kept.type))
         name = f"{unit.files[0].name}-{unit.start:015}-{block.position.number:09}"
-        write_file(self._working(name), Ragged.from_bytes(lines).values.tobytes())
-        return [KeptLines(name, len(texts), len(kept), block.input_bytes)]
+        _TEXT.save(self, Ragged.from_bytes(lines).values.tobytes(), name)
+        return KeptLines(name, len(texts), len(kept), block.input_bytes)
 
-    def number(self, found: Iterable[KeptLines]) -> None:
+    def _number(self, found: Iterable[KeptLines]) -> None:
         """Writes `save_path`, and settles each part's first number. Nothing of the user's has changed before this."""
         parts, total = [], 0
         for part in sorted(set(found)):
@@ -109,21 +133,17 @@ class Script(msgspec.Struct, frozen=True):
         stale = self._stale_files(total)
         with storage.Draft(f"{self.save_path}.{os.getpid()}.tmp") as draft:
             for part in parts:
-                draft.write(storage.read_bytes(self._working(part.name)))
+                draft.write(_TEXT.load(self, part.name))
             draft.keep(self.save_path)
         for path in stale:
             storage.remove(path)
         with storage.explained("write", self.bin_path):
             os.makedirs(self.bin_path, exist_ok=True)
         self._note(WrittenFiles(total, False, sum(part.read for part in parts), len(stale)))
-        write_file(self._working("parts.json"), msgspec.json.encode(parts))
+        _PARTS.save(self, parts)
 
-    def parts(self) -> list[KeptLines]:
-        return msgspec.json.decode(storage.read_bytes(self._working("parts.json")), type=list[KeptLines])
-
-    def write_bins(self, part: KeptLines) -> Iterator[int]:
-        """Yields how many files it has written, a batch at a time."""
-        data = storage.read_bytes(self._working(part.name))
+    def _write_bins(self, part: KeptLines, tick: Tick) -> None:
+        data = _TEXT.load(self, part.name)
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
         lines = cut_bytes(data, np.append(0, ends + 1)[:-1], ends).view(pa.large_string())
         step = max(1, _WORDS_AT_ONCE // self.word_len)
@@ -133,7 +153,8 @@ class Script(msgspec.Struct, frozen=True):
                 for number, sample in enumerate(samples, part.first + start):
                     with open(f"{self.bin_path}/{number}.bin", "wb") as file:
                         file.write(sample.data)
-            yield len(samples)
+            tick(0)
+        tick(part.input_bytes)
 
     def _encode(self, lines: pa.Array) -> np.ndarray:
         words = ElmoEngine().encode_bare(lines)
@@ -142,7 +163,7 @@ class Script(msgspec.Struct, frozen=True):
         samples[words.lengths == 0, 0] = rows_of([""])
         return samples
 
-    def finish(self, counts: Iterable[int]) -> None:
+    def finish(self, _: object) -> None:
         self._note(msgspec.structs.replace(self.written(), finished=True))
         self.clear_work()
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
-from posixpath import dirname
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -23,6 +22,7 @@ from tokcore.core.errors import StorageError, TokcoreError, UsageError, as_tokco
 from tokcore.core.options import build, overlaid, pick, read_job_file
 from tokcore.core.ragged import Ragged
 from tokcore.core.units import Unit
+from tokcore.dataset.commit import is_unpublished_record
 from tokcore.dataset.drop_lists import DropList, read_list, reasons_in
 from tokcore.dataset.inventory import HashedSet
 from tokcore.dataset.lease import LEASE
@@ -33,7 +33,7 @@ from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.receipts import receipts_of
 from tokcore.run.recipe import steps_in
 from tokcore.run.tokenization import BlockTokenizer
-from tokcore.shards.folder import PRIVATE, WORK, Folder, Shard, StoredFile, is_own_path
+from tokcore.shards.folder import PRIVATE, Folder, Shard, StoredFile, is_own_path
 from tokcore.shards.reader import ShardReader
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, read_unit, settle_types
@@ -337,7 +337,7 @@ def _find_stale(folder: Folder, manifest: Manifest) -> tuple[list[str], list[str
     stale, is_unfinished = [], False
     try:
         for path, _ in storage.iter_files(folder.root):
-            is_unfinished |= path == LEASE or dirname(path) == WORK
+            is_unfinished |= path == LEASE or is_unpublished_record(folder, path)
             if path not in listed and not path.startswith(f"{PRIVATE}/") and is_own_path(path):
                 stale.append(path)
     except StorageError as error:

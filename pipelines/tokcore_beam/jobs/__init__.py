@@ -1,1 +1,1 @@
-"""One lifecycle for every command, and each command's job and graph."""
+"""One lifecycle for every command, and each command's job: what it checks, and which stages it plans."""

@@ -10,7 +10,7 @@ from tokcore.core.options import Options, flag, option, options_of, overlaid, pi
 from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_private import COMMON, beam_flags
 
-# One call of a command, from a job file and the flags or keywords that override it. Does not import Beam.
+Status = Literal["committed", "submitted", "planned"]
 
 
 class Display(Options, frozen=True, kw_only=True):
@@ -71,12 +71,9 @@ def _as_flags(key: str, value: Any) -> list[str]:
         return []
     if isinstance(value, list | tuple):
         return [argument for item in value for argument in _as_flags(key, item)]
-    return [f"--{key}"] * value if isinstance(value, bool) else [f"--{key}={value}"]
-
-
-# What `run` and `export` return. `--json` prints the same, with each field as a key.
-
-Status = Literal["committed", "submitted", "planned"]
+    if isinstance(value, bool):
+        return [f"--{key}"] if value else []
+    return [f"--{key}={value}"]
 
 
 @dataclass(frozen=True)
@@ -88,6 +85,8 @@ class Units:
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `run` returns. `--json` prints the same, with each field as a key."""
+
     status: Status
     output: str
     counts: Counts | None  # Of the whole dataset. This and `shards` are None unless the status is "committed".
@@ -105,6 +104,8 @@ class RunResult:
 
 @dataclass(frozen=True)
 class ExportResult:
+    """What `export` returns. `--json` prints the same, with each field as a key."""
+
     status: Status
     output: str
     up_to_date: bool

@@ -1,9 +1,9 @@
-"""`tokcore elmo`."""
+"""`tokcore elmo`: checks the script's paths, and keeps other runs away from them."""
 
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -13,8 +13,8 @@ from tokcore.sources.reader import plan_units
 from tokcore.tools.elmo import Script, WrittenFiles, find_shards, notes_folder
 from tokcore.tools.options import ElmoRequest
 from tokcore_beam.jobs.lifecycle import Ending, Job
-from tokcore_beam.runners.base import Runner, Size, Work
-from tokcore_beam.work import Supervision
+from tokcore_beam.runners.base import Runner
+from tokcore_beam.work import Size, Work
 
 _PIECE_BYTES = 1 << 12  # Each kept line becomes a file, so even this little input keeps a worker busy.
 
@@ -63,18 +63,12 @@ class ElmoJob(Job[ElmoResult]):
                 f"Another run is writing {self._bin_path}. Wait for it, or give another --bin_path."
             ) from None
 
-    def plan(self) -> Work:
+    def plan(self, runner: Runner) -> Work:
         script, units = self._script, self._units
         script.clear_work()  # A killed run may have left its failure there.
-
-        def graph(pipeline: Any, supervision: Supervision) -> Any:
-            from tokcore_beam.jobs import elmo_graph  # It imports Beam.
-
-            return elmo_graph.build(pipeline, supervision, script, units)
-
         size = sum(unit.size for unit in units)
         pieces = max(len(units), size // _PIECE_BYTES)
-        return Work(Size(size, pieces), graph, script.finish, failure_note=script.failure_note)
+        return Work(Size(size, pieces), script.stages(units), failure_note=script.failure_note)
 
     def result(self, ending: Ending) -> ElmoResult:
         return ElmoResult(self._script, self._script.written(), ending.seconds)

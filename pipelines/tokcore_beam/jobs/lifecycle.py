@@ -1,4 +1,4 @@
-"""The life of every command that runs a pipeline: check, hold the output, plan, execute, commit, result."""
+"""The life of every command that runs a pipeline: check, hold the output, plan the stages, execute, give a result."""
 
 import abc
 import contextlib
@@ -8,11 +8,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tokcore import storage
 from tokcore.core.errors import plural
-from tokcore.dataset import lease
+from tokcore.dataset import commit, lease
 from tokcore.dataset.manifest import Manifest, find_manifest, read_manifest
 from tokcore.shards.folder import Folder
 from tokcore_beam.jobs.call import Status
-from tokcore_beam.runners.base import Hold, Runner, Work
+from tokcore_beam.runners.base import Runner
+from tokcore_beam.work import Hold, Work
 
 Result = TypeVar("Result")
 
@@ -41,8 +42,8 @@ class Job(abc.ABC, Generic[Result]):
         return contextlib.nullcontext()
 
     @abc.abstractmethod
-    def plan(self) -> Work | None:
-        """None for a dry run. Work with no pieces needs only its commit, and Beam is not imported for that."""
+    def plan(self, runner: Runner) -> Work | None:
+        """None for a dry run."""
 
     @abc.abstractmethod
     def result(self, ending: Ending) -> Result: ...
@@ -54,11 +55,12 @@ def carry_out(job: Job[Result], runner: Runner) -> Result:
         runner.check(job.paths())
         job.check(runner)
         with job.hold():
-            work, submitted = job.plan(), None
+            work, submitted = job.plan(runner), None
             if work and work.size.pieces:
                 submitted = runner.execute(work)
             elif work:
-                work.commit(())
+                for stage in work.stages:
+                    stage.perform()
             status: Status = "planned" if work is None else "submitted" if submitted else "committed"
             return job.result(Ending(status, submitted, round(time.monotonic() - started, 2)))
 
@@ -69,6 +71,7 @@ class DatasetJob(Job[Result]):
     def __init__(self, output: str, dry_run: bool) -> None:
         self.folder, self.dry_run = Folder(storage.absolute(output)), dry_run
         self.run = ""
+        self._version: str | None = None  # That of the dataset which the job is planned against.
         self.manifest: Manifest | None = None  # None after a dry run, and while a cluster still has the job.
 
     def check_output(self) -> bool:
@@ -82,7 +85,13 @@ class DatasetJob(Job[Result]):
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
         with contextlib.nullcontext("") if self.dry_run else lease.hold(self.folder) as self.run:
+            self._version = commit.version_of(self.folder)
             yield
+
+    def begin_commit(self, fingerprint: str, files_on_cluster: int | None = None) -> commit.Commit:
+        """A job for a cluster says roughly how many files it has. The workers share the commit if those are many."""
+        is_shared = files_on_cluster is not None and files_on_cluster >= commit.WORTH_SHARING
+        return commit.Commit.begin(self.folder, self.run, self._version, fingerprint, is_shared)
 
     def held(self, work: Work) -> Work:
         return work._replace(

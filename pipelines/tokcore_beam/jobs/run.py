@@ -1,6 +1,6 @@
-"""`tokcore run`."""
+"""`tokcore run`: one stage with a task for each unit that has changed, and then the commit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,14 +8,23 @@ from tokcore import storage
 from tokcore.chat.settings import settle_tuning
 from tokcore.core.counts import EngineUse, in_job
 from tokcore.core.runtime import EngineThreads
+from tokcore.core.stage import Stage, Tick
 from tokcore.core.units import Unit
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
-from tokcore.run.assembly import commit
+from tokcore.run.assembly import stages_of_run
 from tokcore.run.chain import Chain, require_fields
 from tokcore.run.options import RejectLimit, RunRequest
-from tokcore.run.plan import RunPlan, require_rejects_within, require_same_recipe, survey, write_plan
+from tokcore.run.plan import (
+    RunPlan,
+    is_finished,
+    pending_units,
+    require_rejects_within,
+    require_same_recipe,
+    survey,
+    write_plan,
+)
 from tokcore.run.receipts import engines_in
 from tokcore.run.shrinkage import Input, foresee, guard_for
 from tokcore.run.tokenization import BlockTokenizer
@@ -26,8 +35,8 @@ from tokcore.steps import BUILT_IN
 from tokcore.steps.loader import load_steps
 from tokcore_beam.jobs.call import RunResult, Units
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
-from tokcore_beam.runners.base import Runner, Size, Work
-from tokcore_beam.work import Supervision
+from tokcore_beam.runners.base import Runner
+from tokcore_beam.work import NO_TASKS, Size, Supervision, Work
 
 _WORTH_WARMING_UP = 1 << 20  # Bytes of input.
 
@@ -58,7 +67,7 @@ class RunJob(DatasetJob[RunResult]):
         self._tuning = settle_tuning(request.tuning, request.reading, request.tokenizing.tokenizer)
         BlockTokenizer(self._encoder, self._tuning).require_fit(request.reading)
 
-    def plan(self) -> Work | None:
+    def plan(self, runner: Runner) -> Work | None:
         request, published = self.request, find_manifest(self.folder)
         chain = self._chain(None if request.overwrite else published)
         recipe = chain.recipe()
@@ -77,14 +86,24 @@ class RunJob(DatasetJob[RunResult]):
             return None
         require_rejects_within(self.folder, self.survey, RejectLimit(request.max_rejects))
         given = files_by_path(request.input, self.inputs.files)
-        plan = write_plan(folder, self.run, recipe, self.survey, request.max_rejects, shrink, given)
-        size = self._size_of(self.survey.pending)
-        if size.pieces:
-            chain = chain.stored_in(self.folder)
-            plan = plan.with_tokenizer(chain.tokenizer)
+        plan = write_plan(folder, recipe, self.survey, request.max_rejects, shrink, given)
+        if not self.survey.pending:
+            commit = self.begin_commit(plan.fingerprint)
+            return Work(NO_TASKS, stages_of_run(plan, commit, Stage.without_tasks("Units")))
+        size, chain = self._size_of(self.survey.pending), chain.stored_in(self.folder)
+        plan = plan.with_tokenizer(chain.tokenizer)
+        units = Stage(
+            "Units",
+            partial(_unless_finished, plan, runner.is_cluster),
+            tasks=lambda: zip(pending_units(plan)),
+            through=partial(_process, plan, chain, size.bytes),
+        )
+        commit = self.begin_commit(plan.fingerprint, plan.files_to_commit if runner.is_cluster else None)
+        *earlier, last = stages_of_run(plan, commit, units)
+        if last.finish and not runner.is_cluster:
+            last = last._replace(finish=partial(_finish_noting_engines, last.finish, self._engines))
         warm_up = partial(self._warm_up, size.bytes) if size.bytes > _WORTH_WARMING_UP else None
-        graph = partial(_graph, plan, chain, size.bytes)
-        return self.held(Work(size, graph, partial(_commit, plan, self._engines), warm_up=warm_up))
+        return self.held(Work(size, [*earlier, last], warm_up=warm_up))
 
     def _warm_up(self, job_bytes: int, threads: EngineThreads | None) -> None:
         with in_job(job_bytes):
@@ -130,14 +149,19 @@ class RunJob(DatasetJob[RunResult]):
         )
 
 
-def _commit(plan: RunPlan, engines: list[EngineUse], receipts: Iterable[bytes]) -> None:
-    """Also fills in `engines` where the receipts are at hand. On a cluster they stream past a worker, once."""
-    commit(plan, receipts)
-    if isinstance(receipts, list):
-        engines += engines_in(receipts)
+def _unless_finished(plan: RunPlan, may_be_repeated: bool, unit: Unit, tick: Tick) -> Iterator[Unit]:
+    """After a failure Flink repeats a slot's whole share. The commit finds the earlier receipts in storage."""
+    if not (may_be_repeated and is_finished(plan, unit)):
+        yield unit
 
 
-def _graph(plan: RunPlan, chain: Chain, job_bytes: int, pipeline: Any, supervision: Supervision) -> Any:
-    from tokcore_beam.jobs import run_graph  # It imports Beam.
+def _process(plan: RunPlan, chain: Chain, job_bytes: int, units: Any, supervision: Supervision) -> Any:
+    from tokcore_beam.transforms import process_units  # It imports Beam.
 
-    return run_graph.build(pipeline, supervision, plan, chain, job_bytes)
+    return process_units(plan, chain, job_bytes, units, supervision)
+
+
+def _finish_noting_engines(finish: Callable[..., None], engines: list[EngineUse], receipts: Sequence[bytes]) -> None:
+    """A local run finishes in the launcher, so its summary can say which engines the receipts name."""
+    finish(receipts)
+    engines += engines_in(receipts)

@@ -1,4 +1,4 @@
-"""`tokcore vocab`."""
+"""`tokcore vocab`: one stage that counts words, and whose finish writes the vocabulary."""
 
 import contextlib
 import os
@@ -11,13 +11,14 @@ import msgspec
 
 from tokcore import storage
 from tokcore.core.errors import UsageError
+from tokcore.core.stage import Stage
 from tokcore.sources.files import find_files
 from tokcore.sources.reader import plan_reading, plan_units
 from tokcore.tools.options import VocabRequest
-from tokcore.tools.vocab import Best, Summary, write_vocabulary
+from tokcore.tools.vocab import Best, Summary, WordCounts, count_unit, keep_commonest, write_vocabulary
 from tokcore_beam.jobs.lifecycle import Ending, Job
-from tokcore_beam.runners.base import Runner, Size, Work
-from tokcore_beam.work import Supervision
+from tokcore_beam.runners.base import Runner
+from tokcore_beam.work import Size, Supervision, Work
 
 _HEADER = b"### TokenTextEncoder"
 
@@ -31,7 +32,7 @@ class VocabResult(NamedTuple):
 class VocabJob(Job[VocabResult]):
     def __init__(self, request: VocabRequest) -> None:
         self.request = request
-        # The commit may run on a cluster, so it leaves its summary, or its error, in a file beside the vocabulary.
+        # The finish may run on a cluster, so it leaves its summary, or its error, in a file beside the vocabulary.
         stem = f"{request.path.replace(os.sep, '/').rpartition('/')[0]}/.tokcore-{uuid.uuid4().hex}"
         self._notes: tuple[str, ...] = (f"{stem}.json", f"{stem}-failure.json")
 
@@ -59,18 +60,13 @@ class VocabJob(Job[VocabResult]):
             for note in filter(storage.stat, self._notes):
                 storage.remove(note)
 
-    def plan(self) -> Work:
+    def plan(self, runner: Runner) -> Work:
         request = msgspec.structs.replace(self.request, input=(), output=self.request.path)
         units, reading = plan_units(self._files), plan_reading(self._files, request.reading, {})
         summary_note, failure_note = self._notes or (None, None)
-
-        def graph(pipeline: Any, supervision: Supervision) -> Any:
-            from tokcore_beam.jobs import vocab_graph  # It imports Beam.
-
-            return vocab_graph.build(pipeline, supervision, request, units, reading)
-
-        size = Size(sum(unit.size for unit in units), len(units))
-        return Work(size, graph, partial(_commit, request, summary_note), failure_note=failure_note)
+        count, write = partial(count_unit, request, reading), partial(_write, request, summary_note)
+        stage = Stage("CountWords", count, write, partial(zip, units), through=partial(_add_up, request.size))
+        return Work(Size(sum(unit.size for unit in units), len(units)), [stage], failure_note=failure_note)
 
     def result(self, ending: Ending) -> VocabResult:
         is_written = ending.status == "committed"
@@ -78,7 +74,13 @@ class VocabJob(Job[VocabResult]):
         return VocabResult(ending, len(self._files), summary)
 
 
-def _commit(request: VocabRequest, summary_note: str | None, shares: Iterable[Best]) -> None:
+def _add_up(size: int, counts: Any, supervision: Supervision) -> Any:
+    from tokcore_beam.transforms import add_up_by_key  # It imports Beam.
+
+    return add_up_by_key(WordCounts, partial(keep_commonest, size), counts, supervision)
+
+
+def _write(request: VocabRequest, summary_note: str | None, shares: Iterable[Best]) -> None:
     summary = write_vocabulary(request, shares)
     if summary_note:
         storage.write_file(summary_note, msgspec.json.encode(summary))

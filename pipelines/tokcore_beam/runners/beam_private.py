@@ -20,6 +20,15 @@ _CONNECTORS = (
 )
 
 
+# Beam ignores a flag that it does not know with a mere warning, so tokcore checks. These are its commonest flags, so
+# that a rerun with nothing to do need not import Beam for that. Each takes a value. A test holds them to Beam's.
+COMMON = frozenset(
+    """project region temp_location staging_location job_name machine_type num_workers max_num_workers disk_size_gb
+    service_account_email network subnetwork sdk_container_image experiments labels flink_master flink_version
+    flink_job_server_jar job_endpoint artifact_endpoint environment_type environment_config parallelism""".split()  # noqa: SIM905
+)
+
+
 def import_beam_for_a_local_run() -> None:
     """All its files go through tokcore's own storage layer. A step can still import a connector afterwards."""
     with process.not_importing(*_CONNECTORS):
@@ -34,6 +43,11 @@ def beam_flags() -> set[str]:
 def beam_switches() -> set[str]:
     """Those of `beam_flags` that take no value."""
     return {flag.lstrip("-") for action in _flag_actions() if action.nargs == 0 for flag in action.option_strings}
+
+
+def is_switch(name: str) -> bool:
+    """Whether the word after this flag is something other than its value."""
+    return name not in COMMON and name in beam_switches()
 
 
 def _flag_actions() -> Iterator[Any]:
@@ -61,19 +75,3 @@ def take_flink_job_id(result: Any) -> str | None:
 def forget_metrics(result: Any) -> None:
     """A portable runner's result would keep its first answer for ever."""
     result._metrics = None
-
-
-# Beam's commonest flags. It ignores a flag that it does not know with a mere warning, so tokcore checks.
-
-# So that a rerun with nothing to do need not import Beam to learn that these exist. A test holds them to Beam's.
-# Each takes a value.
-COMMON = frozenset(
-    """project region temp_location staging_location job_name machine_type num_workers max_num_workers disk_size_gb
-    service_account_email network subnetwork sdk_container_image experiments labels flink_master flink_version
-    flink_job_server_jar job_endpoint artifact_endpoint environment_type environment_config parallelism""".split()  # noqa: SIM905
-)
-
-
-def is_switch(name: str) -> bool:
-    """Whether the word after this flag is something other than its value."""
-    return name not in COMMON and name in beam_switches()

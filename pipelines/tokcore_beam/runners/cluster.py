@@ -6,14 +6,13 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Sequence
-from functools import partial
 from pathlib import Path
 
 from tokcore.core.errors import TokcoreError, UsageError, cause_of, printable, suggestion
 from tokcore.dataset import lease
 from tokcore.storage import without_secrets
 from tokcore_beam import process
-from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, Work
+from tokcore_beam.runners.base import Progress, Runner, RunnerOptions
 from tokcore_beam.runners.dataflow import Dataflow
 from tokcore_beam.runners.flink import Flink
 from tokcore_beam.runners.service import (
@@ -21,12 +20,12 @@ from tokcore_beam.runners.service import (
     ProgressCounter,
     Service,
     Submitted,
-    commit_and_release,
     follow,
     root_cause,
     supervision_of,
 )
 from tokcore_beam.runners.shipping import extras_for, ship
+from tokcore_beam.work import Work
 
 _SERVICES = {
     "DataflowRunner": Dataflow,
@@ -36,6 +35,8 @@ _SERVICES = {
 
 
 class ClusterRunner(Runner):
+    is_cluster = True
+
     def __init__(self, options: RunnerOptions, beam_arguments: Sequence[str], progress: Progress) -> None:
         name = _full_name(options.runner)
         self._service = _SERVICES.get(name.rpartition(".")[2], Service)(name, beam_arguments, options.workers)
@@ -72,7 +73,7 @@ class ClusterRunner(Runner):
         import apache_beam as beam
         from apache_beam.options.pipeline_options import PipelineOptions
 
-        from tokcore_beam.graph import Gather
+        from tokcore_beam import graph
 
         service, run = self._service, work.hold.run if work.hold else uuid.uuid4().hex
         options = PipelineOptions(service.arguments(work, _job_name(work, run)))
@@ -84,9 +85,7 @@ class ClusterRunner(Runner):
             reason = " ".join(str(error).split()).rstrip(".")
             raise UsageError(f"Cannot use --runner {service.name}: {reason}.") from error
         supervision = supervision_of(work, limits_engines=service.installs_packages or process.is_ours())
-        # A retry may skip all the work, and the commit must run all the same.
-        commit = Gather(partial(commit_and_release, work.commit, work.hold), supervision, may_be_empty=True)
-        _ = work.graph(pipeline, supervision) | "Commit" >> commit
+        graph.build(pipeline, work.stages, supervision)
         if work.hold:
             lease.hand_to_cluster(*work.hold)
         try:

@@ -9,8 +9,8 @@ from typing import Any
 from tokcore import storage
 from tokcore.core.errors import UsageError
 from tokcore.storage import hub
-from tokcore_beam.runners.base import Work
 from tokcore_beam.runners.service import FinalState, Service, Submitted, counted_bytes, job_name_of
+from tokcore_beam.work import Work
 
 _ENDINGS = ("DONE", "FAILED", "CANCELLED", "DRAINED", "UPDATED")
 _REQUIRED = {"project": "PROJECT", "region": "REGION", "temp_location": "gs://BUCKET/temp"}

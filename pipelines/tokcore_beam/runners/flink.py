@@ -10,9 +10,9 @@ from typing import Any
 
 from tokcore.core.errors import TokcoreError, UsageError
 from tokcore.storage import without_secrets
-from tokcore_beam.runners.base import Work
 from tokcore_beam.runners.beam_private import FLINK_METRICS, take_flink_job_id
 from tokcore_beam.runners.service import PROGRESS_COUNTER, FinalState, OutOfReach, Service, Submitted, job_name_of
+from tokcore_beam.work import Work
 
 _ENDINGS = {"FINISHED": "DONE", "FAILED": "FAILED", "CANCELED": "CANCELLED"}
 _TIMEOUT_SECONDS = 30

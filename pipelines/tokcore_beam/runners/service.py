@@ -1,10 +1,13 @@
-"""What tokcore needs of a cluster, and how any of Beam's runners gives it. Flink and Dataflow refine this."""
+"""What tokcore needs of a cluster, and how any of Beam's runners gives it. Flink and Dataflow refine this.
+
+A `Service` takes a job, `follow` waits for its end, and the workers report to the launcher through `ClusterGuard`.
+"""
 
 import contextlib
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,85 +17,15 @@ from tokcore.core.errors import DatasetError, InputError, StepError, StorageErro
 from tokcore.core.runtime import EngineThreads, PerProcess
 from tokcore.dataset import lease
 from tokcore.run.receipts import LOOSE
-from tokcore_beam.runners.base import Hold, Work
 from tokcore_beam.runners.beam_private import forget_metrics
-from tokcore_beam.work import Guard, Supervision
-
-# What a cluster's workers do for their launcher: renew its lease, count progress, and leave it their errors.
+from tokcore_beam.work import Guard, Hold, Supervision, Work
 
 PROGRESS_COUNTER = "input_bytes"
 _LEASE_CHECK_SECONDS = 60
 _KINDS = {kind.__name__: kind for kind in (DatasetError, InputError, StepError, UsageError)}
-
-
-class _Failure(msgspec.Struct):
-    kind: str
-    message: str
-    notes: list[str]
-
-
-class _LastRenewal:
-    at = float("-inf")
-
-
-class ClusterGuard(Guard):
-    """A worker does not stop for another's error: the cluster retries, and may then succeed."""
-
-    def __init__(self, hold: Hold | None, failure_note: str | None) -> None:
-        self._hold, self._failure_note = hold, failure_note
-        self._renewal = PerProcess(_LastRenewal)
-
-    def check(self) -> None:
-        last = self._renewal.get()
-        if self._hold and time.monotonic() - last.at > _LEASE_CHECK_SECONDS:
-            lease.renew(*self._hold)
-            last.at = time.monotonic()
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        try:
-            yield
-        except TokcoreError as error:
-            if self._failure_note and not isinstance(error, StorageError):  # A store may answer the next time.
-                with contextlib.suppress(TokcoreError):
-                    if self._hold:
-                        lease.require_held(*self._hold)
-                    failure = _Failure(type(error).__name__, str(error), getattr(error, "__notes__", []))
-                    storage.write_file(self._failure_note, msgspec.json.encode(failure))
-            raise
-
-
-def failure_left_by_worker(work: Work) -> TokcoreError | None:
-    if not work.failure_note:
-        return None
-    try:
-        failure = msgspec.json.decode(storage.read_bytes(work.failure_note), type=_Failure)
-    except (FileNotFoundError, StorageError, ValueError):
-        return None
-    error = _KINDS.get(failure.kind, TokcoreError)(failure.message)
-    for note in failure.notes:
-        error.add_note(note)
-    return error
-
-
-def supervision_of(work: Work, limits_engines: bool) -> Supervision:
-    # A cluster runs a worker on each core already, so a batch gets one thread.
-    threads = EngineThreads(a_call=1, in_all=0) if limits_engines else None
-    return Supervision(
-        ClusterGuard(work.hold, work.failure_note), _count_bytes, repeats_work=True, engine_threads=threads
-    )
-
-
-def _count_bytes(amount: int) -> None:
-    from apache_beam.metrics import Metrics
-
-    Metrics.counter("tokcore", PROGRESS_COUNTER).inc(amount)
-
-
-def commit_and_release(commit: Callable[[Iterable[Any]], None], hold: Hold | None, results: Iterable[Any]) -> None:
-    commit(results)
-    if hold:
-        lease.release(*hold)
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10
+_PATIENCE_SECONDS = 120  # With a cluster that does not answer, as while its master fails over.
+_ANY_ERROR = re.compile(r"^(?:Caused by: )?((?:[\w$]+\.)*[\w$]*(?:Error|Exception): .+)$", re.MULTILINE)
 
 
 class FinalState(NamedTuple):
@@ -236,11 +169,72 @@ def _values_of(arguments: Sequence[str]) -> dict[str, str]:
     return values
 
 
-# Follows a cluster's job to its end: its progress, and one clear message if it fails.
+# What the workers do for their launcher: renew its lease, count progress, and leave it their errors.
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10
-_PATIENCE_SECONDS = 120  # With a cluster that does not answer, as while its master fails over.
-_ANY_ERROR = re.compile(r"^(?:Caused by: )?((?:[\w$]+\.)*[\w$]*(?:Error|Exception): .+)$", re.MULTILINE)
+
+class _Failure(msgspec.Struct):
+    kind: str
+    message: str
+    notes: list[str]
+
+
+class _LastRenewal:
+    at = float("-inf")
+
+
+class ClusterGuard(Guard):
+    """A worker does not stop for another's error: the cluster retries, and may then succeed."""
+
+    def __init__(self, hold: Hold | None, failure_note: str | None) -> None:
+        self._hold, self._failure_note = hold, failure_note
+        self._renewal = PerProcess(_LastRenewal)
+
+    def check(self) -> None:
+        last = self._renewal.get()
+        if self._hold and time.monotonic() - last.at > _LEASE_CHECK_SECONDS:
+            lease.renew(*self._hold)
+            last.at = time.monotonic()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            yield
+        except TokcoreError as error:
+            if self._failure_note and not isinstance(error, StorageError):  # A store may answer the next time.
+                with contextlib.suppress(TokcoreError):
+                    if self._hold:
+                        lease.require_held(*self._hold)
+                    failure = _Failure(type(error).__name__, str(error), getattr(error, "__notes__", []))
+                    storage.write_file(self._failure_note, msgspec.json.encode(failure))
+            raise
+
+
+def failure_left_by_worker(work: Work) -> TokcoreError | None:
+    if not work.failure_note:
+        return None
+    try:
+        failure = msgspec.json.decode(storage.read_bytes(work.failure_note), type=_Failure)
+    except (FileNotFoundError, StorageError, ValueError):
+        return None
+    error = _KINDS.get(failure.kind, TokcoreError)(failure.message)
+    for note in failure.notes:
+        error.add_note(note)
+    return error
+
+
+def supervision_of(work: Work, limits_engines: bool) -> Supervision:
+    # A cluster runs a worker on each core already, so a batch gets one thread.
+    threads = EngineThreads(a_call=1, in_all=0) if limits_engines else None
+    return Supervision(ClusterGuard(work.hold, work.failure_note), _count_bytes, engine_threads=threads)
+
+
+def _count_bytes(amount: int) -> None:
+    from apache_beam.metrics import Metrics
+
+    Metrics.counter("tokcore", PROGRESS_COUNTER).inc(amount)
+
+
+# Follows a cluster's job to its end: its progress, and one clear message if it fails.
 
 
 class OutOfReach(TokcoreError):

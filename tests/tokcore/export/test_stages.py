@@ -16,14 +16,15 @@ from tokcore.core.columns import IDS, INPUT, LENGTH, MASK, TYPE_IDS
 from tokcore.core.ragged import Ragged
 from tokcore.core.schema import Schema
 from tokcore.dataset import lease
+from tokcore.dataset.commit import Commit
 from tokcore.export import selectors
 from tokcore.export.options import ExportOptions
-from tokcore.export.outline import outline, plan_export, prepare, write_plan
+from tokcore.export.outline import outline, prepare
 from tokcore.export.packing import concatenated
 from tokcore.export.plan import Limits
 from tokcore.export.selectors.selector import Selector
 from tokcore.export.sources import Shape, open_sources, shape_of
-from tokcore.export.stages import commit, stages_of
+from tokcore.export.stages import plan_export, ready_to_run, stages_of, write_plan
 from tokcore.shards.folder import Folder
 
 TEXTS = sentences(200)
@@ -44,19 +45,19 @@ def export(source, output, limits=TINY, times=1, **given):
     with lease.hold(folder) as run:
         notes = prepare(sources, options, shape)
         wanted = outline(sources, options, shape, notes)
-        plan, pieces = plan_export(folder, run, sources, options, shape, wanted, limits)
+        plan, pieces = plan_export(folder, sources, options, shape, wanted, limits)
         write_plan(plan, pieces, sources, wanted, notes)
         pickled = pickle.dumps(plan)
         assert len(pickled) < 2000
         plan = pickle.loads(pickled)
-        for stage in stages_of(plan):
-            for task in stage.tasks(plan)[::-1] * times:
-                stage.do(pickle.loads(pickled), *task, lambda tokens: None)
-            most_files = max(most_files, len(storage.list_files(folder.at("_tokcore/work/export"))))
-            for _ in range(times if stage.finish else 0):
-                stage.finish(plan)
-        for _ in range(times):
-            commit(plan)
+        for stage in ready_to_run(plan, stages_of(plan), Commit.begin(folder, run, None, plan.fingerprint)):
+            results = []
+            for task in list(stage.tasks())[::-1] * times:
+                results += pickle.loads(pickle.dumps(stage.do))(*task, lambda _: None)
+            names = storage.list_files(folder.at("_tokcore/work/export"))
+            most_files = max(most_files, sum(not name.startswith("finished-") for name in names))
+            for _ in range(times):
+                stage.finish(results)
     return most_files
 
 

@@ -96,7 +96,7 @@ def test_an_interruption_while_nanogpts_files_are_swapped_says_so(cli, monkeypat
     def interrupt(*_):
         raise Terminated
 
-    for place, is_whole in (("export.stages.publish", True), ("dataset.commit._write_manifest", False)):
+    for place, is_whole in (("dataset.commit.Commit.propose", True), ("dataset.commit._write_manifest", False)):
         with monkeypatch.context() as patched:
             patched.setattr(f"tokcore.{place}", interrupt)
             assert ("is whole" in cli(*export, code=143).err) == bool(tokcore.verify("out")) == is_whole

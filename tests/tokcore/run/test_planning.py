@@ -7,10 +7,12 @@ import pytest
 
 from tests.support import files_in, manifest_of, sentences, texts_in, write_lines
 from tokcore import TokcoreError, load_tokenizer
+from tokcore.core.stage import Stage
 from tokcore.core.units import InputFile, UnitSizes, cut_units
 from tokcore.dataset import lease
+from tokcore.dataset.commit import Commit, version_of
 from tokcore.dataset.manifest import find_manifest
-from tokcore.run.assembly import commit
+from tokcore.run.assembly import stages_of_run
 from tokcore.run.options import WriteOptions
 from tokcore.run.plan import pending_units, survey, write_plan
 from tokcore.run.recipe import Recipe
@@ -56,7 +58,11 @@ class Run:
     def plan(self, run):
         units = list(cut_units(find_files([str(self.home / "in")]).files, may_split, SIZES))
         self.found = survey(self.folder, units, RECIPE, getattr(find_manifest(self.folder), "receipt_files", []))
-        return write_plan(self.folder, run, RECIPE, self.found, 0, ShrinkGuard())
+        plan = write_plan(self.folder, RECIPE, self.found, 0, ShrinkGuard())
+        commit = Commit.begin(self.folder, run, version_of(self.folder), plan.fingerprint)
+        (stage,) = stages_of_run(plan, commit, Stage.without_tasks("Units"))
+        self.commit = stage.finish
+        return plan
 
     def write(self, unit):
         writer = UnitWriter(self.folder, WriteOptions(), unit, RECIPE.definition)
@@ -76,9 +82,9 @@ def test_the_commit_follows_the_input_whatever_order_and_way_the_receipts_come_i
         plan = job.plan(run)
         receipts = [job.write(unit) for unit in sorted(pending_units(plan), key=lambda unit: -unit.start)]
         assert len(receipts) > 3
-        commit(plan, receipts[:2] * 2)
+        job.commit(receipts[:2] * 2)
         published = files_in(job.folder.root)
-        commit(plan)
+        job.commit([])
         assert files_in(job.folder.root) == published
     assert texts_in(job.folder.root) == sentences(100)
     assert not os.path.exists(job.folder.at("_tokcore/work"))
@@ -88,12 +94,12 @@ def test_a_missing_receipt_publishes_nothing_and_the_next_plan_has_only_that_uni
     with lease.hold(job.folder) as run:
         left_out, *others = pending_units(plan := job.plan(run))
         with pytest.raises(TokcoreError, match="left no receipt"):
-            commit(plan, map(job.write, others))
+            job.commit(map(job.write, others))
     assert find_manifest(job.folder) is None
     with lease.hold(job.folder) as run:
         plan = job.plan(run)
         assert list(pending_units(plan)) == [left_out]
-        commit(plan, [job.write(left_out)])
+        job.commit([job.write(left_out)])
     assert manifest_of(job.folder.root)["counts"]["written"] == 100
 
 
@@ -102,4 +108,4 @@ def test_a_run_that_lost_its_lease_cannot_commit(job):
         plan = job.plan(run)
         receipts = [job.write(unit) for unit in pending_units(plan)]
     with lease.hold(job.folder), pytest.raises(TokcoreError, match="taken over"):
-        commit(plan, receipts)
+        job.commit(receipts)

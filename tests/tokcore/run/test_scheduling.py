@@ -171,12 +171,12 @@ def test_a_file_that_changes_while_it_is_read_is_caught(cli, night, monkeypatch)
 
 
 def test_units_and_the_commit_may_be_executed_twice_at_once(cli, small_units, monkeypatch):
-    from tokcore_beam.jobs import run, run_graph
+    from tokcore_beam.jobs import run
 
     write_lines("in/a.txt", sentences(300))
     with monkeypatch.context() as twice:
         doubled = lambda plan: [unit for unit in pending_units(plan) for _ in range(2)]  # noqa: E731
-        twice.setattr(run_graph, "pending_units", doubled)
+        twice.setattr(run, "pending_units", doubled)
         assemble = assembly.assemble
 
         def assemble_twice(folder, recipe, receipts, *rest):
@@ -185,7 +185,7 @@ def test_units_and_the_commit_may_be_executed_twice_at_once(cli, small_units, mo
                 return list(pool.map(lambda _: assemble(folder, recipe, receipts, *rest), range(2)))[1]
 
         twice.setattr(assembly, "assemble", assemble_twice)
-        twice.setattr(run, "commit", lambda plan, fresh: [assembly.commit(plan, fresh) for _ in range(2)])
+        twice.setattr(run, "_finish_noting_engines", lambda finish, _, fresh: [finish(fresh) for _ in range(2)])
         cli(*RUN, "--workers", 2)
     assert_as_if_clean(cli)
 

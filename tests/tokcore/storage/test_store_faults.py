@@ -101,7 +101,7 @@ def test_a_run_stopped_in_its_sweep_has_published_and_the_next_one_sweeps(cli, m
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("tokcore.dataset.commit.sweep", interrupt)
+        patch.setattr("tokcore.dataset.commit.Commit._delete_retired", interrupt)
         cli(*run, code=130)
     assert texts_in("out") == ["newer"]
     faults = cli("verify", "out", "--json", code=1).json["faults"]

@@ -5,12 +5,23 @@ import shutil
 
 import pytest
 
-from tests.support import AS_CLUSTER, GPT2, ROOT, ids_in, imports_beam, model, reference, texts_in, write
+from tests.support import (
+    AS_CLUSTER,
+    GPT2,
+    ROOT,
+    before_the_graph,
+    ids_in,
+    imports_beam,
+    model,
+    reference,
+    texts_in,
+    write,
+)
 from tokcore.core.errors import StepError, StorageError
 from tokcore.core.options import options_of
 from tokcore.run.options import RunRequest
-from tokcore_beam.runners.base import Work
 from tokcore_beam.runners.service import ClusterGuard, FinalState, explain, failure_left_by_worker
+from tokcore_beam.work import NO_TASKS, Work
 
 CLOUD = ["--runner=DataflowRunner", "--input=gs://b/in", "--output=gs://b/out"]
 COMPLETE = [*CLOUD, "--project=p", "--region=r", "--temp_location=gs://b/temp"]
@@ -86,18 +97,7 @@ def test_the_image_has_the_pinned_beam():
 
 def test_a_retry_skips_finished_units_and_still_commits(cli, monkeypatch):
     """The job's first attempt finishes its only unit, and is lost before the commit."""
-    from tokcore_beam.jobs import run_graph
-    from tokcore_beam.runners.local import run_on_threads
-    from tokcore_beam.work import UNSUPERVISED
-
-    build = run_graph.build
-
-    def after_a_first_attempt(pipeline, supervision, *parts):
-        run_on_threads(lambda first, alone: build(first, alone, *parts), UNSUPERVISED, [])
-        write("a.txt", "reading this would fail")
-        return build(pipeline, supervision, *parts)
-
-    monkeypatch.setattr(run_graph, "build", after_a_first_attempt)
+    before_the_graph(monkeypatch, lambda run: (run(), write("a.txt", "reading this would fail")))
     cli(*RUN, "--input", write("a.txt", "x\ny"), "--output", "out", *AS_CLUSTER)
     assert texts_in("out") == ["x", "y"]
 
@@ -105,7 +105,7 @@ def test_a_retry_skips_finished_units_and_still_commits(cli, monkeypatch):
 def test_a_workers_error_reaches_the_launcher_with_its_type_and_notes(tmp_path):
     note, sent = str(tmp_path / "note.json"), StepError("a.txt, line 1: bad.")
     sent.add_note("Traceback\n  File x.py")
-    work = Work.only(print)._replace(failure_note=note)
+    work = Work(NO_TASKS, [], failure_note=note)
     with pytest.raises(StorageError), ClusterGuard(None, note).watching():
         raise StorageError("A retry may cure this.")
     assert failure_left_by_worker(work) is None

@@ -1,4 +1,4 @@
-"""An export with every selector gives the same bytes on threads, in processes, as a graph, and when it is resumed."""
+"""An export with every selector gives the same bytes on threads, in processes, on a cluster, and when it is resumed."""
 
 import shutil
 from pathlib import Path
@@ -9,6 +9,7 @@ from tests.exporting import EVERY_SELECTOR, make_mixable, shrink
 from tests.support import AS_CLUSTER, files_in, manifest_of
 from tokcore.export import stages
 from tokcore.export.plan import LIMITS
+from tokcore_beam import graph
 from tokcore_beam.runners import local
 
 
@@ -26,14 +27,25 @@ def expected(cli, monkeypatch):
 
 
 @pytest.mark.slow
-def test_processes_and_a_graph_write_what_threads_do(cli, monkeypatch, expected):
+def test_processes_and_a_cluster_write_what_threads_do(cli, monkeypatch, expected):
     export(cli, "graph", *AS_CLUSTER)
-    monkeypatch.setattr(local, "WORTH_A_PROCESS_FOR_ROUNDS", 1)
-    monkeypatch.delattr(local, "run_rounds_on_threads")
+    monkeypatch.setattr(local, "WORTH_A_PROCESS_FOR_TASKS", 1)
+    monkeypatch.setattr("tokcore.export.writer._by_shard", None)  # So only a fresh process can write shards.
     export(cli, "processes", "--workers", 2)
     for name in ("graph", "processes"):
         assert files_in(name, "[tv]*/*") == files_in("expected", "[tv]*/*")
         assert manifest_of(name) == manifest_of("expected")
+
+
+def test_a_small_export_runs_on_beam_as_one_task_and_resumes_by_stages(cli, monkeypatch):
+    make_mixable(cli)
+    built, build = [], graph.build
+    monkeypatch.setattr(graph, "build", lambda *given, **more: (built.extend(given[1]), build(*given, **more)))
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, "write_shards")
+        export(cli, "out", code=130)
+    assert [len(list(stage.tasks())) for stage in built] == [1]
+    assert export(cli, "out").json["reused_stages"][-2:] == ["Measure", "Scatter"]
 
 
 def interrupt_at(monkeypatch, name):

@@ -14,11 +14,11 @@ from tests.stores import serving_answers
 from tests.support import ROOT
 from tokcore.core.errors import TokcoreError, UsageError
 from tokcore_beam.runners import flink
-from tokcore_beam.runners.base import Size, Work
 from tokcore_beam.runners.dataflow import Dataflow
 from tokcore_beam.runners.service import OutOfReach
+from tokcore_beam.work import Size, Work
 
-WORK = Work.only(print)._replace(size=Size(1000, 100))
+WORK = Work(Size(1000, 100), [])
 
 
 @pytest.fixture

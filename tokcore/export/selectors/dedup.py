@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 
 from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED
 from tokcore.core.ragged import Ragged, runs_of
+from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_piece, tokens_in
 from tokcore.export.exchange import KEY, Exchange, by_key
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Piece, Task
 from tokcore.export.selectors.selector import Selector, can_leak, prepared
 from tokcore.export.sources import Shape, SourceDataset
-from tokcore.export.stage import Stage, Tick
 from tokcore.run.splits import TRAIN
 
 _HELD_OUT_REASON = "held_out"
@@ -29,14 +29,19 @@ _ORIGIN, _TWIN, _KIND = "_origin", "_twin", "_kind"
 _ELSEWHERE = -1  # In place of a piece's number, for a held-out document among train's digests.
 _HELD_OUT_IDS, _HELD_OUT_PROMPT, _DUPLICATE = range(3)  # Of several kinds of repeat, the first is the evidence.
 
+# The exchanges. The first two go to the bucket of each digest, and the third back to the piece of each document.
+_DIGESTS = Scratch("digests", pa.RecordBatch)
+_PROMPTS = Scratch("prompts", pa.RecordBatch)
+_REPEATS = Scratch("repeats", pa.RecordBatch)
+
 
 def _held_out_tasks(plan: ExportPlan) -> list[Task]:
     return [task for task in plan.tasks() if task[0] != TRAIN]
 
 
-def _exchange(plan: ExportPlan, name: str, split: str) -> Exchange:
+def _exchange(plan: ExportPlan, files: Scratch[pa.RecordBatch], split: str) -> Exchange:
     """The held-out pieces write into train's exchange too, and come first there."""
-    return Exchange(plan, name, split, len(_held_out_tasks(plan)) if split == TRAIN else 0)
+    return Exchange(plan, files, split, len(_held_out_tasks(plan)) if split == TRAIN else 0)
 
 
 def _split_by_prompt(plan: ExportPlan) -> list[int]:
@@ -46,8 +51,8 @@ def _split_by_prompt(plan: ExportPlan) -> list[int]:
 def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Sends the digests of a piece to its own split's buckets, and those of a held-out piece to train's as well."""
 
-    def send(name: str, to: str, rows: Iterator[pa.RecordBatch]) -> None:
-        exchange = _exchange(plan, name, to)
+    def send(files: Scratch[pa.RecordBatch], to: str, rows: Iterator[pa.RecordBatch]) -> None:
+        exchange = _exchange(plan, files, to)
         writer = exchange.more_writers + number if to == split else _held_out_tasks(plan).index((split, number))
         exchange.write(writer, rows, partial(by_key, exchange.count))
 
@@ -55,11 +60,11 @@ def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
         tick(0)
 
     if split == TRAIN or plan.options.dedup:
-        send("digests", split, _digests(plan, split, number, number, tick))
+        send(_DIGESTS, split, _digests(plan, split, number, number, tick))
     if split != TRAIN and TRAIN in plan.pieces:
-        send("digests", TRAIN, _digests(plan, split, number, _ELSEWHERE, quietly if plan.options.dedup else tick))
+        send(_DIGESTS, TRAIN, _digests(plan, split, number, _ELSEWHERE, quietly if plan.options.dedup else tick))
     if _split_by_prompt(plan):
-        send("prompts", TRAIN, _prompt_digests(plan, split, number, quietly))
+        send(_PROMPTS, TRAIN, _prompt_digests(plan, split, number, quietly))
 
 
 def _keyed(digests: pa.Array, documents: pa.RecordBatch, piece: int, origins: pa.Array | None) -> dict[str, Any]:
@@ -135,11 +140,11 @@ def find_repeats(plan: ExportPlan, split: str, bucket: int, tick: Tick) -> None:
 
     def repeats() -> Iterator[pa.RecordBatch]:
         if split == TRAIN or plan.options.dedup:
-            yield from _repeated_ids(plan, _exchange(plan, "digests", split), bucket, tick)
+            yield from _repeated_ids(plan, _exchange(plan, _DIGESTS, split), bucket, tick)
         if split == TRAIN and _split_by_prompt(plan):
-            yield from _repeated_prompts(_exchange(plan, "prompts", split), bucket, tick)
+            yield from _repeated_prompts(_exchange(plan, _PROMPTS, split), bucket, tick)
 
-    Exchange(plan, "repeats", split).write(bucket, repeats(), lambda rows: rows[_PIECE].to_numpy())
+    Exchange(plan, _REPEATS, split).write(bucket, repeats(), lambda rows: rows[_PIECE].to_numpy())
 
 
 def _repeats(rows: pa.RecordBatch, twins: pa.Array, kind: int) -> pa.RecordBatch:
@@ -209,7 +214,7 @@ def _all_but_repeats(plan: ExportPlan, split: str, number: int, *, of_held_out: 
     """False for each of a piece's documents that repeats a held-out one, or else an earlier one of its split."""
     piece = plan.piece(split, number)
     wanted = np.ones(len(piece), bool)
-    for rows in Exchange(plan, "repeats", split).read(number):
+    for rows in Exchange(plan, _REPEATS, split).read(number):
         chosen = (rows[_KIND].to_numpy() != _DUPLICATE) == of_held_out
         wanted[rows[NUMBER].to_numpy()[chosen] - piece.first] = False
     return wanted
@@ -217,7 +222,7 @@ def _all_but_repeats(plan: ExportPlan, split: str, number: int, *, of_held_out: 
 
 def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
     """Names the document that each of these rows of a piece repeats."""
-    repeats = pa.concat_batches(list(Exchange(plan, "repeats", split).read(number))).sort_by(_KIND)
+    repeats = pa.concat_batches(list(Exchange(plan, _REPEATS, split).read(number))).sort_by(_KIND)
     repeats = repeats.take(pc.index_in(pa.array(rows + plan.piece(split, number).first), repeats[NUMBER]))
     verbs = pc.if_else(pc.equal(repeats[_KIND], _HELD_OUT_PROMPT), "has the prompt of", "repeats")
     return pc.binary_join_element_wise(verbs, repeats[_TWIN], " ")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokcore.core.errors import UsageError, plural
+from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.dataset.pages import SplitSize, size_of
 from tokcore.export.documents import lengths_of
 from tokcore.export.epochs import Passes, random_keys, salt_of
@@ -19,7 +20,6 @@ from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Task
 from tokcore.export.selectors.selector import Selector, prepared, survivors
 from tokcore.export.sources import Shape, SourceDataset
-from tokcore.export.stage import Stage, Tick
 from tokcore.run.splits import TRAIN
 
 REASON = "not_sampled"
@@ -33,6 +33,13 @@ class _Quota(NamedTuple):
     epochs: int  # Whole ones.
     last_range: int  # The range of keys in which its share ends.
     room: int | None  # The tokens to take from that range. None if the whole epochs are all.
+
+
+_WEIGHTS = Scratch("weights", dict[int, np.ndarray])  # By source, a piece's tokens in each range of keys.
+_QUOTAS = Scratch("quotas", list[_Quota])
+_SHARES = Scratch("shares", list[float])
+_LAST_RANGES = Scratch("last-range", dict[int, np.ndarray])  # By source, the key and tokens of each document there.
+_PASSES = Scratch("passes", list[Passes])
 
 
 def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> list[SplitSize]:
@@ -90,68 +97,68 @@ def _keys(plan: ExportPlan, source: int, first: int, rows: slice) -> np.ndarray:
 
 
 def _train_tasks(plan: ExportPlan) -> list[Task]:
-    return [task for task in plan.tasks() if task[0] == TRAIN]
+    return plan.tasks(TRAIN)
 
 
 def weigh_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Adds up each source's tokens by ranges of keys."""
     by_range = {
-        source: np.bincount((keys >> _KEY_SHIFT).view(np.int64), tokens, 1 << _RANGE_BITS).astype(np.int64).tobytes()
+        source: np.bincount((keys >> _KEY_SHIFT).view(np.int64), tokens, 1 << _RANGE_BITS).astype(np.int64)
         for source, keys, tokens in _documents(plan, number)
     }
-    plan.save(by_range, "weights", split, number)
+    _WEIGHTS.save(plan, by_range, split, number)
     tick(0)
 
 
-def set_quotas(plan: ExportPlan) -> None:
+def set_quotas(plan: ExportPlan, _: object) -> None:
     totals = np.zeros((len(plan.sources), 1 << _RANGE_BITS), np.int64)
-    for found in plan.load_each(dict[int, bytes], "weights", TRAIN, plan.pieces[TRAIN]):
+    for found in plan.load_each(_WEIGHTS, plan.tasks(TRAIN)):
         for source, by_range in found.items():
-            totals[source] += np.frombuffer(by_range, np.int64)
+            totals[source] += by_range
     available, quotas = totals.sum(axis=1).tolist(), []
     for tokens, target, whole in zip(totals, _targets(available, plan.options, plan.sources), available, strict=True):
         epochs, rest = divmod(target, whole or 1)
         last = int(np.searchsorted(np.cumsum(tokens), rest, side="right")) if rest else 0
         quotas.append(_Quota(epochs, last, rest - int(tokens[:last].sum()) if rest else None))
-    plan.save(quotas, "quotas")
-    plan.save([float(each) for each in _shares(available, plan.options)], "shares")
+    _QUOTAS.save(plan, quotas)
+    _SHARES.save(plan, [float(each) for each in _shares(available, plan.options)])
 
 
 def list_last_range(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Lists the key and the tokens of each document in the range where its source's share ends."""
-    quotas, found = plan.load(list[_Quota], "quotas"), {}
+    quotas, found = _QUOTAS.load(plan), {}
     for source, keys, tokens in _documents(plan, number):
         inside = keys >> _KEY_SHIFT == quotas[source].last_range
-        found[source] = np.column_stack([keys[inside], tokens[inside].astype(np.uint64)]).tobytes()
-    plan.save(found, "last-range", split, number)
+        found[source] = np.column_stack([keys[inside], tokens[inside].astype(np.uint64)])
+    _LAST_RANGES.save(plan, found, split, number)
     tick(0)
 
 
-def set_cutoffs(plan: ExportPlan) -> None:
+def set_cutoffs(plan: ExportPlan, _: object) -> None:
     """Finds for each source the first key whose document no longer fits in its share."""
-    found = list(plan.load_each(dict[int, bytes], "last-range", TRAIN, plan.pieces[TRAIN]))
+    found = list(plan.load_each(_LAST_RANGES, plan.tasks(TRAIN)))
     passes = []
-    for source, quota in enumerate(plan.load(list[_Quota], "quotas")):
+    for source, quota in enumerate(_QUOTAS.load(plan)):
         cutoff = 0
         if quota.room is not None:
-            keys, tokens = np.frombuffer(b"".join(each.get(source, b"") for each in found), np.uint64).reshape(-1, 2).T
+            keys, tokens = np.concatenate([each[source] for each in found if source in each]).T
             order = np.argsort(keys)
             cutoff = int(keys[order][np.searchsorted(np.cumsum(tokens[order]), quota.room, side="right")])
         passes.append(Passes(prepared(plan, REASON, list[SplitSize])[source].records, quota.epochs, cutoff))
-    plan.save(passes, "passes")
+    _PASSES.save(plan, passes)
 
 
 def _copies(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     copies = np.ones(plan.sizes[split][number], np.uint32)
     if split == TRAIN:
-        passes = plan.load(list[Passes], "passes")
+        passes = _PASSES.load(plan)
         for source, rows, first in plan.piece(split, number).by_dataset():
             copies[rows] = passes[source].whole + (_keys(plan, source, first, rows) < np.uint64(passes[source].cutoff))
     return copies
 
 
 def _findings(plan: ExportPlan) -> dict[str, Any]:
-    return {"wanted_shares": plan.load(list[float], "shares")}
+    return {"wanted_shares": _SHARES.load(plan)}
 
 
 SELECTOR = Selector(
@@ -166,4 +173,5 @@ SELECTOR = Selector(
     findings=_findings,
     sees_survivors=True,
     samples=True,
+    passes=_PASSES.load,
 )

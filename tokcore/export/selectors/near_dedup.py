@@ -20,6 +20,7 @@ from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED, TYPE_IDS
 from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged, join_rows, marks_before, offsets_of, places_in_rows
 from tokcore.core.schema import unpadded_tokens
+from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_rows, tokens_in
 from tokcore.export.epochs import random_keys, salt_of
 from tokcore.export.exchange import KEY, RANK, Exchange, Inquiry, Ranking, by_key
@@ -28,7 +29,6 @@ from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.selector import Selector, prepared, survivors
 from tokcore.export.shuffle import edges_of_equals
 from tokcore.export.sources import Shape, SourceDataset
-from tokcore.export.stage import Stage, Tick
 from tokcore.export.words import Lexicon, distinct, engine_of, fixed, hashes_of_rows, runs_in
 from tokcore.run.splits import TRAIN
 
@@ -47,6 +47,17 @@ _BAND_ODDS = 1 / 6  # The least chance that a band agrees at the threshold. One 
 _FIRST, _LATEST = 2, 4
 
 _TWINS, _SET, _IS_ORIGINAL, _NAME = "_twins", "_shingles", "is_original", "name"
+
+_BAND_KEYS = Scratch("bands", pa.RecordBatch)  # An exchange of each document's keys, one for each band.
+_LINKS = Scratch("links", pa.RecordBatch)  # An exchange of the twins that each document has by one key.
+_PAIRS = Scratch("pairs", np.ndarray)  # A piece's distinct pairs, each as one number.
+_SHINGLES = Scratch("shingles", pa.RecordBatch)  # An inquiry for the twins' shingles.
+_SIMILAR = Scratch("similar", pa.RecordBatch)  # The pairs that reach the threshold.
+_ORIGINALS = Scratch("originals", pa.RecordBatch)  # An inquiry for the twins' names, and whether they are originals.
+_COPIES = Scratch("copies-of-originals", pa.RecordBatch)  # The similar pairs whose twin is an original.
+_CHAINED = Scratch("chained", pa.RecordBatch)  # The similar pairs of the other documents.
+_CHAIN_LINKS = Scratch("chain-links", pa.RecordBatch)  # Only the numbers of those.
+_CHAIN_DROPS = Scratch("chain-drops", np.ndarray)  # For each of those, whether it drops its document.
 
 
 class Shingler(msgspec.Struct, frozen=True):
@@ -193,7 +204,7 @@ def _follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, c
 
 
 def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    shingler, ranking, exchange = prepared(plan, REASON, Shingler), Ranking(plan), Exchange(plan, "bands")
+    shingler, ranking, exchange = prepared(plan, REASON, Shingler), Ranking(plan), Exchange(plan, _BAND_KEYS)
     piece, rows = plan.piece(split, number), np.flatnonzero(survivors(plan, REASON, split, number))
 
     def keyed() -> Iterator[pa.RecordBatch]:
@@ -223,7 +234,7 @@ def _band_keys(parts: Sequence[Ragged], threshold: float) -> np.ndarray:
 
 
 def link_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    ranking, bands = Ranking(plan), Exchange(plan, "bands")
+    ranking, bands = Ranking(plan), Exchange(plan, _BAND_KEYS)
     bucket = ranking.place_of(split, number)
 
     def links() -> Iterator[pa.RecordBatch]:
@@ -234,7 +245,7 @@ def link_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
                 yield found
                 tick(0)
 
-    Exchange(plan, "links").write(bucket, links(), ranking.homes_of)
+    Exchange(plan, _LINKS).write(bucket, links(), ranking.homes_of)
 
 
 def _linked(keys: np.ndarray, ranks: np.ndarray, rows: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray, pa.RecordBatch]:
@@ -255,7 +266,7 @@ def _linked(keys: np.ndarray, ranks: np.ndarray, rows: pa.RecordBatch) -> tuple[
 
 def gather_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Saves the piece's pairs once each, and asks for the shingles of their twins."""
-    ranking, links, size = Ranking(plan), Exchange(plan, "links"), plan.sizes[split][number]
+    ranking, links, size = Ranking(plan), Exchange(plan, _LINKS), plan.sizes[split][number]
     first, lowest = ranking.first_of(split, number), 0 if split == TRAIN else ranking.first_of(split)
     found = [np.zeros(0, np.int64)]
     for rows in links.coalesced(links.read(ranking.place_of(split, number))):
@@ -265,13 +276,13 @@ def gather_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
             found = [distinct(np.concatenate(found))]
         tick(0)
     pairs = distinct(np.concatenate(found))
-    plan.save(pairs.tobytes(), "pairs", split, number)
-    Inquiry(plan, "shingles", split, number).ask(distinct(pairs // size))
+    _PAIRS.save(plan, pairs, split, number)
+    Inquiry(plan, _SHINGLES, split, number).ask(distinct(pairs // size))
 
 
 def _pairs_of(plan: ExportPlan, split: str, number: int) -> tuple[np.ndarray, np.ndarray]:
     """For each pair, the rank of the earlier document, ascending, and the row of the later one in this piece."""
-    return np.divmod(np.frombuffer(plan.load(bytes, "pairs", split, number), np.int64), plan.sizes[split][number])
+    return np.divmod(_PAIRS.load(plan, split, number), plan.sizes[split][number])
 
 
 # Next, work out how similar the two documents of each pair really are.
@@ -286,7 +297,7 @@ def _shingled(plan: ExportPlan, split: str, number: int, tick: Tick, rows: np.nd
 
 
 def send_shingles(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    Inquiry(plan, "shingles", split, number).answer(partial(_shingled, plan, split, number, tick))
+    Inquiry(plan, _SHINGLES, split, number).answer(partial(_shingled, plan, split, number, tick))
 
 
 def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
@@ -294,11 +305,11 @@ def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
     twins, rows = _pairs_of(plan, split, number)
     similarities = np.zeros(len(rows))
     if len(rows):
-        with tempfile.TemporaryFile(dir=plan.scratch) as file:
+        with tempfile.TemporaryFile(dir=plan.temporary_folder) as file:
             own_rows = distinct(rows)
             own, labels = _spooled(_shingled(plan, split, number, tick, own_rows), file)
             mine, same_split = np.searchsorted(own_rows, rows), twins >= Ranking(plan).first_of(split)
-            for answers in Inquiry(plan, "shingles", split, number).answers():
+            for answers in Inquiry(plan, _SHINGLES, split, number).answers():
                 ranks, other = answers[RANK].to_numpy(), Ragged.from_arrow(answers[_SET])
                 these = slice(*np.searchsorted(twins, [ranks[0], ranks[-1] + 1]))
                 theirs = np.searchsorted(ranks, twins[these])
@@ -310,8 +321,8 @@ def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
                 tick(0)
     is_similar = similarities >= plan.options.similarity
     similar = pa.record_batch({"row": rows, "twin": twins, "similarity": similarities}).filter(is_similar)
-    plan.save_table(similar, "similar", split, number)
-    Inquiry(plan, "fates", split, number).ask(distinct(twins[is_similar]))
+    _SIMILAR.save(plan, similar, split, number)
+    Inquiry(plan, _ORIGINALS, split, number).ask(distinct(twins[is_similar]))
 
 
 def _spooled(batches: Iterator[pa.RecordBatch], file: IO[bytes]) -> tuple[Ragged, pa.Array | None]:
@@ -341,7 +352,7 @@ def mark_originals(plan: ExportPlan, split: str, number: int, tick: Tick) -> Non
     """An original is similar to no earlier document, and so is sure to be kept."""
     piece = plan.piece(split, number)
     is_original = np.ones(len(piece), bool)
-    is_original[plan.load_table("similar", split, number)["row"].to_numpy()] = False
+    is_original[_SIMILAR.load(plan, split, number)["row"].to_numpy()] = False
 
     def fates(rows: np.ndarray) -> Iterator[pa.RecordBatch]:
         for documents in read_rows(piece, plan.shape, origin_columns(plan.shape), rows):
@@ -349,14 +360,14 @@ def mark_originals(plan: ExportPlan, split: str, number: int, tick: Tick) -> Non
             yield pa.record_batch({_IS_ORIGINAL: originals, _NAME: names_of(documents, piece, split)})
             tick(0)
 
-    Inquiry(plan, "fates", split, number).answer(fates)
+    Inquiry(plan, _ORIGINALS, split, number).answer(fates)
 
 
 def settle_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Drops the copies of originals. The other documents with twins lie further along a chain."""
-    similar = plan.load_table("similar", split, number).sort_by([("row", "ascending"), ("twin", "ascending")])
+    similar = _SIMILAR.load(plan, split, number).sort_by([("row", "ascending"), ("twin", "ascending")])
     copies = chained = similar.append_column(_NAME, pa.nulls(len(similar), pa.string()))
-    if answers := list(Inquiry(plan, "fates", split, number).answers()):
+    if answers := list(Inquiry(plan, _ORIGINALS, split, number).answers()):
         fates, rows = pa.concat_batches(answers), similar["row"].to_numpy()
         told = np.searchsorted(fates[RANK].to_numpy(), similar["twin"].to_numpy())
         to_originals = np.flatnonzero(fates[_IS_ORIGINAL].to_numpy(zero_copy_only=False)[told])
@@ -365,30 +376,30 @@ def settle_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
             similar.take(pairs).append_column(_NAME, fates[_NAME].take(told[pairs]))
             for pairs in (firsts, np.flatnonzero(~np.isin(rows, rows[firsts])))
         )
-    plan.save_table(copies, "copies-of-originals", split, number)
-    plan.save_table(chained, "chained", split, number)
-    plan.save_table(chained.select(["row", "twin"]), "chain-links", split, number)
+    _COPIES.save(plan, copies, split, number)
+    _CHAINED.save(plan, chained, split, number)
+    _CHAIN_LINKS.save(plan, chained.select(["row", "twin"]), split, number)
     tick(0)
 
 
-def settle_chains(plan: ExportPlan) -> None:
+def settle_chains(plan: ExportPlan, _: object) -> None:
     """In a chain, each verdict depends on earlier ones, so one worker gives them all. It reads only pairs of ranks."""
     ranking, kept, count = Ranking(plan), np.zeros(0, np.int64), 0
-    notes = plan.for_each(lambda task: plan.load_table("chain-links", *task), ranking.tasks)
+    notes = plan.load_each(_CHAIN_LINKS, ranking.tasks)
     for task, first, links in zip(ranking.tasks, ranking.firsts, notes, strict=False):
         if len(links):
             kept = kept if count + len(links) <= len(kept) else np.resize(kept, 2 * count + len(links))
             drops, twins = np.zeros(len(links), bool), fixed(links["twin"].to_numpy())
             count = _follow_chains(links["row"].to_numpy() + first, twins, kept, count, drops)
-            plan.save(drops.tobytes(), "chain-drops", *task)
+            _CHAIN_DROPS.save(plan, drops, *task)
 
 
 def _dropped(plan: ExportPlan, split: str, number: int) -> pa.RecordBatch:
     """A pair for each dropped document, with a twin that is kept."""
-    chained = plan.load_table("chained", split, number)
+    chained = _CHAINED.load(plan, split, number)
     if len(chained):
-        chained = chained.filter(np.frombuffer(plan.load(bytes, "chain-drops", split, number), bool))
-    return pa.concat_batches([plan.load_table("copies-of-originals", split, number), chained])
+        chained = chained.filter(_CHAIN_DROPS.load(plan, split, number))
+    return pa.concat_batches([_COPIES.load(plan, split, number), chained])
 
 
 def _all_but_near_duplicates(plan: ExportPlan, split: str, number: int) -> np.ndarray:
@@ -429,7 +440,7 @@ SELECTOR = Selector(
         Stage("GatherPairs", gather_pairs),
         Stage("SendShingles", send_shingles),
         Stage("ComparePairs", compare_pairs),
-        Stage("TellFates", mark_originals),
+        Stage("MarkOriginals", mark_originals),
         Stage("Settle", settle_piece, settle_chains),
     ],
     evidence=_kept_twins,

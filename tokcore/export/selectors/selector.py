@@ -9,15 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore import storage
+from tokcore.core.stage import Scratch, Stage, Value
+from tokcore.export.epochs import Passes
 from tokcore.export.options import ExportOptions
-from tokcore.export.plan import ExportPlan, Note
+from tokcore.export.plan import ExportPlan
 from tokcore.export.sources import Shape, SourceDataset
-from tokcore.export.stage import Stage
 from tokcore.run.splits import TRAIN
 
 
 class Selector(NamedTuple):
-    """Its functions are called from several threads, so they keep what they learn in the plan's files."""
+    """Its functions are called from several threads, so they keep what they learn in `Scratch` files."""
 
     reason: str  # The reason under which the documents that it drops are counted.
     is_wanted: Callable[[ExportOptions], bool]
@@ -33,6 +34,8 @@ class Selector(NamedTuple):
     sees_survivors: bool = False  # Whether its stages call `survivors`.
     samples: bool = False  # Whether it only draws a sample, so that its drops are no loss to warn of.
     needs_held_out: bool = False  # Whether it is left out of an export that cannot leak.
+    # If it takes several copies of train: how often it goes through each source, so that they can be ordered by epoch.
+    passes: Callable[[ExportPlan], list[Passes]] | None = None
 
 
 def can_leak(splits: Collection[str]) -> bool:
@@ -42,10 +45,14 @@ def can_leak(splits: Collection[str]) -> bool:
 
 def survivors(plan: ExportPlan, reason: str, split: str, number: int) -> np.ndarray:
     """True for each of a piece's documents that the selectors before the one with this reason keep."""
-    return np.frombuffer(plan.load(bytes, f"before-{reason}", split, number), bool)
+    return survivors_before(reason).load(plan, split, number)
 
 
-def prepared(plan: ExportPlan, reason: str, of: type[Note]) -> Note:
+def survivors_before(reason: str) -> Scratch[np.ndarray]:
+    return Scratch(f"before-{reason}", np.ndarray)
+
+
+def prepared(plan: ExportPlan, reason: str, of: type[Value]) -> Value:
     """What `prepare` gave for the selector with this reason."""
     return _decoded(plan.folder.at(plan.path(reason)), of)  # type: ignore[arg-type]
 

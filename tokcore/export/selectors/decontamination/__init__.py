@@ -4,7 +4,7 @@
 them. The stages here find the matches, count the documents that have each doubtful one, and then judge each document.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.ragged import places_in_rows
+from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.export.documents import NUMBER, read_rows, tokens_in
 from tokcore.export.exchange import KEY, Exchange, Ranking, by_key
 from tokcore.export.plan import ExportPlan
@@ -21,12 +22,16 @@ from tokcore.export.selectors.decontamination.items import read_items
 from tokcore.export.selectors.decontamination.matches import matches_in
 from tokcore.export.selectors.selector import Selector, prepared, survivors
 from tokcore.export.shuffle import edges_of_equals
-from tokcore.export.stage import Stage, Tick
 
 REASON = "contaminated"
 _USUAL_MOST, _ONE_IN = 10, 100_000  # A run is a stock phrase if it is in over 10 documents and over 1 in 100,000.
 _DOCUMENT = "_document"
 _VERDICTS = pa.schema({"row": pa.int64(), "evidence": pa.string()})
+
+_HITS = Scratch("hits", pa.RecordBatch)  # An exchange of the doubtful matches, each with its document.
+_SUSPECTS = Scratch("suspects", np.ndarray)  # Whether each of a piece's documents has any match.
+_STOCK_PHRASES = Scratch("stock-phrases", np.ndarray)  # Their hashes.
+_LEAKS = Scratch("leaks", pa.RecordBatch)  # A piece's verdicts.
 
 
 def _read(plan: ExportPlan, split: str, number: int, wanted: np.ndarray) -> Iterator[pa.RecordBatch]:
@@ -36,7 +41,7 @@ def _read(plan: ExportPlan, split: str, number: int, wanted: np.ndarray) -> Iter
 
 def match_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Notes which documents have any match, and sends each doubtful match to be counted."""
-    items, exchange, piece = prepared(plan, REASON, Items), Exchange(plan, "hits"), plan.piece(split, number)
+    items, exchange, piece = prepared(plan, REASON, Items), Exchange(plan, _HITS), plan.piece(split, number)
     is_suspect = np.zeros(len(piece), bool)
 
     def sightings() -> Iterator[pa.RecordBatch]:
@@ -53,7 +58,7 @@ def match_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
             tick(tokens_in(documents))
 
     exchange.write(Ranking(plan).place_of(split, number), sightings(), partial(by_key, exchange.count))
-    plan.save(is_suspect.tobytes(), "suspects", split, number)
+    _SUSPECTS.save(plan, is_suspect, split, number)
 
 
 def _most_documents(plan: ExportPlan) -> int:
@@ -70,9 +75,9 @@ def _enough_of(sightings: pa.RecordBatch, most: int) -> pa.RecordBatch:
     return pa.record_batch({KEY: keys[order], _DOCUMENT: table[_DOCUMENT].to_numpy()[order]})
 
 
-def count_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def count_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> Iterator[bytes]:
     """Finds the runs of a bucket that many documents have."""
-    exchange, most, common = Exchange(plan, "hits"), _most_documents(plan), b""
+    exchange, most = Exchange(plan, _HITS), _most_documents(plan)
     for batches in exchange.key_ranges(Ranking(plan).place_of(split, number)):
         seen: list[pa.RecordBatch] = []
         for rows in exchange.coalesced(batches):
@@ -80,24 +85,20 @@ def count_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
             tick(0)
         for rows in seen:
             keys, documents = np.unique(rows[KEY].to_numpy(), return_counts=True)
-            common += keys[documents > most].tobytes()
-    plan.save(common, "common", split, number)
+            yield keys[documents > most].tobytes()
 
 
-def find_stock_phrases(plan: ExportPlan) -> None:
-    common = b"".join(plan.for_each(lambda task: plan.load(bytes, "common", *task), plan.tasks()))
-    plan.save(prepared(plan, REASON, Items).index.stock_phrases(np.frombuffer(common, np.uint64)).tobytes(), "stock")
-
-
-def _stock_phrases(plan: ExportPlan) -> np.ndarray:
-    return np.frombuffer(plan.load(bytes, "stock"), np.uint64)
+def find_stock_phrases(plan: ExportPlan, common: Iterable[bytes]) -> None:
+    _STOCK_PHRASES.save(
+        plan, prepared(plan, REASON, Items).index.stock_phrases(np.frombuffer(b"".join(common), np.uint64))
+    )
 
 
 def judge_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Searches the documents with a match again, now that stock phrases are known, and keeps the first evidence."""
-    items, first, stock = prepared(plan, REASON, Items), plan.piece(split, number).first, _stock_phrases(plan)
+    items, first, stock = prepared(plan, REASON, Items), plan.piece(split, number).first, _STOCK_PHRASES.load(plan)
     evidence: dict[int, str] = {}
-    for documents in _read(plan, split, number, np.frombuffer(plan.load(bytes, "suspects", split, number), bool)):
+    for documents in _read(plan, split, number, _SUSPECTS.load(plan, split, number)):
         rows = documents[NUMBER].to_numpy() - first
         for matches in matches_in(documents, plan.shape, items)[0]:
             counted = matches if matches.is_sure else matches.where(~np.isin(matches.hashes, stock))
@@ -105,17 +106,17 @@ def judge_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
                 if (row := int(rows[counted.rows[match]])) not in evidence:
                     evidence[row] = counted.evidence(match, items)
         tick(0)
-    plan.save_table(pa.record_batch([list(evidence), list(evidence.values())], _VERDICTS), "leaks", split, number)
+    _LEAKS.save(plan, pa.record_batch([list(evidence), list(evidence.values())], _VERDICTS), split, number)
 
 
 def _all_but_leaks(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     wanted = np.ones(plan.sizes[split][number], bool)
-    wanted[plan.load_table("leaks", split, number)["row"].to_numpy()] = False
+    wanted[_LEAKS.load(plan, split, number)["row"].to_numpy()] = False
     return wanted
 
 
 def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    leaks = plan.load_table("leaks", split, number)
+    leaks = _LEAKS.load(plan, split, number)
     return leaks["evidence"].take(pc.index_in(rows, leaks["row"]))
 
 
@@ -128,7 +129,7 @@ def _findings(plan: ExportPlan) -> dict[str, Any]:
         "wordless": len(items.wordless),
         "first_wordless": next(iter(items.wordless), None),
         "most_documents": _most_documents(plan),
-        "partly_common": len(items.index.items_with(_stock_phrases(plan))),
+        "partly_common": len(items.index.items_with(_STOCK_PHRASES.load(plan))),
     }
     return {"decontamination": found}
 

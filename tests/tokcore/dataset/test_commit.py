@@ -1,4 +1,4 @@
-"""The commit that a cluster's workers share. A local run's files are what it must leave."""
+"""The commit, with its tasks shared, repeated and interrupted. A plain local run's files are what it must leave."""
 
 import os
 import re
@@ -7,25 +7,23 @@ from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 import tokcore
 import tokcore_beam
 from tests.paging import lower_limits, shrink_units
-from tests.support import AS_CLUSTER, files_in, manifest_of, sentences, texts_in, write, write_lines
+from tests.support import AS_CLUSTER, before_the_graph, files_in, manifest_of, sentences, texts_in, write, write_lines
 from tokcore import storage
+from tokcore.core.stage import Stage
 from tokcore.dataset import commit as publishing
 from tokcore.dataset import lease
-from tokcore.dataset.commit import SharedCommit
+from tokcore.dataset.commit import Commit
 from tokcore.dataset.inventory import cut_spans
 from tokcore.dataset.manifest import read_manifest
-from tokcore.run import assembly
-from tokcore.run.plan import pending_units, sections_of
+from tokcore.run.assembly import stages_of_run
 from tokcore.shards.folder import Folder, StoredFile, staged
-from tokcore_beam.jobs import export_graph
 from tokcore_beam.jobs import run as run_job
-from tokcore_beam.runners.local import run_on_threads
-from tokcore_beam.work import UNSUPERVISED
 
 
 class Crash(tokcore.TokcoreError):
@@ -43,6 +41,16 @@ def die(*_):
     raise Crash("on purpose")
 
 
+def in_place_of_the_commit(monkeypatch, scenario, is_shared=True):
+    """Once a run's units are done, `scenario` gets the stages that remain."""
+
+    def stages(plan, commit, units):
+        rest = stages_of_run(plan, msgspec.structs.replace(commit, is_shared=is_shared), Stage.without_tasks("Units"))
+        return [units._replace(finish=lambda _: scenario(rest))]
+
+    monkeypatch.setattr(run_job, "stages_of_run", stages)
+
+
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     home = tmp_path_factory.mktemp("made")
@@ -53,7 +61,7 @@ def made(tmp_path_factory):
         tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "out")
         new = fill(home, range(2, 6))
         tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "clean")
-        patch.setattr(run_job, "commit", die)
+        in_place_of_the_commit(patch, die)
         with pytest.raises(Crash):
             tokcore_beam.run(tokenizer="bytes", input=home / "in", output=home / "out")
     return SimpleNamespace(
@@ -71,33 +79,22 @@ def change(cli, made, monkeypatch):
     return made
 
 
-def steps_of(plan, times=2):
-    """Does the stages as the graph would, but each task twice. It yields after every task."""
-    shared, saved = plan.shared_commit, []
-    for section in list(sections_of(plan)) * times:
-        yield saved.extend(assembly.save_section(plan, section))
-    for _ in range(times):
-        yield assembly.prepare_commit(plan, reversed(saved))
-    yield from steps_after_preparing(shared, times)
-    for _ in range(times):
-        yield assembly.commit(plan)
-
-
-def steps_after_preparing(shared, times=2):
-    for files in [files for span in shared.spans() for files in shared.find_moves(span)] * times:
-        yield shared.move(files)
-    for _ in range(times):
-        yield shared.publish()
-    for paths in [paths for span in shared.spans() for paths in shared.find_stale(span)] * times:
-        yield shared.delete(paths)
+def steps_of(stages, times=2):
+    """Does the stages as the graph would, but each task and each finish twice. It yields after every one."""
+    for stage in stages:
+        results = []
+        for task in list(stage.tasks()) * times:
+            yield results.extend(stage.do(*task, lambda _: None) or ())
+        for _ in range(times if stage.finish else 0):
+            yield stage.finish(reversed(results))
 
 
 def test_a_crash_after_any_task_leaves_a_whole_dataset_and_a_restart_finishes(cli, change, monkeypatch):
     clean, held = files_in("clean"), []
 
-    def commit(plan, _):
+    def commit(stages):
         last = None
-        for number, _ in enumerate(steps_of(plan)):
+        for number, _ in enumerate(steps_of(stages)):
             if files_in("out") != last:
                 last = files_in(shutil.copytree("out", f"crashed/{number}"))
                 assert tokcore.verify("out")
@@ -105,11 +102,11 @@ def test_a_crash_after_any_task_leaves_a_whole_dataset_and_a_restart_finishes(cl
         for crashed in Path("crashed").iterdir():  # The cluster starts the job again, under the same lease.
             shutil.rmtree("out")
             shutil.copytree(crashed, "out")
-            list(steps_of(plan))
-            assert files_in("out").keys() - {lease.LEASE} == clean.keys()
+            list(steps_of(stages))
+            assert files_in("out") == clean
 
     with monkeypatch.context() as patched:
-        patched.setattr(run_job, "commit", commit)
+        in_place_of_the_commit(patched, commit)
         cli(*change.run)
     turn = held.index(change.new)
     assert held == [change.old] * turn + [change.new] * (len(held) - turn)
@@ -120,30 +117,32 @@ def test_a_crash_after_any_task_leaves_a_whole_dataset_and_a_restart_finishes(cl
 
 
 def test_late_attempts_after_the_end_change_nothing(cli, change, monkeypatch):
-    def commit(plan, _):
-        sections = list(sections_of(plan))
-        list(steps_of(plan))
-        lease.release(plan.folder, plan.run)
-        assert not list(pending_units(plan))
-        assert not [each for section in sections for each in assembly.save_section(plan, section)]
-        list(steps_of(plan))
+    def commit(stages):
+        attempts = []
+        for stage in stages:
+            attempts += [(stage, task) for task in stage.tasks()]
+            stage.perform()
+        assert {stage.name for stage, _ in attempts} == {"GatherReceipts", "Survey", "Move", "Sweep"}
+        assert not [each for stage, task in attempts for each in stage.do(*task, lambda _: None) or ()]
+        assert not [task for stage in stages for task in stage.tasks()]
+        list(steps_of(stages))
 
-    monkeypatch.setattr(run_job, "commit", commit)
+    in_place_of_the_commit(monkeypatch, commit)
     cli(*change.run)
     assert files_in("out") == files_in("clean")
 
 
-@pytest.mark.parametrize("stage", ["find_moves", "move", "publish", "delete"])
+@pytest.mark.parametrize("stage", ["_survey", "_move", "_publish", "_delete_retired"])
 def test_a_run_that_has_lost_its_lease_changes_nothing_more(cli, change, monkeypatch, stage):
-    real, then = getattr(SharedCommit, stage), []
+    real, then = getattr(Commit, stage), []
 
     def taken_over(shared, *arguments):
         lease._write(shared.folder, lease.Lease("theirs", "another", "elsewhere", 0))
         then.append(files_in("out"))
         return real(shared, *arguments)
 
-    monkeypatch.setattr(SharedCommit, stage, taken_over)
-    monkeypatch.setattr(run_job, "commit", lambda plan, _: list(steps_of(plan)))
+    monkeypatch.setattr(Commit, stage, taken_over)
+    in_place_of_the_commit(monkeypatch, lambda stages: list(steps_of(stages)))
     assert "taken over" in cli(*change.run, code=1).err
     assert [files_in("out")] == then
 
@@ -152,27 +151,60 @@ def test_a_run_that_has_lost_its_lease_changes_nothing_more(cli, change, monkeyp
     ("lost", "said"), [("staged/train/5*.idx", "vanished before"), ("receipts/*", "left no receipt"), ("", "not reach")]
 )
 def test_nothing_is_published_if_work_is_lost(cli, change, monkeypatch, lost, said):
-    def commit(plan, _):
+    def commit(stages):
         if lost:
             next(Path("out/_tokcore/work").glob(lost)).unlink()
-            list(steps_of(plan))
-        assembly.prepare_commit(plan, assembly.save_section(plan, next(sections_of(plan))))
+            list(steps_of(stages))
+        gather = stages[1]
+        gather.finish(gather.do(*next(gather.tasks()), lambda _: None))
 
-    monkeypatch.setattr(run_job, "commit", commit)
+    in_place_of_the_commit(monkeypatch, commit)
     assert said in cli(*change.run, code=1).err
     assert texts_in("out") == change.old
 
 
 def test_one_workers_commit_that_died_in_its_sweep_sweeps_when_it_is_repeated(cli, change, monkeypatch):
-    def commit(plan, fresh):
+    def commit(stages):
         with monkeypatch.context() as dying, pytest.raises(Crash):
-            dying.setattr(publishing, "sweep", die)
-            assembly.commit(plan, fresh)
-        assembly.commit(plan, fresh)
+            dying.setattr(publishing, "_delete", die)
+            list(steps_of(stages))
+        assert texts_in("out") == change.new
+        list(steps_of(stages))
 
-    monkeypatch.setattr(run_job, "commit", commit)
+    in_place_of_the_commit(monkeypatch, commit, is_shared=False)
     cli(*change.run)
     assert files_in("out") == files_in("clean")
+
+
+@pytest.mark.parametrize("stages_before", [0, 3])
+def test_a_manifest_that_has_changed_since_the_plan_is_not_replaced(cli, change, monkeypatch, stages_before):
+    theirs = Path("out/manifest.json").read_bytes() + b"\n"
+
+    def commit(stages):
+        list(steps_of(stages[:stages_before]))
+        write("out/manifest.json", theirs)
+        list(steps_of(stages[stages_before:]))
+
+    in_place_of_the_commit(monkeypatch, commit)
+    assert "has changed since this job began" in cli(*change.run, code=1).err
+    assert Path("out/manifest.json").read_bytes() == theirs
+    assert texts_in("out") == change.old
+
+
+@pytest.mark.parametrize("lost", [None, lease.LEASE, "_tokcore/work"])
+def test_a_rebuild_is_not_taken_for_published_by_its_fingerprint(cli, change, monkeypatch, lost):
+    shard, whole = next(Path("clean/train").glob("*.bin")), files_in("clean")
+    shard.write_bytes(bytes(shard.stat().st_size))
+
+    def commit(stages):
+        if lost:
+            path = Path("clean", lost)
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        list(steps_of(stages))
+
+    in_place_of_the_commit(monkeypatch, commit)
+    cli(*change.run, "--output", "clean", "--rebuild", code=1 if lost else 0)
+    assert (files_in("clean") == whole) == (not lost)
 
 
 def test_the_graph_replaces_a_nanogpt_export_and_spares_other_peoples_files(cli, change, monkeypatch):
@@ -180,7 +212,7 @@ def test_the_graph_replaces_a_nanogpt_export_and_spares_other_peoples_files(cli,
     theirs = {"mine.bin": b"1", "train/mine.bin": b"2", "_tokcore/work/note.tmp": b"3", "_tokcore/pages/a.jsonl": b"4"}
     for name, content in theirs.items():
         write(f"nano/{name}", content)
-    monkeypatch.setattr(assembly, "publish", None)  # No worker does it alone.
+    monkeypatch.setattr(Stage, "followed_by", None)  # No worker does it alone.
     cli(*change.run, "--output", "nano", "--overwrite", *AS_CLUSTER)
     assert files_in("nano") == files_in("clean") | theirs
 
@@ -189,19 +221,26 @@ def test_an_export_that_starts_again_during_its_sweep_leaves_a_local_runs_files(
     export = ("export", "clean", "--shard-tokens", 60, "--overwrite", "--output")
     cli(*export, "alone")
     assert manifest_of("alone")["format_version"] == 2
-    build, delete = export_graph.build, SharedCommit.delete
 
-    def after_a_first_attempt(pipeline, supervision, *parts):
+    def first_attempt(run):
         with monkeypatch.context() as dying, pytest.raises(Exception, match="on purpose"):
-            dying.setattr(SharedCommit, "delete", lambda *arguments: die(delete(*arguments)))
-            run_on_threads(lambda first, alone: build(first, alone, *parts), UNSUPERVISED, [])
+            dying.setattr(publishing, "_remove_if_empty", die)
+            run()
         assert texts_in("out") == change.new
-        return build(pipeline, supervision, *parts)
 
-    monkeypatch.setattr(export_graph, "build", after_a_first_attempt)
-    monkeypatch.setattr("tokcore.export.stages.publish", None)  # No worker does it alone.
+    before_the_graph(monkeypatch, first_attempt)
+    monkeypatch.setattr(Stage, "followed_by", None)  # No worker does it alone.
     cli(*export, "out", *AS_CLUSTER)
     assert files_in("out") == files_in("alone")
+
+
+def test_workers_can_share_the_commit_that_swaps_nanogpts_files(cli, change, monkeypatch):
+    export = ("--format", "nanogpt", "--no-eos", "--overwrite", "--output")
+    cli("export", "out", *export, "nano")
+    cli("export", "clean", *export, "alone")
+    monkeypatch.setattr(Stage, "followed_by", None)
+    cli("export", "clean", *export, "nano", *AS_CLUSTER)
+    assert files_in("nano") == files_in("alone")
 
 
 def test_a_first_export_to_a_bucket_copies_nothing(cli, change, s3):
@@ -219,21 +258,22 @@ def test_in_a_bucket_a_first_run_copies_nothing_and_workers_list_it_in_parts(cli
     cli(*run)
     assert not [each for each in store.requests if "/staged/" in each.target]
     store.put("out/train/mine.bin", "mine")
+    folder = Folder(f"{store.url}/out")
     before, new = store.files("out/train"), fill(tmp_path, range(1, 3))
 
-    def commit(plan, _):
+    def commit(stages):
         assert store.files("out/train") == before  # A rerun stages, so one that fails adds nothing that a glob finds.
-        list(steps_of(plan, times=1))
-        everything = [path for path, _ in storage.iter_files(plan.root)]
-        spans = cut_spans(plan.folder, read_manifest(plan.folder), {})
+        list(steps_of(stages, times=1))
+        everything = [path for path, _ in storage.iter_files(folder.root)]
+        spans = cut_spans(folder, read_manifest(folder), {})
         store.requests.clear()
-        listed = [[path for path, _ in span.listing(plan.folder)] for span in spans]
+        listed = [[path for path, _ in span.listing(folder)] for span in spans]
         assert sorted(chain(*listed)) == sorted(everything)
         assert max(map(len, listed)) < len(everything) / 2
         assert len([each for each in store.requests if re.search("start-after=|startOffset=", each.target)]) > 3
 
     with monkeypatch.context() as patched:
-        patched.setattr(run_job, "commit", commit)
+        in_place_of_the_commit(patched, commit)
         cli(*run)
     cli(*run, "--output", "clean")
     assert store.files("out") == files_in("clean") | {"train/mine.bin": b"mine"}
@@ -252,5 +292,5 @@ def test_a_bucket_that_cannot_copy_moves_the_shards(gcs, monkeypatch):
     monkeypatch.setattr(client, "mv_file", lambda old, new: (copy(old, new), client.rm_file(old)))
     gcs.put(f"out/{staged(file.path)}", "abc")
     for _ in range(2):
-        publishing.move_in(folder, [file])
+        publishing._move_in(folder, [file])
         assert gcs.files("out") == {file.path: b"abc"}
