@@ -37,7 +37,7 @@ _REWRITTEN = re.compile(r"\d([.,]\d+)?E\+\d+|\d{1,3}(,\d{3})+")  # As a spreadsh
 # A bullet, a number before an item, YAML's own lines, a key with or without a value, or a list in brackets.
 _MARKUP = re.compile(r"[-*+]\s.*|[•–—·].*|-\S+@\S+|\d{1,4}[.)]\s.*|---|[\w-]+:(\s.*)?|\[.*\]")
 _NAME_AND_ADDRESS = re.compile(r"[^<>@]*<[^<>\s]+>")
-_LIKE_AN_ID = re.compile(r"(?!(?i:\"?sep=))\S+")  # One word, unless it is Excel's hint at the delimiter.
+_ONE_WORD = re.compile(r"[^\s=]+")  # Excel's `sep=;` is none.
 
 # Patterns for matching. Arrow runs them, in linear time.
 _ADDRESS = r"""[^\s<>()\[\],;:"/@]+@[^\s<>()\[\],;:"/@?]+"""
@@ -212,8 +212,11 @@ def _entries(lines: list[str], field: str, shown: str) -> Iterator[tuple[int, st
 
 
 def _require_title(above_header: list[str], shown: str) -> None:
-    for number, line in enumerate(above_header, 1):
-        if _LIKE_AN_ID.fullmatch(line.strip(BLANKS + _DELIMITERS)):
+    """A single word counts as a title only if a blank line sets it off, and it has no digit and no @."""
+    lines = [line.strip(BLANKS + _DELIMITERS) for line in above_header]
+    for number, line in enumerate(lines, 1):
+        is_set_off = lines[number : number + 1] == [""]
+        if _ONE_WORD.fullmatch(line) and (not is_set_off or re.search(r"[@\d]", line)):
             raise UsageError(
                 f"{shown}, line {number}: is this an id, or the table's title? Move it below the header, or delete it."
             )
