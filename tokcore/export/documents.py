@@ -1,4 +1,7 @@
-"""Documents under way: Arrow batches whose ids are one binary value a row, which Arrow moves with one copy."""
+"""An export's documents, read from its sources.
+
+They are Arrow batches whose ids are one binary value a row, which Arrow can move with a single copy.
+"""
 
 import posixpath
 from collections.abc import Iterator, Sequence

@@ -47,7 +47,7 @@ def with_draws(block: Block, options: WriteOptions) -> Block:
 
 
 def _groups_in(block: Block, field: str) -> tuple[Block, pa.Array]:
-    """Less the records that are in no group. 7 and "7" are one group, since a CSV file cannot tell them apart."""
+    """Rejects the records with no value, and gives the others' groups. 7 and "7" are one, as in a CSV file."""
     records = block.records
     if {step_field(field), field}.isdisjoint(records.schema.names):  # Only in a user's own pipeline.
         raise UsageError(f"The records have no field {field!r} to split by. Give it to ReadBlocks as a keep_field.")

@@ -1,17 +1,27 @@
-"""One file of a shard, by ranges of bytes: memory-mapped if it is local, and fetched if not."""
+"""A shard's files: ranges of their bytes, bare ids, and the Parquet tables that hold records or a sidecar."""
 
+import contextlib
+import io
+from bisect import bisect_right
 from collections.abc import Callable
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tokcore import storage
+from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.errors import DatasetError, StorageError
 from tokcore.core.ragged import Ragged
 from tokcore.shards.cache import BlockCache
 from tokcore.shards.folder import Folder, StoredFile, is_own_path
 
+# One file of a shard, by ranges of bytes: memory-mapped if it is local, and fetched if not.
+
 DTYPES: dict[str, np.dtype] = {"int32": np.dtype("<i4"), "uint16": np.dtype("<u2")}  # Of ids in a file.
+_ROW_GROUP_BYTES = 2 << 20  # Small, since reading one record decodes its whole group.
+_TAIL_BYTES = 4096  # Most footers fit in this. Arrow itself would fetch 64 KiB.
 _CURE = "If a run has replaced the dataset, open it again; if not, run the job again to repair it."
 
 
@@ -26,7 +36,7 @@ def damaged(path: str) -> DatasetError:
 
 
 class ShardFile:
-    """Safe for several threads, and across a fork."""
+    """Memory-mapped if it is local, and fetched by ranges if not. Safe for several threads, and across a fork."""
 
     def __init__(self, folder: Folder, stored: StoredFile, cache: BlockCache | None, check_first: bool) -> None:
         """Without `check_first`, a missing file is noticed when it is read, which saves a request."""
@@ -95,3 +105,111 @@ class IdFile:
             return values
 
         return read
+
+
+class TableWriter:
+    def __init__(self, draft: storage.Draft, schema: pa.Schema) -> None:
+        names = schema.names
+        self._writer = pq.ParquetWriter(
+            pa.PythonFile(draft, mode="w"),
+            schema,
+            compression="zstd",
+            compression_level=1,
+            write_batch_size=1 << 16,
+            use_dictionary=[name for name in names if name != LINE],
+            write_statistics=[f.name for f in schema if not pa.types.is_nested(f.type) and f.name != SOURCE],
+            column_encoding={LINE: "DELTA_BINARY_PACKED"} if LINE in names else None,
+        )
+        self._waiting: list[pa.RecordBatch] = []
+        self._waiting_bytes = 0
+
+    def write(self, records: pa.RecordBatch) -> None:
+        self._waiting.append(records)
+        self._waiting_bytes += records.nbytes
+        if self._waiting_bytes >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self._writer.write_table(pa.Table.from_batches(self._waiting))
+        self._waiting, self._waiting_bytes = [], 0
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
+
+    def abandon(self) -> None:
+        """Closes the writer, which would otherwise try to finish a deleted file when it is collected."""
+        with contextlib.suppress(Exception):
+            self._writer.close()
+        self._writer.is_open = False
+
+
+class TableReader:
+    def __init__(self, file: ShardFile, in_bulk: bool) -> None:
+        """`rows` needs `in_bulk`, with which a remote file is fetched in large blocks."""
+        self._source, self.path = file, file.path
+        if file.mapped is not None:
+            self._file = pq.ParquetFile(pa.BufferReader(file.mapped))
+        else:
+            self._file = pq.ParquetFile(storage.open_read(file.path) if in_bulk else pa.BufferReader(_footer(file)))
+        self._metadata = metadata = self._file.metadata
+        self.starts = [0, *accumulate(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))]
+        self.types: dict[str, pa.DataType] = {each.name: each.type for each in self._file.schema_arrow}
+        self.footer_bytes: int = metadata.serialized_size
+        self._last: tuple[tuple[int, tuple[str, ...]], pa.Table] | None = None
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def rows(self, start: int, stop: int, columns: list[str]) -> dict[str, pa.Array]:
+        """Keeps the last row group for the next call, and so is for one thread at a time."""
+        if not columns:
+            return {}
+        first, last = (bisect_right(self.starts, row) - 1 for row in (start, stop - 1))
+        table = pa.concat_tables(self._kept_group(index, columns) for index in range(first, last + 1))
+        table = table.slice(start - self.starts[first], stop - start)
+        return {name: _whole(table[name]) for name in columns}
+
+    def _kept_group(self, index: int, columns: list[str]) -> pa.Table:
+        key, last = (index, tuple(columns)), self._last
+        if last is None or last[0] != key:
+            last = self._last = key, self._file.read_row_group(index, columns, use_threads=False)
+        return last[1]
+
+    def group(self, index: int, columns: list[str]) -> dict[str, pa.Array]:
+        """Fetches no other columns than these. Safe for several threads."""
+        mapped = self._source.mapped
+        source = _Seekable(self._source) if mapped is None else pa.BufferReader(mapped)
+        file = pq.ParquetFile(source, metadata=self._metadata, pre_buffer=False)
+        table = file.read_row_group(index, columns, use_threads=False)
+        return {name: _whole(table[name]) for name in columns}
+
+
+def _footer(file: ShardFile) -> bytes:
+    """A Parquet file ends in its footer, the footer's length in four bytes, and four more."""
+    tail = bytes(file.read(max(0, file.size - _TAIL_BYTES), file.size))
+    begin = file.size - 8 - int.from_bytes(tail[-8:-4], "little")
+    return bytes(file.read(begin, file.size - len(tail))) + tail if begin < file.size - len(tail) else tail
+
+
+class _Seekable(io.RawIOBase):
+    """A remote file as Arrow wants it. Each read fetches exactly its own bytes."""
+
+    def __init__(self, file: ShardFile) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        begin, self._at = self._at, self._file.size if size < 0 else min(self._at + size, self._file.size)
+        return bytes(self._file.read(begin, self._at))
+
+
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

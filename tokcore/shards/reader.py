@@ -14,9 +14,8 @@ from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, bits_of
 from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import BlockCache, Budget, Kept
-from tokcore.shards.files import ShardFile, damaged
+from tokcore.shards.files import ShardFile, TableReader, damaged
 from tokcore.shards.folder import Folder, Shard, is_own_path
-from tokcore.shards.tables import TableReader
 from tokcore.shards.trainer_columns import DecodedTable
 
 DECODED = Budget(256 << 20)

@@ -18,8 +18,7 @@ from tokcore.core.columns import NO_LOSS
 from tokcore.core.ragged import Ragged, join_rows, offsets_of, places_in_rows
 from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import Kept
-from tokcore.shards.files import damaged
-from tokcore.shards.tables import TableReader
+from tokcore.shards.files import TableReader, damaged
 
 Getter = Callable[[int, Any], Any]  # From a row of a group and the record so far, to one more of its values.
 _GROUP_BYTES = 4096  # For the Python objects of a decoded group.

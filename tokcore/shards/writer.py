@@ -10,9 +10,8 @@ from tokcore import storage
 from tokcore.core.columns import LENGTH
 from tokcore.core.ragged import Ragged, runs_of
 from tokcore.core.schema import Schema
-from tokcore.shards.files import narrowed
+from tokcore.shards.files import TableWriter, narrowed
 from tokcore.shards.folder import PRIVATE, Folder, Shard, own_path
-from tokcore.shards.tables import TableWriter
 
 _SIDECAR = "sidecar"
 

@@ -72,7 +72,7 @@ def test_a_seed_is_a_whole_number(data):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_single_records_and_batches_are_those_that_were_written(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("tokcore.shards.tables._ROW_GROUP_BYTES", 300)
+    monkeypatch.setattr("tokcore.shards.files._ROW_GROUP_BYTES", 300)
     stored, expected, how = KINDS[kind](random.Random(0), 40)
     data = tokcore.open_dataset(write_dataset(tmp_path, stored, shards=2, **how))
     assert plain(data) == expected

@@ -1,4 +1,7 @@
-"""Finds the source of FILE.py:function or package.module:function, and of the user's modules that it imports."""
+"""The source of a step that is given as FILE.py:function or package.module:function.
+
+This finds it together with the user's modules that it imports, runs it, and lists the files that its strings name.
+"""
 
 import ast
 import builtins
@@ -24,10 +27,10 @@ from tokcore.core.runtime import PerProcess
 from tokcore.shards.folder import PRIVATE
 from tokcore.steps.user_code import Code, blamed, is_library
 
-# Runs a user's modules from their text, under names of their own.
-#
-# So a job runs exactly the code that it hashed, on a worker that lacks the files, and it neither uses nor disturbs a
-# module of the same name that the calling program has imported.
+_NEVER_THE_USERS = {*sys.stdlib_module_names, "tokcore", "tokcore_beam"}
+# A library that is given a model's folder picks these out of it.
+_MODELS = (".bin", ".ftz", ".gguf", ".model", ".onnx", ".pt", ".safetensors")
+_DEEPEST = 6
 
 
 class Module(NamedTuple):
@@ -60,7 +63,13 @@ class _TextLoader(SourceLoader):
         return compile(self._module.text, self._module.path, "exec", dont_inherit=True)
 
 
-class PrivateImporter:
+class _PrivateImporter:
+    """Runs a user's modules from their text, under names of their own.
+
+    So a job runs exactly the code that it hashed, on a worker that lacks the files, and it neither uses nor disturbs a
+    module of the same name that the calling program has imported.
+    """
+
     def __init__(self, modules: Mapping[str, Module]) -> None:
         self._modules, self._prefix = modules, f"tokcore_step_{uuid.uuid4().hex[:8]}"
         self._loading = threading.RLock()
@@ -105,59 +114,11 @@ class PrivateImporter:
         return found if fromlist else self.load(package)
 
 
-# Finds the files that a step's strings name. It may open them with a native library, or only ask if they exist.
-
-# A library that is given a model's folder picks these out of it.
-_MODELS = (".bin", ".ftz", ".gguf", ".model", ".onnx", ".pt", ".safetensors")
-_DEEPEST = 6
-
-
-def strings_in(source: str) -> Iterator[str]:
-    """Without those under `if __name__ == "__main__"`, which name a job's input and output."""
-    with contextlib.suppress(SyntaxError, ValueError):  # Running it will say so.
-        for statement in ast.parse(source).body:
-            if not (isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)):
-                constants = (each.value for each in ast.walk(statement) if isinstance(each, ast.Constant))
-                yield from (each for each in constants if isinstance(each, str))
-
-
-def named_files(strings: Iterable[str], folders: Iterable[str]) -> list[str]:
-    """Absolute paths. A path may be put together from several strings, and start from any of the `folders`."""
-    paths = {each for each in strings if each.strip("./~") and each.isprintable() and "://" not in each}
-    names = {name for path in paths for name in path.split("/")}
-    leaving = [os.path.expanduser(path) for path in paths if path.startswith(("/", "../", "~/"))]
-    found = set[str]()
-    for folder in set(folders):
-        found.update(_named_in(folder, names, 0))
-        for path in (os.path.abspath(os.path.join(folder, each)) for each in leaving):
-            found.update([path] if os.path.isfile(path) else _named_in(path, names, 1))
-    return sorted(path for path in found if not path.endswith((".py", ".log")))
-
-
-def _named_in(folder: str, names: Collection[str], depth: int) -> Iterator[str]:
-    try:
-        entries = os.listdir(folder)
-    except OSError:
-        return
-    if depth and PRIVATE in entries:  # A dataset, and perhaps the job's own.
-        return
-    for name in entries:
-        stem, suffix = os.path.splitext(name)
-        if name in names or (suffix and stem in names and suffix in names) or (depth and suffix in _MODELS):
-            if os.path.isfile(path := os.path.join(folder, name)):
-                yield path
-            elif depth < _DEEPEST:
-                yield from _named_in(path, names, depth + 1)
-
-
-_NEVER_THE_USERS = {*sys.stdlib_module_names, "tokcore", "tokcore_beam"}
-
-
 class Loaded:
     """A step's module. When the job lets go of this, Python forgets the modules too."""
 
     def __init__(self, modules: dict[str, Module], entry: str, place: str) -> None:
-        importer = PrivateImporter(modules)
+        importer = _PrivateImporter(modules)
         weakref.finalize(self, importer.forget).atexit = False
         try:
             self.module = importer.load(entry) if entry in modules else import_module(entry)
@@ -195,7 +156,7 @@ def source_code(use: str, folder: str, loaded: dict[str, PerProcess[Loaded]]) ->
     load = partial(_function_in, module, place, function)
     beside = home / entry.partition(".")[0] if is_library(modules[entry].path) else home
     paths = frozenset(each.path for each in modules.values())
-    strings = {string for each in modules.values() for string in strings_in(each.text)}
+    strings = {string for each in modules.values() for string in _strings_in(each.text)}
     return Code(f"{place}:{function}", function.rpartition(".")[2], hash_of(modules), load, str(beside), paths, strings)
 
 
@@ -254,7 +215,7 @@ def _read(path: Path, root: Path) -> Module:
 
 
 def _imported_by(name: str, module: Module) -> Iterator[str]:
-    """Wherever in the file they stand. `from a import b` gives a.b, which may or may not be a module."""
+    """A module's imports, wherever they stand. `from a import b` gives a.b, which may or may not be a module."""
     package = name.split(".") if module.is_package else name.split(".")[:-1]
     with contextlib.suppress(SyntaxError, ValueError):  # Running it will say so.
         for node in ast.walk(ast.parse(module.text)):
@@ -275,3 +236,44 @@ def _function_in(loaded: PerProcess[Loaded], place: str, function: str) -> Calla
     offered = [name for name, each in vars(module).items() if getattr(each, "__module__", None) == module.__name__]
     hint = suggestion(function, offered) or f" It has {', '.join(offered) or 'none'}."
     raise UsageError(f"{place} has no function {function!r}.{hint}")
+
+
+def _strings_in(source: str) -> Iterator[str]:
+    """The string constants in a module, without those under `if __name__ == "__main__"`, which name a job's files."""
+    with contextlib.suppress(SyntaxError, ValueError):  # Running it will say so.
+        for statement in ast.parse(source).body:
+            if not (isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)):
+                constants = (each.value for each in ast.walk(statement) if isinstance(each, ast.Constant))
+                yield from (each for each in constants if isinstance(each, str))
+
+
+def named_files(strings: Iterable[str], folders: Iterable[str]) -> list[str]:
+    """The files that a step's strings name. It may open them with a native library, which nothing else would show.
+
+    A path may be put together from several strings, and start from any of the `folders`. The results are absolute.
+    """
+    paths = {each for each in strings if each.strip("./~") and each.isprintable() and "://" not in each}
+    names = {name for path in paths for name in path.split("/")}
+    leaving = [os.path.expanduser(path) for path in paths if path.startswith(("/", "../", "~/"))]
+    found = set[str]()
+    for folder in set(folders):
+        found.update(_named_in(folder, names, 0))
+        for path in (os.path.abspath(os.path.join(folder, each)) for each in leaving):
+            found.update([path] if os.path.isfile(path) else _named_in(path, names, 1))
+    return sorted(path for path in found if not path.endswith((".py", ".log")))
+
+
+def _named_in(folder: str, names: Collection[str], depth: int) -> Iterator[str]:
+    try:
+        entries = os.listdir(folder)
+    except OSError:
+        return
+    if depth and PRIVATE in entries:  # A dataset, and perhaps the job's own.
+        return
+    for name in entries:
+        stem, suffix = os.path.splitext(name)
+        if name in names or (suffix and stem in names and suffix in names) or (depth and suffix in _MODELS):
+            if os.path.isfile(path := os.path.join(folder, name)):
+                yield path
+            elif depth < _DEEPEST:
+                yield from _named_in(path, names, depth + 1)
