@@ -97,6 +97,7 @@ class Settings(msgspec.Struct, frozen=True):
     parse_special_tokens: bool = False
     max_length: int | None = None
     max_target_length: int | None = None
+    target_field: str | None = None
     label_field: str | None = None
     label_names: list[str] = []
     field_types: dict[str, str] = {}

@@ -103,7 +103,7 @@ def with_figures(outline: Manifest, figures: Callable[[str], Sequence[int | None
 def _shared_options(manifests: Sequence[Manifest], shape: Shape) -> dict[str, Any]:
     first = manifests[0].options
     shared = {name: value for name, value in first.items() if all(m.options.get(name) == value for m in manifests)}
-    splits = {name: share for each in reversed(manifests) for name, share in (each.options.get("split") or {}).items()}
+    splits = {name: share for each in reversed(manifests) for name, share in each.settings.split.items()}
     types = (first.get("field_types") or {}) | shape.widened
     return shared | {
         "tokenizer": first.get("tokenizer"),

@@ -1,7 +1,7 @@
 """The datasets that an export reads: whether they go together as asked, and what their documents look like."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,7 +17,8 @@ from tokcore.core.ragged import Ragged, join_padded, whole_answers
 from tokcore.core.schema import Field, Schema, is_shape
 from tokcore.dataset.manifest import Manifest, find_manifest, own_encoder, read_manifest, reader_of, schema_of
 from tokcore.encoders.encoder import engine_for
-from tokcore.encoders.engine import Engine, UnencodableText
+from tokcore.encoders.engine import Engine, Json, UnencodableText
+from tokcore.encoders.hf_json import numbered_pieces
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spelling import spellings
 from tokcore.export.options import ExportOptions
@@ -446,7 +447,7 @@ def difference_in_meaning(first: tuple[Folder, Manifest], second: tuple[Folder, 
         engines = [engine_for(each.tokenizer.spec_in(folder.root), EncodeOptions()) for folder, each in (first, second)]
     except TokcoreError as error:
         return f"{names} have other files, which cannot be compared ({str(error).partition('. ')[0]})"
-    definitions = [definition for each in engines if (definition := getattr(each, "definition", None))]
+    definitions = [each.definition for each in engines if each.definition]
     mine, theirs = (
         map(_tokens, definitions) if len(definitions) == 2 else (dict(enumerate(spellings(e))) for e in engines)
     )
@@ -461,12 +462,10 @@ def difference_in_meaning(first: tuple[Folder, Manifest], second: tuple[Folder, 
     return None
 
 
-def _tokens(definition: Mapping[str, Any]) -> dict[int, Any]:
+def _tokens(definition: Json) -> dict[int, Any]:
     """Of a tokenizer.json. Unlike `spellings`, it tells special tokens apart."""
-    vocab = definition["model"]["vocab"]
-    pairs = vocab.items() if isinstance(vocab, dict) else ((piece, number) for number, (piece, _) in enumerate(vocab))
     added = {token["id"]: token["content"] for token in definition.get("added_tokens") or []}
-    return {number: piece for piece, number in pairs} | added
+    return {number: piece for piece, number in numbered_pieces(definition)} | added
 
 
 def _ids(engine: Engine, text: str) -> list[Any] | None:

@@ -25,9 +25,8 @@ from tokcore.export.sources import SourceDataset
 MARKER = b"\x1e"  # How a special token is spelt. It parts words as a space does, and shows where a message ends.
 BASE = 0x9E3779B97F4A7C15  # A word's hash is a polynomial in this, with its folded characters as the coefficients.
 _BASE = np.uint64(BASE)
-_signed: Any = (
-    np.int64
-)  # In a kernel, `int` leaves a number unsigned, and numba mixes that with signed ones as a float.
+# In a kernel, `int` leaves a number unsigned, and numba mixes that with signed ones as a float.
+_signed: Any = np.int64
 
 # The kinds of character. The kernels rely on their order.
 _LETTER, _SEPARATOR, _WHOLE_WORD, _IGNORED = range(4)

@@ -31,7 +31,7 @@ _MOST_NAMES_SHOWN = 20
 _NAME = re.compile(r"[^\W\d][\w.-]*")
 
 
-class Field(NamedTuple):
+class InputField(NamedTuple):
     """One field that the job reads from each record."""
 
     name: str  # In the file.
@@ -111,15 +111,15 @@ class Fields:
             (options.pair_field, PAIR, "pair", "string"),
             *((getattr(options, each.option), each.column, each.role, "string") for each in FURTHER_TEXTS),
         )
-        self.all = [Field(name, column, role, kind) for name, column, role, kind in named if name]
+        self.all = [InputField(name, column, role, kind) for name, column, role, kind in named if name]
         if options.label_field and options.label_names:
             classes = values.Classes([str(name) for name in options.label_names])
-            self.all.append(Field(options.label_field, LABEL, "label", values.ANY, classes))
+            self.all.append(InputField(options.label_field, LABEL, "label", values.ANY, classes))
         elif options.label_field:
-            self.all.append(Field(options.label_field, LABEL, "label", types.get(LABEL, "string")))
-        self.all += [Field(name, name, "keep", types.get(name, "string")) for name in options.keep_field]
+            self.all.append(InputField(options.label_field, LABEL, "label", types.get(LABEL, "string")))
+        self.all += [InputField(name, name, "keep", types.get(name, "string")) for name in options.keep_field]
         for name in step_fields:
-            self.all.append(Field(name, step_field(name), "step", types.get(step_field(name), values.ANY)))
+            self.all.append(InputField(name, step_field(name), "step", types.get(step_field(name), values.ANY)))
         columns = [(field.column, field.arrow_type) for field in self.all]
         self._as_found = pa.schema([(LINE, pa.int64()), *columns])
         joined = [(TEXT, pa.string()), *columns[len(parts) :]] if parts else columns
@@ -208,7 +208,7 @@ def _shown(value: Any) -> str:
     return cited(reprlib.repr(value))
 
 
-def _text(field: Field, value: Any) -> str:
+def _text(field: InputField, value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, list | dict):
@@ -219,7 +219,7 @@ def _text(field: Field, value: Any) -> str:
     raise _Misfit("wrong_type", detail)
 
 
-def _value(field: Field, value: Any, cell: bool) -> Any:
+def _value(field: InputField, value: Any, cell: bool) -> Any:
     """What is stored for one value. Raises `_Misfit` if the record must be rejected."""
     if field.is_text:
         return _text(field, value)

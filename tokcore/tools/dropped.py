@@ -143,7 +143,7 @@ class _SourceTexts:
         # A user's pipeline can read two files of one name.
         names = Counter(file.name for file in manifest.inputs)
         self._files = {file.name: file for file in manifest.inputs if names[file.name] == 1}
-        self._discretion = Discretion(steps_in(manifest.options), manifest.counts, bool(manifest.options.get("edited")))
+        self._discretion = Discretion(steps_in(manifest.options), manifest.counts, bool(manifest.settings.edited))
         self._cursor: _Cursor | None = None
         self._at: tuple[str, str] | None = None
 
@@ -182,7 +182,7 @@ class _SourceTexts:
         """With every field that the run read, since a bad one makes a reject of its record."""
         manifest = self._manifest
         options = manifest.recorded(ReadOptions)
-        types = settle_types(manifest.inputs, options, manifest.options.get("field_types") or {})
+        types = settle_types(manifest.inputs, options, manifest.settings.field_types)
         fields = dict.fromkeys(name for step in steps_in(manifest.options) for name in step.fields)
         return Reading(options, types, tuple(fields))
 

@@ -206,14 +206,14 @@ def _ids(tokens: Sequence[Any]) -> str:
 # Sample records, cut into their tokens.
 
 
-class _Piece(NamedTuple):
+class _ShownToken(NamedTuple):
     text: str
     ids: str
     trained: bool | None  # None where the record has no loss mask.
 
 
 class _Excerpt(NamedTuple):
-    pieces: list[_Piece]
+    pieces: list[_ShownToken]
     starts_late: bool
     ends_early: bool
 
@@ -254,7 +254,7 @@ def _excerpt(encoder: FramedEncoder, ids: list[Any], trained: list[bool] | None 
         text = encoder.decode(shown[:stop])
         if whole.startswith(text) and len(text) >= len(before):
             is_trained = trained[first + start] if trained else None
-            pieces.append(_Piece(text[len(before) :], _ids(shown[start:stop]), is_trained))
+            pieces.append(_ShownToken(text[len(before) :], _ids(shown[start:stop]), is_trained))
             start, before = stop, text
     return _Excerpt(pieces, starts_late=first > 0, ends_early=len(ids) > first + _SAMPLE_TOKENS)
 

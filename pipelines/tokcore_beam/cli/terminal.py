@@ -23,7 +23,7 @@ from tokcore_beam.jobs.call import Call
 from tokcore_beam.runners.base import no_progress
 
 if TYPE_CHECKING:
-    from tokcore.dataset.manifest import Manifest
+    from tokcore.dataset.manifest import Manifest, Settings
     from tokcore.shards.folder import Folder
     from tokcore.tools.inspection import Lengths
     from tokcore_beam.jobs.lifecycle import Job, Result
@@ -153,20 +153,20 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         rows += _export_rows(manifest, manifest.export)
         if counts.truncated:
             rows.append(row("truncated", counts.truncated, "were cut after their last answer that fits in a row"))
-    elif limits := _limits(manifest.options):
+    elif limits := _limits(manifest.settings):
         rows.append(row("truncated", counts.truncated, limits))
     if counts.left_out:
         rows.append(("left out", f"by the chat template: {tally(counts.left_out)}"))
     if counts.trained is not None:
         share = (
             "of the targets"
-            if manifest.options.get("target_field")
+            if manifest.settings.target_field
             else f"{counts.trained / max(counts.tokens, 1):.1%} of all"
         )
         rows.append(("trained", f"{plural(counts.trained, 'token')}, {share}"))
     if counts.padding:
         rows.append(("padding", f"{counts.padding:,} tokens, {counts.padding / (counts.padding + counts.tokens):.1%}"))
-    if counts.unknown or (manifest.options.get("label_field") and not manifest.export):
+    if counts.unknown or (manifest.settings.label_field and not manifest.export):
         rows.append(("unknown", f"{plural(counts.unknown, 'token')}, {counts.unknown / max(counts.tokens, 1):.2%}"))
     if counts.classes:
         commonest = dict(sorted(counts.classes.items(), key=lambda each: -each[1])[:_MOST_CLASSES])
@@ -183,15 +183,15 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
     return rows
 
 
-def _limits(options: Mapping[str, Any]) -> str:
-    text, target = options.get("max_length"), options.get("max_target_length")
-    if not options.get("target_field") or not (text or target):
+def _limits(settings: "Settings") -> str:
+    text, target = settings.max_length, settings.max_target_length
+    if not settings.target_field or not (text or target):
         return f"were longer than {text:,} tokens" if text else ""
     return "had " + (f"a text over {text:,} tokens or " if text else "") + f"a target over {target or text:,} tokens"
 
 
 def _label_advice(manifest: "Manifest") -> list[Row]:
-    if (manifest.options.get("field_types") or {}).get("label") != "string" or not manifest.options.get("label_field"):
+    if manifest.settings.field_types.get("label") != "string" or not manifest.settings.label_field:
         return []
     names = list(manifest.counts.classes or ())
     is_pastable = names and len(names) <= _MOST_NAMES and all(each.isprintable() and "," not in each for each in names)

@@ -111,7 +111,7 @@ class RunJob(DatasetJob[RunResult]):
 
     def _chain(self, published: Manifest | None) -> Chain:
         request = self.request
-        recorded = (published.options.get("field_types") or {}) if published else {}
+        recorded = published.settings.field_types if published else {}
         types = settle_types(self.inputs.files, request.reading, recorded)
         tokenizer = self._encoder.record
         return Chain(

@@ -53,7 +53,7 @@ def _excerpt_of(records: Ragged) -> ndarray:
     return np.frombuffer(whole_characters.encode(), np.uint8)
 
 
-class _Sampler:
+class _SpotCheck:
     """Compares a little of every batch with the reference, so that a fault of a kernel stops the job."""
 
     def __init__(self, reference: Reference, name: str) -> None:
@@ -164,7 +164,7 @@ class KernelEngine:
         self, plan: Plan, parse_special_tokens: bool, reference: Reference, cache_bits: int = _CACHE_BITS
     ) -> None:
         self._name = f"tokcore's {plan.family} kernel"
-        self._reference, self._sampler = reference, _Sampler(reference, self._name)
+        self._reference, self._sampler = reference, _SpotCheck(reference, self._name)
         self._stages = _Stages(plan, parse_special_tokens, reference.tokenizer.token_to_id, cache_bits)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:

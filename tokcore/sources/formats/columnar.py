@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import cause_of, cited, with_citations
 from tokcore.sources.batch import Batch, MissingColumn, Unreadable, damaged
-from tokcore.sources.fields import MISSING, Field, Fields, Row, is_list, names_inside, not_text, reach, type_inside
+from tokcore.sources.fields import MISSING, Fields, InputField, Row, is_list, names_inside, not_text, reach, type_inside
 from tokcore.sources.formats.json import look_up
 from tokcore.sources.lines import too_large
 from tokcore.sources.streams import as_strings, invalid_encoding
@@ -78,7 +78,7 @@ class Columns:
             columns = [_blanked(each, large) if _is_nested(each.type) else each for each in columns]
         columns = [_without_filler(each, field) for each, field in zip(columns, fields.all, strict=True)]
 
-        def value_at(row: int, field: Field, place: _ColumnPath | None, column: pa.Array | list[Any]) -> Any:
+        def value_at(row: int, field: InputField, place: _ColumnPath | None, column: pa.Array | list[Any]) -> Any:
             if place and place.in_json:
                 outer = rows[place.keys[0]]
                 value = as_written(outer[row].as_py(), outer.type, keep_filler=not field.is_conversation)
@@ -109,7 +109,7 @@ class Columns:
         return fields.of_columns(np.arange(first, first + len(rows)), columns, row_at, doubtful)
 
 
-def _without_filler(column: pa.Array, field: Field) -> pa.Array | list[Any]:
+def _without_filler(column: pa.Array, field: InputField) -> pa.Array | list[Any]:
     """A chat template would write the nulls with which Arrow gives each object the keys of its neighbours."""
     if not field.is_conversation or not _has_filler(column):
         return column
@@ -123,7 +123,7 @@ def _decoded(column: pa.Array) -> pa.Array:
     return (words.cast(pa.large_binary()) if words.type in _TEXT_TYPES else words).take(column.indices)
 
 
-def _place(schema: pa.Schema, field: Field) -> _ColumnPath | None:
+def _place(schema: pa.Schema, field: InputField) -> _ColumnPath | None:
     for keys in ([field.name], field.name.split(".")):
         kinds = [pa.struct(schema)]
         for key in keys:
@@ -145,7 +145,7 @@ def _place(schema: pa.Schema, field: Field) -> _ColumnPath | None:
     return None
 
 
-def _require_text(field: Field, kind: pa.DataType) -> None:
+def _require_text(field: InputField, kind: pa.DataType) -> None:
     if not field.is_text or kind in (*_TEXT_TYPES, pa.null()):
         return
     if is_list(kind) or pa.types.is_struct(kind):

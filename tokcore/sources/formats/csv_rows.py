@@ -15,7 +15,7 @@ import numpy as np
 
 from tokcore.core.counts import Reject, reject
 from tokcore.sources.batch import MissingColumn, Unreadable
-from tokcore.sources.fields import Field, Fields
+from tokcore.sources.fields import Fields, InputField
 from tokcore.sources.lines import too_large
 from tokcore.sources.streams import HEAD_BYTES
 
@@ -48,7 +48,7 @@ class TableLayout(NamedTuple):
         """Many TSV files have quotes that are text. There, a quote that does not enclose a cell is no fault."""
         return self.delimiter == b"\t" and not self.stated
 
-    def position(self, field: Field) -> int | None:
+    def position(self, field: InputField) -> int | None:
         """An exact name wins over one in another case or with other spacing."""
         found = [i for i, name in enumerate(self.names) if name == field.name]
         found = found or [i for i, name in enumerate(self.names) if folded(name) == folded(field.name)]

@@ -21,7 +21,7 @@ from tokcore.core.columns import LINE
 from tokcore.core.counts import Reject, reject
 from tokcore.core.ragged import marks_before
 from tokcore.sources.batch import Batch, Unreadable
-from tokcore.sources.fields import MISSING, WHOLE_RECORD, Field, Fields, Row, index_in, names_inside, reach
+from tokcore.sources.fields import MISSING, WHOLE_RECORD, Fields, InputField, Row, index_in, names_inside, reach
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.lines import Lines, split_lines, with_lf
 from tokcore.sources.streams import invalid_encoding
@@ -224,7 +224,7 @@ def _type_of(node: dict[Any, Any] | str) -> pa.DataType:
     return pa.list_(_type_of(node[_ITEM]))
 
 
-def _column(table: pa.Table, field: Field) -> pa.Array:
+def _column(table: pa.Table, field: InputField) -> pa.Array:
     column = _whole(table[field.name])
     if "." in field.name:
         outer, *inner = field.name.split(".")
