@@ -17,17 +17,6 @@ from tokcore_beam.jobs.run import RunJob
 from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, no_progress
 from tokcore_beam.runners.local import LocalRunner, usable_cores
 
-
-def choose_runner(options: RunnerOptions, beam_arguments: Sequence[str], progress: Progress) -> Runner:
-    if options.runner.lower().removesuffix("runner") not in _LOCAL_NAMES:
-        from tokcore_beam.runners.cluster import ClusterRunner
-
-        return ClusterRunner(options, beam_arguments, progress)
-    if options.no_wait:
-        raise UsageError("--no-wait needs a cluster to leave the job with. Give --runner, or leave it out.")
-    return LocalRunner(options.workers or usable_cores(), beam_arguments, progress)
-
-
 _LOCAL_NAMES = ("direct", "fnapi", "switchingdirect", "local")
 
 
@@ -62,6 +51,16 @@ def perform(job: Job[Result], call: Call, progress: Progress = no_progress) -> R
     unused = () if job.runs_users_code else ("pandas",)
     with process.left_unconfigured(), process.not_importing(*unused), as_tokcore_errors():
         return carry_out(job, choose_runner(call.running, call.beam_arguments, progress))
+
+
+def choose_runner(options: RunnerOptions, beam_arguments: Sequence[str], progress: Progress) -> Runner:
+    if options.runner.lower().removesuffix("runner") not in _LOCAL_NAMES:
+        from tokcore_beam.runners.cluster import ClusterRunner
+
+        return ClusterRunner(options, beam_arguments, progress)
+    if options.no_wait:
+        raise UsageError("--no-wait needs a cluster to leave the job with. Give --runner, or leave it out.")
+    return LocalRunner(options.workers or usable_cores(), beam_arguments, progress)
 
 
 def _call(request: type[Options], job_file: str | os.PathLike[str] | None, options: dict[str, Any]) -> Call:

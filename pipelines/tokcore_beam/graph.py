@@ -26,27 +26,42 @@ def build(
     collect: Callable[[Any], None] | None = None,
 ) -> None:
     """With `collect`, the last stage is left for the caller to finish, and each of its results is passed to that."""
-    start, lanes = pipeline | "Start" >> beam.Impulse(), supervision.lanes
-    if lanes and (count := lanes.count) > 1:
+    start = pipeline | "Start" >> beam.Impulse()
+    if supervision.lanes and (count := supervision.lanes.count) > 1:
         start = start | "Lanes" >> beam.FlatMap(lambda _: [(lane, None) for lane in range(count)]) | beam.GroupByKey()
-    for stage in stages:
-        is_last, do = stage is stages[-1], partial(_do, stage.do, supervision)
-        if lanes:
-            share = partial(_share_of, stage.tasks, lanes.new_queue(), do)
-            if not is_last:
-                assert not stage.through, "Only the last stage can have transforms of its own on the local runner."
-                start |= stage.name >> for_each(partial(_meet, lanes.new_meeting(), share, stage.finish), supervision)
-                continue
-            results = start | stage.name >> for_each(share, supervision)
-        else:
-            tasks = start | f"List{stage.name}" >> Spread(stage.tasks, supervision)
-            results = tasks | stage.name >> for_each(do, supervision)
-        if stage.through:
-            results = stage.through(results, supervision)
-        if collect and is_last:
-            _ = results | "Collect" >> beam.Map(collect)
-        else:
-            start = results | f"Finish{stage.name}" >> Gather(stage.finish, supervision)
+    *earlier, last = stages
+    for stage in earlier:
+        start = _whole_stage(start, stage, supervision)
+    if collect:
+        _ = _results_of(start, last, supervision) | "Collect" >> beam.Map(collect)
+    else:
+        _whole_stage(start, last, supervision)
+
+
+def _whole_stage(start: beam.PCollection, stage: Stage, supervision: Supervision) -> beam.PCollection:
+    """Gives what the next stage starts from, once this one is finished."""
+    name, tasks, do = stage.name, stage.tasks, partial(_do, stage.do, supervision)
+    if lanes := supervision.lanes:
+        assert not stage.through, "On the local runner, only the last stage can have transforms of its own."
+        share = partial(_share_of, tasks, lanes.new_queue(), do)
+        return start | name >> for_each(partial(_meet, lanes.new_meeting(), share, stage.finish), supervision)
+    if stage.through:
+        batches = _results_of(start, stage, supervision) | f"Batch{name}" >> AsBatches(keep=bool(stage.finish))
+    else:
+        # One more task, which does nothing, lets a stage with no tasks finish. `AsBatches` would give each stage a root
+        # of its own, and Flink runs out of network buffers when it starts twenty of those at once.
+        spread = start | f"List{name}" >> Spread(lambda: chain(tasks(), [None]), supervision)
+        batches = spread | name >> for_each(lambda task: [[] if task is None else list(do(task))], supervision)
+    return batches | f"Finish{name}" >> Gather(stage.finish, supervision)
+
+
+def _results_of(start: beam.PCollection, stage: Stage, supervision: Supervision) -> beam.PCollection:
+    name, do = stage.name, partial(_do, stage.do, supervision)
+    if lanes := supervision.lanes:
+        results = start | name >> for_each(partial(_share_of, stage.tasks, lanes.new_queue(), do), supervision)
+    else:
+        results = start | f"List{name}" >> Spread(stage.tasks, supervision) | name >> for_each(do, supervision)
+    return stage.through(results, supervision) if stage.through else results
 
 
 def _do(do: Callable[..., Iterable[Any] | None], supervision: Supervision, task: tuple[Any, ...]) -> Iterable[Any]:
@@ -102,11 +117,22 @@ class Spread(beam.PTransform):
         return start | "List" >> for_each(lambda _: items(), self.supervision) | beam.Reshuffle()
 
 
-class Gather(beam.PTransform):
-    """Waits for all the elements, even if there are none, and gives one: what `function` makes of them on one worker.
+class AsBatches(beam.PTransform):
+    """Makes any elements fit for `Gather`, even if there are none. Without `keep`, they are dropped where they are."""
 
-    With no function it only waits, and the elements are dropped where they are.
-    """
+    def __init__(self, keep: bool = True) -> None:
+        super().__init__()
+        self.keep = keep
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        keep = self.keep
+        own = elements | "Own" >> beam.FlatMap(lambda element: [[element]] if keep else []).with_output_types(Any)
+        empty = elements.pipeline | beam.Impulse() | "Empty" >> beam.Map(lambda _: []).with_output_types(Any)
+        return (own, empty) | beam.Flatten()
+
+
+class Gather(beam.PTransform):
+    """Waits for its input, one or more lists, and gives what `function` makes of all their items, on one worker."""
 
     def __init__(
         self, function: Callable[[Iterable[Any]], Any] | None, supervision: Supervision = UNSUPERVISED
@@ -114,15 +140,13 @@ class Gather(beam.PTransform):
         super().__init__()
         self.function, self.guard = function, supervision.guard
 
-    def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        function, guard, is_wanted = self.function, self.guard, self.function is not None
-        key = beam.FlatMap(lambda element: [(0, [element])] if is_wanted else []).with_output_types(tuple[int, Any])
-        nothing = elements.pipeline | beam.Impulse() | beam.Map(lambda _: (0, [])).with_output_types(tuple[int, Any])
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        function = self.function
 
-        def call(group: tuple[int, Iterable[list[Any]]]) -> Iterator[Any]:
-            if not guard.stopped:
-                yield function(chain.from_iterable(group[1])) if function else None
+        def call(group: tuple[int, Iterable[list[Any]]]) -> list[Any]:
+            return [function(chain.from_iterable(group[1])) if function else None]
 
+        keyed = batches | "Key" >> beam.Map(lambda batch: (0, batch)).with_output_types(tuple[int, Any])
         # No check afterwards: a commit gives up the lease, and its worker would take that for the loss of it.
-        do = beam.ParDo(_Guarded(call, guard, checks=False)).with_output_types(Any)
-        return (elements | "Key" >> key, nothing) | beam.Flatten() | beam.GroupByKey() | "Call" >> do
+        do = beam.ParDo(_Guarded(call, self.guard, checks=False)).with_output_types(Any)
+        return keyed | beam.GroupByKey() | "Call" >> do

@@ -51,11 +51,8 @@ from tokcore.steps.execution import RunnableStep
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
 from tokcore.steps.words import WordFilter
-from tokcore_beam.graph import Gather, Spread, for_each
+from tokcore_beam.graph import AsBatches, Gather, Spread, for_each
 from tokcore_beam.work import UNSUPERVISED, Guard, Supervision
-
-# Blocks as Beam elements, and the transforms that read, filter and tokenize them.
-
 
 _NOTHING = Counts()
 
@@ -94,6 +91,8 @@ def _by_counter(counts: Counts) -> dict[str, int]:
 
 
 class _BatchStrings(beam.DoFn):
+    """Makes blocks of a user's own strings."""
+
     def start_bundle(self) -> None:
         self.texts: list[str] = []
         self.size = 0
@@ -162,7 +161,7 @@ def _read(unit: Unit, reading: Reading) -> Iterator[Block]:
         yield block.marked_unedited()
 
 
-# tokcore's steps as transforms.
+# From blocks to fewer or changed records.
 
 
 class FilterByWords(beam.PTransform):
@@ -285,7 +284,11 @@ class WriteShards(beam.PTransform):
             raise UsageError("WriteShards got strings, which have no ids. Put Tokenize before it.")
         write = _WriteWithRecipe(Destination(self.folder, self.options, uuid.uuid4().hex, self.limit))
         written = blocks | "Write" >> beam.ParDo(write)
-        return written | "Commit" >> Gather(partial(_commit, self.folder, self.limit, self.max_shrink, self.overwrite))
+        return (
+            written
+            | AsBatches()
+            | "Commit" >> Gather(partial(_commit, self.folder, self.limit, self.max_shrink, self.overwrite))
+        )
 
 
 class _WriteUnits(beam.DoFn):

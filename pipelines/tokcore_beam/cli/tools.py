@@ -50,7 +50,7 @@ def _verify(call: Call) -> int:
 
 
 def _vocab(call: Call) -> None:
-    from tokcore_beam.jobs.vocab import VocabJob
+    from tokcore_beam.jobs.tools import VocabJob
 
     request: VocabRequest = call.options
     ending, files, summary = perform(VocabJob(request), call, "Counting")
@@ -79,7 +79,7 @@ def _print_vocabulary(request: VocabRequest, summary: "Summary", files: int, sec
 
 
 def _elmo(call: Call) -> None:
-    from tokcore_beam.jobs.elmo import ElmoJob
+    from tokcore_beam.jobs.tools import ElmoJob
 
     if call.running.no_wait:
         raise UsageError("tokcore elmo must see its job to the end. Leave out --no-wait.")

@@ -78,19 +78,19 @@ class LocalRunner(Runner):
         stages = [stage._replace(finish=None) for stage in work.stages]
         with contextlib.closing(_Processes(len(lanes))) as processes:
             run = partial(processes.run_pipelines, stages, lanes, threads_a_call, self._beam_arguments)
-            return self._follow(run, processes.cancellation, processes.done, work.size)
+            return self._follow(run, processes.cancellation, processes.counters.done, work.size)
 
     def _in_one_pipeline(self, work: Work, threads: int, threads_a_call: int) -> list[Any]:
-        stages, cancellation, done = work.stages, _Cancellation(_Counter()), _Counter()
+        stages, counters = work.stages, _Counters.for_threads()
         is_large = threads > 1 and work.size.bytes >= WORTH_A_PROCESS_FOR_TASKS * threads
         with contextlib.ExitStack() as stack:
             if is_large and not any(stage.through for stage in stages):
                 processes = stack.enter_context(contextlib.closing(_Processes(threads)))
-                stages, cancellation, done = processes.taking_tasks_of(stages), processes.cancellation, processes.done
+                stages, counters = processes.taking_tasks_of(stages), processes.counters
             self._get_ready(work, EngineThreads(threads_a_call, self._workers))
-            supervision = Supervision(cancellation, done.add, _Counter().add, _TicketLanes(threads, cancellation))
-            run = partial(run_pipeline, stages, supervision, self._beam_arguments)
-            return self._follow(run, cancellation, done, work.size)
+            cancellation = _Cancellation(counters.stop)
+            run = partial(run_pipeline, stages, counters.supervision(cancellation, threads), self._beam_arguments)
+            return self._follow(run, cancellation, counters.done, work.size)
 
     def _get_ready(self, work: Work, threads: EngineThreads) -> None:
         self.expect()
@@ -158,22 +158,15 @@ def usable_cores() -> int:
 # What the workers share, be they threads or processes: a few counters, and the first error.
 
 
-class _Cell(NamedTuple):
-    """A 64-bit integer and its lock. Both may be of the kind that processes share."""
-
-    number: Any
-    lock: Any
-
-
 class _Counter:
-    """Its copies in Beam's pickles all share one cell."""
+    """A 64-bit integer and its lock, which may both be of the kind that processes share. Pickles share them too."""
 
-    def __init__(self, cell: _Cell | None = None) -> None:
-        self._cell = PerProcess.holding(cell or _Cell(ctypes.c_int64(), threading.Lock()))
+    def __init__(self, number: Any = None, lock: Any = None) -> None:
+        self._cell = PerProcess.holding((number, lock) if lock else (ctypes.c_int64(), threading.Lock()))
 
     @property
     def value(self) -> int:
-        return self._cell.get().number.value
+        return self._cell.get()[0].value
 
     def add(self, amount: int) -> int:
         """Gives the sum."""
@@ -184,7 +177,30 @@ class _Counter:
 
     def raise_flag(self) -> None:
         """Takes no lock, which a killed process may have left locked."""
-        self._cell.get().number.value = 1
+        self._cell.get()[0].value = 1
+
+
+class _Counters(NamedTuple):
+    stop: _Counter
+    done: _Counter
+    rejects: _Counter
+    tickets: _Counter  # For the tasks of the first stage. So several pipelines can share only a job of one stage.
+
+    @classmethod
+    def for_threads(cls) -> "_Counters":
+        return cls(*(_Counter() for _ in cls._fields))
+
+    @classmethod
+    def mapped(cls, path: str, locks: Sequence[Any]) -> "_Counters":
+        """The numbers live in a small file that every process maps into its memory."""
+        with open(path, "r+b") as file:
+            memory = mmap.mmap(file.fileno(), 0)
+        return cls(*(_Counter(ctypes.c_int64.from_buffer(memory, 8 * n), lock) for n, lock in enumerate(locks)))
+
+    def supervision(self, guard: Guard, lanes: int, engine_threads: EngineThreads | None = None) -> Supervision:
+        return Supervision(
+            guard, self.done.add, self.rejects.add, _TicketLanes(lanes, guard, self.tickets), engine_threads
+        )
 
 
 class _Stopped(BaseException):
@@ -234,11 +250,11 @@ class _TicketLanes:
 
     count: int
     guard: Guard
-    across_processes: _Counter | None = None  # There is only one, so such a graph may have only one stage.
+    first_tickets: _Counter
     _kept_alive: list[object] = field(default_factory=list)  # Beam keeps only pickles of a graph.
 
     def new_queue(self) -> Queue:
-        self._kept_alive.append(tickets := self.across_processes or _Counter())
+        self._kept_alive.append(tickets := _Counter() if self._kept_alive else self.first_tickets)
         return partial(_drawn, tickets)
 
     def new_meeting(self) -> Meeting:
@@ -287,20 +303,6 @@ def _meet(
 # Worker processes, as the launcher sees them.
 
 
-class _Cells(NamedTuple):
-    stop: _Cell
-    done: _Cell
-    rejects: _Cell
-    tickets: _Cell
-
-    @classmethod
-    def mapped(cls, path: str, locks: Sequence[Any]) -> "_Cells":
-        """The numbers live in a small file that every process maps into its memory."""
-        with open(path, "r+b") as file:
-            memory = mmap.mmap(file.fileno(), 0)
-        return cls(*(_Cell(ctypes.c_int64.from_buffer(memory, 8 * place), lock) for place, lock in enumerate(locks)))
-
-
 class _Processes:
     """loky starts them afresh, and unlike multiprocessing it does not run the caller's main module again."""
 
@@ -308,12 +310,10 @@ class _Processes:
         import loky
 
         context = loky.backend.get_context("loky")
-        locks = [context.Lock() for _ in _Cells._fields]
+        locks = [context.Lock() for _ in _Counters._fields]
         self._file = tempfile.NamedTemporaryFile(prefix="tokcore-", suffix=".tmp")  # noqa: SIM115
         self._file.truncate(8 * len(locks))
-        cells = _Cells.mapped(self._file.name, locks)
-        self.cancellation: _Cancellation = _PoolCancellation(_Counter(cells.stop))
-        self.done, self._count = _Counter(cells.done), count
+        self.counters, self._count = _Counters.mapped(self._file.name, locks), count
         # PYTHONSAFEPATH keeps a file such as random.py in the current folder from hiding Python's own at start-up.
         pool = loky.ProcessPoolExecutor(
             count,
@@ -323,6 +323,7 @@ class _Processes:
             env={"PYTHONSAFEPATH": "1"},
         )
         self._pool = PerProcess.holding(pool)
+        self.cancellation = _Cancellation(self.counters.stop)
 
     def run_pipelines(
         self, stages: Sequence[Stage], lanes: Sequence[int], threads_a_call: int, beam_arguments: list[str]
@@ -330,7 +331,7 @@ class _Processes:
         """`lanes` has the number of threads for each process. Gives the results of all, once all have ended."""
         results, pool = [], self._pool.get()
         for share in as_completed([pool.submit(_run_share, stages, n, threads_a_call, beam_arguments) for n in lanes]):
-            with self.cancellation.watching():
+            with self.cancellation.watching(), _explaining_a_dead_worker():
                 results += share.result()
         return results
 
@@ -346,30 +347,30 @@ class _Processes:
 
 
 def _hand_over(pool: PerProcess[Any], do: Callable[..., Any], *task_and_tick: Any) -> list[Any]:
-    return pool.get().submit(_do_task, do, task_and_tick[:-1]).result()
+    with _explaining_a_dead_worker():
+        return pool.get().submit(_do_task, do, task_and_tick[:-1]).result()
 
 
-class _PoolCancellation(_Cancellation):
-    def fail(self, error: BaseException) -> None:
-        from loky import BrokenProcessPool
+@contextlib.contextmanager
+def _explaining_a_dead_worker() -> Iterator[None]:
+    from loky import BrokenProcessPool
 
-        if isinstance(error, BrokenProcessPool):
-            cause = error
-            error = TokcoreError(
-                "A worker process was killed, or crashed. If memory ran out, use fewer --workers. Run again to go on."
-            )
-            error.__cause__ = cause
-        super().fail(error)
+    try:
+        yield
+    except BrokenProcessPool as error:
+        raise TokcoreError(
+            "A worker process was killed, or crashed. If memory ran out, use fewer --workers. Run again to go on."
+        ) from error
 
 
 # Inside a worker process.
 
-_cells: _Cells  # Locks can be handed over only when a process starts.
+_counters: _Counters  # Locks can be handed over only when a process starts.
 
 
 def _start(path: str, locks: Sequence[Any], launcher: int) -> None:
-    global _cells  # noqa: PLW0603
-    _cells = _Cells.mapped(path, locks)
+    global _counters  # noqa: PLW0603
+    _counters = _Counters.mapped(path, locks)
     process.take_over()
     process.show_only_steps()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which has us stop.
@@ -383,29 +384,22 @@ def _end_with(launcher: int) -> None:
     told_to_stop = math.inf
     while os.getppid() == launcher and time.monotonic() - told_to_stop < _PATIENCE_SECONDS:
         time.sleep(_ORPHAN_CHECK_SECONDS)
-        if _cells.stop.number.value:
+        if _counters.stop.value:
             told_to_stop = min(told_to_stop, time.monotonic())
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _run_share(stages: Sequence[Stage], lanes: int, threads_a_call: int, beam_arguments: list[str]) -> list[Any]:
     import_beam_for_a_local_run()
-    cancellation = _Cancellation(_Counter(_cells.stop))
-    supervision = Supervision(
-        guard=cancellation,
-        advance=_Counter(_cells.done).add,
-        add_rejects=_Counter(_cells.rejects).add,
-        lanes=_TicketLanes(lanes, cancellation, _Counter(_cells.tickets)),
-        engine_threads=EngineThreads(threads_a_call, threads_a_call * lanes),
-    )
-    results = run_pipeline(stages, supervision, beam_arguments)
+    cancellation, threads = _Cancellation(_counters.stop), EngineThreads(threads_a_call, threads_a_call * lanes)
+    results = run_pipeline(stages, _counters.supervision(cancellation, lanes, threads), beam_arguments)
     cancellation.raise_first_error()
     return results
 
 
 def _do_task(do: Callable[..., Iterable[Any] | None], task: tuple[Any, ...]) -> list[Any]:
-    cancellation, results = _Cancellation(_Counter(_cells.stop)), list[Any]()
+    cancellation, results = _Cancellation(_counters.stop), list[Any]()
     with cancellation.watching():
-        results += do(*task, Supervision(cancellation, _Counter(_cells.done).add).tick) or ()
+        results += do(*task, _counters.supervision(cancellation, 1).tick) or ()
     cancellation.raise_first_error()
     return results

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.exporting import EVERY_SELECTOR, make_mixable, shrink
+from tests.exporting import EVERY_SELECTOR, make, make_mixable, shrink
 from tests.support import AS_CLUSTER, files_in, manifest_of
 from tokcore.export import stages
 from tokcore.export.plan import LIMITS
@@ -37,15 +37,26 @@ def test_processes_and_a_cluster_write_what_threads_do(cli, monkeypatch, expecte
         assert manifest_of(name) == manifest_of("expected")
 
 
-def test_a_small_export_runs_on_beam_as_one_task_and_resumes_by_stages(cli, monkeypatch):
+@pytest.mark.slow
+def test_an_error_in_a_worker_process_ends_an_export_with_its_message(cli, monkeypatch):
     make_mixable(cli)
+    shrink(monkeypatch, most_pieces=3)
+    monkeypatch.setattr(local, "WORTH_A_PROCESS_FOR_TASKS", 1)
+    damaged = manifest_of("books")["shards"][0]["path"]
+    Path("books", damaged).write_bytes(bytes(Path("books", damaged).stat().st_size))
+    assert f"{damaged} is damaged" in export(cli, "out", "--workers", 2, code=1).err
+    assert not Path("out/manifest.json").exists()
+
+
+def test_a_small_export_runs_on_beam_as_one_task_and_resumes_by_stages(cli, monkeypatch):
+    call = ("export", make(cli, "a", ["one", "two"]), "--output", "out", "--shuffle", 1, "--json")
     built, build = [], graph.build
     monkeypatch.setattr(graph, "build", lambda *given, **more: (built.extend(given[1]), build(*given, **more)))
     with monkeypatch.context() as patch:
         interrupt_at(patch, "write_shards")
-        export(cli, "out", code=130)
+        cli(*call, code=130)
     assert [len(list(stage.tasks())) for stage in built] == [1]
-    assert export(cli, "out").json["reused_stages"][-2:] == ["Measure", "Scatter"]
+    assert cli(*call).json["reused_stages"] == ["Measure", "Scatter"]
 
 
 def interrupt_at(monkeypatch, name):
