@@ -46,7 +46,7 @@ def kinds(length):
         "packed": ("plain", {"pack": length}),
         "packed, with labels and position_ids": ("plain", {"pack": length, "labels": True}),
         "the same, best-fit": ("plain", {"pack": length, "labels": True, "pack_mode": "best-fit"}),
-        "the same, of 30-token documents": ("lines", {"pack": length, "labels": True}),
+        "the same, of 30-token documents": ("lines", {"pack": length, "labels": True, "no_eos": True}),
         "nanogpt": ("plain", {"format": "nanogpt"}),
     }
 
