@@ -8,7 +8,6 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import repeat
 
 import msgspec
 import numpy as np
@@ -168,7 +167,7 @@ class SectionTotals:
 
     def _add_inputs(self, unit: Unit, receipt: Receipt) -> None:
         if len(unit.files) > 1:
-            self.inputs += map(CountedFile.of, unit.files, receipt.by_file or repeat(()))
+            self.inputs += map(CountedFile.of, unit.files, receipt.by_file)
             return
         goes_on = unit.start and self.inputs and self.inputs[-1].path == unit.files[0].path
         so_far = self.inputs.pop() if goes_on else CountedFile.of(unit.files[0])
