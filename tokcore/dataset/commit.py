@@ -89,7 +89,7 @@ class Commit(msgspec.Struct, frozen=True):
             return
         manifest = _paged_if_large(folder, manifest)
         json = b"".join(_manifest_json(manifest))
-        self._require_parent_or(hashlib.sha256(json).hexdigest())
+        self._require_parent_or(_version(json))
         spans = cut_spans(folder, manifest, extents or {}, more_cuts) if self.is_shared else [whole_folder(manifest)]
         _PROPOSAL.save(self, json)
         _SPANS.save(self, spans)
@@ -187,7 +187,7 @@ class Commit(msgspec.Struct, frozen=True):
 
     def _publish(self, _: object) -> None:
         json = _PROPOSAL.load(self)
-        version = hashlib.sha256(json).hexdigest()
+        version = _version(json)
         current = self._require_parent_or(version)
         lease.require_held(self.folder, self.run)
         _RECORD.save(self, version)
@@ -250,10 +250,14 @@ class Commit(msgspec.Struct, frozen=True):
         return storage.read_bytes(self.folder.at(self._path(name)))
 
 
+def _version(manifest_json: bytes) -> str:
+    return hashlib.sha256(manifest_json).hexdigest()
+
+
 def version_of(folder: Folder) -> str | None:
     """None if the folder holds no dataset."""
     try:
-        return hashlib.sha256(storage.read_bytes(folder.at(MANIFEST))).hexdigest()
+        return _version(storage.read_bytes(folder.at(MANIFEST)))
     except FileNotFoundError:
         return None
 

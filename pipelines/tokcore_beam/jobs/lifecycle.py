@@ -84,7 +84,10 @@ class DatasetJob(Job[Result]):
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
-        with contextlib.nullcontext("") if self.dry_run else lease.hold(self.folder) as self.run:
+        if self.dry_run:
+            yield
+            return
+        with lease.hold(self.folder) as self.run:
             self._version = commit.version_of(self.folder)
             yield
 
