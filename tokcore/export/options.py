@@ -110,10 +110,12 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         force_setattr(self, "tokens", None if self.tokens is None else read_token_count(self.tokens))
         if not self.pack and (self.pack_mode or self.pad_token):
             raise UsageError(f"{'--pack-mode' if self.pack_mode else '--pad-token'} needs --pack, a row's length.")
+        if self.target.is_packed_sft:
+            self._settle_packed_sft()
         if self.no_pad and self.pad_token:
             raise UsageError("--pad-token has nothing to fill with --no-pad. Leave one of them out.")
         self._require_eos_fit()
-        if self.labels and self.target.is_stream:
+        if self.labels and self.target.is_stream and not self.target.keeps_loss_masks:
             raise UsageError(
                 f"--format {self.format} holds no labels, since its trainer makes its own. Leave out --labels."
             )
@@ -123,6 +125,14 @@ class ExportOptions(Options, frozen=True, kw_only=True):
             raise UsageError(f"--format {self.format} is one file a split. Leave out --shard-tokens.")
         if (most := self.target.most_shard_tokens) and (self.shard_tokens or 0) > most:
             raise UsageError(f"--format {self.format} takes a --shard-tokens of at most {most:,}.")
+
+    def _settle_packed_sft(self) -> None:
+        if not self.pack:
+            raise UsageError(f"--format {self.format} holds packed rows. Give --pack, a row's length.")
+        if self.pad_token:
+            raise UsageError(f"The trainer of --format {self.format} pads rows itself. Leave out --pad-token.")
+        force_setattr(self, "no_pad", True)
+        force_setattr(self, "labels", True)
 
     def _require_eos_fit(self) -> None:
         if self.no_eos and self.eos_token:

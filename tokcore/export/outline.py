@@ -46,6 +46,8 @@ def outline(
     dtype = options.target.writer.only_dtype or (
         "uint16" if all(each.dtype == "uint16" for each in manifests) else "int32"
     )
+    if options.target.narrowest_dtype:
+        dtype = shape.dtype
     about = {
         "options": flatten(options),
         "sources": [{"path": each.folder.root, "fingerprint": each.manifest.fingerprint} for each in sources],

@@ -338,6 +338,7 @@ def _fitting_of(source: SourceDataset, options: ExportOptions) -> JoinRules:
     limit = made_with.max_length
     return msgspec.structs.replace(
         fitting,
+        examples=source.examples,
         eos=_end_id(source, options),
         may_have_eos=bool(options.eos_token or made_with.parse_special_tokens or source.manifest.export),
         full_length=limit if limit and options.pack and options.best_fit and limit % options.pack == 0 else None,
@@ -407,9 +408,10 @@ def _require_fit(source: SourceDataset, options: ExportOptions) -> None:
         obstacles["--labels is for plain documents"] = is_more_than_text
     if options.joins:
         asked = "--pack" if options.pack else f"--format {options.format}"
+        keeps_masks = options.pack or options.target.keeps_loss_masks
         obstacles[f"{asked} joins documents"] = is_more_than_text | {
             "is padded": source.padded_to and not options.no_pad and "Tokenize it without --pad, or give --no-pad",
-            "has a loss mask, which would be lost": source.has_loss_mask and not options.pack and "Use bin or parquet",
+            "has a loss mask, which would be lost": source.has_loss_mask and not keeps_masks and "Use bin or parquet",
         }
     for asked, faults in obstacles.items():
         for fault, cure in faults.items():

@@ -17,6 +17,9 @@ FORMATS = {
     **RUN_FORMATS,
     "nanogpt": "tokcore.shards.nanogpt:FORMAT",
     "llmc": "tokcore.shards.llmc:FORMAT",
+    "llmc-llama3": "tokcore.shards.llmc_llama3:FORMAT",
+    "megatron-bridge": "tokcore.shards.megatron_bridge:FORMAT",
+    "olmo": "tokcore.shards.olmo:FORMAT",
 }
 
 

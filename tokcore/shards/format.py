@@ -29,8 +29,11 @@ class Written(NamedTuple):
     splits: list[str]  # Those that have records.
     smallest_shards: dict[str, int]  # The tokens in each of those splits' smallest.
     vocab_size: int
+    dtype: str
+    eos_id: int | None  # What the documents end in, or else the tokenizer's.
+    pad_id: int | None
     is_stream_of_documents: bool  # Only ids, one a token, with no padding, and each record ends in a marker.
-    is_packed: bool
+    packed_to: int | None
     has_labels: bool  # That a model can take: a loss mask, targets, or classes that are numbers.
     is_causal: bool  # A causal language model could train on it.
     index_path: str | None = None  # Of the format's `DatasetIndex`, within the folder.
@@ -40,6 +43,10 @@ class Written(NamedTuple):
         """The held-out split to watch while training. One that is called test is the last choice."""
         held_out = [name for name in self.splits if name != "train"]
         return min(held_out, key=lambda name: (name not in _VALIDATION, name == "test"), default=None)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packed_to is not None
 
     @property
     def collator(self) -> str:
@@ -82,6 +89,9 @@ class ShardFormat(NamedTuple):
     most_shard_tokens: int | None = None
     eos_first: bool = False  # Each document's EOS moves to its front.
     even_shards: bool = False  # The trainer fails on a tiny shard, so long documents are cut where a shard ends.
+    keeps_loss_masks: bool = False  # Although it is a stream.
+    narrowest_dtype: bool = False  # The ids' dtype follows from the vocabulary, and not from the sources.
+    is_packed_sft: bool = False  # It holds only packed rows with labels, which the trainer pads itself.
     dataset_index: DatasetIndex | None = None
 
     def index_files(self, folder: Folder, shards: Iterable[Shard]) -> list[StoredFile]:

@@ -12,15 +12,15 @@ from tokcore import storage
 from tokcore.core.schema import Schema
 from tokcore.shards.folder import WORK, Folder
 from tokcore.shards.format import Advice, ShardFormat, Written
-from tokcore.shards.stream import StreamReader, StreamWriter, fitting_length, lacking_splits
+from tokcore.shards.stream import StreamReader, StreamWriter, fitting_length, obstacles
 
-_MAGIC, _VERSION = 20240520, 1
 _GPT2_IDS = 50257  # train_gpt2.cu pads its tables to 50,304, but aborts on any id beyond GPT-2's own.
 _BATCH_SIZE, _SEQUENCE_LENGTH = 4, 1024  # Its defaults.
 
 
 class LlmcWriter(StreamWriter):
     header_bytes = 1024
+    magic, version = 20240520, 1
 
     def __init__(self, folder: Folder, schema: Schema, dtype: str) -> None:
         super().__init__(folder, schema, dtype)
@@ -33,7 +33,7 @@ class LlmcWriter(StreamWriter):
             self._waiting.write(data)
 
     def complete(self) -> None:
-        header = np.array([_MAGIC, _VERSION, self.tokens], "<i4").tobytes()
+        header = np.array([self.magic, self.version, self.tokens], "<i4").tobytes()
         self.draft(".bin").write(header.ljust(self.header_bytes, b"\0"))
         with self._waiting as waiting:
             waiting.seek(0)
@@ -45,7 +45,7 @@ class LlmcWriter(StreamWriter):
 
 
 def _advice(written: Written) -> Advice:
-    if notes := lacking_splits(written):
+    if notes := obstacles(written):
         return notes
     train, val = (f"{glob.escape(written.root)}/{name}/*.bin" for name in ("train", written.validation))
     words = ["./train_gpt2cu", "-i", train, "-j", val]

@@ -4,7 +4,7 @@ import pickle
 import shlex
 
 from tokcore.shards.format import Advice, ShardFormat, Written
-from tokcore.shards.stream import StreamReader, StreamWriter, fitting_length, lacking_splits
+from tokcore.shards.stream import StreamReader, StreamWriter, fitting_length, obstacles
 
 _ASSUMED_IDS, _BLOCK_SIZE = 50304, 1024  # train.py's defaults.
 
@@ -25,7 +25,7 @@ def _other_files(vocab_size: int) -> dict[str, bytes]:
 
 
 def _advice(written: Written) -> Advice:
-    if notes := lacking_splits(written):
+    if notes := obstacles(written):
         return notes
     command = f"python train.py --dataset={shlex.quote(written.root)}"
     if length := fitting_length(written, _BLOCK_SIZE):

@@ -1,10 +1,11 @@
-"""What nanoGPT's and llm.c's formats share: a stream of ids, with a sidecar that says where each record begins."""
+"""What several formats share: a stream of ids, with a sidecar that says where each record begins."""
 
 from collections.abc import Callable, Collection
 
 import numpy as np
 import pyarrow as pa
 
+from tokcore import storage
 from tokcore.core.columns import IDS, LENGTH, OFFSET
 from tokcore.core.ragged import Ragged, offsets_of
 from tokcore.core.schema import Shown
@@ -16,7 +17,7 @@ from tokcore.shards.writer import ShardWriter
 
 
 class StreamWriter(ShardWriter):
-    only_dtype = "uint16"
+    only_dtype: str | None = "uint16"
     header_bytes = 0
 
     def add(self, records: pa.RecordBatch) -> None:
@@ -62,9 +63,11 @@ class StreamReader(ShardReader):
         return lambda row: read(*self._bytes_of(row))
 
 
-def lacking_splits(written: Written) -> Advice:
-    """Both trainers need something to train on and something to validate on."""
-    if "train" in written.splits and written.validation:
+def obstacles(written: Written, needs_validation: bool = True) -> Advice:
+    """What keeps nanoGPT or llm.c from training on the dataset as it is."""
+    if storage.is_remote(written.root):
+        return [("note", "the trainer reads only local files, so copy the folder first")]
+    if "train" in written.splits and (written.validation or not needs_validation):
         return []
     return [("note", "the trainer needs records in train and in a held-out split: tokenize with --split val=0.01")]
 

@@ -80,7 +80,7 @@ def _trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
     from tokcore.shards.format import Written
 
     format, source, counts = shard_format(manifest.format), SourceDataset.of(folder, manifest), manifest.counts
-    schema = source.schema
+    schema, tokenizer = source.schema, manifest.tokenizer
     has_labels = schema.has_labels or bool(schema.label and schema.label.type != "string")
     is_causal = manifest.width == 1 and not (schema.label or schema.further or source.has_pairs)
     is_bare = is_causal and not (has_labels or counts.padding or manifest.packed_to)
@@ -90,15 +90,16 @@ def _trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         shown_root=short(folder.root),
         splits=list(smallest),
         smallest_shards=smallest,
-        vocab_size=manifest.tokenizer.vocab_size,
+        vocab_size=tokenizer.vocab_size,
+        dtype=manifest.dtype,
+        eos_id=next((each for each in (source.end_id, tokenizer.eos_id) if isinstance(each, int)), None),
+        pad_id=tokenizer.pad_id if isinstance(tokenizer.pad_id, int) else None,
         is_stream_of_documents=is_bare and source.end_id is not None,
-        is_packed=bool(manifest.packed_to),
+        packed_to=manifest.packed_to,
         has_labels=has_labels,
         is_causal=is_causal,
         index_path=format.index_among(manifest.other_files),
     )
-    if "://" in folder.root and format.is_stream:
-        return [("note", "the trainer reads only local files, so copy the folder first")]
     rows: list[Row] = [*format.advice(written)]
     if any("(model" in text for _, text in rows):
         rows.append(("", "`model` is your transformers model"))
