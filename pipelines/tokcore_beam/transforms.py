@@ -10,6 +10,7 @@ import pickle
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,7 +36,7 @@ from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
 from tokcore.run.assembly import commit_unplanned
-from tokcore.run.chain import Chain
+from tokcore.run.chain import Chain, TextChain
 from tokcore.run.discretion import hides_rejects
 from tokcore.run.options import RejectLimit, TokenizeOptions, WriteOptions, shrink_share
 from tokcore.run.plan import RunPlan
@@ -354,7 +355,7 @@ def _commit(
 ) -> str:
     written = [msgspec.json.decode(each, type=tuple[Recipe, Receipt]) for each in elements]
     shaping = EncodeOptions.__struct_fields__
-    if len({(each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written}) > 1:
+    if len({(each.tokenizer and each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written}) > 1:
         raise _mixed_error()
     recipe = max((each for each, _ in written), key=lambda each: each.options["edited"], default=None)
     commit_unplanned(folder, recipe, [receipt for _, receipt in written], limit, max_shrink, overwrite)
@@ -365,15 +366,17 @@ def _commit(
 
 
 def process_units(
-    plan: RunPlan, chain: Chain, job_bytes: int, units: beam.PCollection, supervision: Supervision
+    plan: RunPlan, chain: TextChain, job_bytes: int, units: beam.PCollection, supervision: Supervision
 ) -> beam.PCollection:
     """From units to their receipts. Beam fuses these steps, so text and tokens never cross a shuffle."""
     blocks = units | "ReadBlocks" >> _read_units(chain.reading, supervision)
     for number, step in enumerate(chain.steps, 1):
         blocks |= f"Step {number} {step.name}" >> _apply_step(step, supervision)
-    blocks |= "Tokenize" >> _tokenize_blocks(
-        chain.tokenizer.spec, chain.tokenizing, chain.tuning, supervision, job_bytes
-    )
+    if isinstance(chain, Chain):
+        spec = chain.tokenizer.spec
+        blocks |= "Tokenize" >> _tokenize_blocks(spec, chain.tokenizing, chain.tuning, supervision, job_bytes)
+    else:
+        blocks |= "Measure" >> for_each(replace(chain, listed=()).as_stored, supervision, Block)
     limit = RejectLimit(plan.max_rejects)
     hides = hides_rejects([step.record for step in chain.listed])
     destination = Destination(

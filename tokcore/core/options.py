@@ -256,7 +256,7 @@ def _beside(folder: str, value: Any, always: bool) -> Any:
     path = os.path.join(folder, os.path.expanduser(value))
     # A bare word such as `bytes` or `gpt2` is a name, unless a file is called that.
     found = os.path.isfile(path) or ("/" in value and os.path.isdir(path)) or value.startswith(".")
-    named_folder = os.path.isdir(path) and value not in ("bytes", "elmo")
+    named_folder = os.path.isdir(path) and value not in ("bytes", "elmo", "none")
     return path if always or found or named_folder else value
 
 

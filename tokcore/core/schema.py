@@ -10,12 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tokcore.core.columns import (
     BOOKKEEPING,
     LABEL,
+    LENGTH,
     NO_LOSS,
     POSITION_IDS,
     SEQ_LENGTHS,
@@ -24,12 +26,13 @@ from tokcore.core.columns import (
     is_reserved,
     known_sequences,
 )
-from tokcore.core.ragged import Ragged
+from tokcore.core.ragged import Ragged, offsets_of
 
 # A field's type is a scalar's name, or JSON in the shape of its values: `[{"role":"string"}]` is a list of objects
 # with one string each. Values that share no shape, such as a list here and a number there, have the type `json`.
 SCALARS = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "string": pa.string()}
 JSON = "json"
+END_OF_STRING = "\x1e"  # Parts the strings of a record's content, as a special token parts its messages.
 
 TypeShape = str | list[Any] | dict[str, Any]
 
@@ -40,6 +43,7 @@ class Field(Struct, frozen=True, omit_defaults=True):
     name: str
     type: str
     is_label: bool = False  # A kept field can be called `label` too.
+    is_content: bool = False  # In a dataset without tokens: a model is to read it, as it does messages.
 
 
 class Shown(NamedTuple):
@@ -82,6 +86,11 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
         return self.sequences[0]
 
     @property
+    def content_columns(self) -> list[str]:
+        """In a dataset without tokens, those that a model is to read."""
+        return [self.text] if self.text else [each.name for each in self.fields if each.is_content]
+
+    @property
     def further(self) -> tuple[TokenSequence, ...]:
         return self.sequences[1:]
 
@@ -97,6 +106,11 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def field_types(self) -> dict[str, str]:
         return {each.name: each.type for each in self.fields}
+
+    @property
+    def value_types(self) -> dict[str, str]:
+        """Those of the text and the fields."""
+        return ({self.text: "string"} if self.text else {}) | self.field_types
 
     @cached_property
     def token_columns(self) -> list[str]:
@@ -150,15 +164,42 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
 
     def stored(self, records: pa.RecordBatch) -> pa.RecordBatch:
         """A block's records, without the columns that only steps and the tokenizer need."""
-        if self.text and TEXT in records.schema.names:
-            records = records.rename_columns({TEXT: self.text})
         return records.select([name for name in records.schema.names if name in self.columns or name in BOOKKEEPING])
+
+    def content_of(self, records: pa.RecordBatch) -> pa.Array:
+        """For records without tokens: the text, or else all the strings in their content fields.
+
+        It stands in for the ids. Its bytes are a record's length, and an export compares records by it.
+        """
+        if self.text:
+            return records[self.text]
+        return pc.binary_join_element_wise(
+            *(_strings_in(records[name]) for name in self.content_columns), END_OF_STRING
+        )
+
+    def measured(self, records: pa.RecordBatch) -> pa.RecordBatch:
+        """For a block's records that get no tokens: with the text under its stored name, and with their lengths."""
+        if self.text:
+            records = records.rename_columns({TEXT: self.text})
+        return records.append_column(LENGTH, pc.binary_length(self.content_of(records)))
 
     def trained_tokens(self, records: pa.RecordBatch) -> int | None:
         """How many tokens have a loss. None if the records have no labels."""
         if not self.has_labels:
             return None
         return sum(_trained_tokens(records, each) for each in self.sequences if each.labels)
+
+
+def _strings_in(values: pa.Array) -> pa.Array:
+    """For each value, all the scalars in it as one string."""
+    if pa.types.is_list(values.type):
+        offsets = offsets_of(pc.list_value_length(values).fill_null(0).to_numpy())
+        return pc.binary_join(pa.LargeListArray.from_arrays(offsets, _strings_in(values.flatten())), "")
+    if pa.types.is_struct(values.type):
+        return pc.binary_join_element_wise(*map(_strings_in, values.flatten()), "")
+    if isinstance(values.type, pa.JsonType):  # Or the n of an escaped line feed would join the next word.
+        values = pc.replace_substring(values.storage, "\\n", "\n")
+    return pc.binary_join_element_wise(values.cast(pa.string()), END_OF_STRING, "").fill_null("")
 
 
 def unpadded_tokens(records: pa.RecordBatch, sequence: TokenSequence, name: str | None = None) -> Ragged:

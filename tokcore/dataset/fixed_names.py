@@ -28,7 +28,7 @@ def require_room(folder: Folder, wanted: Manifest) -> None:
     """Refuses, before any work, if somebody else's file has a name that the dataset needs."""
     format = shard_format(wanted.format)
     if format.fixed_name:
-        names = [*map(format.fixed_name, wanted.splits), *format.other_files(wanted.tokenizer.vocab_size)]
+        names = [*map(format.fixed_name, wanted.splits), *format.other_files(wanted.own_tokenizer.vocab_size)]
         _require_free(folder, names, _our_files(folder, names))
 
 

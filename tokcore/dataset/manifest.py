@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from tokcore import storage
+from tokcore.core.columns import IDS
 from tokcore.core.counts import Counts
-from tokcore.core.errors import DatasetError, cause_of
+from tokcore.core.errors import DatasetError, UsageError, cause_of
 from tokcore.core.options import Group, pick
 from tokcore.core.schema import Schema
 from tokcore.core.units import InputFile
@@ -22,7 +23,9 @@ from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, Shard, StoredFile, require_inside
 from tokcore.shards.reader import Contents, ShardReader
 
-ONE_FILE, PAGED = 1, 2  # The format's versions.
+# The format's versions. The third, paged or not, is for records that have no `input_ids`.
+ONE_FILE, PAGED, ANY_RECORDS = 1, 2, 3
+TEXT_DTYPE = "uint8"  # Of a dataset without tokens, whose bytes are counted in their place.
 MANIFEST = "manifest.json"
 
 
@@ -118,7 +121,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str
     dtype: str
     width: int
-    tokenizer: TokenizerRecord
+    tokenizer: TokenizerRecord | None  # With none, each figure that is called `tokens` counts bytes of text.
     schema: Schema | None = None  # An older dataset has none, so ask `schema_of`.
     options: dict[str, Any]
     counts: Counts
@@ -134,7 +137,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     pages: Pages | None = None
 
     def __post_init__(self) -> None:
-        for file in self.tokenizer.spec.files.values():
+        for file in self.tokenizer.spec.files.values() if self.tokenizer else ():
             require_inside(file.path)
 
     def recorded(self, group: type[Group]) -> Group:
@@ -144,6 +147,18 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def settings(self) -> Settings:
         return msgspec.convert({name: value for name, value in self.options.items() if value is not None}, Settings)
+
+    @property
+    def unit(self) -> str:
+        """What its lengths are counted in."""
+        return "token" if self.tokenizer else "byte"
+
+    @property
+    def own_tokenizer(self) -> TokenizerRecord:
+        """For whatever needs tokens."""
+        if self.tokenizer is None:
+            raise UsageError("That needs tokens, and the dataset holds text. Give it to tokcore run as --input first.")
+        return self.tokenizer
 
     @property
     def contents(self) -> Contents:
@@ -156,7 +171,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def with_pages(self, folder: Folder, pages: Pages) -> "Manifest":
         lists: dict[str, Any] = {name: Paged(folder, getattr(pages, name), kind) for name, kind in LISTS.items()}
-        return msgspec.structs.replace(self, format_version=PAGED, pages=pages, receipts=None, **lists)
+        version = max(self.format_version, PAGED)
+        return msgspec.structs.replace(self, format_version=version, pages=pages, receipts=None, **lists)
 
     @property
     def receipt_files(self) -> list[StoredFile]:
@@ -188,8 +204,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return self.export["options"]["pack"] if self.export else None
 
 
+def format_version_of(schema: Schema | None) -> int:
+    """The oldest that can describe such records, so that as many releases as possible can read them."""
+    return ONE_FILE if schema is None or (schema.sequences and schema.main.name == IDS) else ANY_RECORDS
+
+
 class _Version(msgspec.Struct):
     format_version: int
+    pages: Any = None
 
 
 def find_manifest(folder: Folder) -> Manifest | None:
@@ -198,12 +220,12 @@ def find_manifest(folder: Folder) -> Manifest | None:
         return None
     data = storage.read_bytes(path)
     try:
-        version = msgspec.json.decode(data, type=_Version).format_version
-        if version > PAGED:
+        head = msgspec.json.decode(data, type=_Version)
+        if (version := head.format_version) > ANY_RECORDS:
             raise DatasetError(
-                f"{path} has format version {version}, newer than this tokcore's {PAGED}. Upgrade tokcore."
+                f"{path} has format version {version}, newer than this tokcore's {ANY_RECORDS}. Upgrade tokcore."
             )
-        return _paged(folder, data) if version == PAGED else msgspec.json.decode(data, type=Manifest)
+        return _paged(folder, data) if version == PAGED or head.pages else msgspec.json.decode(data, type=Manifest)
     except ValueError as error:
         raise DatasetError(
             f"{path} is damaged, or not tokcore's: {cause_of(error)}. "
@@ -239,4 +261,4 @@ def schema_of(folder: Folder, manifest: Manifest) -> Schema:
 def own_encoder(folder: Folder, manifest: Manifest) -> FramedEncoder:
     # An export of sources that were padded to different lengths has `pad` with no length.
     options = manifest.options if manifest.settings.max_length else manifest.options | {"pad": False}
-    return FramedEncoder(manifest.tokenizer.spec_in(folder.root), pick(EncodeOptions, options))
+    return FramedEncoder(manifest.own_tokenizer.spec_in(folder.root), pick(EncodeOptions, options))

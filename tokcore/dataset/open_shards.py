@@ -86,9 +86,8 @@ class OpenShards:
         self._format, self._contents = shard_format(manifest.format), manifest.contents
         self.rows_are_padded = bool(manifest.packed_to and not (manifest.export or {})["options"].get("no_pad"))
         # Any id would do, since neither attention nor the loss sees padding.
-        self.pad_id = next(
-            (each for each in (manifest.tokenizer.pad_id, manifest.tokenizer.eos_id) if isinstance(each, int)), 0
-        )
+        markers = (manifest.tokenizer.pad_id, manifest.tokenizer.eos_id) if manifest.tokenizer else ()
+        self.pad_id = next((each for each in markers if isinstance(each, int)), 0)
         self._access = RandomAccess(Kept(DECODED), BlockCache(*cache) if cache and self.is_remote else None)
         self._readers = Kept(OPEN)
 
@@ -136,7 +135,7 @@ class OpenShards:
 class _Range(NamedTuple):
     shard: int
     rows: range
-    ids_of: Callable[[int], np.ndarray]
+    ids_of: Callable[[int], np.ndarray | None]
 
 
 class Fetcher:

@@ -17,7 +17,7 @@ from tokcore.encoders.location import Place, files_at, locate
 from tokcore.encoders.model_config import ROLES, ModelConfig
 from tokcore.encoders.model_config.builder import build_tokenizer, stated_tokens
 from tokcore.encoders.model_config.classes import AS_IT_IS, CLASSES, CannotFollow, TokenizerClass, class_for
-from tokcore.encoders.options import EncodeOptions
+from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.encoders.spec import CONVERTED, FAMILIES, TokenizerSpec
 
 _MISTRAL_TYPES = (None, "mistral", "mistral3", "voxtral", "ministral", "pixtral")
@@ -46,6 +46,8 @@ def load_tokenizer(tokenizer: str | os.PathLike[str] = "bytes", **options: str |
 
 def resolve_tokenizer(name: str | os.PathLike[str]) -> TokenizerSpec:
     name = os.fspath(name)
+    if name == NO_TOKENIZER:
+        raise UsageError("none is no tokenizer. Only tokcore run and preview take it, to make a dataset of text.")
     place = locate(name)
     return read_model(name, place).spec if place else TokenizerSpec.of(name, name, {}, {})
 

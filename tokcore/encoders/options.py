@@ -7,6 +7,8 @@ from msgspec.structs import force_setattr
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, Positive, option
 
+NO_TOKENIZER = "none"  # As --tokenizer, it makes a dataset of text.
+
 
 class EncodeOptions(Options, frozen=True, kw_only=True):
     """Tokenizing"""

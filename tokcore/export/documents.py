@@ -1,6 +1,7 @@
 """An export's documents, read from its sources.
 
-They are Arrow batches whose ids are one binary value a row, which Arrow can move with a single copy.
+They are Arrow batches whose ids are one binary value a row, which Arrow can move with a single copy. In a dataset
+without tokens, the UTF-8 bytes of each record's content stand in for its ids.
 """
 
 import posixpath
@@ -120,6 +121,7 @@ def _read_span(span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.
     # The further sequences that lose their padding.
     unpadded = [each for each in source.further if each.attention_mask and each.attention_mask not in shape.columns]
     needed = [*needed, *(each.attention_mask for each in unpadded if each.attention_mask and each.among(names))]
+    needed = [*needed, *source.content_columns] if shape.main.name in names else needed
     for start, stop in batch_edges(sizes, shape):
         found = reader.read(span.start + start, span.start + stop, needed)
         found = fitting.applied_to(source.main, found, names) if fitting else found
@@ -134,6 +136,8 @@ def _read_span(span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.
 
 def _tokens(found: pa.RecordBatch, name: str, shape: Shape) -> pa.Array:
     """A per-token column, with the padding that the export is to have."""
+    if not shape.schema.sequences:
+        return shape.schema.content_of(found).cast(pa.large_binary())
     lengths, sizes = found[LENGTH].to_numpy(), sizes_of(found, shape)
     if name == shape.main.loss_mask and name not in found.schema.names:
         return leading_ones(lengths, sizes).to_arrow()  # By position, so that an EOS is learnt where it also pads.

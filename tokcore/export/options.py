@@ -13,7 +13,7 @@ from tokcore import storage
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, OutputFolder, Paths, Positive, flag, option
 from tokcore.run.options import MaxShrink, shrink_share
-from tokcore.shards import FORMATS, shard_format
+from tokcore.shards import FORMATS, format_for, shard_format
 
 if TYPE_CHECKING:
     from tokcore.shards.format import ShardFormat
@@ -71,10 +71,16 @@ class ExportOptions(Options, frozen=True, kw_only=True):
             "ignore a phrase that over N documents have; by default 10, or 1 in 100,000 documents if that is more", "N"
         ),
     ] = None
-    weights: Annotated[str | tuple[float, ...], option("each dataset's share of the tokens in train", "70,20,10")] = ()
+    weights: Annotated[
+        str | tuple[float, ...],
+        option("each dataset's share of the tokens in train, or of the bytes of text", "70,20,10"),
+    ] = ()
     tokens: Annotated[
         str | int | float | None,
-        option("the tokens in train, such as 10e9 or 10B; by default the most that the weights allow", "N"),
+        option(
+            "the tokens in train, or bytes of text, such as 10e9 or 10B; by default the most that the weights allow",
+            "N",
+        ),
     ] = None
     max_epochs: Annotated[
         Annotated[float, Meta(gt=0, le=100_000)] | None,
@@ -93,7 +99,9 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     pad_token: Annotated[Name | None, option("pad rows with this, in place of the pad token or the EOS", "T")] = None
     no_pad: Annotated[bool, option("leave rows unpadded, and remove a source's padding")] = False
     labels: Annotated[bool, option("give plain documents labels for a causal language model")] = False
-    format: Annotated[str, option("the format to write", among=FORMATS)] = "bin"
+    format: Annotated[
+        str | None, option("the format to write; by default bin, or for text that of the first dataset", among=FORMATS)
+    ] = None
     shard_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         option(
@@ -145,7 +153,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
 
     @property
     def target(self) -> "ShardFormat":
-        return shard_format(self.format)
+        return shard_format(self.format or format_for(None, has_tokens=True))
 
     @property
     def joins(self) -> bool:

@@ -12,7 +12,7 @@ from tokcore.core.counts import Counts
 from tokcore.core.errors import UsageError
 from tokcore.core.options import describe_change, flag, flatten, json_digest, that_are_set
 from tokcore.dataset.fixed_names import is_swapping
-from tokcore.dataset.manifest import MANIFEST, CountedFile, InputTotal, Manifest, totals_of
+from tokcore.dataset.manifest import MANIFEST, CountedFile, InputTotal, Manifest, format_version_of, totals_of
 from tokcore.export.options import ExportOptions, ExportRequest
 from tokcore.export.plan import UNGUARDED, name_prefix
 from tokcore.export.selectors import selectors_of
@@ -40,12 +40,13 @@ def outline(
     first, tokens = manifests[0], sum(each.counts.tokens + each.counts.padding for each in manifests)
     if options.shard_tokens and tokens > _MOST_SHARDS * max(options.shard_tokens, options.pack or 1):
         raise UsageError(
-            f"--shard-tokens {options.shard_tokens} would make over {_MOST_SHARDS:,} shards of {tokens:,} tokens. "
-            f"Give at least {-(-tokens // _MOST_SHARDS)}."
+            f"--shard-tokens {options.shard_tokens} would make over {_MOST_SHARDS:,} shards of {tokens:,} "
+            f"{first.unit}s. Give at least {-(-tokens // _MOST_SHARDS)}."
         )
     dtype = options.target.writer.only_dtype or (
-        "uint16" if all(each.dtype == "uint16" for each in manifests) else "int32"
+        first.dtype if all(each.dtype == first.dtype for each in manifests) else "int32"
     )
+    assert options.format, "`settled` has chosen one"
     if options.target.narrowest_dtype:
         dtype = shape.dtype
     about = {
@@ -61,12 +62,13 @@ def outline(
     content = (
         that_are_set(flatten(options)),
         that_are_set(msgspec.structs.asdict(shape)),
-        first.tokenizer.sha256,
+        first.tokenizer and first.tokenizer.sha256,
         [each.shards for each in manifests],
         *(hashlib.sha256(note).hexdigest() for note in notes.values()),
-        *options.target.other_files(first.tokenizer.vocab_size),
+        *(options.target.other_files(first.tokenizer.vocab_size) if first.tokenizer else ()),
     )
     return Manifest(
+        format_version=format_version_of(shape.schema),
         made_by="export",
         fingerprint=json_digest(content),
         format=options.format,

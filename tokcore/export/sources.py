@@ -1,7 +1,7 @@
 """The datasets that an export reads: whether they go together as asked, and what their documents look like."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,14 +15,22 @@ from tokcore.core.errors import DatasetError, TokcoreError, UsageError
 from tokcore.core.options import flag, json_digest
 from tokcore.core.ragged import Ragged, join_padded, whole_answers
 from tokcore.core.schema import Field, Schema, is_shape
-from tokcore.dataset.manifest import Manifest, find_manifest, own_encoder, read_manifest, reader_of, schema_of
+from tokcore.dataset.manifest import (
+    TEXT_DTYPE,
+    Manifest,
+    find_manifest,
+    own_encoder,
+    read_manifest,
+    reader_of,
+    schema_of,
+)
 from tokcore.encoders.encoder import engine_for
 from tokcore.encoders.engine import Engine, Json, UnencodableText
 from tokcore.encoders.hf_json import numbered_pieces
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spelling import spellings
 from tokcore.export.options import ExportOptions
-from tokcore.shards import shard_format
+from tokcore.shards import format_for, shard_format
 from tokcore.shards.folder import PRIVATE, Folder, Shard
 from tokcore.sources.values import common_shape
 
@@ -98,6 +106,11 @@ class JoinRules(msgspec.Struct, frozen=True, omit_defaults=True):
         return lacks
 
 
+def _main_of(schema: Schema) -> TokenSequence:
+    """Without tokens, the bytes of a record's content go through the export in place of its ids."""
+    return schema.main if schema.sequences else TokenSequence(INPUT.name)
+
+
 class SourceDataset(NamedTuple):
     folder: Folder
     manifest: Manifest  # With a schema, even if the dataset is older.
@@ -119,15 +132,15 @@ class SourceDataset(NamedTuple):
 
     @property
     def has_loss_mask(self) -> bool:
-        return self.schema.main.loss_mask is not None
+        return _main_of(self.schema).loss_mask is not None
 
     @property
     def has_pairs(self) -> bool:
-        return TYPE_IDS in self.schema.main.names
+        return TYPE_IDS in _main_of(self.schema).names
 
     @property
     def padded_to(self) -> int | None:
-        return self.schema.main.padded_to
+        return _main_of(self.schema).padded_to
 
     @property
     def first_ids(self) -> Ragged:
@@ -159,7 +172,7 @@ class SourceDataset(NamedTuple):
         manifest = self.manifest
         if manifest.export and "end_id" in manifest.export:
             return manifest.export["end_id"]
-        if manifest.width > 1 or not self.has_plain_documents:
+        if manifest.tokenizer is None or manifest.width > 1 or not self.has_plain_documents:
             return None
         if manifest.settings.eos and isinstance(manifest.tokenizer.eos_id, int):
             return manifest.tokenizer.eos_id
@@ -188,18 +201,18 @@ class Shape(msgspec.Struct, frozen=True):
     schema: Schema  # Of the records that are written.
     width: int
     dtype: str  # In temporary files: the narrowest that the vocabulary allows.
-    padded_to: int | None
     columns: list[str]  # Those that are carried beside the ids.
     left_out: list[str]
-    eos_id: int | None
-    pad_id: int | None  # For packed rows. None leaves them short.
+    padded_to: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None  # For packed rows. None leaves them short.
     source_schemas: list[Schema] = []
     fittings: list[JoinRules] = []  # One for each source, or none if no record can change.
     widened: dict[str, str] = {}  # The type of each kept list or object whose sources give it other keys.
 
     @property
     def main(self) -> TokenSequence:
-        return self.schema.main
+        return _main_of(self.schema)
 
     @property
     def has_label(self) -> bool:
@@ -239,6 +252,11 @@ def unreadable(root: str, shard: Shard, fault: str | None = None) -> DatasetErro
 
 def settled(options: ExportOptions, sources: Sequence[SourceDataset]) -> ExportOptions:
     """With the defaults that depend on the sources."""
+    first = sources[0].manifest
+    if text := next((each.folder.root for each in sources if each.manifest.tokenizer is None), None):
+        _refuse_tokens(text, sources, options)
+    format = format_for(options.format or (first.format if text else None), has_tokens=not text)
+    options = msgspec.structs.replace(options, format=format)
     if not options.pack:
         return options
     with_examples = next((each.folder.root for each in sources if each.examples), None)
@@ -250,13 +268,25 @@ def settled(options: ExportOptions, sources: Sequence[SourceDataset]) -> ExportO
     return msgspec.structs.replace(options, pack_mode=options.pack_mode or ("best-fit" if with_examples else "concat"))
 
 
+def _refuse_tokens(text: str, sources: Sequence[SourceDataset], options: ExportOptions) -> None:
+    """Refuses what needs tokens, of which the source `text` has none."""
+    cure = f"Tokenize it first, with tokcore run --input {text} --tokenizer NAME --output DIR"
+    if tokens := next((each.folder.root for each in sources if each.manifest.tokenizer), None):
+        raise UsageError(f"{tokens} holds tokens, and {text} holds text. {cure}, or export them apart.")
+    for name in ("pack", "labels", "no_pad"):
+        if getattr(options, name):
+            raise UsageError(f"{flag(name)} needs tokens, and {text} holds text. {cure}, or leave that out.")
+
+
 def shape_of(sources: Sequence[SourceDataset], options: ExportOptions) -> Shape:
     first, tokenizer = sources[0], sources[0].manifest.tokenizer
+    if tokenizer is None:
+        return _shape_with(_schema_of_texts(sources), sources, width=1, dtype=TEXT_DTYPE)
     for other in sources[1:]:
         _require_same_tokens(first, other, options)
     for source in sources:
         _require_fit(source, options)
-    _require_same_traits(sources, options)
+    _require_same_traits(sources, lambda source: _traits(source, options))
     if (most := options.target.most_ids) and tokenizer.vocab_size > most:
         raise UsageError(
             f"The trainer of --format {options.format} takes at most {most:,} ids, and the vocabulary of "
@@ -270,24 +300,37 @@ def shape_of(sources: Sequence[SourceDataset], options: ExportOptions) -> Shape:
         raise UsageError(
             f"--labels would replace the kept field {LABELS} of {first.folder.root}. Tokenize it without that."
         )
-    # Columns keep the order in which the sources store them. The ids, their mask and their length are handled apart.
-    names = dict.fromkeys([*(name for each in sources for name in each.sample.schema.names), *schema.columns])
-    origins = [name for name in (SOURCE, LINE) if all(name in each.sample.schema.names for each in sources)]
-    carried = {*schema.token_columns, *schema.field_types, *origins} - {schema.main.name, schema.main.attention_mask}
-    types = [each.schema.field_types for each in sources]
-    return Shape(
-        schema=schema,
+    return _shape_with(
+        schema,
+        sources,
         width=tokenizer.width,
         dtype="uint16" if tokenizer.vocab_size <= 1 << 16 else "int32",
         padded_to=None if options.no_pad else first.padded_to,
-        columns=[name for name in names if name in carried],
-        left_out=[name for name in names if name not in carried and any(name in each for each in types)],
         eos_id=end_id if options.target.eos_first else eos_id,
         pad_id=pad_id,
-        source_schemas=[each.schema for each in sources],
         fittings=fittings if any(each != JoinRules() for each in fittings) else [],
-        widened={name: kind for name, kind in schema.field_types.items() if any(each[name] != kind for each in types)},
     )
+
+
+def _shape_with(schema: Schema, sources: Sequence[SourceDataset], **of_ids: Any) -> Shape:
+    # Columns keep the order in which the sources store them. The ids, their mask and their length are handled apart.
+    names = dict.fromkeys([*(name for each in sources for name in each.sample.schema.names), *schema.columns])
+    origins = [name for name in (SOURCE, LINE) if all(name in each.sample.schema.names for each in sources)]
+    main, types = _main_of(schema), [each.schema.field_types for each in sources]
+    carried = {*schema.token_columns, *schema.field_types, *origins} - {main.name, main.attention_mask}
+    return Shape(
+        schema=schema,
+        columns=[name for name in names if name in carried],
+        left_out=[name for name in names if name not in carried and any(name in each for each in types)],
+        source_schemas=[each.schema for each in sources],
+        widened={name: kind for name, kind in schema.field_types.items() if any(each[name] != kind for each in types)},
+        **of_ids,
+    )
+
+
+def _schema_of_texts(sources: Sequence[SourceDataset]) -> Schema:
+    _require_same_traits(sources, _traits_of_text)
+    return Schema(text=sources[0].schema.text, fields=_common_fields(sources))
 
 
 def _schema_of_export(sources: Sequence[SourceDataset], options: ExportOptions, pad_id: int | None) -> Schema:
@@ -306,8 +349,12 @@ def _schema_of_export(sources: Sequence[SourceDataset], options: ExportOptions, 
         # Only a mask shows where padding begins, so a target keeps its own under --no-pad.
         is_unpadded = (options.no_pad and alike[0].attention_mask) or len({each.padded_to for each in alike}) > 1
         further.append(alike[0].padded(None) if is_unpadded else alike[0])
-    fields = [Field(each.name, kind, each.is_label) for each in first.fields if (kind := _common_type(sources, each))]
-    return Schema(sequences=(main, *further), fields=tuple(fields))
+    return Schema(sequences=(main, *further), fields=_common_fields(sources))
+
+
+def _common_fields(sources: Sequence[SourceDataset]) -> tuple[Field, ...]:
+    kinds = ((each, _common_type(sources, each)) for each in sources[0].schema.fields)
+    return tuple(msgspec.structs.replace(each, type=kind) for each, kind in kinds if kind)
 
 
 def end_id_of(sources: Sequence[SourceDataset], options: ExportOptions) -> int | None:
@@ -320,7 +367,7 @@ def _end_id(source: SourceDataset, options: ExportOptions) -> int | None:
         return own
     if options.eos_token:
         return _token(source, "--eos-token", options.eos_token)
-    tokenizer = source.manifest.tokenizer
+    tokenizer = source.manifest.own_tokenizer
     if not isinstance(tokenizer.eos_id, int):
         or_not = "" if options.target.eos_first else " If they are parts of one text, give --no-eos."
         raise UsageError(
@@ -352,15 +399,25 @@ def _common_type(sources: Sequence[SourceDataset], field: Field) -> str | None:
     return common if all(map(is_shape, kinds)) and is_shape(common := common_shape(kinds)) else None
 
 
+def _traits_of_labels(source: SourceDataset) -> dict[str, Any]:
+    label = source.schema.label
+    return {"their labels' type": label and label.type, "--label-names": source.manifest.settings.label_names}
+
+
+def _traits_of_text(source: SourceDataset) -> dict[str, Any]:
+    content = {name: source.schema.value_types[name] for name in source.schema.content_columns}
+    return {"the columns that hold their text, or the types of those": content} | _traits_of_labels(source)
+
+
 def _traits(source: SourceDataset, options: ExportOptions) -> dict[str, Any]:
     """What all sources must agree in. One that is left out agrees with anything."""
-    manifest, label = source.manifest, source.schema.label
+    manifest = source.manifest
     traits: dict[str, Any] = {"--pair-field": source.has_pairs}
     for text in FURTHER_TEXTS:
         sequence = source.sequence(text.sequence.name)
         traits[flag(text.option)] = sequence is not None
         traits[f"--max-{text.role}-length"] = sequence and source.padded_to and sequence.padded_to
-    traits |= {"their labels' type": label and label.type, "--label-names": manifest.settings.label_names}
+    traits |= _traits_of_labels(source)
     if not manifest.settings.chat_field:  # A template puts the markers into a conversation.
         traits |= {flag(name): getattr(manifest.settings, name) for name in _MARKER_OPTIONS}
     if source.has_plain_documents:
@@ -369,7 +426,7 @@ def _traits(source: SourceDataset, options: ExportOptions) -> dict[str, Any]:
     if template := source.chat_template:
         traits["their chat templates, so a model would learn two ways to write a conversation"] = template
     if not options.no_pad:
-        traits["padding"] = source.padded_to and (source.padded_to, manifest.tokenizer.pad_id)
+        traits["padding"] = source.padded_to and (source.padded_to, manifest.own_tokenizer.pad_id)
     return traits
 
 
@@ -381,14 +438,17 @@ def _require_same_tokens(first: SourceDataset, other: SourceDataset, options: Ex
         raise UsageError(f"Only one of {both} has labels. Give --labels to train on all of the other's tokens.")
 
 
-def _require_same_traits(sources: Sequence[SourceDataset], options: ExportOptions) -> None:
+def _require_same_traits(
+    sources: Sequence[SourceDataset], traits_of: Callable[[SourceDataset], dict[str, Any]]
+) -> None:
     seen: dict[str, tuple[str, Any]] = {}
     for source in sources:
-        for name, value in _traits(source, options).items():
+        for name, value in traits_of(source).items():
             root, expected = seen.setdefault(name, (source.folder.root, value))
             if value != expected:
+                verb = "Tokenize" if source.manifest.tokenizer else "Make"
                 raise UsageError(
-                    f"{root} and {source.folder.root} differ in {name}. Tokenize both alike, or export them apart."
+                    f"{root} and {source.folder.root} differ in {name}. {verb} both alike, or export them apart."
                 )
 
 
@@ -422,7 +482,7 @@ def _require_fit(source: SourceDataset, options: ExportOptions) -> None:
 def _pad_id(source: SourceDataset, end_id: int | None, options: ExportOptions) -> int:
     if options.pad_token:
         return _token(source, "--pad-token", options.pad_token)
-    tokenizer = source.manifest.tokenizer
+    tokenizer = source.manifest.own_tokenizer
     for token in (tokenizer.pad_id, tokenizer.eos_id, end_id):
         if isinstance(token, int):
             return token
@@ -432,7 +492,7 @@ def _pad_id(source: SourceDataset, end_id: int | None, options: ExportOptions) -
 def _token(source: SourceDataset, flag: str, text: str) -> int:
     if not isinstance(token := source.engine.find_token(text), int):
         raise UsageError(
-            f"{flag} {text!r} is not a token of {source.manifest.tokenizer.spec.name}. Spell it as it does."
+            f"{flag} {text!r} is not a token of {source.manifest.own_tokenizer.spec.name}. Spell it as it does."
         )
     return token
 
@@ -440,13 +500,17 @@ def _token(source: SourceDataset, flag: str, text: str) -> int:
 def difference_in_meaning(first: tuple[Folder, Manifest], second: tuple[Folder, Manifest]) -> str | None:
     """How the ids of two datasets differ in meaning, as a phrase. How their tokenizers were saved does not count."""
     a, b = first[1].tokenizer, second[1].tokenizer
+    if a is None or b is None:
+        return None if a is b else "only one of the two has a tokenizer"
     if (a.vocab_size, a.width) != (b.vocab_size, b.width):
         return f"{a.spec.name} has {a.vocab_size:,} ids, and {b.spec.name} has {b.vocab_size:,}"
     if a.sha256 == b.sha256:
         return None
     names = f"{a.spec.name} and {b.spec.name}" if a.spec.name != b.spec.name else f"two versions of {a.spec.name}"
     try:
-        engines = [engine_for(each.tokenizer.spec_in(folder.root), EncodeOptions()) for folder, each in (first, second)]
+        engines = [
+            engine_for(each.own_tokenizer.spec_in(folder.root), EncodeOptions()) for folder, each in (first, second)
+        ]
     except TokcoreError as error:
         return f"{names} have other files, which cannot be compared ({str(error).partition('. ')[0]})"
     definitions = [each.definition for each in engines if each.definition]

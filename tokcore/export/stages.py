@@ -68,19 +68,22 @@ def write_plan(
     wanted: Manifest,
     notes: Mapping[str, bytes],
 ) -> None:
-    folder, theirs = plan.folder, sources[0].manifest.tokenizer
-    tokenizer, files = store_tokenizer(
-        folder, msgspec.structs.replace(theirs, spec=theirs.spec_in(sources[0].folder.root))
-    )
-    for name, data in plan.options.target.other_files(tokenizer.vocab_size).items():
-        with folder.draft() as draft:
-            draft.write(data)
-            files.append(folder.stage(draft, name))
-    _OUTLINE.save(plan, msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files))
+    _OUTLINE.save(plan, _with_tokenizer(plan, wanted, sources[0]) if wanted.tokenizer else wanted)
     SIZES.save(plan, {split: list(map(len, pieces[split])) for split in plan.pieces})
     for reason, note in notes.items():
         plan.write_scratch(reason, note)
     list(storage.for_each(plan.root, lambda task: PIECES.save(plan, pieces[task[0]][task[1]], *task), plan.tasks()))
+
+
+def _with_tokenizer(plan: ExportPlan, wanted: Manifest, source: SourceDataset) -> Manifest:
+    """Stores the source's tokenizer, and the files that the format makes of it."""
+    folder, theirs = plan.folder, source.manifest.own_tokenizer
+    tokenizer, files = store_tokenizer(folder, msgspec.structs.replace(theirs, spec=theirs.spec_in(source.folder.root)))
+    for name, data in plan.options.target.other_files(tokenizer.vocab_size).items():
+        with folder.draft() as draft:
+            draft.write(data)
+            files.append(folder.stage(draft, name))
+    return msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files)
 
 
 def stages_of(plan: ExportPlan) -> list[Stage]:

@@ -17,12 +17,14 @@ import pyarrow as pa
 from tokcore.core.errors import UsageError
 from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged, cut_bytes, offsets_of
+from tokcore.core.schema import END_OF_STRING
 from tokcore.dataset.manifest import own_encoder
 from tokcore.encoders.engine import Engine
 from tokcore.encoders.spelling import spellings
 from tokcore.export.sources import SourceDataset
 
-MARKER = b"\x1e"  # How a special token is spelt. It parts words as a space does, and shows where a message ends.
+# How a special token is spelt. It parts words as a space does, and shows where a message ends.
+MARKER = END_OF_STRING.encode()
 BASE = 0x9E3779B97F4A7C15  # A word's hash is a polynomial in this, with its folded characters as the coefficients.
 _BASE = np.uint64(BASE)
 # In a kernel, `int` leaves a number unsigned, and numba mixes that with signed ones as a float.
@@ -89,7 +91,11 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
     characters: bytes  # See `_character_table`.
 
     @classmethod
-    def of(cls, engine: Engine) -> "Lexicon":
+    def of(cls, engine: Engine | None) -> "Lexicon":
+        """With no tokenizer, the ids are the bytes of the text."""
+        if engine is None:
+            return cls([bytes([byte]) for byte in range(256)], _character_table())
+
         def is_special(token: int) -> bool:
             return token not in engine.markers.unknown and bool(engine.decode([token]).strip())
 
@@ -107,7 +113,10 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
 
     def words_of(self, ids: Ragged, with_signs: bool = False) -> HashedWords:
         """`with_signs` makes a word of each sign in a formula or in code."""
-        spelt = Ragged.from_bytes(self._tokens.take(ids.values))
+        if ids.values.dtype == np.uint8:  # They are text already.
+            spelt = Ragged(ids.values, np.arange(len(ids.values) + 1))
+        else:
+            spelt = Ragged.from_bytes(self._tokens.take(ids.values))
         text = Ragged(fixed(spelt.values), spelt.offsets[ids.offsets])
         most = len(text.values)  # Each byte can be a word. What stays untouched of these arrays takes no memory.
         hashes, starts, offsets = np.empty(most, np.uint64), np.empty(most, np.int64), np.zeros(len(ids) + 1, np.int64)
@@ -116,14 +125,14 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
         return HashedWords(Ragged(hashes[: offsets[-1]], offsets), starts[: offsets[-1]], text, spelt.offsets)
 
 
-def engine_of(sources: Sequence[SourceDataset], flag: str) -> Engine:
-    """The tokenizer that wrote the sources. `flag` is the option that needs their words."""
+def engine_of(sources: Sequence[SourceDataset], flag: str) -> Engine | None:
+    """The tokenizer that wrote the sources, if any. `flag` is the option that needs their words."""
     folder, manifest, _ = sources[0]
     if manifest.width > 1:
         raise UsageError(
             f"{flag} cannot read the rows of characters in {folder.root}. Use another tokenizer than ELMo."
         )
-    return own_encoder(folder, manifest).engine
+    return own_encoder(folder, manifest).engine if manifest.tokenizer else None
 
 
 def fixed(values: np.ndarray) -> np.ndarray:

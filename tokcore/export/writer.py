@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from tokcore.core.columns import LENGTH
 from tokcore.core.errors import DatasetError
-from tokcore.core.ragged import Ragged, leading_ones
+from tokcore.core.ragged import Ragged, leading_ones, offsets_of
 from tokcore.core.stage import Scratch, Tick
-from tokcore.export.documents import NUMBER, cut, ids_of, tokens_in, with_column
+from tokcore.export.documents import NUMBER, cut, ids_of, sizes_of, tokens_in, with_column
 from tokcore.export.exchange import KEY
 from tokcore.export.layout import LAYOUTS, ShardLayout
 from tokcore.export.packing import concatenated, rows_of
@@ -51,9 +51,7 @@ def _by_shard(plan: ExportPlan, split: str, layout: ShardLayout, mine: range) ->
     offset, batches = _records(plan, split, layout, edges)
     for records in batches:
         size = plan.options.pack  # The layout counts a packed row as full, padded or not.
-        offsets = offset + (
-            size * np.arange(len(records) + 1) if size else Ragged.from_arrow(records[plan.shape.main.name]).offsets
-        )
+        offsets = offset + (size * np.arange(len(records) + 1) if size else offsets_of(sizes_of(records, plan.shape)))
         places = np.searchsorted(edges, offsets[:-1], side="right") - 1
         for start, stop in pairwise(edges_of_equals(places).tolist()):
             if 0 <= places[start] < len(mine):
@@ -95,7 +93,10 @@ def _unpacked(
             documents = cut(documents, cuts - offset, shape)
         ids = ids_of(documents, shape)
         records = documents.select([name for name in documents.schema.names if name not in (KEY, NUMBER)])
-        records = with_column(records, shape.main.name, ids.to_arrow())
+        if shape.schema.sequences:
+            records = with_column(records, shape.main.name, ids.to_arrow())
+        elif text := shape.schema.text:
+            records = records.append_column(text, records[shape.main.name].cast(pa.string()))
         if mask := shape.main.attention_mask:
             records = records.append_column(mask, leading_ones(records[LENGTH].to_numpy(), ids.lengths).to_arrow())
         yield records

@@ -15,7 +15,7 @@ from tokcore.core.options import json_digest
 from tokcore.core.stage import Stage, Tick
 from tokcore.dataset import lease, pages
 from tokcore.dataset.commit import Commit, is_too_long, store_tokenizer, version_of
-from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, joined_totals
+from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_version_of, joined_totals
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.run.options import RejectLimit
 from tokcore.run.plan import RunPlan, sections_of
@@ -131,13 +131,14 @@ def assemble(
     require_decision(counts, parses)
     notes = Notes.joined(part.notes for part in parts)
     excluded = uses_of_lists(notes.matches)
-    tokenizer, other_files = store_tokenizer(folder, recipe.tokenizer)
+    tokenizer, other_files = store_tokenizer(folder, recipe.tokenizer) if recipe.tokenizer else (None, [])
     manifest = Manifest(
+        format_version=format_version_of(recipe.schema),
         made_by=made_by,
         fingerprint=_fingerprint_with(fingerprint, notes),
         format=recipe.options["format"],
         dtype=recipe.options["dtype"],
-        width=tokenizer.width,
+        width=tokenizer.width if tokenizer else 1,
         tokenizer=tokenizer,
         schema=recipe.schema,
         options=recipe.options | {"parse_special_tokens": bool(parses)},

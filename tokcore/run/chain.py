@@ -1,22 +1,26 @@
 """All that happens to a record before it is written. The graph, the definition and `verify --sample` follow this.
 
-A `TextChain` reads records and runs the steps, and needs no tokenizer. A `Chain` goes on to tokenize them.
+A `TextChain` reads records, runs the steps, and stores the text. A `Chain` tokenizes them instead.
 """
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import msgspec
 
 from tokcore.chat.exchanges import JoinInput, JoinMessages
 from tokcore.chat.settings import Tuning
+from tokcore.core.blocks import Block
 from tokcore.core.columns import LABEL, is_within
 from tokcore.core.errors import UsageError
+from tokcore.core.options import Options
 from tokcore.core.schema import Field, Schema, stored_type
 from tokcore.core.units import InputFile
 from tokcore.dataset.commit import store_tokenizer
-from tokcore.encoders.options import EncodeOptions
+from tokcore.dataset.manifest import TEXT_DTYPE
+from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.recipe import RULES, Recipe
@@ -68,6 +72,8 @@ class TextChain:
             for each in fields
         }
         content = self._content
+        for name in owners.keys() & content.columns:
+            raise UsageError(f"--keep-field {name} clashes with a column that tokcore writes. Leave it out.")
         for step in self.listed:
             for name, kind in step.adds.items():
                 if name in owners or content.is_taken(name):
@@ -78,7 +84,32 @@ class TextChain:
                     )
                 owners[name] = f"the field that the earlier step {step.use} adds"
                 fields.append(Field(name, kind))
-        return msgspec.structs.replace(content, fields=tuple(fields))
+        return msgspec.structs.replace(content, fields=(*content.fields, *fields))
+
+    def as_stored(self, block: Block) -> Iterator[Block]:
+        """What follows the steps, in place of a tokenizer."""
+        yield replace(block, records=self._content.measured(block.records))
+
+    def recipe(self) -> Recipe:
+        recipe = self._recipe(None)
+        return msgspec.structs.replace(
+            recipe, options=recipe.options | {"tokenizer": NO_TOKENIZER, "dtype": TEXT_DTYPE}
+        )
+
+    def _recipe(self, record: TokenizerRecord | None, *tokenizing: Options, **tuning: Any) -> Recipe:
+        groups = (self.options, self.filtering, *tokenizing, self.writing)
+        settled = {"field_types": self.field_types, **tuning}
+        if self.writing.split and (self.options.reads_conversations or self.options.fields_beside or self.listed):
+            settled[RULES] = 2
+        recipe = Recipe.of(record, *groups, steps=[step.record for step in self.listed], **settled)
+        return msgspec.structs.replace(recipe, schema=self.schema)
+
+    def stored_in(self, folder: Folder) -> Self:
+        """With the steps' files copied into the output, so that no worker needs the launcher's disk."""
+        listed = [copy.copy(step) for step in self.listed]
+        for step in listed:
+            step.files = {name: file.stored_in(folder) for name, file in step.files.items()}
+        return replace(self, listed=listed)
 
     @property
     def _content(self) -> Schema:
@@ -113,20 +144,12 @@ class Chain(TextChain):
         return (SpacedWords if self.tokenizer.width > 1 else WordFilter)(self.filtering)
 
     def recipe(self) -> Recipe:
-        groups = (self.options, self.filtering, self.tokenizing, self.writing)
-        settled = {"field_types": self.field_types, **self.tuning.as_options()}
-        if self.writing.split and (self.tuning.chat or self.options.fields_beside or self.listed):
-            settled[RULES] = 2
-        recipe = Recipe.of(self.tokenizer, *groups, steps=[step.record for step in self.listed], **settled)
-        return msgspec.structs.replace(recipe, schema=self.schema)
+        return self._recipe(self.tokenizer, self.tokenizing, **self.tuning.as_options())
 
-    def stored_in(self, folder: Folder) -> "Chain":
-        """With the tokenizer's and the steps' files copied into the output, so no worker needs the launcher's disk."""
+    def stored_in(self, folder: Folder) -> Self:
+        """With the tokenizer's files too."""
         spec = store_tokenizer(folder, self.tokenizer)[0].spec_in(folder.root)
-        listed = [copy.copy(step) for step in self.listed]
-        for step in listed:
-            step.files = {name: file.stored_in(folder) for name, file in step.files.items()}
-        return replace(self, listed=listed, tokenizer=msgspec.structs.replace(self.tokenizer, spec=spec))
+        return replace(super().stored_in(folder), tokenizer=msgspec.structs.replace(self.tokenizer, spec=spec))
 
 
 def _input_fields(steps: Iterable[Step], with_rare: bool = False) -> Iterator[tuple[Step, str]]:

@@ -5,13 +5,13 @@ import re
 from fractions import Fraction
 from typing import Annotated, Literal
 
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from tokcore.chat.options import TuningOptions
 from tokcore.core.errors import UsageError
-from tokcore.core.options import Count, Inputs, Name, Options, OutputFolder, flag, option
-from tokcore.encoders.options import EncodeOptions
-from tokcore.shards import RUN_FORMATS
+from tokcore.core.options import Count, Inputs, Name, Options, OutputFolder, flag, flatten, option, that_are_set
+from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
+from tokcore.shards import RUN_FORMATS, TOKEN_FORMATS, format_for
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.options import StepOptions, WordLimits
 
@@ -22,12 +22,19 @@ DEFAULT_SHRINK = "10%"
 MaxShrink = Annotated[
     str | None, option("refuse to publish a dataset that has lost more of its records than this; 10% by default", "P%")
 ]
+# Reading options that only a tokenizer can follow, each with what to do without one.
+_NEEDS_A_TOKENIZER = {
+    "pair_field": "Keep the second text with --keep-field",
+    "target_field": "Keep the target with --keep-field",
+    "chat_field": "Name the model's tokenizer",
+    "completion_field": "Name the model's tokenizer",
+}
 
 
 class WriteOptions(Options, frozen=True, kw_only=True):
     """Writing"""
 
-    format: Annotated[str, option("bare ids with Megatron's index, or Parquet", among=RUN_FORMATS)] = "bin"
+    format: Annotated[str, option("bare ids with Megatron's index, or Parquet", among=TOKEN_FORMATS)] = "bin"
     dtype: Annotated[Literal["int32", "uint16"], option("the type of an id; one that does not fit fails the run")] = (
         "int32"
     )
@@ -49,6 +56,18 @@ class WriteOptions(Options, frozen=True, kw_only=True):
     def shares(self) -> dict[str, float]:
         """The held-out splits, in the order of their names. `train` takes the rest."""
         return self.split if isinstance(self.split, dict) else {}
+
+
+class RunWriteOptions(WriteOptions, frozen=True, kw_only=True):
+    """Writing"""
+
+    # `RunRequest` fills in the default, which depends on the tokenizer.
+    format: Annotated[
+        str | None,
+        option(
+            "bin (ids with Megatron's index) by default, or parquet for text; jsonl holds only text", among=RUN_FORMATS
+        ),
+    ] = None  # type: ignore[assignment]
 
 
 def _parse_split(split: str | dict[str, float]) -> dict[str, float]:
@@ -101,7 +120,9 @@ class TokenizeOptions(EncodeOptions, frozen=True, kw_only=True):
     tokenizer: Annotated[
         Name,
         option(
-            "the model's Hugging Face name[@revision], a file or folder, elmo, or bytes", "NAME|PATH", path="if-found"
+            "the model's Hugging Face name[@revision], a file or folder, elmo, bytes, or none to write text",
+            "NAME|PATH",
+            path="if-found",
         ),
     ]
     # None acts as False, except that a job in which most records spell a special token is then refused.
@@ -125,9 +146,25 @@ class RunRequest(Options, frozen=True, kw_only=True):
     filtering: WordLimits
     tokenizing: TokenizeOptions
     tuning: TuningOptions
-    writing: WriteOptions
+    writing: RunWriteOptions
 
     def __post_init__(self) -> None:
         RejectLimit(self.max_rejects)
         shrink_share(self.max_shrink)
+        if not self.tokenizes:
+            self._refuse_options_for_tokens()
         self.tuning.require_fit(self.reading, self.tokenizing)
+        force_setattr(self, "writing", replace(self.writing, format=format_for(self.writing.format, self.tokenizes)))
+
+    @property
+    def tokenizes(self) -> bool:
+        return self.tokenizing.tokenizer != NO_TOKENIZER
+
+    def _refuse_options_for_tokens(self) -> None:
+        given = that_are_set(flatten(self.tokenizing) | flatten(self.tuning)).keys() - {"tokenizer"}
+        if self.writing.dtype != WriteOptions().dtype:
+            given.add("dtype")
+        cures = dict.fromkeys(sorted(given, reverse=True), "Give it to the run that tokenizes the text")
+        cures |= {name: cure for name, cure in _NEEDS_A_TOKENIZER.items() if getattr(self.reading, name)}
+        for name, cure in cures.items():
+            raise UsageError(f"{flag(name)} needs a tokenizer, and --tokenizer none writes text. {cure}.")

@@ -9,6 +9,7 @@ from tokcore.core.errors import DatasetError
 from tokcore.core.options import Options, describe_change, flag, flatten, json_digest, that_are_set
 from tokcore.core.schema import Schema
 from tokcore.dataset.manifest import Manifest
+from tokcore.encoders.options import NO_TOKENIZER
 from tokcore.encoders.spec import TokenizerRecord, TokenizerSpec
 from tokcore.shards.folder import Folder
 from tokcore.steps.options import WordLimits
@@ -21,13 +22,13 @@ RULES = "rules"
 
 
 class Recipe(msgspec.Struct, frozen=True):
-    tokenizer: TokenizerRecord
+    tokenizer: TokenizerRecord | None
     options: dict[str, Any]
     schema: Schema | None = None  # It follows from the options. A user's own pipeline knows it only by its blocks.
 
     @classmethod
     def of(
-        cls, tokenizer: TokenizerRecord, *groups: Options, steps: Sequence[StepRecord] = (), **settled: Any
+        cls, tokenizer: TokenizerRecord | None, *groups: Options, steps: Sequence[StepRecord] = (), **settled: Any
     ) -> "Recipe":
         options = {name: value for group in groups for name, value in flatten(group).items()} | settled
         return cls(tokenizer, options | that_are_set({"steps": msgspec.json.decode(msgspec.json.encode(steps))}))
@@ -35,12 +36,16 @@ class Recipe(msgspec.Struct, frozen=True):
     @property
     def definition(self) -> str:
         """A hash of all that shapes records and ids."""
-        spec = self.tokenizer.spec
-        content = (EDITION, spec.key, spec.engine_version, _defining(self.options))
-        return json_digest(content)
+        engine = (self.tokenizer.spec.key, self.tokenizer.spec.engine_version) if self.tokenizer else ()
+        return json_digest((EDITION, *engine, _defining(self.options)))
 
     def differences(self, published: Manifest) -> list[str]:
-        found = tokenizer_differences(published.tokenizer.spec, self.tokenizer.spec)
+        before, now = published.tokenizer, self.tokenizer
+        if before and now:
+            found = tokenizer_differences(before.spec, now.spec)
+        else:
+            names = (each.spec.name if each else NO_TOKENIZER for each in (before, now))
+            found = describe_change("the tokenizer", *names)
         found += step_differences(steps_in(published.options), steps_in(self.options))
         # Through its group, since a manifest may say 0 words where the group says no limit.
         old, new = _defining(published.options | flatten(published.recorded(WordLimits))), _defining(self.options)

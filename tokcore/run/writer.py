@@ -40,8 +40,7 @@ class FileTally:
     def add(self, records: pa.RecordBatch) -> None:
         sources = pc.dictionary_encode(records[SOURCE], null_encoding="encode")
         files = sources.indices.to_numpy()
-        lengths = records[LENGTH].to_numpy() if LENGTH in records.schema.names else np.zeros(len(files))
-        counts, tokens = np.bincount(files), np.bincount(files, lengths)
+        counts, tokens = np.bincount(files), np.bincount(files, records[LENGTH].to_numpy())
         self.merge(zip(sources.dictionary.to_pylist(), zip(counts, tokens, strict=True), strict=False))
 
     def merge(self, figures: Iterable[tuple[str, tuple[int, int]]]) -> None:
@@ -217,11 +216,11 @@ class UnitWriter:
 
 def counts_once_written(block: Block, schema: Schema) -> Counts:
     records = block.records
-    counts = Counts(written=len(records), classes=classes_of(records), trained=schema.trained_tokens(records))
+    tokens, trained = pc.sum(records[LENGTH], min_count=0).as_py(), schema.trained_tokens(records)
+    counts = Counts(written=len(records), tokens=tokens, classes=classes_of(records), trained=trained)
     if schema.sequences:
-        tokens = pc.sum(records[LENGTH], min_count=0).as_py()
         stored = pc.sum(pc.list_value_length(records[schema.main.name]), min_count=0).as_py()
-        counts = msgspec.structs.replace(counts, tokens=tokens, padding=stored - tokens)
+        counts = msgspec.structs.replace(counts, padding=stored - tokens)
     return block.counts + counts
 
 

@@ -1,9 +1,10 @@
 """A shard's files: ranges of their bytes, bare ids, and the Parquet tables that hold records or a sidecar."""
 
+import abc
 import contextlib
 import io
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import accumulate
 
 import numpy as np
@@ -19,7 +20,8 @@ from tokcore.shards.folder import Folder, StoredFile, is_own_path
 
 # One file of a shard, by ranges of bytes: memory-mapped if it is local, and fetched if not.
 
-DTYPES: dict[str, np.dtype] = {"int32": np.dtype("<i4"), "uint16": np.dtype("<u2")}  # Of ids in a file.
+# Of ids in a file, and of the bytes that stand in for them in a dataset of text.
+DTYPES: dict[str, np.dtype] = {"int32": np.dtype("<i4"), "uint16": np.dtype("<u2"), "uint8": np.dtype("u1")}
 _ROW_GROUP_BYTES = 2 << 20  # Small, since reading one record decodes its whole group.
 _TAIL_BYTES = 4096  # Most footers fit in this. Arrow itself would fetch 64 KiB.
 _CURE = "If a run has replaced the dataset, open it again; if not, run the job again to repair it."
@@ -108,8 +110,9 @@ class IdFile:
 
 
 class TableWriter:
-    def __init__(self, draft: storage.Draft, schema: pa.Schema) -> None:
-        names = schema.names
+    def __init__(self, draft: storage.Draft, schema: pa.Schema, texts: Collection[str] = ()) -> None:
+        """`texts` are columns that would gain nothing from a dictionary or from statistics."""
+        names = [name for name in schema.names if name not in texts]
         self._writer = pq.ParquetWriter(
             pa.PythonFile(draft, mode="w"),
             schema,
@@ -117,7 +120,9 @@ class TableWriter:
             compression_level=1,
             write_batch_size=1 << 16,
             use_dictionary=[name for name in names if name != LINE],
-            write_statistics=[f.name for f in schema if not pa.types.is_nested(f.type) and f.name != SOURCE],
+            write_statistics=[
+                name for name in names if not pa.types.is_nested(schema.field(name).type) and name != SOURCE
+            ],
             column_encoding={LINE: "DELTA_BINARY_PACKED"} if LINE in names else None,
         )
         self._waiting: list[pa.RecordBatch] = []
@@ -145,19 +150,22 @@ class TableWriter:
         self._writer.is_open = False
 
 
-class TableReader:
-    def __init__(self, file: ShardFile, in_bulk: bool) -> None:
-        """`rows` needs `in_bulk`, with which a remote file is fetched in large blocks."""
+class RowGroups(abc.ABC):
+    """A file with a row for each of a shard's records, in groups that can be read alone."""
+
+    def __init__(self, file: ShardFile, starts: list[int], types: dict[str, pa.DataType], footer_bytes: int) -> None:
+        """`starts` has each group's first row, and then the number of rows."""
         self._source, self.path = file, file.path
-        if file.mapped is not None:
-            self._file = pq.ParquetFile(pa.BufferReader(file.mapped))
-        else:
-            self._file = pq.ParquetFile(storage.open_read(file.path) if in_bulk else pa.BufferReader(_footer(file)))
-        self._metadata = metadata = self._file.metadata
-        self.starts = [0, *accumulate(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))]
-        self.types: dict[str, pa.DataType] = {each.name: each.type for each in self._file.schema_arrow}
-        self.footer_bytes: int = metadata.serialized_size
+        self.starts, self.types, self.footer_bytes = starts, types, footer_bytes
         self._last: tuple[tuple[int, tuple[str, ...]], pa.Table] | None = None
+
+    @abc.abstractmethod
+    def _read_group(self, index: int, columns: list[str]) -> pa.Table:
+        """Fetches no more than it needs. Safe for several threads."""
+
+    @abc.abstractmethod
+    def _read_in_bulk(self, index: int, columns: list[str]) -> pa.Table:
+        """For one thread, which will probably go on to the next group."""
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -174,16 +182,37 @@ class TableReader:
     def _kept_group(self, index: int, columns: list[str]) -> pa.Table:
         key, last = (index, tuple(columns)), self._last
         if last is None or last[0] != key:
-            last = self._last = key, self._file.read_row_group(index, columns, use_threads=False)
+            last = self._last = key, self._read_in_bulk(index, columns)
         return last[1]
 
     def group(self, index: int, columns: list[str]) -> dict[str, pa.Array]:
-        """Fetches no other columns than these. Safe for several threads."""
+        """Safe for several threads."""
+        table = self._read_group(index, columns)
+        return {name: _whole(table[name]) for name in columns}
+
+
+class TableReader(RowGroups):
+    """A Parquet file."""
+
+    def __init__(self, file: ShardFile, in_bulk: bool) -> None:
+        """`rows` needs `in_bulk`, with which a remote file is fetched in large blocks."""
+        if file.mapped is not None:
+            self._file = pq.ParquetFile(pa.BufferReader(file.mapped))
+        else:
+            self._file = pq.ParquetFile(storage.open_read(file.path) if in_bulk else pa.BufferReader(_footer(file)))
+        self._metadata = metadata = self._file.metadata
+        starts = [0, *accumulate(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))]
+        types = {each.name: each.type for each in self._file.schema_arrow}
+        super().__init__(file, starts, types, metadata.serialized_size)
+
+    def _read_in_bulk(self, index: int, columns: list[str]) -> pa.Table:
+        return self._file.read_row_group(index, columns, use_threads=False)
+
+    def _read_group(self, index: int, columns: list[str]) -> pa.Table:
         mapped = self._source.mapped
         source = _Seekable(self._source) if mapped is None else pa.BufferReader(mapped)
         file = pq.ParquetFile(source, metadata=self._metadata, pre_buffer=False)
-        table = file.read_row_group(index, columns, use_threads=False)
-        return {name: _whole(table[name]) for name in columns}
+        return file.read_row_group(index, columns, use_threads=False)
 
 
 def _footer(file: ShardFile) -> bytes:

@@ -14,7 +14,7 @@ from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, bits_of
 from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import BlockCache, Budget, Kept
-from tokcore.shards.files import ShardFile, TableReader, damaged
+from tokcore.shards.files import RowGroups, ShardFile, TableReader, damaged
 from tokcore.shards.folder import Folder, Shard, is_own_path
 from tokcore.shards.trainer_columns import DecodedTable
 
@@ -48,7 +48,9 @@ class ShardReader:
         # A cache needs each object's version. A shard with a fixed name is known only by the sidecar beside it.
         unchecked = access and not cache and storage.is_remote(folder.root) and is_own_path(shard.path)
         self.files = {file.path: ShardFile(folder, file, cache, check_first=not unchecked) for file in shard.files}
-        self.tables = [TableReader(self.files[path], in_bulk=not access) for path in self.table_paths()]
+        self.tables: list[RowGroups] = [
+            TableReader(self.files[path], in_bulk=not access) for path in self.table_paths()
+        ]
         self.schema = contents.schema or Schema.of_columns(self.types)
         self._main = self.schema.main.name if self.schema.sequences else None
 
@@ -129,9 +131,9 @@ class ShardReader:
     def ids_of(self, row: int) -> np.ndarray:
         return self.value(self._main or "", row)
 
-    def fetch_ids(self, start: int, stop: int) -> Callable[[int], np.ndarray]:
+    def fetch_ids(self, start: int, stop: int) -> Callable[[int], np.ndarray | None]:
         """An `ids_of` for the rows from `start` to `stop`, which fetches them all in one range if the format can."""
-        return self.ids_of
+        return self.ids_of if self._main else lambda _: None
 
     def record(self, row: int, ids: np.ndarray | None = None) -> dict[str, Any]:
         """One record as a trainer gets it. Give its `ids` if they have been fetched already."""
@@ -157,5 +159,5 @@ class ShardReader:
 
 def _described(schema: Schema) -> dict[str, str]:
     """The type of each column that trainers see."""
-    types = schema.field_types | ({schema.text: "string"} if schema.text else {})
+    types = schema.value_types
     return {name: types.get(name, "an array") for name in schema.for_trainers}

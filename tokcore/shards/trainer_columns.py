@@ -18,7 +18,7 @@ from tokcore.core.columns import NO_LOSS
 from tokcore.core.ragged import Ragged, join_rows, offsets_of, places_in_rows
 from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import Kept
-from tokcore.shards.files import TableReader, damaged
+from tokcore.shards.files import RowGroups, damaged
 
 Getter = Callable[[int, Any], Any]  # From a row of a group and the record so far, to one more of its values.
 _GROUP_BYTES = 4096  # For the Python objects of a decoded group.
@@ -50,9 +50,9 @@ def as_values(field: pa.Array) -> list[Any]:
 
 
 class DecodedTable:
-    """Gives the `wanted` columns of single records from one Parquet file."""
+    """Gives the `wanted` columns of single records from one of a shard's tables."""
 
-    def __init__(self, table: TableReader, wanted: Mapping[str, Shown], kept: Kept) -> None:
+    def __init__(self, table: RowGroups, wanted: Mapping[str, Shown], kept: Kept) -> None:
         self._table, self._wanted, self._kept = table, wanted, kept
         self._starts, self._path = table.starts, table.path
 

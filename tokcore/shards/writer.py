@@ -40,12 +40,13 @@ class ShardWriter(abc.ABC):
         return own_path(f"{split}/{stem}", digest, self.suffixes) + suffix
 
     def write(self, records: pa.RecordBatch) -> None:
-        records, tokens, id_bytes = self.schema.stored(records), 0, 0
+        records = self.schema.stored(records)
+        tokens = id_bytes = pc.sum(records[LENGTH], min_count=0).as_py()  # Without tokens, a length is in bytes.
         if self.schema.sequences:
             name = self.schema.main.name
             ids = narrowed(Ragged.from_arrow(records[name]), self.dtype)
             records = records.set_column(records.schema.get_field_index(name), name, ids.to_arrow())
-            tokens, id_bytes = pc.sum(records[LENGTH], min_count=0).as_py(), ids.values.nbytes
+            id_bytes = ids.values.nbytes
         self.add(records)
         if (trained := self.schema.trained_tokens(records)) is not None:
             self._trained = (self._trained or 0) + trained
@@ -67,7 +68,7 @@ class ShardWriter(abc.ABC):
         """Adds rows to one of the shard's files, as Parquet."""
         if records.num_columns:
             if suffix not in self._tables:
-                self._tables[suffix] = TableWriter(self.draft(suffix), records.schema)
+                self._tables[suffix] = TableWriter(self.draft(suffix), records.schema, self.schema.content_columns)
             self._tables[suffix].write(records)
 
     def write_sidecar(self, records: pa.RecordBatch) -> None:

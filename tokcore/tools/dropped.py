@@ -226,6 +226,10 @@ class _ExportedTexts:
                 if shard is None:
                     raise NoText(f"the dataset {folder.root} has changed since it was exported")
                 self._shard = listed, reader_of(folder, manifest, shard)
+            if encoder is None:
+                reader = self._shard[1]
+                stored = reader.read(row["place"], row["place"] + 1, reader.schema.content_columns)
+                return reader.schema.content_of(stored)[0].as_py()
             record = self._shard[1].read(row["place"], row["place"] + 1, [IDS, LENGTH]).to_pylist()[0]
             return encoder.decode(record[IDS][: record[LENGTH]])
         except (TokcoreError, pa.ArrowException) as error:
@@ -235,8 +239,8 @@ class _ExportedTexts:
         self._shard = None
 
 
-def _open_dataset(folder: Folder) -> tuple[Manifest, FramedEncoder]:
+def _open_dataset(folder: Folder) -> tuple[Manifest, FramedEncoder | None]:
     manifest = find_manifest(folder)
     if manifest is None:
         raise NoText(f"the dataset {folder.root} is gone")
-    return manifest, own_encoder(folder, manifest)
+    return manifest, own_encoder(folder, manifest) if manifest.tokenizer else None

@@ -8,11 +8,12 @@ from itertools import count, groupby
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from tokcore import storage
 from tokcore.core.columns import FURTHER_TEXTS, LENGTH, LINE, ORIGINS, SOURCE
 from tokcore.core.errors import TokcoreError, UsageError, plural
-from tokcore.core.schema import unpadded_tokens
+from tokcore.core.schema import Schema, unpadded_tokens
 from tokcore.core.units import InputFile
 from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_encoder, reader_of, totals_by_folder
 from tokcore.dataset.open_shards import ShardIndex
@@ -112,28 +113,36 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
         raise UsageError(f"There is no record {number}: {split} has {plural(index.records, 'record')}, counted from 0.")
     place, row = index.locate(number)
     shard = index.entry(place)
-    reader, encoder = reader_of(folder, manifest, shard), own_encoder(folder, manifest)
-    stored, schema, main = reader.read(row, row + 1), reader.schema, reader.schema.main
+    reader = reader_of(folder, manifest, shard)
+    stored, schema = reader.read(row, row + 1), reader.schema
     record = stored.to_pylist()[0]
-    ids = record[main.name][: record[LENGTH]]
     paths = {file.name: file.path for file in manifest.inputs}
     origins = record.pop(ORIGINS, ())
     packed = [each | {"source": paths.get(each["source"], each["source"])} for each in origins]
     named = {record.get(SOURCE), *(each["source"] for each in origins)}
-    fields = schema.for_trainers.keys() - {main.name, main.attention_mask}
+    main = {schema.main.name, schema.main.attention_mask} if schema.sequences else {schema.text}
+    fields = schema.for_trainers.keys() - main
     described = {
         "number": number,
         "shard": shard.path,
         "source": paths.get(record.get(SOURCE), record.get(SOURCE)),
         "line": record.get(LINE),
         "changed_sources": [file.path for file in manifest.inputs if file.name in named and _has_changed(file)],
-        "text": encoder.decode(ids),
         "length": record[LENGTH],
-        main.name: record[main.name],
         "fields": {name: value for name, value in record.items() if name in fields},
     }
     if packed:
         described["origins"] = packed
+    if schema.sequences:
+        return described | _decoded(stored, schema, own_encoder(folder, manifest))
+    return described | ({"text": record[schema.text]} if schema.text else {})
+
+
+def _decoded(stored: pa.RecordBatch, schema: Schema, encoder: FramedEncoder) -> dict[str, Any]:
+    """One record's sequences, as ids and as text."""
+    record, main = stored.to_pylist()[0], schema.main
+    ids = record[main.name][: record[LENGTH]]
+    described = {"text": encoder.decode(ids), main.name: record[main.name]}
     shown = for_trainers(stored, schema)
     described |= {each.labels: shown[each.labels][0].as_py() for each in schema.sequences if each.labels}
     if main.loss_mask:

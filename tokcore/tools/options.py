@@ -5,8 +5,9 @@ from typing import Annotated
 import msgspec
 
 from tokcore import storage
+from tokcore.core.errors import UsageError
 from tokcore.core.options import Count, Inputs, Name, Options, Paths, Positive, option, pick
-from tokcore.encoders.options import EncodeOptions
+from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.run.options import MaxRejects, RejectLimit, RunRequest, TokenizeOptions
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.options import StepOptions
@@ -45,6 +46,13 @@ class PreviewRequest(RunRequest, frozen=True, kw_only=True):
     ] = None  # type: ignore[assignment]
     tokenizing: Tokenizers
     sample_bytes: Annotated[int, msgspec.Meta(ge=1024), option("how much text to sample", "N")] = 16 << 20
+
+    @property
+    def tokenizes(self) -> bool:
+        names = set(self.tokenizing.tokenizer)
+        if NO_TOKENIZER in names and len(names) > 1:
+            raise UsageError("--tokenizer none has no tokens to compare with another's. Preview it by itself.")
+        return NO_TOKENIZER not in names
 
 
 class VerifyRequest(Options, frozen=True, kw_only=True):

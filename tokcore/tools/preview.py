@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -24,7 +24,7 @@ from tokcore.core.units import Unit
 from tokcore.core.words import count_words
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
-from tokcore.encoders.options import EncodeOptions
+from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.discretion import Discretion, NoText, hides_rejects
 from tokcore.run.splits import TRAIN, divide
@@ -91,27 +91,30 @@ class _Stopwatch:
 
 
 class _Trial:
-    """Takes the sample, once the steps have seen it, through one tokenizer and into scratch shards."""
+    """Takes the sample, once the steps have seen it, through one tokenizer, if any, and into scratch shards."""
 
-    def __init__(self, encoder: FramedEncoder, chain: Chain, scratch: Folder, job_bytes: int) -> None:
+    def __init__(self, encoder: FramedEncoder | None, chain: TextChain, scratch: Folder, job_bytes: int) -> None:
         """`job_bytes` makes the tokenizer choose the engine that the run would."""
-        tuning, writing = chain.tuning, chain.writing
-        self.encoder, self.chain, self.tokenizer = encoder, chain, BlockTokenizer(encoder, tuning, job_bytes)
+        self.encoder, self.chain, writing = encoder, chain, chain.writing
         self._shares, self._schema = writing.shares, chain.schema
         new_writer = partial(shard_format(writing.format).writer, scratch, self._schema, writing.dtype)
         self._shards = ShardSeries(new_writer, TRAIN, "sample", "")
         self.tally, self.stopwatch = _WeightedCounts(), _Stopwatch()
         self.splits: dict[str, float] = dict.fromkeys((TRAIN, *writing.shares), 0.0)
         self._totals: dict[str, float] = defaultdict(float)
+        self._finish: Callable[[Block], Iterator[Block]] = chain.as_stored
         self._uncut = None
-        if encoder.options.max_length:  # Truncation would flatter a wasteful tokenizer.
-            unlimited = msgspec.structs.replace(encoder.options, max_length=None, pad=False)
-            self._uncut = BlockTokenizer(FramedEncoder(encoder.spec, unlimited), tuning, job_bytes)
+        if encoder and isinstance(chain, Chain):
+            self._finish = tokenizer = BlockTokenizer(encoder, chain.tuning, job_bytes)
+            tokenizer.require_fit(chain.options)
+            if encoder.options.max_length:  # Truncation would flatter a wasteful tokenizer.
+                unlimited = msgspec.structs.replace(encoder.options, max_length=None, pad=False)
+                self._uncut = BlockTokenizer(FramedEncoder(encoder.spec, unlimited), chain.tuning, job_bytes)
 
     def add(self, block: Block, size: int, weight: float) -> list[Block]:
         """`size` is that of the block as it was read."""
         with self.stopwatch.timing(size, weight):
-            results = list(self.tokenizer(block))
+            results = list(self._finish(block))
             for result in results:
                 self.tally.add(counts_once_written(result, self._schema), weight)
                 self._shards.write(result.records)
@@ -154,7 +157,7 @@ class Estimate(msgspec.Struct, frozen=True):
     """The whole job, with one tokenizer."""
 
     name: str
-    vocab_size: int
+    vocab_size: int | None  # None without a tokenizer. The counts' `tokens` are then bytes of text.
     counts: Counts
     output_bytes: int
     # These two are of the records before truncation, and None if there are none.
@@ -193,8 +196,8 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
         chain = trials[0].chain
         sample = take_sample(files, chain.reading, request.sample_bytes)
         with in_job(size):
-            for trial in trials:
-                trial.encoder.warm_up(threads)
+            for encoder in filter(None, (trial.encoder for trial in trials)):
+                encoder.warm_up(threads)
         records_of_steps = [step.record for step in steps]
         hides = hides_rejects(records_of_steps)
         examples, step_seconds = _try_out(sample, [RunnableStep(step) for step in chain.steps], trials, hides)
@@ -221,13 +224,13 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
 def _trial(
     request: PreviewRequest, texts: TextChain, options: EncodeOptions, size: int, stack: contextlib.ExitStack
 ) -> _Trial:
-    encoder = FramedEncoder(resolve_tokenizer(options.tokenizer), options)
-    tuning = settle_tuning(request.tuning, request.reading, options.tokenizer)
-    chain = Chain(**vars(texts), tokenizer=encoder.record, tokenizing=options, tuning=tuning)
+    encoder, chain = None, texts
+    if request.tokenizes:
+        encoder = FramedEncoder(resolve_tokenizer(options.tokenizer), options)
+        tuning = settle_tuning(request.tuning, request.reading, options.tokenizer)
+        chain = Chain(**vars(texts), tokenizer=encoder.record, tokenizing=options, tuning=tuning)
     scratch = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokcore-")))
-    trial = stack.enter_context(contextlib.closing(_Trial(encoder, chain, scratch, size)))
-    trial.tokenizer.require_fit(request.reading)
-    return trial
+    return stack.enter_context(contextlib.closing(_Trial(encoder, chain, scratch, size)))
 
 
 def _try_out(
@@ -296,4 +299,5 @@ def _reading_seconds(units: Sequence[Unit], reading: Reading, sample: Sample) ->
 def _estimate(trial: _Trial, shared_seconds: float, workers: int) -> Estimate:
     cpu_seconds = shared_seconds + trial.stopwatch.seconds
     seconds = _START_SECONDS + cpu_seconds / workers
-    return Estimate(trial.encoder.options.tokenizer, trial.encoder.vocab_size, *trial.finish(), cpu_seconds, seconds)
+    name, ids = (trial.encoder.options.tokenizer, trial.encoder.vocab_size) if trial.encoder else (NO_TOKENIZER, None)
+    return Estimate(name, ids, *trial.finish(), cpu_seconds, seconds)

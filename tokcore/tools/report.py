@@ -28,7 +28,7 @@ _HEAD = '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="
 
 # The most that the page shows of each.
 _BINS, _CLASSES, _INPUTS, _TOKENS = 40, 20, 20, 20
-_SAMPLES, _SAMPLE_TOKENS, _FIELD_CHARS = 6, 200, 80
+_SAMPLES, _SAMPLE_TOKENS, _SAMPLE_CHARS, _FIELD_CHARS = 6, 200, 800, 80
 _EXAMPLES, _EXAMPLE_CHARS = 3, 400  # Of each reason for drops.
 _REACH = 64 << 20  # Bytes of a file that are read for the sake of an example.
 
@@ -47,7 +47,7 @@ def write_report(path: str, folder: Folder, manifest: Manifest, split: str, leng
 
 
 def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths) -> str:
-    encoder = own_encoder(folder, manifest) if manifest.splits[split] else None
+    encoder = own_encoder(folder, manifest) if manifest.tokenizer and manifest.splits[split] else None
     sources = figured_sources(manifest)
     return _template().render(
         name=posixpath.basename(folder.root),
@@ -63,7 +63,7 @@ def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths) ->
         source_notes=_source_notes(manifest) if sources else [],
         inputs=_inputs(manifest),
         uncounted=uncounted_note(manifest),
-        samples=_samples(folder, manifest, split, encoder) if encoder else [],
+        samples=_samples(folder, manifest, split, encoder),
         commonest=_commonest(folder, manifest, split, encoder) if encoder else None,
         drops=list(map(_example, find_drops(folder, manifest, None, _EXAMPLES, _REACH)))
         if manifest.counts.dropped
@@ -225,23 +225,30 @@ class _Sample(NamedTuple):
     has_mask: bool = False
 
 
-def _samples(folder: Folder, manifest: Manifest, split: str, encoder: FramedEncoder) -> list[_Sample]:
+def _samples(folder: Folder, manifest: Manifest, split: str, encoder: FramedEncoder | None) -> list[_Sample]:
     numbers = spread(range(size_of(manifest.splits[split]).records), _SAMPLES)
     return [_sample(describe_record(folder, manifest, split, number), encoder) for number in numbers]
 
 
-def _sample(record: dict[str, Any], encoder: FramedEncoder) -> _Sample:
-    facts = [f"Record {record['number']:,}", plural(record["length"], "token")]
+def _sample(record: dict[str, Any], encoder: FramedEncoder | None) -> _Sample:
+    facts = [f"Record {record['number']:,}", plural(record["length"], "token" if encoder else "byte")]
     if record["source"]:
         facts.append(f"{posixpath.basename(record['source'])}, line {record['line']}")
         if record["changed_sources"]:
             facts.append("that file has changed since")
     facts += [f"{name}: {str(value)[:_FIELD_CHARS]}" for name, value in record["fields"].items()]
+    if encoder is None:
+        return _Sample(facts, _plain_excerpt(record.get("text") or "\n".join(map(str, record["fields"].values()))))
     ids, labels = record[IDS][: record["length"]], record.get(LABELS)
     if "parts" in record:
         return _Sample(facts, _excerpt(encoder, ids, [each != NO_LOSS for each in record[LABELS]]), has_mask=True)
     target = _excerpt(encoder, [each for each in labels if each != NO_LOSS]) if labels else None
     return _Sample(facts, _excerpt(encoder, ids), target)
+
+
+def _plain_excerpt(text: str) -> _Excerpt:
+    lines = text[:_SAMPLE_CHARS].splitlines(keepends=True)
+    return _Excerpt([_ShownToken(line, "", None) for line in lines], False, len(text) > _SAMPLE_CHARS)
 
 
 def _excerpt(encoder: FramedEncoder, ids: list[Any], trained: list[bool] | None = None) -> _Excerpt:

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import accumulate, islice
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -28,13 +29,14 @@ from tokcore.dataset.inventory import HashedSet
 from tokcore.dataset.lease import LEASE
 from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, read_manifest, reader_of, schema_of
 from tokcore.encoders.options import EncodeOptions
-from tokcore.run.chain import Chain
+from tokcore.run.chain import Chain, TextChain
 from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.receipts import receipts_of
 from tokcore.run.recipe import steps_in
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.shards.folder import PRIVATE, Folder, Shard, StoredFile, is_own_path
 from tokcore.shards.reader import ShardReader
+from tokcore.shards.trainer_columns import as_values
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, read_unit, settle_types
 from tokcore.sources.streams import as_it_is_now
@@ -160,7 +162,7 @@ def _count_faults(manifest: Manifest) -> Iterator[str]:
     if (held := sum(shard.records for shard in shards)) != records:
         yield f"{MANIFEST}: the shards hold {held:,} records, not {records:,}"
     if (held := sum(shard.tokens for shard in shards)) != counts.tokens:
-        yield f"{MANIFEST}: the shards hold {held:,} tokens, not {counts.tokens:,}"
+        yield f"{MANIFEST}: the shards hold {held:,} {manifest.unit}s, not {counts.tokens:,}"
     if (held := sum(shard.trained or 0 for shard in shards)) != (counts.trained or 0):
         yield f"{MANIFEST}: the shards hold {held:,} trained tokens, not {counts.trained or 0:,}"
     if len({shard.path for shard in shards}) < len(shards):
@@ -170,7 +172,8 @@ def _count_faults(manifest: Manifest) -> Iterator[str]:
     if files and all(file.records is not None for file in files) and manifest.made_by == "run":
         given = sum(file.records or 0 for file in files), sum(file.tokens or 0 for file in files)
         if given != (counts.written, counts.tokens):
-            yield f"{MANIFEST}: its inputs gave {given[0]:,} records and {given[1]:,} tokens, which are not its counts"
+            figures = f"{given[0]:,} records and {given[1]:,} {manifest.unit}s"
+            yield f"{MANIFEST}: its inputs gave {figures}, which are not its counts"
 
 
 def _listed_count_faults(manifest: Manifest) -> Iterator[str]:
@@ -201,20 +204,24 @@ def _content_faults(folder: Folder, manifest: Manifest, shard: Shard) -> Iterato
     tokens, trained, step = 0, 0, max(1, _IDS_AT_ONCE * shard.records // max(shard.bytes, shard.tokens, 1))
     schema = reader.schema
     # A format may keep only the length that the main attention mask follows from.
-    wanted = {*schema.token_columns, LENGTH} - {schema.main.attention_mask}
+    wanted = {*schema.token_columns, LENGTH} - {schema.main.attention_mask} if schema.sequences else None
     for start in range(0, shard.records, step):
         records = reader.read(start, min(start + step, shard.records), wanted)
         lengths = records[LENGTH].to_numpy()
         tokens, trained = tokens + int(lengths.sum()), trained + (schema.trained_tokens(records) or 0)
         for sequence in schema.sequences:
-            if fault := _sequence_fault(records, sequence, manifest.tokenizer.vocab_size):
+            if fault := _sequence_fault(records, sequence, manifest.own_tokenizer.vocab_size):
                 yield fault
                 return
-        if (lengths > Ragged.from_arrow(records[schema.main.name]).lengths).any():
+        if schema.sequences:
+            misfits = lengths > Ragged.from_arrow(records[schema.main.name]).lengths
+        else:
+            misfits = lengths != Ragged.from_bytes(schema.content_of(records)).lengths
+        if misfits.any():
             yield "its sidecar has lengths that its records do not"
             return
     if tokens != shard.tokens:
-        yield f"it holds {tokens:,} tokens, not {shard.tokens:,}"
+        yield f"it holds {tokens:,} {manifest.unit}s, not {shard.tokens:,}"
     if trained != (shard.trained or 0):
         yield f"it holds {trained:,} trained tokens, not {shard.trained or 0:,}"
 
@@ -250,24 +257,26 @@ def _steps_to_repeat(manifest: Manifest, given: Sequence[StepCall] | None) -> li
 
 
 def _sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> Iterator[str]:
-    """Reads `count` random records again from their sources, tokenizes them, and compares."""
+    """Reads `count` random records again from their sources, makes them as the job did, and compares."""
     if not manifest.receipt_files or not manifest.inputs or manifest.made_by == "export":
-        raise UsageError("--sample needs a dataset that was tokenized from files. Verify the source dataset instead.")
-    manifest.tokenizer.spec.require_same_engine()
+        raise UsageError("--sample needs a dataset that was made from files. Verify the source dataset instead.")
     reading = manifest.recorded(ReadOptions)
-    chain = Chain(
+    chain = TextChain(
         reading,
         settle_types(manifest.inputs, reading, schema_of(folder, manifest).field_types),
         steps,
         manifest.recorded(WordLimits) if manifest.made_by == "run" else WordLimits(),
         WriteOptions(),
-        manifest.tokenizer,
-        manifest.recorded(EncodeOptions),
-        Tuning.recorded(manifest.options),
     )
+    finish: Callable[[Block], Iterator[Block]] = chain.as_stored
+    if tokenizer := manifest.tokenizer:
+        tokenizer.spec.require_same_engine()
+        tuning = Tuning.recorded(manifest.options)
+        chain = Chain(**vars(chain), tokenizer=tokenizer, tokenizing=manifest.recorded(EncodeOptions), tuning=tuning)
+        finish = BlockTokenizer(own_encoder(folder, manifest), tuning)
     # Only `run` is sure to filter by words. A user's pipeline may have kept blank records.
     runnable = [RunnableStep(step) for step in (chain.steps if manifest.made_by == "run" else chain.listed)]
-    remake = partial(_remake, chain.reading, runnable, BlockTokenizer(own_encoder(folder, manifest), chain.tuning))
+    remake = partial(_remake, chain.reading, runnable, finish)
     receipts = receipts_of(folder, manifest)
     units = {shard.path: receipt.unit for receipt in receipts for shard in receipt.shards}
     starts = [0, *accumulate(shard.records for shard in manifest.shards)]
@@ -283,14 +292,18 @@ def _sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], co
 
 
 def _remake(
-    reading: Reading, steps: Sequence[RunnableStep], tokenize: BlockTokenizer, unit: Unit, lines: pa.Array
+    reading: Reading,
+    steps: Sequence[RunnableStep],
+    finish: Callable[[Block], Iterator[Block]],
+    unit: Unit,
+    lines: pa.Array,
 ) -> Iterator[Block]:
     """The records on `lines`. The steps get whole blocks, as they did in the run."""
     for block in read_unit(unit, reading):
         if pc.is_in(block.records[LINE], lines).true_count:
             for step in steps:
                 block = step(block)
-            yield from tokenize(block.keep(pc.is_in(block.records[LINE], lines)))
+            yield from finish(block.keep(pc.is_in(block.records[LINE], lines)))
 
 
 def _compare(
@@ -306,12 +319,12 @@ def _compare(
     # Several records can begin on one line, as in a JSON array, so a line may have several candidates.
     wanted: dict[tuple[str, int], list[dict]] = defaultdict(list)
     for row in rows:
-        record = reader.read(row, row + 1).to_pylist()[0]
+        (record,) = _as_dicts(reader.read(row, row + 1))
         record[LINE] -= reader.shard.line_offset
         wanted[record[SOURCE], record[LINE]].append(record)
     lines = pa.array([line for _, line in wanted], pa.int64())
     for block in remake(Unit(files, unit.start, unit.end), lines):
-        for again in block.records.to_pylist():
+        for again in _as_dicts(block.records):
             candidates = wanted.get((again[SOURCE], again[LINE]), [])
             candidates[:] = [each for each in candidates if _differs(each, again)]
         if not any(wanted.values()):
@@ -323,9 +336,15 @@ def _compare(
             yield f"its record from {place} is not what that source gives now"
 
 
+def _as_dicts(records: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    rows = zip(*map(as_values, records.columns), strict=True)
+    return (dict(zip(records.schema.names, row, strict=True)) for row in rows)
+
+
 def _differs(stored: dict[str, Any], again: dict[str, Any]) -> bool:
-    """NaN is unequal to itself, but is spelt alike."""
-    return any(again.get(name) != value and repr(again.get(name)) != repr(value) for name, value in stored.items())
+    """As JSON, since NaN is unequal to itself, and a shard of JSON Lines has null in its place."""
+    encode = msgspec.json.encode
+    return any(again.get(name) != value and encode(again.get(name)) != encode(value) for name, value in stored.items())
 
 
 # Shards that the manifest does not list. A trainer that takes a split's folder by a glob would read them.

@@ -1,5 +1,6 @@
 """`tokcore export`, its summary, and its advice on how to point a trainer at the result."""
 
+import shlex
 from typing import TYPE_CHECKING
 
 from tokcore.core.errors import plural
@@ -52,11 +53,11 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
         if result.reused_stages:
             rows.append(("resumed", f"after {plural(len(result.reused_stages), 'stage')} of an earlier attempt"))
         print_rows(f"{title}: {contents(manifest)}", rows)
-        advice = _trainer_rows(folder, manifest)
+        advice = _trainer_rows(folder, manifest) if manifest.tokenizer else _text_rows(output)
         options = job.request.exporting
         if options.mixes and options.shuffle is None and len(job.sources) > 1:
             advice.append(("note", "the sources follow one another: give --shuffle SEED, or shuffle when you read"))
-        print_rows("To train on it:", advice)
+        print_rows("To train on it:" if manifest.tokenizer else "To use it:", advice)
         return
     rows = [("source", f"{short(each.folder.root)}: {contents(each.manifest)}") for each in job.sources]
     if result.job:
@@ -75,12 +76,19 @@ def _fitting_rows(job: "ExportJob", manifest: "Manifest") -> list[Row]:
     return rows
 
 
+def _text_rows(output: str) -> list[Row]:
+    return [
+        ("tokenize", f"tokcore run --input {shlex.quote(output)} --tokenizer NAME --output DIR"),
+        ("Python", f"import tokcore; data = tokcore.open_dataset({output!r})"),
+    ]
+
+
 def _trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
     from tokcore.export.sources import SourceDataset
     from tokcore.shards.format import Written
 
     format, source, counts = shard_format(manifest.format), SourceDataset.of(folder, manifest), manifest.counts
-    schema, tokenizer = source.schema, manifest.tokenizer
+    schema, tokenizer = source.schema, manifest.own_tokenizer
     has_labels = schema.has_labels or bool(schema.label and schema.label.type != "string")
     is_causal = manifest.width == 1 and not (schema.label or schema.further or source.has_pairs)
     is_bare = is_causal and not (has_labels or counts.padding or manifest.packed_to)

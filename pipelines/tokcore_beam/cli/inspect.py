@@ -82,14 +82,12 @@ def main(call: Call) -> None:
         from tokcore.tools.report import write_report
 
         write_report(page, folder, manifest, split, tallied)
-    tokenizer = manifest.tokenizer
-    spec = tokenizer.spec
     if call.display.json:
         sizes = {name: size_of(shards) for name, shards in splits.items()}
         about = {key: getattr(manifest, key) for key in ("format_version", "format", "dtype", "width", "options")}
-        engine = {"name": spec.name, "engine": spec.engine, "engine_version": spec.engine_version}
         about |= {
-            "tokenizer": engine | {"vocab_size": tokenizer.vocab_size},
+            "tokenizer": _about_tokenizer(manifest),
+            "unit": manifest.unit,
             "counts": manifest.counts,
             "splits": sizes,
             "by_input": input_totals(manifest),
@@ -114,35 +112,39 @@ def main(call: Call) -> None:
         print_rows(f"Wrote {short(page)}")
 
 
+def _about_tokenizer(manifest: "Manifest") -> dict[str, Any] | None:
+    if (tokenizer := manifest.tokenizer) is None:
+        return None
+    engine = {"engine": tokenizer.spec.engine, "engine_version": tokenizer.spec.engine_version}
+    return {"name": tokenizer.spec.name, **engine, "vocab_size": tokenizer.vocab_size}
+
+
 def _input_rows(manifest: "Manifest", every_file: bool) -> list[Row]:
     from tokcore.tools.inspection import input_totals, uncounted_note
 
-    totals, files, tokens = input_totals(manifest), manifest.inputs, manifest.counts.tokens
-    rows = _figure_rows("input", totals, tokens, every_file) if 1 < len(totals) < len(files) else []
-    rows += _figure_rows("file", files, tokens, every_file)
+    totals, files = input_totals(manifest), manifest.inputs
+    rows = _figure_rows("input", totals, manifest, every_file) if 1 < len(totals) < len(files) else []
+    rows += _figure_rows("file", files, manifest, every_file)
     if note := uncounted_note(manifest):
         rows.append(("note", note))
     return rows
 
 
-def _figure_rows(noun: str, counted: Sequence["Counted"], total: int, everything: bool) -> list[Row]:
+def _figure_rows(noun: str, counted: Sequence["Counted"], manifest: "Manifest", everything: bool) -> list[Row]:
     from tokcore.tools.inspection import largest
 
     shown = largest(counted, len(counted) if everything else _MOST_INPUTS)
     rows: list[Row] = []
     for each in shown:
         records, tokens = each.records or 0, each.tokens or 0
-        label, share = "" if rows else f"{noun}s", f"{tokens / max(total, 1):6.1%}"
-        rows.append((label, plural(records, "record"), plural(tokens, "token"), share, short(each.path)))
+        label, share = "" if rows else f"{noun}s", f"{tokens / max(manifest.counts.tokens, 1):6.1%}"
+        rows.append((label, plural(records, "record"), plural(tokens, manifest.unit), share, short(each.path)))
     if smaller := sum(each.tokens is not None for each in counted) - len(shown):
         rows.append(("", f"and {smaller:,} more, none larger; --inputs lists them"))
     return rows
 
 
 def _record_rows(record: dict[str, Any], whole: bool) -> list[Row]:
-    ids = record["input_ids"]
-    most_ids = len(ids) if whole else 1 if ids and isinstance(ids[0], list) else _SAMPLE_IDS
-    shown = " ".join(map(str, ids[:most_ids])) + (" ..." if len(ids) > most_ids else "")
     origins = record.get("origins") or ([record] if record["source"] else [])
     named = origins if whole else origins[:_SAMPLE_ORIGINS]
     rows: list[Row] = [("source", f"{short(each['source'])}, line {each['line']}") for each in named]
@@ -157,10 +159,18 @@ def _record_rows(record: dict[str, Any], whole: bool) -> list[Row]:
     ]
     if more := len(texts) - len(cut):
         rows.append(("", f"and {plural(more, 'more part')}"))
-    rows.append(("ids", f"{shown} ({plural(record['length'], 'token')})"))
+    rows.append(_length_row(record, whole))
     return rows + [
         (name, str(value) if whole else str(value)[:_SAMPLE_CHARS]) for name, value in record["fields"].items()
     ]
+
+
+def _length_row(record: dict[str, Any], whole: bool) -> Row:
+    if (ids := record.get("input_ids")) is None:
+        return "length", plural(record["length"], "byte")
+    most_ids = len(ids) if whole else 1 if ids and isinstance(ids[0], list) else _SAMPLE_IDS
+    shown = " ".join(map(str, ids[:most_ids])) + (" ..." if len(ids) > most_ids else "")
+    return "ids", f"{shown} ({plural(record['length'], 'token')})"
 
 
 def _text_rows(record: dict[str, Any]) -> list[Row]:

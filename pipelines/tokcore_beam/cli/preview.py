@@ -67,11 +67,14 @@ def _ledger_rows(found: "Preview") -> Iterator[Row]:
 
 def _output_rows(found: "Preview") -> Iterator[Row]:
     counts, first = found.counts, found.tokenizers[0]
-    yield "tokenizer", f"{short(first.name)}, {first.vocab_size:,} ids"
-    facts = [_figure(found, counts.tokens)]
-    facts += [f"{first.tokens_per_word:.2f} a word"] if first.tokens_per_word else []
-    facts += [f"{first.unknown_rate:.2%} unknown"] if first.unknown_rate else []
-    yield "tokens", ", ".join(facts)
+    if first.vocab_size is None:
+        yield "text", f"{_figure(found, counts.tokens)} bytes"
+    else:
+        yield "tokenizer", f"{short(first.name)}, {first.vocab_size:,} ids"
+        facts = [_figure(found, counts.tokens)]
+        facts += [f"{first.tokens_per_word:.2f} a word"] if first.tokens_per_word else []
+        facts += [f"{first.unknown_rate:.2%} unknown"] if first.unknown_rate else []
+        yield "tokens", ", ".join(facts)
     if counts.trained is not None:
         yield "trained", f"{_figure(found, counts.trained)} tokens"
     if counts.padding:

@@ -33,7 +33,7 @@ def main(call: Call) -> None:
     from tokcore_beam.jobs.run import RunJob
 
     job = RunJob(call.options)
-    result = perform(job, call, "Tokenizing")
+    result = perform(job, call, "Tokenizing" if job.request.tokenizes else "Cleaning")
     print_warnings(result.warnings)
     if call.display.json:
         print_json(result)

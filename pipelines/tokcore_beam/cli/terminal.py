@@ -120,11 +120,16 @@ def _aligned(rows: Sequence[Row], justify: Literal["left", "right"], min_width: 
 
 def contents(manifest: "Manifest") -> str:
     counts = manifest.counts
-    held = f"{plural(counts.written, 'record')}, {plural(counts.tokens, 'token')}"
-    return f"{held} in {plural(len(manifest.shards), 'shard')} ({manifest.format}, {manifest.dtype})"
+    held = f"{plural(counts.written, 'record')}, {plural(counts.tokens, manifest.unit)}"
+    shards = plural(len(manifest.shards), "shard")
+    if manifest.tokenizer is None:
+        return f"{held} of text in {shards} ({manifest.format})"
+    return f"{held} in {shards} ({manifest.format}, {manifest.dtype})"
 
 
 def tokenizer_row(manifest: "Manifest") -> Row:
+    if manifest.tokenizer is None:
+        return "tokenizer", "none; to tokenize the text, give this dataset to tokcore run as --input"
     spec = manifest.tokenizer.spec
     engine = "built in" if spec.engine == "tokcore" else f"{spec.engine} {spec.engine_version}"
     return "tokenizer", f"{short(spec.name)}, {manifest.tokenizer.vocab_size:,} ids ({engine})"
@@ -166,7 +171,7 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         rows.append(("trained", f"{plural(counts.trained, 'token')}, {share}"))
     if counts.padding:
         rows.append(("padding", f"{counts.padding:,} tokens, {counts.padding / (counts.padding + counts.tokens):.1%}"))
-    if counts.unknown or (manifest.settings.label_field and not manifest.export):
+    if counts.unknown or (manifest.tokenizer and manifest.settings.label_field and not manifest.export):
         rows.append(("unknown", f"{plural(counts.unknown, 'token')}, {counts.unknown / max(counts.tokens, 1):.2%}"))
     if counts.classes:
         commonest = dict(sorted(counts.classes.items(), key=lambda each: -each[1])[:_MOST_CLASSES])
@@ -251,7 +256,7 @@ def summary_length_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
     shards = spread(manifest.shards, _SUMMARY_SHARDS)
     rows = histogram_rows(Lengths(folder, manifest, shards))
     among = f", in {len(shards)} of the {len(manifest.shards):,} shards" if len(shards) < len(manifest.shards) else ""
-    return [("lengths", f"records by their tokens{among}"), *rows] if rows else []
+    return [("lengths", f"records by their {manifest.unit}s{among}"), *rows] if rows else []
 
 
 # Progress: a live bar on a terminal, and an occasional plain line in a log.

@@ -37,7 +37,8 @@ def _verify(call: Call) -> int:
     if call.display.json:
         print_json(result)
     elif result and not call.display.quiet:
-        again = f"; {plural(result.sampled, 'record')} tokenized again gave the same ids" if result.sampled else ""
+        same = "tokenized again gave the same ids" if manifest.tokenizer else "made again gave the same text"
+        again = f"; {plural(result.sampled, 'record')} {same}" if result.sampled else ""
         print_rows(f"{short(folder.root)} is whole: {contents(manifest)}{again}")
     if result:
         return 0

@@ -46,7 +46,7 @@ class ExportJob(DatasetJob[ExportResult]):
     def hold(self) -> Iterator[None]:
         with super().hold(), contextlib.ExitStack() as stack:
             if not self.dry_run:
-                stack.enter_context(fixed_names.warning_of_half_swaps(self.folder, self._options.format))
+                stack.enter_context(fixed_names.warning_of_half_swaps(self.folder, self._wanted.format))
             yield
 
     def plan(self, runner: Runner) -> Work | None:

@@ -14,7 +14,7 @@ from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.run.assembly import stages_of_run
-from tokcore.run.chain import Chain, require_fields
+from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.plan import (
     RunPlan,
@@ -63,6 +63,11 @@ class RunJob(DatasetJob[RunResult]):
             require_fields(self.inputs.files, request, self._steps)
         if is_new and not self.dry_run:
             runner.expect(self._size_of(self._units))
+        if request.tokenizes:
+            self._load_tokenizer()
+
+    def _load_tokenizer(self) -> None:
+        request = self.request
         self._encoder = FramedEncoder(resolve_tokenizer(request.tokenizing.tokenizer), request.tokenizing)
         self._tuning = settle_tuning(request.tuning, request.reading, request.tokenizing.tokenizer)
         BlockTokenizer(self._encoder, self._tuning).require_fit(request.reading)
@@ -91,7 +96,8 @@ class RunJob(DatasetJob[RunResult]):
             commit = self.begin_commit(plan.fingerprint)
             return Work(NO_TASKS, stages_of_run(plan, commit, Stage.without_tasks("Units")))
         size, chain = self._size_of(self.survey.pending), chain.stored_in(self.folder)
-        plan = plan.with_tokenizer(chain.tokenizer)
+        if isinstance(chain, Chain):
+            plan = plan.with_tokenizer(chain.tokenizer)
         units = Stage(
             "Units",
             partial(_unless_finished, plan, runner.is_cluster),
@@ -102,28 +108,21 @@ class RunJob(DatasetJob[RunResult]):
         *earlier, last = stages_of_run(plan, commit, units)
         if last.finish and not runner.is_cluster:
             last = last._replace(finish=partial(_finish_noting_engines, last.finish, self._engines))
-        warm_up = partial(self._warm_up, size.bytes) if size.bytes > _WORTH_WARMING_UP else None
+        warm_up = partial(self._warm_up, size.bytes) if request.tokenizes and size.bytes > _WORTH_WARMING_UP else None
         return self.held(Work(size, [*earlier, last], warm_up=warm_up))
 
     def _warm_up(self, job_bytes: int, threads: EngineThreads | None) -> None:
         with in_job(job_bytes):
             self._encoder.warm_up(threads)
 
-    def _chain(self, published: Manifest | None) -> Chain:
+    def _chain(self, published: Manifest | None) -> TextChain:
         request = self.request
         recorded = published.settings.field_types if published else {}
         types = settle_types(self.inputs.files, request.reading, recorded)
-        tokenizer = self._encoder.record
-        return Chain(
-            request.reading,
-            types,
-            self._steps,
-            request.filtering,
-            request.writing,
-            tokenizer,
-            request.tokenizing,
-            self._tuning,
-        )
+        texts = TextChain(request.reading, types, self._steps, request.filtering, request.writing)
+        if not request.tokenizes:
+            return texts
+        return Chain(**vars(texts), tokenizer=self._encoder.record, tokenizing=request.tokenizing, tuning=self._tuning)
 
     def _size_of(self, units: Sequence[Unit]) -> Size:
         holds_gil = self.request.reading.reads_conversations or any(step.holds_gil for step in self._steps)
@@ -155,7 +154,7 @@ def _unless_finished(plan: RunPlan, may_be_repeated: bool, unit: Unit, tick: Tic
         yield unit
 
 
-def _process(plan: RunPlan, chain: Chain, job_bytes: int, units: Any, supervision: Supervision) -> Any:
+def _process(plan: RunPlan, chain: TextChain, job_bytes: int, units: Any, supervision: Supervision) -> Any:
     from tokcore_beam.transforms import process_units  # It imports Beam.
 
     return process_units(plan, chain, job_bytes, units, supervision)

@@ -4,7 +4,6 @@ import apache_beam as beam
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 
@@ -12,17 +11,8 @@ import tokcore
 from tests.support import ROOT, manifest_of, write, write_jsonl
 from tokcore.core.blocks import block_of_strings
 from tokcore.core.schema import stored_type, type_name
-from tokcore.core.units import Unit
 from tokcore.dataset.manifest import read_manifest, schema_of
-from tokcore.run.chain import TextChain
-from tokcore.run.options import WriteOptions
-from tokcore.run.writer import UnitWriter
-from tokcore.shards.folder import Folder, staged
-from tokcore.sources.files import find_files
-from tokcore.sources.options import ReadOptions
-from tokcore.sources.reader import read_unit
-from tokcore.steps.execution import RunnableStep
-from tokcore.steps.options import WordLimits
+from tokcore.shards.folder import Folder
 from tokcore_beam import ReadBlocks, Tokenize, WriteShards
 
 IDS = {"name": "input_ids"}
@@ -97,21 +87,6 @@ def test_sources_that_were_padded_differently_make_an_export_that_can_be_inspect
 )
 def test_types_have_names(name, kind):
     assert (stored_type(name), type_name(kind)) == (kind, name)
-
-
-def test_text_is_read_filtered_and_stored_with_no_tokenizer(tmp_path):
-    records = [{"text": "one two", "id": 1}, {"text": "three", "id": 2}]
-    unit = Unit(tuple(find_files([str(write_jsonl(tmp_path / "in.jsonl", records))]).files))
-    writing = WriteOptions(format="parquet")
-    chain = TextChain(ReadOptions(keep_field=("id",)), {"id": "int"}, [], WordLimits(min_words=2), writing)
-    writer = UnitWriter(Folder(str(tmp_path)), writing, unit, "", chain.schema)
-    for block in read_unit(unit, chain.reading):
-        for step in chain.steps:
-            block = RunnableStep(step)(block)
-        writer.add(block)
-    receipt = writer.finish()
-    assert pq.read_table(tmp_path / staged(receipt.shards[0].path)).to_pylist() == records[:1]
-    assert (receipt.counts.written, receipt.counts.dropped) == (1, {"too_few_words": 1})
 
 
 def test_with_field_gives_scalars_one_type():

@@ -36,6 +36,7 @@ REASON = "near_duplicate"
 
 _WORDS = 5  # In a shingle.
 _QUESTION_TOKENS, _TURN_TOKENS = 32, 16  # The tokens before an answer, and before a turn's end, that form a part.
+_TURN_BYTES = 4 * _TURN_TOKENS  # The same in a dataset without tokens.
 _FEWEST_MARKERS = 3  # The special tokens that show a conversation. A plain document has at most a BOS and an EOS.
 _HASH_BITS, _PART_BITS = 44, 2
 _PART_SHIFT = np.uint64(_HASH_BITS)
@@ -104,7 +105,7 @@ class Shingler(msgspec.Struct, frozen=True):
             yield from (_only(ids, is_answer), _only(ids, _leading_to(ids, is_answer, _QUESTION_TOKENS)))
         if self.has_bare_turns:
             is_end = self.lexicon.is_marker[ids.values] & np.repeat(_have_turns(ids, self.lexicon), ids.lengths)
-            yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS))
+            yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS if self.shape.schema.sequences else _TURN_BYTES))
         for sequence in self.shape.schema.further:
             yield unpadded_tokens(documents, sequence)
 
@@ -423,6 +424,8 @@ def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Sh
 
 def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
     """Whether a source has conversations that were rendered beforehand and read as text, or that train every token."""
+    if not source.schema.sequences:
+        return source.schema.text is None  # It has messages in place of a text.
     if source.has_pairs or source.schema.further:
         return False
     if source.has_loss_mask and source.manifest.settings.train_on != "all":

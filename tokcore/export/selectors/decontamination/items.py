@@ -163,11 +163,13 @@ def _read(options: ExportOptions) -> _Benchmarks:
     return _Benchmarks(names, items, list(numbers), _Owners(np.array(firsts, np.int64), np.array(peers, np.int64)))
 
 
-def _words_of(engine: Engine, lexicon: Lexicon, strings: Sequence[str]) -> Ragged:
+def _words_of(engine: Engine | None, lexicon: Lexicon, strings: Sequence[str]) -> Ragged:
     """The strings go through the tokenizer, so that they lose what the documents lost, such as unknown characters."""
     slices = slices_of(pa.array(strings, pa.large_string()), _SLICE_BYTES)
     # The hashes are a view of a much larger array, so a copy frees memory.
-    found = (lexicon.words_of(engine.encode_bare(each)).hashes for each in slices)
+    found = (
+        lexicon.words_of(engine.encode_bare(each) if engine else Ragged.from_bytes(each)).hashes for each in slices
+    )
     return Ragged.stacked([Ragged(each.values.copy(), each.offsets) for each in found])
 
 
