@@ -80,7 +80,7 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/tested: pyproject.toml constraints.txt tests/requirements.txt | $(BIN)/python
 	$(BIN)/python $(PIP) -c constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(VENV) -c constraints.txt \
-		-e '.[fasttext,gcs,language,s3]' -r tests/requirements.txt
+		-e '.[fasttext,gcs,html,language,s3,trafilatura]' -r tests/requirements.txt
 	touch $(VENV)/installed $@
 
 $(VENV)/tokenizers-0.2x/installed: tests/judges.txt | $(BIN)/python
@@ -92,7 +92,7 @@ $(CLUSTERS)/installed: pyproject.toml constraints.txt tests/clusters/requirement
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python $(PIP) -c constraints.txt uv
 	$(@D)/bin/uv pip install --quiet --python $(@D) -c constraints.txt -c tests/clusters/constraints.txt \
-		-e '.[dataflow]' -r tests/clusters/requirements.txt
+		-e '.[dataflow,html,language]' -r tests/clusters/requirements.txt
 	touch $@
 
 # Without constraints.txt, since transformers needs the older tokenizers. megatron-core's dependencies need a GPU.

@@ -84,6 +84,7 @@ class Supervision:
     add_rejects: Callable[[int], int] | None = None  # Adds to the count of all workers, and gives the sum.
     lanes: Lanes | None = None  # Without them, Beam spreads the work.
     engine_threads: "EngineThreads | None" = None  # Set where each worker must limit its own engine.
+    cores: int = 1  # How many each task may keep busy.
 
     def tick(self, amount: int) -> None:
         self.advance(amount)

@@ -1,6 +1,6 @@
 """What a format's reader yields, and what it raises for a file that it cannot read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ class Batch(NamedTuple):
     rejects: Sequence[Reject] = ()
     lines: int = 0  # How many lines of the file it covers.
     repaired: int = 0  # How many of its records had a lone surrogate replaced.
+    dropped: Mapping[int, str] = {}  # By line, the reason for each of its records that is to be dropped at once.
 
 
 class Unreadable(Exception):

@@ -25,6 +25,7 @@ _FOREIGN = [
     (rb".{257}ustar(\0| {2}\0)", "a tar archive", _UNPACK),
     (rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07", "a 7z or RAR archive", _UNPACK),
     (rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY|\x1f\x9d", "compressed with LZ4, Snappy or compress", _UNPACK),
+    (rb"filedesc://", "an ARC file", "Convert it to WARC, as with `warcio recompress`."),
     (rb"%PDF-\d", "a PDF", _CONVERT),
     (rb"\xd0\xcf\x11\xe0", "an Excel or other office file", _CONVERT),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{0,8}[\0\x80-\xff]", "an image", _CONVERT),
@@ -38,13 +39,21 @@ _NOT_CONTROLS = bytes([*range(9, 14), 27, *range(32, 256)])
 
 
 def read_file(
-    file: InputFile, span: range, options: ReadOptions, fields: Fields, size: int, stored: StoredInput | None = None
+    file: InputFile,
+    span: range,
+    options: ReadOptions,
+    fields: Fields,
+    size: int,
+    stored: StoredInput | None = None,
+    cores: int = 1,
 ) -> Generator[tuple[Batch, int], None, None]:
     """The records that begin in `span`, in batches of about `size` bytes, each with the position reached."""
     stored = stored or StoredInput(file, span)
     try:
         with stored.open() as source:
-            for batch in _batches(OpenFile(source, file.name, span, options, fields, size)):
+            opened = OpenFile(source, file.name, span, options, fields, size)
+            opened.cores = cores
+            for batch in _batches(opened):
                 yield batch, source.tell()
     except FileNotFoundError:
         raise InputError(f"{file.path} was removed while it was read. Run again.") from None

@@ -31,6 +31,7 @@ class OpenFile:
         self.stream, self.name, self.suffix, self.span = stream, name, suffix_of(name), span
         self.options, self.fields, self.batch_bytes = options, fields, batch_bytes
         self.max_bytes = options.max_record_bytes
+        self.cores = 1  # How many its reader may keep busy.
         self._stored_head = stream.read_at(0, HEAD_BYTES)
         self.compression = compression_of(self._stored_head)
 

@@ -73,6 +73,11 @@ class ReadOptions(Options, frozen=True, kw_only=True):
         None
     )
     encoding: Annotated[Name, option("the encoding of files that have no byte-order mark", "NAME")] = "utf-8"
+    # Where the input has a WARC, `settle_crawl` fills this in, and adds the versions.
+    extractor: Annotated[
+        Name | None,
+        option("what finds the main text of a WARC's pages; resiliparse by default", "resiliparse|trafilatura"),
+    ] = None
     text_field: Annotated[
         Name, option("the field or column with the text; a.b is b inside a, and a.0 its first item", "F")
     ] = "text"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import msgspec
@@ -10,16 +10,19 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.core.blocks import BLOCK_BYTES, Block, Position
-from tokcore.core.columns import LABEL, SOURCE, step_field
+from tokcore.core.columns import LABEL, LINE, SOURCE, step_field
 from tokcore.core.counts import Counts
 from tokcore.core.errors import InputError
 from tokcore.core.units import InputFile, Unit, UnitSizes, cut_units
-from tokcore.sources.batch import Batch
-from tokcore.sources.detection import format_with_signature, may_split, read_file
+from tokcore.sources.batch import Batch, Unreadable
+from tokcore.sources.detection import format_of, format_with_signature, format_with_suffix, may_split, read_file
+from tokcore.sources.extraction import USUAL_EXTRACTOR, extras_of, with_versions
 from tokcore.sources.fields import Fields
+from tokcore.sources.format import OpenFile
+from tokcore.sources.formats import warc
 from tokcore.sources.lines import count_lines
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.streams import HEAD_BYTES, StoredInput, inputs_of
+from tokcore.sources.streams import HEAD_BYTES, StoredInput, inputs_of, suffix_of
 from tokcore.sources.values import SUGGESTED, common_type, is_type
 
 UNIT_SIZES = UnitSizes()
@@ -37,6 +40,13 @@ class Reading(msgspec.Struct, frozen=True):
     options: ReadOptions
     field_types: dict[str, str] = {}  # By column: `label`, and each kept field.
     step_fields: tuple[str, ...] = ()  # Those that steps have asked for.
+    cores: int = 1  # How many the reading of one unit may keep busy. It never changes the records.
+    keeps_dropped: bool = False  # Leaves in the records that a format drops, for whoever wants to see them.
+
+    @property
+    def extras(self) -> list[str]:
+        """Those of tokcore's that a worker needs for it."""
+        return extras_of(self.options.extractor)
 
     @property
     def schema(self) -> pa.Schema:
@@ -51,6 +61,7 @@ def plan_units(files: Iterable[InputFile]) -> list[Unit]:
 
 
 def plan_reading(files: Sequence[InputFile], options: ReadOptions, recorded: Mapping[str, str]) -> Reading:
+    options = settle_crawl(files, options)
     return Reading(options, settle_types(files, options, recorded))
 
 
@@ -61,7 +72,9 @@ def read_unit(unit: Unit, reading: Reading, block_bytes: int = BLOCK_BYTES) -> I
     fields = reading.fields()
     for stored in inputs_of(unit):
         file = stored.file
-        for batch, position in read_file(file, stored.span, reading.options, fields, block_bytes, stored):
+        for batch, position in read_file(
+            file, stored.span, reading.options, fields, block_bytes, stored, reading.cores
+        ):
             waiting.append((file, batch))
             size += (batch.records.nbytes if batch.records else 16) + 256 * len(batch.rejects)
             if size >= block_bytes // 2:
@@ -84,6 +97,10 @@ def _block(batches: list[tuple[InputFile, Batch]], unit: Unit, reading: Reading,
     block = Block(
         records, counts, unit=unit, position=Position(number, is_last, sum(batch.lines for _, batch in batches))
     )
+    if any(batch.dropped for _, batch in batches) and not reading.keeps_dropped:
+        lines = ((batch, line) for _, batch in batches if batch.records for line in batch.records[LINE].to_pylist())
+        reasons = np.array([batch.dropped.get(line, "") for batch, line in lines], str)
+        block = block.drop({reason: reasons == reason for reason in sorted(set(reasons.tolist()) - {""})})
     return block.with_rejects(rejects).made_with(reading=reading.options)
 
 
@@ -97,6 +114,34 @@ def lines_before(unit: Unit) -> int:
 
 
 # The sample.
+
+
+def settle_crawl(files: Sequence[InputFile], options: ReadOptions, keeps_text: bool = False) -> ReadOptions:
+    """The options, with an extractor if the input has a WARC. A dataset of text also keeps pages' URLs and dates."""
+    by_suffix: dict[str, list[InputFile]] = {}
+    for file in files:
+        if file.size:
+            by_suffix.setdefault(suffix_of(file.name), [file])[1:] = [file]
+    # Only files that may be a crawl's are opened, and of those the first and the last with each suffix.
+    named = [suffix for suffix in by_suffix if format_with_suffix(suffix) is warc.FORMAT]
+    unnamed = [suffix for suffix in by_suffix if options.input_format or not format_with_suffix(suffix)]
+    ends = dict.fromkeys(file for suffix in [*named, *unnamed[:2]] for file in by_suffix[suffix])
+    found = [each for file in ends if (each := _has_responses(file, options)) is not None]
+    if extractor := options.extractor or (USUAL_EXTRACTOR if any(found) else None):
+        options = msgspec.structs.replace(options, extractor=with_versions(extractor))
+    if keeps_text and (found or extractor):
+        options = msgspec.structs.replace(options, keep_field=(*warc.USUAL_FIELDS, *options.keep_field))
+    return options
+
+
+def _has_responses(file: InputFile, options: ReadOptions) -> bool | None:
+    """None for a file of another format. One that cannot be read says why when it is its turn."""
+    stored = StoredInput(file, range(min(file.size, HEAD_BYTES)))
+    with suppress(Unreadable, FileNotFoundError), stored.open() as source:
+        opened = OpenFile(source, file.name, range(file.size), options, Fields(options, {}), HEAD_BYTES)
+        if format_of(opened) is warc.FORMAT:
+            return warc.has_responses(opened)
+    return None
 
 
 def settle_types(files: Sequence[InputFile], options: ReadOptions, recorded: Mapping[str, str]) -> dict[str, str]:

@@ -11,15 +11,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tokcore import storage
 from tokcore.core.blocks import BLOCK_BYTES, mend_surrogates
 from tokcore.core.columns import LINE, TEXT
 from tokcore.core.errors import InputError, UsageError, printable
 from tokcore.core.units import InputFile
-from tokcore.sources.batch import MissingColumn
-from tokcore.sources.detection import field_names, read_file
+from tokcore.sources.batch import MissingColumn, Unreadable
+from tokcore.sources.detection import field_names, format_of, read_file
 from tokcore.sources.fields import WHOLE_RECORD, Fields
 from tokcore.sources.format import OpenFile
 from tokcore.sources.formats.csv_rows import TableLayout, find_layout, folded, numbered, small_rows
+from tokcore.sources.lines import Lines, split_lines
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.streams import HEAD_BYTES, InputStream, is_utf8
 from tokcore.sources.values import values_of_any
@@ -100,6 +102,23 @@ def lines_in(data: bytes, shown: str) -> list[str]:
         raise UsageError(
             f"{shown}, line {number}: not valid {file.encoding.upper()}. Save the file as UTF-8."
         ) from None
+
+
+def streamed_lines(path: str, shown: str, longest: int) -> Iterator[Lines]:
+    """For a list that is large, and may be compressed. Bytes that are not valid in its encoding stay invalid."""
+    options, size = ReadOptions(input_format="text"), getattr(storage.stat(path), "size", 0)
+    try:
+        with storage.open_read(path) as stream:
+            file = OpenFile(
+                InputStream(stream, path, size), path, range(size), options, Fields(options, {}), BLOCK_BYTES
+            )
+            format_of(file)  # It refuses archives and the like.
+            for lines in split_lines(file.text(), longest):
+                if not isinstance(lines, Lines):
+                    raise UsageError(f"{shown}, line {lines.line}: over {longest:,} bytes. Put one entry on each line.")
+                yield lines
+    except Unreadable as error:
+        raise UsageError(f"{shown} {error}") from error
 
 
 def table_with(names: Sequence[str], first_lines: Sequence[str]) -> TableLayout | None:

@@ -9,13 +9,13 @@ import contextlib
 import io
 import lzma
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+from zlib_ng import zlib_ng
 
 from tokcore import storage
 from tokcore.core.counts import Reject, reject
@@ -230,15 +230,15 @@ def decompress(source: InputStream, compression: str, size: int) -> Iterator[byt
     pieces = _zstd(source, size) if compression == "zstd" else _members(source, _INFLATERS[compression], size)
     try:
         yield from evenly(pieces, size)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+    except (OSError, EOFError, zlib_ng.error, lzma.LZMAError, pa.ArrowException) as error:  # type: ignore[misc]
         raise damaged(compression, cause_of(error)) from error
 
 
 class _Gzip:
-    """zlib behind the interface of bz2 and lzma."""
+    """zlib-ng, which is twice as fast as zlib, behind the interface of bz2 and lzma."""
 
     def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(wbits=31)
+        self._zlib = zlib_ng.decompressobj(wbits=31)
         self.eof, self.needs_input, self.unused_data = False, True, b""
 
     def decompress(self, data: bytes, max_length: int) -> bytes:

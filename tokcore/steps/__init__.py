@@ -5,6 +5,7 @@ BUILT_IN = {
     "words": "tokcore.steps.words:WordFilter",
     "where": "tokcore.steps.where:Where",
     "exclude": "tokcore.steps.exclude:Exclude",
+    "blocklist": "tokcore.steps.blocklist:Blocklist",
     "language": "tokcore.steps.language:Language",
     "fasttext": "tokcore.steps.fasttext:FastText",
     "gopher_repetition": "tokcore.steps.gopher_repetition:GopherRepetition",

@@ -89,7 +89,8 @@ class LocalRunner(Runner):
                 stages, counters = processes.taking_tasks_of(stages), processes.counters
             self._get_ready(work, EngineThreads(threads_a_call, self._workers))
             cancellation = _Cancellation(counters.stop)
-            run = partial(run_pipeline, stages, counters.supervision(cancellation, threads), self._beam_arguments)
+            supervision = counters.supervision(cancellation, threads, threads_a_call)
+            run = partial(run_pipeline, stages, supervision, self._beam_arguments)
             return self._follow(run, cancellation, counters.done, work.size)
 
     def _get_ready(self, work: Work, threads: EngineThreads) -> None:
@@ -197,9 +198,11 @@ class _Counters(NamedTuple):
             memory = mmap.mmap(file.fileno(), 0)
         return cls(*(_Counter(ctypes.c_int64.from_buffer(memory, 8 * n), lock) for n, lock in enumerate(locks)))
 
-    def supervision(self, guard: Guard, lanes: int, engine_threads: EngineThreads | None = None) -> Supervision:
+    def supervision(
+        self, guard: Guard, lanes: int, cores: int = 1, threads: EngineThreads | None = None
+    ) -> Supervision:
         return Supervision(
-            guard, self.done.add, self.rejects.add, _TicketLanes(lanes, guard, self.tickets), engine_threads
+            guard, self.done.add, self.rejects.add, _TicketLanes(lanes, guard, self.tickets), threads, cores
         )
 
 
@@ -392,7 +395,7 @@ def _end_with(launcher: int) -> None:
 def _run_share(stages: Sequence[Stage], lanes: int, threads_a_call: int, beam_arguments: list[str]) -> list[Any]:
     import_beam_for_a_local_run()
     cancellation, threads = _Cancellation(_counters.stop), EngineThreads(threads_a_call, threads_a_call * lanes)
-    results = run_pipeline(stages, _counters.supervision(cancellation, lanes, threads), beam_arguments)
+    results = run_pipeline(stages, _counters.supervision(cancellation, lanes, threads_a_call, threads), beam_arguments)
     cancellation.raise_first_error()
     return results
 

@@ -51,7 +51,9 @@ def read(path, cuts=(), block_bytes=1 << 20, recorded=None, step_fields=(), **op
             for block in blocks:
                 block.records.validate(full=True)
                 assert block.records.drop_columns("_source").schema == reading.schema
-                assert block.counts.read == len(block.records) + block.counts.total_rejected
+                assert (
+                    block.counts.read == len(block.records) + block.counts.total_rejected + block.counts.total_dropped
+                )
                 assert not block.rejects or lines_before(unit) == before
                 result.records += [row | {"_line": row["_line"] + before} for row in block.records.to_pylist()]
                 result.rejects += block.rejects

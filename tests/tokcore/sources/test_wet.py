@@ -65,7 +65,7 @@ def test_every_cut_inside_a_record_fails(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (RECORDS[0] + record("HTTP/1.1 200 OK\r\n\r\n<html>", "response"), "raw responses"),
+        (WET + record("HTTP/1.1 200 OK\r\n\r\n<html>", "response"), "Give --extractor resiliparse"),
         (RECORDS[0] + record("{}", "metadata"), "WAT"),
         (record("four").replace(b": 4", b": 2") + WET, "Content-Length"),
         (record("four").replace(b": 4", b": 99999999999999") + WET, "Content-Length"),

@@ -8,5 +8,6 @@ FORMATS = {
     "tsv": "tokcore.sources.formats.csv:TSV",
     "parquet": "tokcore.sources.formats.parquet:FORMAT",
     "arrow": "tokcore.sources.formats.arrow:FORMAT",
-    "wet": "tokcore.sources.formats.wet:FORMAT",
+    "warc": "tokcore.sources.formats.warc:FORMAT",
+    "wet": "tokcore.sources.formats.warc:FORMAT",
 }
