@@ -119,7 +119,7 @@ def test_only_later_steps_get_an_added_field_in_place_of_the_inputs(cli, score):
         ({"labels": "int"}, ("--target-field", "text"), "clashes with a column that tokcore writes"),
         ({"score": "float"}, (), "added the field 'shape' without declaring it"),
         (Score.adds | {"more": "int"}, (), "did not add its field 'more'"),
-        (Score.adds | {"score": "int"}, (), "declares 'score' as int, but gave float"),
+        (Score.adds | {"score": "int"}, (), "gave float for the field 'score', whose type is int"),
     ],
 )
 def test_a_field_that_does_not_fit_is_refused(score, monkeypatch, adds, options, message):

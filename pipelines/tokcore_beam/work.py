@@ -21,6 +21,7 @@ class Size(NamedTuple):
     pieces: int  # How many workers it can keep busy.
     divisible: bool = False  # It is one stage that shuffles nothing, so several processes can each run its graph.
     holds_gil: bool = False  # Threads would only wait for each other.
+    loaded_bytes: int = 0  # Of the steps' files, such as models, which each process loads for itself.
 
 
 class Hold(NamedTuple):

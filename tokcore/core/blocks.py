@@ -22,6 +22,7 @@ class Dropped(NamedTuple):
     reason: str
     rows: np.ndarray  # Among the records as they were read.
     exact: bool  # If not, each row is only the first on its record's line.
+    numbers: pa.RecordBatch  # Their numeric fields, by which a preview finds those that just missed a threshold.
 
 
 class Origins(NamedTuple):
@@ -65,9 +66,10 @@ class Trail:
             return Trail(len(records))
         return replace(self, left=found.to_numpy(), exact=len(then.unique()) == len(then))
 
-    def without(self, faults: Mapping[str, np.ndarray], wanted: np.ndarray) -> "Trail":
-        rows = self.rows
-        dropped = (Dropped(reason, rows[fault], self.exact) for reason, fault in faults.items())
+    def without(self, faults: Mapping[str, np.ndarray], wanted: np.ndarray, records: pa.RecordBatch) -> "Trail":
+        fields = (each for each in records.schema if each.type in (pa.int64(), pa.float64()))
+        rows, numbers = self.rows, records.select([each.name for each in fields if not is_reserved(each.name)])
+        dropped = (Dropped(reason, rows[fault], self.exact, numbers.filter(fault)) for reason, fault in faults.items())
         return replace(self, left=rows[wanted], dropped=(*self.dropped, *dropped))
 
     def with_changes(self, step: str, differs: np.ndarray) -> tuple["Trail", int]:
@@ -163,7 +165,7 @@ class Block:
         return self._without(first, wanted, counts) if first else self
 
     def _without(self, faults: Mapping[str, np.ndarray], wanted: np.ndarray, counts: Counts) -> "Block":
-        trail = self.trail.following(self.records).without(faults, wanted)
+        trail = self.trail.following(self.records).without(faults, wanted, self.records)
         kept = replace(self, records=self.records.filter(wanted), counts=self.counts + counts, trail=trail)
         return kept.marked_unedited(self.is_unedited)
 
@@ -193,7 +195,7 @@ class Block:
     def with_field(self, name: str, values: Any) -> "Block":
         """The same records with one more field, from an Arrow array, a NumPy array or a list. NaN becomes null.
 
-        Later steps get it in place of an input field of that name. A step lists the fields that it adds in `adds`.
+        The dataset stores it, and later steps get it in place of an input field of that name.
         """
         if is_reserved(name) or name in self.records.schema.names:
             raise UsageError(f"with_field cannot add {name!r}, since that name is taken. Choose another name.")
@@ -252,6 +254,8 @@ def _as_arrow(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         return values
     if isinstance(values, str | Mapping):
         raise UsageError(f"with_field takes a value for each record, not one {type(values).__name__}.")
+    if isinstance(values, list | tuple) or getattr(values, "ndim", 1) > 1:  # Arrow cannot mix NumPy's types.
+        values = [each.tolist() if hasattr(each, "tolist") else each for each in values]
     try:
         return pa.array(values)
     except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:

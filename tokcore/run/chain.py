@@ -30,6 +30,7 @@ from tokcore.shards.folder import Folder
 from tokcore.sources.fields import type_inside
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, missing_fields, none_has
+from tokcore.steps.execution import with_late_masks
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
 from tokcore.steps.words import SpacedWords, WordFilter
@@ -55,12 +56,17 @@ class TextChain:
             first.append(JoinInput())
         if self.writing.split:
             first.append(DrawSplits(self.writing))
-        return [*first, *self.listed, self._word_filter]
+        return [*first, *with_late_masks(self.listed), self._word_filter]
 
     @property
     def reading(self) -> Reading:
         fields = (name for _, name in _input_fields(self.steps, with_rare=True))
         return Reading(self.options, self.field_types, tuple(dict.fromkeys(fields)))
+
+    @property
+    def input_fields(self) -> list[str]:
+        """Those that the user's steps need, and that no earlier step adds."""
+        return list(dict.fromkeys(name for _, name in _input_fields(self.listed)))
 
     @property
     def schema(self) -> Schema:
@@ -173,7 +179,9 @@ def _require_part(step: Step, name: str, field: str, kind: str) -> None:
 
 def require_fields(files: Sequence[InputFile], request: RunRequest, steps: Sequence[Step]) -> None:
     """Refuses a field that none of the input's first records has."""
-    askers = {name: f"the fields of the step {step.use}" for step, name in reversed(list(_input_fields(steps)))}
+    askers: dict[str, str] = {}
+    for step, name in _input_fields(steps):
+        askers.setdefault(name, f"the fields of the step {step.use}")
     named = {request.writing.split_by: "--split-by", request.reading.tools_field: "--tools-field"}
     askers |= {name: flag for name, flag in named.items() if name}
     for name in missing_fields(files, request.reading, list(askers)):

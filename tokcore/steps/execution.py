@@ -7,9 +7,10 @@ label and fields at any depth, and a conversation's names and tools.
 import json
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,15 +18,27 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.blocks import Block
-from tokcore.core.columns import ASIDES, LINE, SOURCE, TEXT, is_reserved, is_step_field, text_columns
+from tokcore.core.columns import (
+    ASIDES,
+    LINE,
+    SOURCE,
+    TEXT,
+    is_reserved,
+    is_step_field,
+    is_within,
+    step_field,
+    text_columns,
+)
 from tokcore.core.counts import Counts
 from tokcore.core.errors import StepError
 from tokcore.core.ragged import offsets_of
 from tokcore.core.runtime import PerProcess
-from tokcore.core.schema import stored_type, type_name
+from tokcore.core.schema import stored_type
+from tokcore.shards.trainer_columns import as_values
 from tokcore.sources.formats.columnar import is_json
 from tokcore.sources.values import as_json, strings_in, with_strings
-from tokcore.steps.step import Apply, BuiltInStep, Step
+from tokcore.steps.added_fields import declaration_of, inferred_type
+from tokcore.steps.step import Apply, BuiltInStep, Step, field_column, place_of
 from tokcore.steps.user_code import checkpoint
 
 # A step that masks changes only what it looks for, so it leaves this as it is. One that cuts or translates does not.
@@ -63,28 +76,73 @@ class RunnableStep:
             )
         return result
 
+    def try_out(self, block: Block) -> tuple[int, dict[str, list[Any]]]:
+        """How many records the step keeps, and their values for each field that it adds."""
+        result = self._applied(replace(block, step=self.step.name))
+        return len(result.records), {name: as_values(result.records[name]) for name in _added(block, result)}
+
     def _with_declared_fields(self, before: Block, after: Block) -> Block:
         """The schema was settled before any work, so every block must get just the declared fields and types."""
-        step, records, old = self.step, after.records, set(before.records.schema.names)
-        added = [name for name in records.schema.names if name not in old and not is_reserved(name)]
-        if undeclared := [name for name in added if name not in step.adds]:
-            raise StepError(
-                f"The step {step.use} added the field {undeclared[0]!r} without declaring it. A built-in step lists "
-                "its fields in `adds`. A function of your own can add one only in a beam.Map of your own pipeline."
-            )
-        if not step.adds:
+        step, records, added = self.step, after.records, _added(before, after)
+        if undeclared := [name for name in added if name not in step.adds and records]:
+            raise _undeclared(step, after, undeclared)
+        if not added and not step.adds:
             return after
+        result = replace(after, records=records.drop_columns(added))
         for name, kind in step.adds.items():
-            if name not in added and records:
+            if name not in added and records and isinstance(step, BuiltInStep):
                 raise StepError(f"The step {step.use} did not add its field {name!r}. Add it to every block.")
-            given = records[name] if name in added else pa.nulls(0)
-            try:
-                typed = given.cast(stored_type(kind))
-            except pa.ArrowException:
-                found = type_name(given.type)
-                raise StepError(f"The step {step.use} declares {name!r} as {kind}, but gave {found}.") from None
-            records = (records.drop_columns(name) if name in added else records).append_column(name, typed)
-        return replace(after, records=records)
+            values = records[name] if name in added else pa.nulls(len(records), stored_type(kind))
+            result = result.with_field(name, field_column(step, after, name, values, kind))
+        return result
+
+    def masking(self, block: Block, names: Sequence[str]) -> Block:
+        """Takes what the step has masked in the block's texts out of the fields `names`, which were added since."""
+        if self.step.name not in block.trail.changed:
+            return block
+        # As the step got it, but for any input field that one of its own has replaced.
+        given = block.records.drop_columns(list(self.step.adds))
+        for name in self.step.fields:
+            if any(is_within(name, each) for each in self.step.adds):
+                given = given.append_column(step_field(name), pa.nulls(len(given), pa.string()))
+        return _masked(self.step, self._applied, replace(block, records=given), block, names)
+
+
+class LateMask(Step):
+    """Stands after a step that adds strings, which it may have taken from input fields that no mask has reached."""
+
+    use = name = "late_mask"
+
+    def __init__(self, masker: Step, names: Sequence[str]) -> None:
+        self._masker, self._names = masker, names
+
+    def set_up(self, files: Mapping[str, str]) -> Apply:
+        return partial(RunnableStep(self._masker).masking, names=self._names)
+
+
+def with_late_masks(steps: Sequence[Step]) -> Iterator[Step]:
+    for place, step in enumerate(steps):
+        yield step
+        names = [name for name, kind in step.adds.items() if kind not in ("int", "float", "bool")]
+        if names and not isinstance(step, BuiltInStep):
+            yield from (LateMask(each, names) for each in steps[:place] if each.reach != "text")
+
+
+def _added(before: Block, after: Block) -> list[str]:
+    old = before.records.schema.names
+    return [name for name in after.records.schema.names if name not in old and not is_reserved(name)]
+
+
+def _undeclared(step: Step, block: Block, names: Sequence[str]) -> StepError:
+    if isinstance(step, BuiltInStep):
+        return StepError(f"The step {step.use} added the field {names[0]!r} without declaring it. List it in `adds`.")
+    found = {name: inferred_type(as_values(block.records[name])) for name in names}
+    row = max(pc.index(block.records[names[0]].is_valid(), True).as_py(), 0)
+    why = "it did not add to the first records" if step.settling else "is not in its option adds"
+    return StepError(
+        f"{place_of(block, row)}: the step {step.use} added the field {names[0]!r}, which {why}, so the dataset has no "
+        f"column for it. Give the step {declaration_of({**step.adds, **found})}, and --overwrite if a dataset is there."
+    )
 
 
 def _accounted_for(block: Block) -> int:
@@ -102,9 +160,13 @@ def _set_up(step: Step) -> Apply:
 
 def _with_others_masked(step: Step, apply: Apply, before: Block, after: Block) -> Block:
     """`after` is what the step has made of `before`."""
-    records = after.records
     texts = {ASIDES, *text_columns()} - {TEXT}
-    names = [name for name in records.schema.names if name in texts or not is_reserved(name)]
+    names = [name for name in after.records.schema.names if name in texts or not is_reserved(name)]
+    return _masked(step, apply, before, after, names)
+
+
+def _masked(step: Step, apply: Apply, before: Block, after: Block, names: Sequence[str]) -> Block:
+    records = after.records
     if not names or not records:
         return after
     reach = _Reach(step, apply, before, after)
@@ -120,9 +182,9 @@ class _Reach:
     def __init__(self, step: Step, apply: Apply, before: Block, after: Block) -> None:
         self._step, self._apply, self._after = step, apply, after
         given, kept = (block.trail.following(block.records).rows for block in (before, after))
-        self._unmasked = (
-            before.texts if len(before.texts) == len(after.texts) else before.texts.take(np.searchsorted(given, kept))
-        )
+        # The kept records, as the step got them.
+        self._given = before.records if len(given) == len(kept) else before.records.take(np.searchsorted(given, kept))
+        self._unmasked = self._given[TEXT]
         self._spares_prose: dict[int, bool] = {}
         self.changed = np.zeros(len(after.records), bool)
 
@@ -201,7 +263,7 @@ class _Reach:
 
     def _results(self, texts: pa.Array, rows: np.ndarray) -> pa.Array:
         """What the step makes of each string as the text of its record. Null where it drops one."""
-        records, parts = self._after.records, []
+        records, parts = self._given, []
         if isinstance(self._step, BuiltInStep):
             records, size = records.select([SOURCE, LINE]), len(texts)
         else:  # A user's step may look at the record's fields, and each string needs a copy of those.

@@ -1,14 +1,15 @@
-"""Keeps the texts to which a fastText classifier gives a label."""
+"""Stores the score that a fastText classifier gives each text, and can keep texts by it."""
 
 import mmap
 import re
 import struct
 import tempfile
-from collections.abc import Callable, Mapping
+import threading
+import weakref
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,6 +18,7 @@ from msgspec.structs import force_setattr
 from tokcore.core.blocks import Block
 from tokcore.core.errors import UsageError, printable, suggestion
 from tokcore.core.options import Name, Options, Positive, option
+from tokcore.steps.added_fields import require_field_name
 from tokcore.steps.options import Share
 from tokcore.steps.step import Apply, BuiltInStep, import_extra
 from tokcore.steps.user_code import checkpoint
@@ -27,17 +29,40 @@ _ENTRY = rb"([^\0]*+)\0.{9}"  # A word or label, its count and its kind.
 _CENTROIDS = 256
 _PREFIX = "__label__"
 _MOST_LABELS_SHOWN = 12
-_MARGIN = 0.001  # fastText adds a little to a score after it has compared that with its threshold.
+_USUAL_MIN = 0.65
+
+_loaded: weakref.WeakValueDictionary[str, "_Classifier"] = weakref.WeakValueDictionary()
+_loading = threading.Lock()
 
 
 class FastTextOptions(Options, frozen=True, kw_only=True):
     model: Annotated[Name, option("a fastText classifier, .bin or .ftz", "FILE", path="always")]
-    label: Annotated[tuple[Name, ...], msgspec.Meta(min_length=1), option("the labels to keep", "LABEL,LABEL")]
-    min: Annotated[Share, option("the lowest score of any one of these labels", "SCORE")] = 0.65
+    label: Annotated[tuple[Name, ...], option("the labels to score; by default the likeliest one", "LABEL,LABEL")] = ()
+    min: Annotated[
+        Share | None, option("the lowest score of any one of these labels; 0.65 by default, or 0 with field", "SCORE")
+    ] = None
     max_chars: Annotated[Positive | None, option("judge a text by so many characters at its start", "N")] = None
+    field: Annotated[
+        Name | None,
+        option("store the score as F, by default fasttext_LABEL; with no label, the likeliest as F and F_score", "F"),
+    ] = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "label", tuple(sorted({each.removeprefix(_PREFIX) for each in self.label})))
+        require_field_name(self.field)
+        if not self.label and not self.field:
+            raise UsageError("Give label, the one to score, or field, under which to store the likeliest label.")
+        if self.min is None:
+            force_setattr(self, "min", 0.0 if self.field else _USUAL_MIN)
+
+
+class _Classifier:
+    """The steps of one process share a model, since it can take gigabytes."""
+
+    def __init__(self, path: str) -> None:
+        # All builds of fastText have this module. The wrapper around it fails under NumPy 2 in some of them.
+        self.model = import_extra("fasttext_pybind", "fasttext").fasttext()
+        self.model.loadModel(path)
 
 
 class FastText(BuiltInStep[FastTextOptions]):
@@ -62,23 +87,34 @@ class FastText(BuiltInStep[FastTextOptions]):
                     printable(f"The model has no label {label}.{suggestion(label, known)} It has {listed}.")
                 )
         self._labels = {known[label] for label in options.label}
+        field = options.field or re.sub(r"[^\w-]", "_", "_".join([self.name, *options.label]))
+        self.adds = {field: "float"} if options.label else {field: "string", f"{field}_score": "float"}
+        self.settling = None if options.field else "free_names"
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
-        # All builds of fastText have this module. The wrapper around it fails under NumPy 2 in some of them.
-        model = import_extra("fasttext_pybind", "fasttext").fasttext()
-        model.loadModel(files["model"])
-        return partial(self._filter, model.predict)
+        sha256 = self.files["model"].sha256
+        with _loading:
+            classifier = _loaded[sha256] = _loaded.get(sha256) or _Classifier(files["model"])
+        return partial(self._score, classifier)
 
-    def _filter(self, predict: Callable[..., Any], block: Block) -> Block:
-        texts, least, check = block.texts, self.options.min, checkpoint.get() or (lambda: None)
+    def _score(self, classifier: _Classifier, block: Block) -> Block:
+        texts, least, check = block.texts, self.options.min or 0.0, checkpoint.get() or (lambda: None)
         if self.options.max_chars:
             texts = pc.utf8_slice_codeunits(texts, 0, self.options.max_chars)
-        scores, threshold = np.zeros(len(texts)), max(least - _MARGIN, 0.0)
-        for row, line in enumerate(pc.replace_substring(texts, "\n", " ").cast(pa.large_binary()).to_pylist()):
+        # Labels that score far too low are not worked out, which saves time where a model has hundreds.
+        predict, count, floor = classifier.model.predict, -1 if self._labels else 1, least / 2
+        best, none = [], (np.nan if floor or not self._labels else 0.0, None)
+        for line in pc.replace_substring(texts, "\n", " ").cast(pa.large_binary()).to_pylist():
             check()
-            found = predict(line + b"\n", -1, threshold, "replace")
-            scores[row] = max((score for score, label in found if label in self._labels), default=0)
-        return self.drop(block, {",".join(self.options.label): scores < least})
+            found = predict(line + b"\n", count, floor, "replace")
+            best.append(max((each for each in found if not self._labels or each[1] in self._labels), default=none))
+        scores, (*label_field, score_field) = np.array([score for score, _ in best], float), self.adds
+        for name in label_field:
+            block = block.with_field(
+                name, pa.array([each and each.removeprefix(_PREFIX) for _, each in best], pa.string())
+            )
+        is_low = np.nan_to_num(scores) < least
+        return self.drop(block.with_field(score_field, scores), {",".join(self.options.label) or score_field: is_low})
 
 
 # The model's file. fastText hardly checks it: a file that was cut short gives predictions from memory that was never

@@ -19,13 +19,14 @@ import pyarrow as pa
 from tokcore import storage
 from tokcore.core.blocks import Block
 from tokcore.core.columns import is_within, step_field
-from tokcore.core.errors import InputError, UsageError, cause_of
+from tokcore.core.errors import InputError, StepError, UsageError, cause_of
 from tokcore.core.options import Group, Options, describe_change, flatten, options_of, that_are_set
 from tokcore.shards.folder import WORK, Folder, own_path
 from tokcore.shards.trainer_columns import as_values
 from tokcore.sources.fields import reach
 from tokcore.sources.reader import lines_before
 from tokcore.sources.values import values_of_any
+from tokcore.steps.added_fields import Misfit, column_of, declaration_of
 
 Apply = Callable[[Block], Block]
 
@@ -110,6 +111,8 @@ class Step(abc.ABC):
     fields: Sequence[str] = ()  # The fields that it needs: the input's, or those that an earlier step adds.
     rare_fields: Sequence[str] = ()  # More that it looks at, and that no record need have.
     adds: Mapping[str, str] = {}  # The type of each field that it adds with `Block.with_field`, such as "float".
+    # How `run/field_trial.py` may change `adds`: it finds them by a trial, or renames those that clash.
+    settling: Literal["trial", "free_names"] | None = None
     files: Mapping[str, StepFile] = {}  # By option. Their content counts in the definition, and they travel.
     extras: Sequence[str] = ()  # Those of tokcore's that it needs. A cluster's workers get them too.
     holds_gil = False  # If so, a local run prefers processes to threads.
@@ -182,6 +185,22 @@ def field_values(block: Block, name: str) -> list[Any]:
     return values_of_any(block.records[step_field(name)]) if typed is None else as_values(typed)
 
 
+def field_column(step: Step, block: Block, name: str, values: pa.Array | Sequence[Any], kind: str) -> pa.Array:
+    """The values that a step has given for one of the block's fields, in that field's type."""
+    try:
+        return column_of(values, kind)
+    except Misfit as misfit:
+        gave = f"{place_of(block, misfit.row)}: the step {step.use} gave {misfit.found} for the field {name!r}"
+        if name not in step.adds:
+            raise StepError(f"{gave}. Give a number, a string, True, False, None, or a list or dict of them.") from None
+        cure = "Give it one type, with None for no value"
+        if kind == "int" and misfit.found == "float" and not isinstance(step, BuiltInStep):
+            cure = (
+                f"Give the step {declaration_of({**step.adds, name: 'float'})}, and --overwrite if a dataset is there"
+            )
+        raise StepError(f"{gave}, whose type is {kind}. {cure}.") from None
+
+
 def place_of(block: Block, row: int) -> str:
     """A record's file and line. It may read the file, so it is for error messages only."""
     path, line = block.origin(row)
@@ -201,7 +220,7 @@ def step_differences(old: Sequence[StepRecord], new: Sequence[StepRecord]) -> li
         found += describe_change(
             f"fields= of the step {step.use}", ",".join(was.fields) or None, ",".join(step.fields) or None
         )
-        changed = ["code"] if (was.code, was.adds) != (step.code, step.adds) else []
+        changed = ["code"] if was.code != step.code else []
         changed += [f"file {name}" for name in was.files | step.files if was.files.get(name) != step.files.get(name)]
         found += [f"the {part} of the step {step.use} has changed" for part in changed]
     return found

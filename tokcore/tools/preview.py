@@ -27,6 +27,7 @@ from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.discretion import Discretion, NoText, hides_rejects
+from tokcore.run.field_trial import settle_fields
 from tokcore.run.splits import TRAIN, divide
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import counts_once_written
@@ -188,12 +189,14 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
     files = find_files(request.input, request.output and storage.absolute(request.output)).files
     units, size = plan_units(files), sum(file.size for file in files)
     steps = load_steps(request.stepping.steps)
-    require_fields(files, request, steps)
     with contextlib.ExitStack() as stack:
         types = settle_types(files, request.reading, {})
         texts = TextChain(request.reading, types, steps, request.filtering, request.writing)
-        trials = [_trial(request, texts, options, size, stack) for options in request.tokenizing.each()]
-        chain = trials[0].chain
+        chains = [_with_tokenizer(request, texts, options) for options in request.tokenizing.each()]
+        _, chain = chains[0]
+        settle_fields(chain, files, [])
+        require_fields(files, request, steps)
+        trials = [_trial(encoder, each, size, stack) for encoder, each in chains]
         sample = take_sample(files, chain.reading, request.sample_bytes)
         with in_job(size):
             for encoder in filter(None, (trial.encoder for trial in trials)):
@@ -221,14 +224,17 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
     )
 
 
-def _trial(
-    request: PreviewRequest, texts: TextChain, options: EncodeOptions, size: int, stack: contextlib.ExitStack
-) -> _Trial:
-    encoder, chain = None, texts
-    if request.tokenizes:
-        encoder = FramedEncoder(resolve_tokenizer(options.tokenizer), options)
-        tuning = settle_tuning(request.tuning, request.reading, options.tokenizer)
-        chain = Chain(**vars(texts), tokenizer=encoder.record, tokenizing=options, tuning=tuning)
+def _with_tokenizer(
+    request: PreviewRequest, texts: TextChain, options: EncodeOptions
+) -> tuple[FramedEncoder | None, TextChain]:
+    if not request.tokenizes:
+        return None, texts
+    encoder = FramedEncoder(resolve_tokenizer(options.tokenizer), options)
+    tuning = settle_tuning(request.tuning, request.reading, options.tokenizer)
+    return encoder, Chain(**vars(texts), tokenizer=encoder.record, tokenizing=options, tuning=tuning)
+
+
+def _trial(encoder: FramedEncoder | None, chain: TextChain, size: int, stack: contextlib.ExitStack) -> _Trial:
     scratch = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokcore-")))
     return stack.enter_context(contextlib.closing(_Trial(encoder, chain, scratch, size)))
 

@@ -30,6 +30,7 @@ from tokcore.dataset.lease import LEASE
 from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, read_manifest, reader_of, schema_of
 from tokcore.encoders.options import EncodeOptions
 from tokcore.run.chain import Chain, TextChain
+from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.receipts import receipts_of
 from tokcore.run.recipe import steps_in
@@ -274,6 +275,7 @@ def _sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], co
         tuning = Tuning.recorded(manifest.options)
         chain = Chain(**vars(chain), tokenizer=tokenizer, tokenizing=manifest.recorded(EncodeOptions), tuning=tuning)
         finish = BlockTokenizer(own_encoder(folder, manifest), tuning)
+    settle_fields(chain, manifest.inputs, steps_in(manifest.options))
     # Only `run` is sure to filter by words. A user's pipeline may have kept blank records.
     runnable = [RunnableStep(step) for step in (chain.steps if manifest.made_by == "run" else chain.listed)]
     remake = partial(_remake, chain.reading, runnable, finish)

@@ -15,6 +15,7 @@ from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.run.assembly import stages_of_run
 from tokcore.run.chain import Chain, TextChain, require_fields
+from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.plan import (
     RunPlan,
@@ -26,6 +27,7 @@ from tokcore.run.plan import (
     write_plan,
 )
 from tokcore.run.receipts import engines_in
+from tokcore.run.recipe import steps_in
 from tokcore.run.shrinkage import Input, foresee, guard_for
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import files_by_path
@@ -58,19 +60,28 @@ class RunJob(DatasetJob[RunResult]):
         self._units = plan_units(self.inputs.files)
         self._steps = load_steps(request.stepping.steps)
         runner.require(extra for step in self._steps for extra in step.extras)
-        # A rerun keeps the fields that it has. A rare one could miss the sample as the input grows.
-        if request.overwrite or not storage.stat(self.folder.at(MANIFEST)):
-            require_fields(self.inputs.files, request, self._steps)
-        if is_new and not self.dry_run:
+        # A user's code, which a trial calls, may import a library while Beam does so too.
+        if is_new and not self.dry_run and not self.runs_users_code:
             runner.expect(self._size_of(self._units))
         if request.tokenizes:
             self._load_tokenizer()
+        self._settle_fields(runner)
 
     def _load_tokenizer(self) -> None:
         request = self.request
         self._encoder = FramedEncoder(resolve_tokenizer(request.tokenizing.tokenizer), request.tokenizing)
         self._tuning = settle_tuning(request.tuning, request.reading, request.tokenizing.tokenizer)
         BlockTokenizer(self._encoder, self._tuning).require_fit(request.reading)
+
+    def _settle_fields(self, runner: Runner) -> None:
+        """A rerun keeps the fields that it has. A rare one could miss the sample as the input grows."""
+        is_rerun = not self.request.overwrite and storage.stat(self.folder.at(MANIFEST))
+        if any(step.settling for step in self._steps):
+            published = find_manifest(self.folder) if is_rerun else None
+            recorded = steps_in(published.options) if published else []
+            settle_fields(self._chain(published), self.inputs.files, recorded, runner.is_cluster)
+        if not is_rerun:
+            require_fields(self.inputs.files, self.request, self._steps)
 
     def plan(self, runner: Runner) -> Work | None:
         request, published = self.request, find_manifest(self.folder)
@@ -126,7 +137,9 @@ class RunJob(DatasetJob[RunResult]):
 
     def _size_of(self, units: Sequence[Unit]) -> Size:
         holds_gil = self.request.reading.reads_conversations or any(step.holds_gil for step in self._steps)
-        return Size(sum(unit.size for unit in units), len(units), divisible=True, holds_gil=holds_gil)
+        files = {file.sha256: storage.stat(file.path) for step in self._steps for file in step.files.values()}
+        loaded = sum(each.size for each in files.values() if each)
+        return Size(sum(unit.size for unit in units), len(units), True, holds_gil, loaded)
 
     def result(self, ending: Ending) -> RunResult:
         found, manifest = self.survey, self.published(ending)

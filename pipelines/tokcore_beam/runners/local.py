@@ -32,6 +32,7 @@ from tokcore_beam.work import Guard, Meeting, Queue, Size, Supervision, Work
 THREADS_A_PROCESS = 2  # More would wait for the GIL on short records.
 WORTH_A_PROCESS = 16 << 20  # Bytes of input: about what one gets through in the time that it takes to start.
 WORTH_A_PROCESS_FOR_TASKS = 128 << 20  # Likewise for an export, which only moves ids about.
+_FOR_MODELS = 0.5  # The share of the memory that the processes' copies of a step's model may take.
 _PATIENCE_SECONDS = 5  # With a step that is still busy with one record when the run has to stop.
 _POLL_SECONDS = 0.1
 _ORPHAN_CHECK_SECONDS = 0.05
@@ -60,6 +61,7 @@ class LocalRunner(Runner):
         """The number of threads in each pipeline."""
         threads = max(1, min(self._workers, size.pieces))
         most = -(-threads // (1 if size.holds_gil else THREADS_A_PROCESS)) if size.divisible else 1
+        most = min(most, int(_FOR_MODELS * usable_memory()) // max(size.loaded_bytes, 1))
         count = max(1, min(most, size.bytes // WORTH_A_PROCESS))
         return [(threads + index) // count for index in range(count)]
 
@@ -154,6 +156,16 @@ def usable_cores() -> int:
     except (OSError, ValueError):
         return cores
     return min(cores, -(-quota // period))
+
+
+def usable_memory() -> int:
+    """In bytes, within a container's limit."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+    try:
+        with open("/sys/fs/cgroup/memory.max") as file:
+            return min(installed, int(file.read()))
+    except (OSError, ValueError):
+        return installed
 
 
 # What the workers share, be they threads or processes: a few counters, and the first error.

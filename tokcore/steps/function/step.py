@@ -1,139 +1,38 @@
-"""A user's function as a step: fits options and fields to its parameters, and calls it on each record or block."""
+"""A user's function as a step: calls it on each record, batch or block, and applies what it returns."""
 
-import contextlib
-import inspect
 import math
 import os
-import re
 import reprlib
-import typing
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from inspect import Parameter
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from tokcore.core.blocks import Block
+from tokcore.core.columns import is_reserved
 from tokcore.core.counts import Notes, Read
-from tokcore.core.errors import StepError, UsageError, cause_of, suggestion
+from tokcore.core.errors import StepError, UsageError, cause_of
 from tokcore.core.options import that_are_set
 from tokcore.core.runtime import PerProcess
+from tokcore.core.schema import JSON
+from tokcore.steps.added_fields import NAME_RULE, as_python, is_field_name
+from tokcore.steps.function.arguments import fit_arguments
 from tokcore.steps.function.source import named_files
 from tokcore.steps.function.watcher import MOST_READS, Watcher, as_written, short_name, state_of
 from tokcore.steps.options import StepCall
-from tokcore.steps.step import Apply, Step, StepFile, field_values, place_of, typed_field
+from tokcore.steps.step import Apply, Step, field_column, field_values, place_of, typed_field
 from tokcore.steps.user_code import Code, blamed, checkpoint
 
 _CURE = "Mend the step or the record, and run again."
-_COLLECTIONS = (list, tuple, set, frozenset)
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
-_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-
-
-class _Arguments(NamedTuple):
-    takes_block: bool
-    options: dict[str, Any]
-    files: dict[str, StepFile]
-    fields: dict[str, str]  # Each keyword, and the input field that it is given.
-    assume_stable: bool  # Whether servers, programs and environment variables never change its results.
-    reach: Literal["text", "all"] | None
-
-
-def _fit_arguments(function: Callable[..., Any], call: StepCall) -> _Arguments:
-    """Refuses a misfit before any work. The caller puts the step's name in front of each message."""
-    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-        raise UsageError("must return its result. Make it a plain function, with no async and no yield.")
-    try:
-        first, *others = inspect.signature(function).parameters.values()
-    except ValueError:  # Also what a built-in function with no signature gives.
-        raise UsageError("has no parameter that tokcore can see. Write it as def step(text): ...") from None
-    if first.kind not in _POSITIONAL:
-        raise UsageError("must take the text as its first argument.")
-    if first.name == "block" and first.annotation is Parameter.empty:
-        raise UsageError("does not say what `block` is. Annotate it as tokcore.Block, or as str for one text.")
-    named = {each.name: each for each in others if each.kind in _NAMED}
-    takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in others)
-    given = {key if key == "fields" else key.replace("-", "_"): value for key, value in call.options.items()}
-    fields = _keywords_of(_field_names(given.pop("fields", ())), named, takes_any)
-    is_stable = _converted("assume_stable", given.pop("assume_stable", False), bool, call.untyped)
-    reach = None if "reach" in named else given.pop("reach", None)
-    if reach not in (None, "text", "all"):
-        raise UsageError(f"cannot take reach={reach}. Give reach=text, or reach=all.")
-    for key in [*given, *fields]:
-        if key == first.name or (key in given and key in fields):
-            raise UsageError(f"would get {key} twice. Rename its parameter, or leave one out.")
-        if key not in named and not takes_any:
-            what = f"the field {fields[key]}" if key in fields else "that option"
-            hint = suggestion(key, named) or f" It takes {', '.join(named) or 'only the text'}."
-            raise UsageError(f"has no parameter {key} for {what}.{hint}")
-    for name, parameter in named.items():
-        if parameter.default is Parameter.empty and name not in given and name not in fields:
-            raise UsageError(f"needs {name}. Give {name}=VALUE, or fields={name} if it is a field of the records.")
-    types = {key: _type_of(named[key], function) if key in named else Any for key in given}
-    files = {key: _file(key, given[key], call.folder) for key in given if types[key] in (Path, Path | None)}
-    options = {key: _converted(key, given[key], types[key], call.untyped) for key in given if key not in files}
-    takes_block = re.search(r"\bBlock\b", str(first.annotation)) is not None
-    return _Arguments(takes_block, options, files, fields, is_stable, reach)
-
-
-def _file(key: str, path: Any, folder: str) -> StepFile:
-    try:
-        return StepFile.at(str(path), folder)
-    except UsageError as error:
-        raise UsageError(f"cannot take {key}={path}. {error}") from None
-
-
-def _field_names(given: Any) -> Sequence[str]:
-    names = given.split(",") if isinstance(given, str) else given
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name.strip() for name in names):
-        raise UsageError(f"cannot have the fields {given!r}. Give their names, as in fields=author,year.")
-    return list(dict.fromkeys(name.strip() for name in names))
-
-
-def _keywords_of(fields: Sequence[str], named: Mapping[str, Parameter], takes_any: bool) -> dict[str, str]:
-    """The field meta.lang goes to the parameter meta_lang, or else to lang."""
-    keywords: dict[str, str] = {}
-    for field in fields:
-        spellings = [re.sub(r"\W", "_", each) for each in (field, field.rpartition(".")[2])]
-        keyword = next((each for each in spellings if each in named), field if takes_any else spellings[0])
-        if keywords.setdefault(keyword, field) != field:
-            raise UsageError(
-                f"would get both {keywords[keyword]} and {field} as {keyword}. Give it a parameter for each."
-            )
-    return keywords
-
-
-def _type_of(parameter: Parameter, function: Callable[..., Any]) -> Any:
-    """By its annotation, or else by its default."""
-    if parameter.annotation is not Parameter.empty:
-        scope = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
-        with contextlib.suppress(NameError):  # A name that is imported only for a type checker.
-            return typing.get_type_hints(SimpleNamespace(__annotations__={"it": parameter.annotation}), scope)["it"]
-    kind = type(parameter.default)
-    return int | float if kind in (int, float) else kind if kind in (bool, str, *_COLLECTIONS) else Any
-
-
-def _converted(key: str, value: Any, kind: Any, untyped: bool) -> Any:
-    if untyped and kind is Any:
-        with contextlib.suppress(ValueError):
-            return msgspec.json.decode(value.lower(), type=bool | int | float)
-    if untyped and any(_is_collection(each) for each in (kind, *typing.get_args(kind)[:1])):
-        value = value.split(",") if value else []
-    try:
-        return msgspec.convert(value, kind, strict=False)
-    except (msgspec.ValidationError, TypeError):
-        expected = getattr(kind, "__name__", kind) if not typing.get_args(kind) else kind
-        raise UsageError(f"cannot take {key}={value!r}: its parameter is {expected}.") from None
-
-
-def _is_collection(kind: Any) -> bool:
-    origin = typing.get_origin(kind) or kind
-    return origin in _COLLECTIONS or origin is Sequence
+_AS_BATCH = "To get a batch of texts, annotate its first parameter as list[str], or else as str."
+_TEXT, _KEEP = "text", "keep"  # The keys of a returned dict that are no fields.
+_USUAL_BATCH = 64
 
 
 class FunctionStep(Step):
@@ -144,13 +43,16 @@ class FunctionStep(Step):
         self._function = PerProcess(partial(_load, code.load, self._watcher))
         function = self._function.get()
         try:
-            arguments = _fit_arguments(function, call)
-            self._takes_block, self._options, self.files, self._keywords, self.assume_stable, self.reach = arguments
-            self._settings = _as_json(self._options) | that_are_set({"reach": self.reach})
+            arguments = fit_arguments(function, call)
+            self._takes, self._options, self.files, self._keywords, self.assume_stable, self.reach, *_ = arguments
+            own = {"reach": self.reach, "batch_size": arguments.batch_size, "adds": arguments.adds}
+            self._settings = _as_json(self._options) | that_are_set(own)
         except UsageError as error:
             raise UsageError(f"The step {self.use} {error}") from None
+        self.adds, self.settling = arguments.adds or {}, "trial" if arguments.adds is None else None
+        self._batch_size = arguments.batch_size or _USUAL_BATCH
         self.fields = list(self._keywords.values())
-        self.holds_gil = not self._takes_block
+        self.holds_gil = self._takes not in ("batch", "block")
         self.named = self._named_by(code, call)
 
     def _named_by(self, code: Code, call: StepCall) -> tuple[Read, ...]:
@@ -169,23 +71,46 @@ class FunctionStep(Step):
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
         function = partial(self._function.get(), **self._options, **{key: Path(path) for key, path in files.items()})
-        apply = self._on_block if self._takes_block else self._on_each_record
+        call, apply = _first_call_alone(function), self._on_block if self._takes == "block" else self._on_records
         watcher = self._watcher.get()
         watcher.passed = set(files.values())
 
         def watched(block: Block) -> Block:
             with watcher.watching():
-                block = apply(function, block) if block.records else block
+                block = apply(call, block) if block.records else block
             reads = watcher.reads()
             named = (read for read in self.named if as_written(self.key, read.name) not in reads)
             return block.noting(Notes(reads=(*named, *reads)))
 
         return watched
 
-    def _on_each_record(self, function: Callable[..., Any], block: Block) -> Block:
+    def _on_records(self, function: Callable[..., Any], block: Block) -> Block:
         texts = block.texts.to_pylist()
         fields = {keyword: field_values(block, name) for keyword, name in self._keywords.items()}
-        wanted, changed, check = np.ones(len(texts), bool), False, checkpoint.get() or (lambda: None)
+        results = (self._in_batches if self._takes == "batch" else self._one_by_one)(function, block, texts, fields)
+        wanted, changed = np.ones(len(texts), bool), False
+        added: dict[Any, list[Any]] = defaultdict(lambda: [None] * len(texts))
+        for row, result in enumerate(results):
+            if isinstance(result, str):
+                texts[row], changed = result, True
+            elif _is_verdict(result):
+                wanted[row] = bool(result)
+            else:
+                text, wanted[row] = self._text_and_verdict(result, block, row)
+                if text is not None:
+                    texts[row], changed = text, True
+                for name, value in result.items():
+                    if name not in (_TEXT, _KEEP):
+                        added[name][row] = value
+        for name, values in added.items():
+            self._require_free(name, block)
+            block = block.with_field(name, field_column(self, block, name, values, self.adds.get(name, JSON)))
+        return (block.with_texts(texts) if changed else block).drop({self.name: ~wanted})
+
+    def _one_by_one(
+        self, function: Callable[..., Any], block: Block, texts: list[str], fields: Mapping[str, list[Any]]
+    ) -> Iterator[Any]:
+        check = checkpoint.get() or (lambda: None)
         for row, text in enumerate(texts):
             check()
             try:
@@ -194,16 +119,60 @@ class FunctionStep(Step):
                 )
             except (Exception, SystemExit) as error:
                 raise blamed(StepError, self._at(block, row), error, _CURE) from error
-            if isinstance(result, str):
-                texts[row], changed = result, True
-            elif result is None or isinstance(result, bool | np.bool_):
-                wanted[row] = bool(result)
-            else:
+            yield result
+
+    def _in_batches(
+        self, function: Callable[..., Any], block: Block, texts: list[str], fields: Mapping[str, list[Any]]
+    ) -> Iterator[Any]:
+        check = checkpoint.get() or (lambda: None)
+        for start in range(0, len(texts), self._batch_size):
+            check()
+            rows = slice(start, min(start + self._batch_size, len(texts)))
+            try:
+                results = function(texts[rows], **{key: values[rows] for key, values in fields.items()})
+            except (Exception, SystemExit) as error:
+                raise blamed(StepError, self._across(block, rows), error, _CURE) from error
+            yield from self._one_a_record(results, block, rows)
+
+    def _one_a_record(self, results: Any, block: Block, rows: slice) -> Iterable[Any]:
+        """A batch gives a list of results, or a dict of columns."""
+        is_columns, count = isinstance(results, Mapping), rows.stop - rows.start
+        columns = list(map(as_python, results.values() if is_columns else [results]))
+        for column in columns:
+            if not isinstance(column, list | tuple) or len(column) != count:
+                found = f"{len(column):,} results" if isinstance(column, list | tuple) else type(column).__name__
                 raise StepError(
-                    f"{self._at(block, row)} returned {reprlib.repr(result)}. "
-                    "Return a string to replace the text, True to keep it, or False or None to drop it."
+                    f"{self._across(block, rows)} returned {found} for a batch of {count:,}. "
+                    "Return a list with a result for each text, or a dict of such lists."
                 )
-        return (block.with_texts(texts) if changed else block).drop({self.name: ~wanted})
+        if not is_columns:
+            return columns[0]
+        return ({name: column[row] for name, column in zip(results, columns, strict=True)} for row in range(count))
+
+    def _text_and_verdict(self, result: Any, block: Block, row: int) -> tuple[str | None, bool]:
+        if self._takes == "doubtful" and isinstance(result, Mapping | list):
+            raise StepError(f"{self._at(block, row)} got one text. {_AS_BATCH}")
+        if not isinstance(result, Mapping):
+            raise StepError(
+                f"{self._at(block, row)} returned {reprlib.repr(result)}. Return a string to replace the text, True to "
+                "keep it, False or None to drop it, or a dict of fields to store, such as {'score': 0.5}."
+            )
+        text, keep = result.get(_TEXT), result.get(_KEEP, True)
+        if not isinstance(text, str | None) or not _is_verdict(keep) or "drop" in result:
+            raise StepError(
+                f"{self._at(block, row)} returned a dict with a wrong 'text', 'keep' or 'drop'. Give 'text' a string "
+                "to replace the text, and 'keep' the value False to drop the record."
+            )
+        return text, bool(keep) and (text is not None or _TEXT not in result)
+
+    def _require_free(self, name: Any, block: Block) -> None:
+        if not is_field_name(name):  # It is not quoted, since it may be a part of the record.
+            raise StepError(f"{self._across(block)} returned a dict with a key that cannot name a field. {NAME_RULE}")
+        if is_reserved(name) or name in block.records.schema.names:
+            raise StepError(
+                f"The step {self.use} adds the field {name!r}, which the records have already, from --keep-field, an "
+                "earlier step or tokcore itself. Give its field another name."
+            )
 
     def _on_block(self, function: Callable[..., Any], block: Block) -> Block:
         try:
@@ -224,9 +193,30 @@ class FunctionStep(Step):
     def _at(self, block: Block, row: int) -> str:
         return f"{place_of(block, row)}: the step {self.use}"
 
-    def _across(self, block: Block) -> str:
-        first, last = place_of(block, 0), place_of(block, len(block.records) - 1)
+    def _across(self, block: Block, rows: slice | None = None) -> str:
+        rows = rows or slice(0, len(block.records))
+        first, last = place_of(block, rows.start), place_of(block, rows.stop - 1)
         return f"{first}{f' to {last}' if last != first else ''}: the step {self.use}"
+
+
+def _is_verdict(result: Any) -> bool:
+    return result is None or isinstance(result, bool | np.bool_)
+
+
+def _first_call_alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    """functools.cache takes no lock, so threads that began together would each load the function's model."""
+    waiting, is_loaded = threading.Lock(), False
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal is_loaded
+        if not is_loaded:
+            with waiting:
+                if not is_loaded:
+                    result, is_loaded = function(*arguments, **keywords), True
+                    return result
+        return function(*arguments, **keywords)
+
+    return call
 
 
 def _field_array(block: Block, name: str) -> pa.Array:
