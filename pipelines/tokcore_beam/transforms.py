@@ -153,6 +153,7 @@ class ReadBlocks(beam.PTransform):
 
 def _read_units(reading: Reading, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
     """From a PCollection of units to their blocks."""
+    reading = msgspec.structs.replace(reading, cores=supervision.cores)
     return for_each(partial(_read, reading=reading), supervision, Block)
 
 

@@ -51,6 +51,7 @@ def with_versions(extractor: str) -> str:
 
 
 def extras_of(extractor: str | None) -> list[str]:
+    """Those of tokcore's that a worker needs for it."""
     return [EXTRACTORS[name_in(extractor)].extra] if extractor else []
 
 

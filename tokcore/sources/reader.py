@@ -16,7 +16,7 @@ from tokcore.core.errors import InputError
 from tokcore.core.units import InputFile, Unit, UnitSizes, cut_units
 from tokcore.sources.batch import Batch, Unreadable
 from tokcore.sources.detection import format_of, format_with_signature, format_with_suffix, may_split, read_file
-from tokcore.sources.extraction import USUAL_EXTRACTOR, extras_of, with_versions
+from tokcore.sources.extraction import USUAL_EXTRACTOR, with_versions
 from tokcore.sources.fields import Fields
 from tokcore.sources.format import OpenFile
 from tokcore.sources.formats import warc
@@ -42,11 +42,6 @@ class Reading(msgspec.Struct, frozen=True):
     step_fields: tuple[str, ...] = ()  # Those that steps have asked for.
     cores: int = 1  # How many the reading of one unit may keep busy. It never changes the records.
     keeps_dropped: bool = False  # Leaves in the records that a format drops, for whoever wants to see them.
-
-    @property
-    def extras(self) -> list[str]:
-        """Those of tokcore's that a worker needs for it."""
-        return extras_of(self.options.extractor)
 
     @property
     def schema(self) -> pa.Schema:

@@ -80,4 +80,4 @@ def _with_parents(hosts: pa.Array) -> Iterator[tuple[np.ndarray, list[bytes]]]:
 def _paths_in(url: str, longest: int) -> list[str]:
     """The URL's path, and each beginning of it that ends where one of its parts does."""
     path = spelt_path(_BEFORE_THE_PATH.sub("", url, count=1))[: longest + 1]
-    return [path[: end.start()] for end in _END_OF_A_PART.finditer(path, 2)]
+    return [path[: end.start()] for end in _END_OF_A_PART.finditer(path) if end.start() > 1]

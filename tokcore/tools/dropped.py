@@ -184,7 +184,7 @@ class _SourceTexts:
         options = manifest.recorded(ReadOptions)
         types = settle_types(manifest.inputs, options, manifest.settings.field_types)
         fields = dict.fromkeys(name for step in steps_in(manifest.options) for name in step.fields)
-        return Reading(options, types, tuple(fields))
+        return Reading(options, types, tuple(fields), keeps_dropped=True)
 
     def close(self) -> None:
         if self._cursor:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.chat.settings import settle_tuning
-from tokcore.core.blocks import Block
+from tokcore.core.blocks import BLOCK_BYTES, Block
 from tokcore.core.columns import LENGTH, PAIR, TEXT
 from tokcore.core.counts import Counts, in_job
 from tokcore.core.errors import StepError
@@ -35,7 +35,7 @@ from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder
 from tokcore.shards.format import ShardSeries
 from tokcore.sources.files import find_files
-from tokcore.sources.reader import Reading, plan_units, read_unit, settle_types
+from tokcore.sources.reader import Reading, plan_units, read_unit, settle_crawl, settle_types
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
 from tokcore.tools.inspection import spread
@@ -187,6 +187,7 @@ class Preview(msgspec.Struct, frozen=True):
 def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None) -> Preview:
     """`workers` are those of the run to be. `threads` is a limit for the tokenizers, if this process may have one."""
     files = find_files(request.input, request.output and storage.absolute(request.output)).files
+    request = msgspec.structs.replace(request, reading=settle_crawl(files, request.reading, not request.tokenizes))
     units, size = plan_units(files), sum(file.size for file in files)
     steps = load_steps(request.stepping.steps)
     with contextlib.ExitStack() as stack:
@@ -247,7 +248,9 @@ def _try_out(
     for piece in sample.pieces:
         counts = piece.block.counts
         for trial in trials:
-            trial.tally.add(Counts(rejected=counts.rejected, repaired=counts.repaired), piece.weight)
+            trial.tally.add(
+                Counts(dropped=counts.dropped, rejected=counts.rejected, repaired=counts.repaired), piece.weight
+            )
         for each in (each.logged(hides) for each in piece.block.rejects[:EXAMPLES]):
             examples.append(example_in(piece, each.file, each.line, each.reason, each.excerpt, each.detail))
     for batch in batches_of(sample.pieces):
@@ -295,11 +298,15 @@ def _a_few_of_each(examples: Iterable[Example]) -> list[Example]:
 def _reading_seconds(units: Sequence[Unit], reading: Reading, sample: Sample) -> float:
     """Sampling reads in small bits, which is slow. So a few blocks are timed as a run would read them."""
     some = [msgspec.structs.replace(unit, files=unit.files[:_TIMED_FILES]) for unit in spread(units, _TIMED_UNITS)]
-    start = time.process_time()
-    blocks = (block for unit in some for block in islice(read_unit(unit, reading), _TIMED_BLOCKS))
+    # An extractor works in other processes, and is slow to fill a block.
+    clock, size = (
+        (time.perf_counter, BLOCK_BYTES // 16) if reading.options.extractor else (time.process_time, BLOCK_BYTES)
+    )
+    start = clock()
+    blocks = (block for unit in some for block in islice(read_unit(unit, reading, size), _TIMED_BLOCKS))
     timed = sum(block.records.nbytes for block in blocks)
     total = sum(piece.block.records.nbytes * piece.weight for piece in sample.pieces)
-    return (time.process_time() - start) * total / max(timed, 1)
+    return (clock() - start) * total / max(timed, 1)
 
 
 def _estimate(trial: _Trial, shared_seconds: float, workers: int) -> Estimate:

@@ -104,7 +104,7 @@ class _Scan(NamedTuple):
     records: Block  # A random draw from those that were read.
     chance: float  # That each of them had.
     drawn: float  # The share of their bytes that the draw really got.
-    faults: Block  # It has no records, but counts all that were rejected or repaired on the way.
+    faults: Block  # It has no records, but counts all that were rejected, dropped or repaired on the way.
     reached: float  # The share of the unit that was read.
 
 
@@ -263,7 +263,9 @@ class _Sampler:
             ], 0
         quota = self._quota(unit, weight)
         with storage.reading_ahead(max(quota, HEAD_BYTES) * 4):
-            found = _scan(unit, self._reading, quota, quota * _REACH // _slowness_of(unit.files[0]), rows, number)
+            # Extracting a text from HTML is too slow to throw it away.
+            reach = quota if self._reading.options.extractor else quota * _REACH // _slowness_of(unit.files[0])
+            found = _scan(unit, self._reading, quota, reach, rows, number)
         weight /= found.reached
         luck = (meant, meant * found.drawn / found.chance) if found.chance < 1 else (0, 0)
         pieces = [Excerpt(found.records, weight / found.chance, True, *luck), Excerpt(found.faults, weight)]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from tokcore import storage
 from tokcore.chat.settings import settle_tuning
 from tokcore.core.counts import EngineUse, in_job
@@ -31,8 +33,9 @@ from tokcore.run.recipe import steps_in
 from tokcore.run.shrinkage import Input, foresee, guard_for
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import files_by_path
+from tokcore.sources.extraction import extras_of
 from tokcore.sources.files import find_files
-from tokcore.sources.reader import plan_units, settle_types
+from tokcore.sources.reader import plan_units, settle_crawl, settle_types
 from tokcore.steps import BUILT_IN
 from tokcore.steps.loader import load_steps
 from tokcore_beam.jobs.call import RunResult, Units
@@ -56,6 +59,9 @@ class RunJob(DatasetJob[RunResult]):
     def check(self, runner: Runner) -> None:
         request = self.request
         self.inputs = find_files(request.input, self.folder.root)
+        reading = settle_crawl(self.inputs.files, request.reading, keeps_text=not request.tokenizes)
+        self.request = request = replace(request, reading=reading)
+        runner.require(extras_of(reading.extractor))
         is_new = self.check_output()
         self._units = plan_units(self.inputs.files)
         self._steps = load_steps(request.stepping.steps)

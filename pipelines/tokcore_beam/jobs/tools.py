@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError
 from tokcore.core.stage import Stage
+from tokcore.sources.extraction import extras_of
 from tokcore.sources.files import find_files
 from tokcore.sources.reader import plan_reading, plan_units
 from tokcore.tools.elmo import Script, WrittenFiles, find_shards, notes_folder
@@ -68,6 +69,7 @@ class VocabJob(Job[VocabResult]):
     def plan(self, runner: Runner) -> Work:
         request = msgspec.structs.replace(self.request, input=(), output=self.request.path)
         units, reading = plan_units(self._files), plan_reading(self._files, request.reading, {})
+        runner.require(extras_of(reading.options.extractor))
         summary_note, failure_note = self._notes or (None, None)
         count, write = partial(count_unit, request, reading), partial(_write, request, summary_note)
         stage = Stage("CountWords", count, write, partial(zip, units), through=partial(_add_up, request.size))
