@@ -16,7 +16,7 @@ COPY pipelines pipelines
 # The pins were solved for one Beam. With another, only those that decide a tokenizer's ids are kept.
 RUN grep -qx "apache-beam==${BEAM_VERSION}" constraints.txt \
     || sed -i -E '/^(tokenizers|sentencepiece|fastokens|regex)==/!d' constraints.txt
-RUN pip install --no-cache-dir -c constraints.txt ".[dataflow,fasttext,language,s3]" "apache-beam==${BEAM_VERSION}"
+RUN pip install --no-cache-dir -c constraints.txt ".[dataflow,fasttext,html,language,s3]" "apache-beam==${BEAM_VERSION}"
 
 COPY configs/dataflow/launcher.py /template/launcher.py
 ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/template/launcher.py

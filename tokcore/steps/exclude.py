@@ -46,6 +46,8 @@ _WRAPPED_ADDRESS = rf"^(?:[^<>@]*<({_ADDRESS})>|(?i:mailto:)({_ADDRESS}))$"
 _BETWEEN_ADDRESSES = r"""[\s<>()\[\],;:"?]+"""
 # What copying an id by hand, or through a spreadsheet, adds or loses.
 _TRIMMINGS = r"^[^\pL\pN]*(https?://)?(www\.)?0*|[^\pL\pN]+$|\p{Cf}"
+_DOMAIN = r"^\*?\.?([\pL\pN_-]+\.)+\pL[\pL\pN-]+\.?$"
+_URL = r"^((?i:https?)://|([\pL\pN-]+\.)+\pL{2,}/.)"
 
 
 class ExcludeOptions(Options, frozen=True, kw_only=True):
@@ -59,6 +61,7 @@ class _Listed(NamedTuple):
 
     exact: dict[str, int]
     loose: dict[str, list[int]]
+    first_domain: int  # The first line that looks like a domain, or 0.
 
 
 class Exclude(BuiltInStep[ExcludeOptions]):
@@ -77,7 +80,8 @@ class Exclude(BuiltInStep[ExcludeOptions]):
     def set_up(self, files: Mapping[str, str]) -> Apply:
         found = ids_in(self.files["ids"].read(), self.options.field, self.options.ids)
         keys = _keys(comparable(pa.array([each for _, each in found], pa.large_string())))
-        listed = _Listed({}, {})
+        domain = pc.index(pc.match_substring_regex(keys, _DOMAIN), True).as_py()
+        listed = _Listed({}, {}, found[domain][0] if domain >= 0 else 0)
         for (line, _), key, loose in zip(found, keys.to_pylist(), _loose(keys).to_pylist(), strict=True):
             if key not in listed.exact:
                 listed.exact[key] = line
@@ -87,6 +91,12 @@ class Exclude(BuiltInStep[ExcludeOptions]):
     def _filter(self, listed: _Listed, block: Block) -> Block:
         block = self._without_unknown(block)
         values = _with_addresses_inside(values_of(block, self.options.field))
+        if listed.first_domain and 2 * pc.match_substring_regex(values.texts, _URL).true_count > len(values.texts):
+            raise InputError(
+                f"{posixpath.basename(self.options.ids)}, line {listed.first_domain}: this is a domain, but the field "
+                f"{self.options.field!r} has URLs, and exclude drops only values that equal an id. To drop a domain's "
+                f"pages, give --step 'blocklist domains={self.options.ids} field={self.options.field}'."
+            )
         keys = _keys(values.texts)
         lines = np.fromiter(map(listed.exact.get, keys.to_pylist(), repeat(0)), np.int64, len(keys))
         excluded = values.any(lines > 0)
