@@ -8,7 +8,7 @@ def shrink_units(monkeypatch):
 
 
 def lower_limits(monkeypatch, shards=4, entries=3):
-    monkeypatch.setattr("tokcore.dataset.commit.MOST_UNPAGED_SHARDS", shards)
+    monkeypatch.setattr("tokcore.dataset.manifest_writer.MOST_UNPAGED_SHARDS", shards)
     monkeypatch.setattr("tokcore.dataset.pages.PAGE_ENTRIES", entries)
     monkeypatch.setattr("tokcore.dataset.inventory._EXTENTS_A_SPAN", 1)
     monkeypatch.setattr("tokcore.dataset.commit.WORTH_SHARING", 0)

@@ -22,6 +22,8 @@ import fsspec
 import pytest
 import requests
 
+from tests.support import is_history
+
 PAGE = 5
 
 
@@ -62,7 +64,7 @@ class Store:
 
     def files(self, folder):
         prefix = f"{self.url}/{folder}/".partition("://")[2]
-        return {path[len(prefix) :]: self.fs.cat_file(path) for path in self.fs.find(prefix)}
+        return {path[len(prefix) :]: self.fs.cat_file(path) for path in self.fs.find(prefix) if not is_history(path)}
 
 
 class _Proxy(BaseHTTPRequestHandler):

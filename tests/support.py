@@ -89,7 +89,13 @@ def manifest_of(dataset):
 
 
 def files_in(folder, pattern="**/*"):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).glob(pattern) if path.is_file()}
+    found = {str(path.relative_to(folder)): path for path in Path(folder).glob(pattern) if path.is_file()}
+    return {name: path.read_bytes() for name, path in found.items() if not is_history(name)}
+
+
+def is_history(path):
+    """Whether it belongs to a dataset's past, in which a rerun differs from a clean run."""
+    return "_tokcore/versions/" in path
 
 
 def with_a_tokenizer(arguments):

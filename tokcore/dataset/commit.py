@@ -1,13 +1,14 @@
-"""The commit: the one way in which a dataset's folder goes from one version to the next.
+"""The commit: the one way in which a dataset's folder goes from one manifest to the next.
 
-A version is the SHA-256 of manifest.json. A job begins a commit before its work, and proposes a manifest after it. Then
-come three stages, which a cluster's workers share if the dataset is large, and which one worker performs otherwise:
+A job begins a commit before its work, and proposes a manifest after it. Then come four stages, which a cluster's
+workers share if the dataset is large, and which one worker performs otherwise:
 
     Survey  compares the folder with the proposal. It lists the files to move in, and retires those no longer needed.
-    Move    moves the staged files to their places. Its finish writes the manifest.
-    Sweep   deletes the retired files. Its finish removes the last scratch files and gives up the lease.
+    Move    moves the staged files to their places. Its finish writes the manifest, and adds it to the `history`.
+    Sweep   moves the retired files aside. Its finish makes the `fixed_names`, and forgets the expired versions.
+    Clear   deletes what only those needed. Its finish removes the last scratch files and gives up the lease.
 
-Until the manifest is written the old dataset is whole, and from then on the new one is. `fixed_names` is the exception.
+Until the manifest is written the old dataset is whole, and from then on the new one is.
 """
 
 import contextlib
@@ -16,7 +17,6 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -25,26 +25,28 @@ from tokcore import storage
 from tokcore.core.errors import DatasetError, TokcoreError
 from tokcore.core.options import json_digest
 from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.dataset import fixed_names, lease, pages
+from tokcore.dataset import fixed_names, lease, retention
+from tokcore.dataset.history import record_published
 from tokcore.dataset.inventory import Extent, HashedSet, Inventory, PathRange, cut_spans, whole_folder
-from tokcore.dataset.manifest import LISTS, MANIFEST, Manifest, find_manifest
-from tokcore.dataset.pages import Page, Paged, Pages, write_page
+from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest, manifest_digest
+from tokcore.dataset.manifest_writer import json_of, paged_if_large
+from tokcore.dataset.versions import PinnedFolder
 from tokcore.encoders.spec import TokenizerFile, TokenizerRecord
-from tokcore.shards.folder import PRIVATE, WORK, Folder, StoredFile, is_own_path, own_path, staged
+from tokcore.shards.folder import PRIVATE, VERSIONS, WORK, Folder, StoredFile, aside, is_own_path, own_path, staged
 
 COMMITS = f"{WORK}/commit"  # Each commit's scratch files are in a folder whose path begins with this.
-MOST_UNPAGED_SHARDS = 10_000
 WORTH_SHARING = 4000  # Files. For fewer, the stages would cost a cluster more than they save.
 _MOVES_A_TASK = 250
 _DELETIONS_A_TASK = 2000
 _LARGER_ALONE = 20  # One worker has no use for small tasks, and each costs a store a few requests.
 
-# The commit's first file and its last. It is empty until every file is in place, and then names the new version.
+# The commit's first file and its last. It is empty until every file is in place, and then has the manifest's digest.
 _RECORD = Scratch("record", str)
 _PROPOSAL = Scratch("proposal", bytes)  # The new manifest.json.
 _SPANS = Scratch("spans", list[PathRange])
-_MOVES = Scratch("moves", list[StoredFile])  # This and the next have a file for each task.
+_MOVES = Scratch("moves", list[StoredFile])  # This and the next two have a file for each task.
 _RETIRED = Scratch("retired", list[str])
+_UNNEEDED = Scratch("unneeded", list[str])
 
 
 class Commit(msgspec.Struct, frozen=True):
@@ -52,9 +54,10 @@ class Commit(msgspec.Struct, frozen=True):
 
     root: str
     run: str  # Holds the lease.
-    parent: str | None  # The version that it replaces, or None for the folder's first.
+    parent: str | None  # The digest of the manifest that it replaces, or None for the folder's first.
     fingerprint: str  # Of the dataset that it will publish.
     is_shared: bool
+    restores: bool = False  # It publishes a kept version again, whose files are aside.
 
     @classmethod
     def begin(cls, folder: Folder, run: str, parent: str | None, fingerprint: str, is_shared: bool = False) -> "Commit":
@@ -70,26 +73,33 @@ class Commit(msgspec.Struct, frozen=True):
         """All of a job's stages. The finish of the last stage of its `work` must call `propose`."""
         survey = Stage("Survey", self._survey, tasks=self._spans)
         move = Stage("Move", self._move, self._publish, partial(self._batches, _MOVES))
-        sweep = Stage("Sweep", self._delete_retired, self._close, self._retired_batches)
+        sweep = Stage("Sweep", partial(self._take_away, _RETIRED), self._expire, self._retired_batches)
+        clear = Stage("Clear", partial(self._take_away, _UNNEEDED), self._close, partial(self._batches, _UNNEEDED))
         if self.is_shared:
-            return [*map(self._unless_published, [*work, survey, move]), sweep]
+            return [*map(self._unless_published, [*work, survey, move]), sweep, clear]
         *earlier, last = map(self._unless_published, [*work[:-1], work[-1].followed_by([survey, move])])
-        return [*earlier, last.followed_by([sweep])]
+        return [*earlier, last.followed_by([sweep, clear])]
 
-    def stages_for(self, manifest: Manifest) -> list[Stage]:
-        """For a job whose work is done already."""
-        return self.stages_after([Stage.without_tasks("Propose", lambda _: self.propose(manifest))])
+    def stages_for(self, manifest: Manifest, json: bytes | None = None) -> list[Stage]:
+        """For a job whose work is done already. A manifest that was published before comes with its `json`."""
+        return self.stages_after([Stage.without_tasks("Propose", lambda _: self.propose(manifest, json=json))])
 
     def propose(
-        self, manifest: Manifest, extents: Mapping[str, Sequence[Extent]] | None = None, more_cuts: Iterable[str] = ()
+        self,
+        manifest: Manifest,
+        extents: Mapping[str, Sequence[Extent]] | None = None,
+        more_cuts: Iterable[str] = (),
+        json: bytes | None = None,
     ) -> None:
         """The first proposal stands, since files may have moved for it. `cut_spans` explains the other arguments."""
         folder = self.folder
         if storage.stat(folder.at(self._path(_SPANS.name))):
             return
-        manifest = _paged_if_large(folder, manifest)
-        json = b"".join(_manifest_json(manifest))
-        self._require_parent_or(_version(json))
+        if json is None:
+            manifest = paged_if_large(folder, manifest)
+            json = json_of(manifest)
+        self._require_parent_or(_digest(json))
+        fixed_names.require_room(folder, manifest)
         spans = cut_spans(folder, manifest, extents or {}, more_cuts) if self.is_shared else [whole_folder(manifest)]
         _PROPOSAL.save(self, json)
         _SPANS.save(self, spans)
@@ -98,12 +108,12 @@ class Commit(msgspec.Struct, frozen=True):
         """A fingerprint alone cannot tell, because --rebuild and a repair publish the same one again."""
         folder = self.folder
         try:
-            version = _RECORD.load(self)
+            digest = _RECORD.load(self)
         except FileNotFoundError:  # It is deleted after the lease is given up, so the commit may have ended.
             published = None if lease.is_taken(folder) else find_manifest(folder)
             # The second half may stand for what a user's steps read, which no plan knows.
             return published is not None and published.fingerprint[:32] == self.fingerprint[:32]
-        return bool(version) and version == version_of(folder)
+        return bool(digest) and digest == manifest_digest(folder)
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
@@ -154,19 +164,22 @@ class Commit(msgspec.Struct, frozen=True):
         return zip(_SPANS.load(self))
 
     def _survey(self, span: PathRange, tick: Tick) -> None:
-        folder, home = self.folder, self._path("")
+        folder, home = PinnedFolder(self.root) if self.restores else self.folder, self._path("")
         with self.leased():
             listed = HashedSet(file.path for file in span.wanted(folder))  # A collision would only spare a stale file.
 
             def is_unlisted(path: str) -> bool:
-                is_stale = path not in listed and span.holds(path) and not path.startswith(home)
-                return is_stale and fixed_names.may_be_ours(path)
+                return path not in listed and span.holds(path) and not path.startswith(home) and is_own_path(path)
 
-            inventory = Inventory(span.listing_with_staged(folder), is_unlisted)
+            listing = storage.iter_files(self.root) if self.restores else span.listing_with_staged(folder)
+            inventory = Inventory(listing, is_unlisted)
             waiting = list(_find_waiting(folder, span.wanted(folder), inventory))
-            retired = fixed_names.prepare_swap(folder, waiting, inventory.paths)
+            scratch = [path for path in inventory.paths if not _is_worth_keeping(path)]
+            if self.restores:  # A store moves a file by copying it.
+                scratch += (aside(file.path) for file in waiting)
             self._save_batches(_MOVES, waiting, _MOVES_A_TASK)
-            self._save_batches(_RETIRED, retired, _DELETIONS_A_TASK)
+            self._save_batches(_RETIRED, list(filter(_is_worth_keeping, inventory.paths)), _MOVES_A_TASK)
+            self._save_batches(_RETIRED, scratch, _DELETIONS_A_TASK)
 
     def _save_batches(self, scratch: Scratch[list[Any]], items: list[Any], size: int) -> None:
         """Each is named after its content, so that a repeated survey cannot replace a batch with another."""
@@ -183,41 +196,53 @@ class Commit(msgspec.Struct, frozen=True):
 
     def _move(self, batch: str, tick: Tick) -> None:
         with self.leased():
-            _move_in(self.folder, _MOVES.load(self, batch))
+            _move_in(self.folder, _MOVES.load(self, batch), self.restores)
 
     def _publish(self, _: object) -> None:
-        json = _PROPOSAL.load(self)
-        version = _version(json)
-        current = self._require_parent_or(version)
-        lease.require_held(self.folder, self.run)
-        _RECORD.save(self, version)
-        if current != version:  # An equal manifest is left alone, so that its time tells when the dataset last changed.
-            _write_manifest(self.folder, json, self.run)
+        folder, json = self.folder, _PROPOSAL.load(self)
+        digest = _digest(json)
+        current = self._require_parent_or(digest)
+        lease.require_held(folder, self.run)
+        if current not in (None, digest):
+            fixed_names.keep_aside(folder, record_published(folder))
+        _RECORD.save(self, digest)
+        if current != digest:  # An equal manifest is left alone, so that its time tells when the dataset last changed.
+            _write_manifest(folder, json, self.run)
+            storage.sync_folder(self.root)
+            record_published(folder, is_fresh=True)
 
     def _require_parent_or(self, own: str) -> str | None:
-        """Gives the folder's version. It is this commit's `own` if an earlier attempt got as far as the manifest."""
-        if (current := version_of(self.folder)) not in (self.parent, own):
+        """Gives the manifest's digest. It is this commit's `own` if an earlier attempt got as far as writing it."""
+        if (current := manifest_digest(self.folder)) not in (self.parent, own):
             raise DatasetError(
                 f"The dataset in {self.root} has changed since this job began, so nothing was published. "
                 "Check what else writes there, and run the job again."
             )
         return current
 
-    # Sweep.
+    # Sweep and Clear.
 
     def _retired_batches(self) -> list[tuple[str]]:
         self._require_published()
         storage.sync_folder(self.root)  # The old files must stay until the new manifest would survive a power cut.
         return self._batches(_RETIRED)
 
-    def _delete_retired(self, batch: str, tick: Tick) -> None:
-        """The only place where files of the old version are deleted."""
+    def _take_away(self, scratch: Scratch[list[str]], batch: str, tick: Tick) -> None:
         try:
-            paths = _RETIRED.load(self, batch)
+            paths = scratch.load(self, batch)
         except FileNotFoundError:
             return  # An earlier attempt has closed the commit.
-        lease.require_held(self.folder, self.run)  # Another run may have a use for these very files.
-        _delete(self.folder, paths)
+        with self.leased():  # Another run may have a use for these very files.
+            retire(self.folder, paths)
+
+    def _expire(self, _: object) -> None:
+        self._require_published()
+        if lease.is_held(folder := self.folder, self.run):
+            with self.leased():
+                history = record_published(folder)
+                fixed_names.put_in_place(folder, history)
+                unneeded = retention.forget(folder, history, retention.expired(history))
+                self._save_batches(_UNNEEDED, list(unneeded), _DELETIONS_A_TASK)
 
     def _close(self, _: object) -> None:
         folder, record = self.folder, self._path(_RECORD.name)
@@ -250,25 +275,17 @@ class Commit(msgspec.Struct, frozen=True):
         return storage.read_bytes(self.folder.at(self._path(name)))
 
 
-def _version(manifest_json: bytes) -> str:
+def _digest(manifest_json: bytes) -> str:
     return hashlib.sha256(manifest_json).hexdigest()
 
 
-def version_of(folder: Folder) -> str | None:
-    """None if the folder holds no dataset."""
-    try:
-        return _version(storage.read_bytes(folder.at(MANIFEST)))
-    except FileNotFoundError:
-        return None
+def _is_record(path: str) -> bool:
+    return path.startswith(COMMITS) and path.endswith(f"/{_RECORD.name}")
 
 
-def is_unpublished_record(folder: Folder, path: str) -> bool:
-    """Whether this file shows a commit that has begun, and whose manifest is not the folder's."""
-    if not (path.startswith(COMMITS) and path.endswith(f"/{_RECORD.name}")):
-        return False
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        return msgspec.msgpack.decode(storage.read_bytes(folder.at(path))) != version_of(folder)
-    return False
+def has_unfinished_commit(folder: Folder) -> bool:
+    """Whether one has begun and not ended. Its record stays until a later commit has put the folder in order."""
+    return any(_is_record(f"{WORK}/{name}") for name, _ in storage.iter_files(folder.at(WORK)))
 
 
 def store_tokenizer(folder: Folder, tokenizer: TokenizerRecord) -> tuple[TokenizerRecord, list[StoredFile]]:
@@ -285,14 +302,14 @@ def store_tokenizer(folder: Folder, tokenizer: TokenizerRecord) -> tuple[Tokeniz
     return record, list(stored.values())
 
 
-# Moving files in, and deleting them.
+# Moving files in and aside, and deleting them.
 
 
 def _find_waiting(folder: Folder, files: Iterable[StoredFile], inventory: Inventory) -> Iterator[StoredFile]:
     """Those of `files` that have yet to be moved in. Requires the others to be in place, and syncs their folders."""
     parents = set()
     for file in files:
-        if inventory.is_waiting(file):
+        if inventory.is_waiting(file) or (inventory.is_aside(file) and not inventory.is_in_place(file)):
             yield file
             continue
         if not inventory.is_in_place(file):
@@ -307,12 +324,13 @@ def _require_in_place(folder: Folder, file: StoredFile) -> None:
         raise DatasetError(f"{folder.at(file.path)} vanished before the commit. Run the job again.")
 
 
-def _move_in(folder: Folder, files: Sequence[StoredFile]) -> None:
+def _move_in(folder: Folder, files: Sequence[StoredFile], restores: bool = False) -> None:
     def move(file: StoredFile) -> None:
-        try:
-            storage.move(folder.at(staged(file.path)), folder.at(file.path))
-        except FileNotFoundError:
-            _require_in_place(folder, file)  # An earlier attempt has moved it.
+        for source in (aside, staged) if restores else (staged,):
+            with contextlib.suppress(FileNotFoundError):
+                storage.move(folder.at(source(file.path)), folder.at(file.path))
+                return
+        _require_in_place(folder, file)  # An earlier attempt has moved it.
 
     for _ in storage.for_each(folder.root, move, files):
         pass
@@ -327,7 +345,23 @@ def _sync(folder: Folder, parents: set[str]) -> None:
 def delete_leftovers(folder: Folder, paths: Iterable[str], spared: Collection[str] = ()) -> None:
     """Deletes those of `paths` that are working files of dead runs. The caller holds the lease."""
     left = (path for path in paths if path.startswith(f"{WORK}/") and path not in spared)
-    _sweep(folder, list(filter(fixed_names.may_be_ours, left)))
+    _sweep(folder, [path for path in left if is_own_path(path) and not _is_record(path)])
+
+
+def _is_worth_keeping(path: str) -> bool:
+    return not path.startswith((f"{WORK}/", f"{VERSIONS}/"))
+
+
+def retire(folder: Folder, paths: Sequence[str]) -> None:
+    """Moves tokcore's own files aside. Working files, and those that are aside already, are deleted."""
+
+    def move(path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # An earlier attempt has moved it.
+            storage.move(folder.at(path), folder.at(aside(path)))
+
+    for _ in storage.for_each(folder.root, move, filter(_is_worth_keeping, paths)):
+        pass
+    _delete(folder, paths)
 
 
 def _delete(folder: Folder, paths: Sequence[str]) -> None:
@@ -349,61 +383,8 @@ def _remove_if_empty(folder: Folder, subfolders: Iterable[str]) -> None:
                 os.rmdir(folder.at(each))
 
 
-# Writing the manifest, as one file or with pages.
-
-
 def _write_manifest(folder: Folder, json: bytes, run: str) -> None:
     with folder.draft() as draft:
         draft.write(json)
         lease.require_held(folder, run)
         draft.keep(folder.at(MANIFEST))
-
-
-def is_too_long(shards: int) -> bool:
-    """Whether a manifest of so many shards keeps its lists in pages."""
-    return shards > MOST_UNPAGED_SHARDS
-
-
-def _paged_if_large(folder: Folder, manifest: Manifest) -> Manifest:
-    """Writes the pages of any list that has none yet."""
-    if not manifest.pages and not is_too_long(len(manifest.shards)):
-        return manifest
-    lists = {name: _pages_of(folder, name, getattr(manifest, name)) for name in LISTS}
-    return manifest.with_pages(folder, Pages(manifest.receipt_files, **lists))
-
-
-def _pages_of(folder: Folder, name: str, entries: Sequence[Any]) -> list[Page]:
-    if isinstance(entries, Paged) and entries.folder.root == folder.root:
-        return entries.pages
-    size = pages.PAGE_ENTRIES
-    parts = (entries[start : start + size] for start in range(0, len(entries), size))
-    return list(chain(*storage.for_each(folder.root, partial(write_page, folder, name), parts)))
-
-
-def _manifest_json(manifest: Manifest) -> Iterator[bytes]:
-    """Indented, but with a line for each file, shard or page."""
-    empty: dict[str, Any] = {key: [] for key in (*LISTS, "by_input")}
-    head = msgspec.to_builtins(msgspec.structs.replace(manifest, pages=None, **empty))
-    head = {key: value for key, value in head.items() if key not in (*empty, "pages")}
-    yield msgspec.json.format(msgspec.json.encode(head), indent=2).removesuffix(b"\n}")
-    # A paged manifest lacks the keys, so that a script that expects them fails rather than find no shards.
-    for key in ("by_input",) if manifest.pages else ("other_files", "drop_lists", "by_input", "inputs", "shards"):
-        if (entries := getattr(manifest, key)) or key not in ("drop_lists", "by_input"):
-            yield b","
-            yield from _list_json(key, entries, b"\n  ")
-    if manifest.pages:
-        yield b',\n  "pages": {'
-        for number, (key, entries) in enumerate(msgspec.structs.asdict(manifest.pages).items()):
-            if number:
-                yield b","
-            yield from _list_json(key, entries, b"\n    ")
-        yield b"\n  }"
-    yield b"\n}\n"
-
-
-def _list_json(key: str, entries: Sequence[Any], indent: bytes) -> Iterator[bytes]:
-    yield indent + f'"{key}": ['.encode()
-    for start in range(0, len(entries), 1000):
-        lines = (indent + b"  " + msgspec.json.encode(entry) for entry in entries[start : start + 1000])
-        yield (b"," if start else b"") + b",".join(lines)
-    yield indent + b"]" if entries else b"]"

@@ -121,6 +121,6 @@ def _parquet_writer(draft: storage.Draft) -> pq.ParquetWriter:
 
 def read_list(folder: Folder, listed: DropList) -> Iterator[pa.RecordBatch]:
     """A list's rows, in which `line` counts from the start of the source file."""
-    with storage.open_read(folder.at(listed.file.path)) as stream:
+    with folder.open(listed.file.path) as stream:
         for rows in pq.ParquetFile(stream).iter_batches(_ROW_GROUP, use_threads=False):
             yield rows.set_column(SCHEMA.get_field_index("line"), "line", pc.add(rows["line"], listed.line_offset))

@@ -1,95 +1,108 @@
-"""Files whose names a trainer dictates: nanoGPT wants train.bin, val.bin and meta.pkl.
+"""Files whose names somebody else dictates, such as nanoGPT's train.bin.
 
-Every other file has check digits in its name, which show that tokcore wrote it. These have none, and a new one takes
-the old one's place before the manifest is written. So such a file is tokcore's only if its content is what the manifest
-says, or what a claim says. A claim is an empty file, named after a file and its hash, that a commit leaves beforehand.
+Each is a link to, or a copy of, a file of the dataset, and is made after the manifest is written. Such a name has no
+check digits. So the file is tokcore's only if its content is what a kept version had under that name.
 """
 
-import contextlib
-import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import hashlib
+
+import msgspec
 
 from tokcore import storage
-from tokcore.core.errors import DatasetError, TokcoreError
-from tokcore.dataset.manifest import Manifest, find_manifest
+from tokcore.core.errors import DatasetError
+from tokcore.dataset.history import History, read_history, recorded_history
+from tokcore.dataset.manifest import MANIFEST, Manifest, read_manifest
 from tokcore.shards import shard_format
-from tokcore.shards.folder import STAGED, WORK, Folder, StoredFile, is_own_path, own_path
+from tokcore.shards.folder import Folder, StoredFile, aside, lasting_path
 
-_CLAIMS = f"{WORK}/claims"
-_FIXED_NAME = re.compile(rf"({STAGED}/)?[\w-]+\.(bin|pkl)")
+_LEAST_LINKED_BYTES = 1 << 20  # A smaller file is copied, so that editing it cannot damage the dataset.
 
 
-def may_be_ours(path: str) -> bool:
-    """Whether tokcore may have written it. Claims are left out, since they must outlast the files that they name."""
-    return not path.startswith(f"{_CLAIMS}/") and (is_own_path(path) or bool(_FIXED_NAME.fullmatch(path)))
+def store(folder: Folder, name: str, data: bytes) -> StoredFile:
+    """Writes a private file. Put it into the manifest's `fixed_names`, and the commit copies it to `name`."""
+    return folder.write(lasting_path(StoredFile(name, len(data), hashlib.sha256(data).hexdigest())), data)
+
+
+def required_by(manifest: Manifest) -> list[str]:
+    """The names that the format's trainer reads. Under any other name, somebody else's file is simply left alone."""
+    format = shard_format(manifest.format)
+    if not format.fixed_name:
+        return []
+    return [*map(format.fixed_name, manifest.splits), *format.other_files(manifest.own_tokenizer.vocab_size)]
 
 
 def require_room(folder: Folder, wanted: Manifest) -> None:
     """Refuses, before any work, if somebody else's file has a name that the dataset needs."""
-    format = shard_format(wanted.format)
-    if format.fixed_name:
-        names = [*map(format.fixed_name, wanted.splits), *format.other_files(wanted.own_tokenizer.vocab_size)]
-        _require_free(folder, names, _our_files(folder, names))
-
-
-def prepare_swap(folder: Folder, arriving: Sequence[StoredFile], unlisted: Sequence[str]) -> list[str]:
-    """Claims the files that a commit is about to move in or to retire. Gives `unlisted` without anybody else's."""
-    new = {file.path: file.sha256 for file in arriving if _is_fixed_name(file.path)}
-    old = set(filter(_is_fixed_name, unlisted))
-    ours = _our_files(folder, old | set(new)) if old or new else {}
-    _require_free(folder, new, ours)
-    for name, sha256 in (ours | new).items():
-        folder.write(_claim_path(name, sha256), b"")
-    return [path for path in unlisted if path in ours or path not in old]
-
-
-def is_swapping(folder: Folder, format: str) -> bool:
-    """Whether a commit has begun to swap such files, and not finished. A folder that cannot be listed might be."""
-    if not shard_format(format).fixed_name:
-        return False
-    try:
-        return bool(storage.list_files(folder.at(_CLAIMS)))
-    except TokcoreError:
-        return True
-
-
-@contextlib.contextmanager
-def warning_of_half_swaps(folder: Folder, format: str) -> Iterator[None]:
-    """Adds a note to an error or an interruption that leaves the files half swapped."""
-    try:
-        yield
-    except BaseException as error:
-        if is_swapping(folder, format):
-            error.add_note(
-                f"The .bin files in {folder.root} were being swapped, and may not match each other or the manifest. "
-                "Run the same command before you train on them."
-            )
-        raise
-
-
-def _is_fixed_name(path: str) -> bool:
-    return "/" not in path and bool(_FIXED_NAME.fullmatch(path))
-
-
-def _claim_path(name: str, sha256: str) -> str:
-    return own_path(f"{_CLAIMS}/{name}", sha256) + ".tmp"
-
-
-def _our_files(folder: Folder, names: Collection[str]) -> dict[str, str]:
-    """Those of these files that are still as tokcore wrote them, each with its SHA-256."""
-    claims = {f"{_CLAIMS}/{name}" for name in storage.list_files(folder.at(_CLAIMS))}
-    if (published := find_manifest(folder)) and shard_format(published.format).fixed_name:
-        claims |= {_claim_path(file.path, file.sha256) for file in published.files() if file.path in names}
-    claimed = {claim.removeprefix(f"{_CLAIMS}/").rpartition("-")[0] for claim in claims}
-    present = [name for name in sorted(claimed.intersection(names)) if storage.stat(folder.at(name))]
-    hashes = {name: storage.sha256_of(folder.at(name)) for name in present}
-    return {name: sha256 for name, sha256 in hashes.items() if _claim_path(name, sha256) in claims}
-
-
-def _require_free(folder: Folder, names: Iterable[str], ours: Collection[str]) -> None:
-    for name in names:
-        if name not in ours and storage.stat(folder.at(name)):
+    taken = [name for name in required_by(wanted) if storage.stat(folder.at(name))]
+    history = read_history(folder)[0] if taken and storage.stat(folder.at(MANIFEST)) else recorded_history(folder)
+    for name in taken:
+        if not _our_digest(folder, history, name):
             raise DatasetError(
                 f"{folder.at(name)} is not a file that tokcore wrote, or it was changed since. "
                 "Move it away, or give another --output."
             )
+
+
+def put_in_place(folder: Folder, history: History) -> None:
+    """Makes the fixed names those of the published manifest. The caller holds the lease."""
+    wanted, placed = _published(folder, history), {}
+    for name in sorted({name for entry in history.entries for name in entry.fixed_names}):
+        path, file = folder.at(name), wanted.get(name)
+        ours = _our_digest(folder, history, name)
+        if not ours and storage.stat(path):
+            continue
+        if file is None:
+            storage.remove(path)
+            continue
+        if ours != file.sha256 and file.path != name:
+            folder.copy(folder.at(file.path), name, may_link=file.bytes >= _LEAST_LINKED_BYTES)
+        if found := storage.stat(path):
+            placed[name] = file.sha256, found
+    if placed != history.placed:
+        storage.sync_folder(folder.root)
+        history.placed = placed
+        history.save(folder)
+
+
+def misplaced(folder: Folder, manifest: Manifest) -> list[str]:
+    """The names under which the trainer would not find this manifest's files. It reads them whole."""
+    files = ((name, manifest.fixed_names.get(name)) for name in required_by(manifest))
+    plain = Folder(folder.root)
+    return [name for name, file in files if file and plain.fault_of(msgspec.structs.replace(file, path=name))]
+
+
+def _published(folder: Folder, history: History) -> dict[str, StoredFile]:
+    return read_manifest(folder).with_fixed_names if history.entries[-1].fixed_names else {}
+
+
+def _our_digest(folder: Folder, history: History, name: str) -> str | None:
+    """The file's SHA-256, or None unless it is there and is tokcore's."""
+    if (found := storage.stat(folder.at(name))) is None:
+        return None
+    digest, then = history.placed.get(name, (None, None))
+    if found != then:
+        digest = storage.sha256_of(folder.at(name))
+    return digest if any(entry.fixed_names.get(name) == digest for entry in history.entries) else None
+
+
+# An older dataset has such files under their fixed names alone.
+
+
+def keep_aside(folder: Folder, history: History) -> None:
+    """Gives each a lasting name, before a commit passes its fixed name on."""
+    for name, file in _published(folder, history).items():
+        if name == file.path and _our_digest(folder, history, name) == file.sha256:
+            folder.copy(folder.at(file.path), aside(lasting_path(file)))
+
+
+def with_lasting_paths(manifest: Manifest) -> Manifest:
+    """The manifest as it can be published again."""
+    names = {
+        name: msgspec.structs.replace(file, path=lasting_path(file)) for name, file in manifest.with_fixed_names.items()
+    }
+    return msgspec.structs.replace(
+        manifest,
+        shards=[msgspec.structs.replace(shard, path=lasting_path(shard.files[0])) for shard in manifest.shards],
+        other_files=[file for file in manifest.other_files if file.path not in names],
+        fixed_names=names,
+    )

@@ -16,7 +16,7 @@ from tokcore import storage
 from tokcore.dataset import pages
 from tokcore.dataset.manifest import LISTS, Manifest
 from tokcore.dataset.pages import Page, Paged
-from tokcore.shards.folder import PRIVATE, STAGED, Folder, StoredFile, staged
+from tokcore.shards.folder import PRIVATE, STAGED, Folder, StoredFile, aside, staged
 
 Listing = Iterable[tuple[str, storage.Stat]]
 Extent = tuple[str, str]  # The first and the last path that a page lists in one folder.
@@ -62,6 +62,9 @@ class Inventory:
     def is_waiting(self, file: StoredFile) -> bool:
         return (path := staged(file.path)) != file.path and (path, file.bytes) in self._files
 
+    def is_aside(self, file: StoredFile) -> bool:
+        return (aside(file.path), file.bytes) in self._files
+
     def has(self, file: StoredFile) -> bool:
         """Whether the file is whole, in its place or waiting for the commit."""
         return self.is_in_place(file) or self.is_waiting(file)
@@ -84,7 +87,7 @@ class PathRange(msgspec.Struct):
             yield from (file for file in _files_of(name, Paged(folder, own, LISTS[name])) if self.holds(file.path))
 
     def listing(self, folder: Folder) -> Listing:
-        return storage.iter_between(folder.root, self.start, self.end)
+        return folder.listing(self.start, self.end)
 
     def listing_with_staged(self, folder: Folder) -> Listing:
         """The staged files come first, so that one which is moved meanwhile is seen in one place or the other."""
@@ -114,7 +117,7 @@ def extents_of(name: str, entries: Iterable[Any]) -> list[Extent]:
 
 def whole_folder(manifest: Manifest) -> PathRange:
     """The one span that covers every path."""
-    span = PathRange("", None, [*filter(None, (manifest.receipts, manifest.rejected_log))])
+    span = PathRange("", None, [*filter(None, (manifest.receipts, manifest.rejected_log)), *manifest.fixed_files])
     if manifest.pages:
         span.files += manifest.pages.files()
     for name in _WITH_FILES:

@@ -1,8 +1,9 @@
 """manifest.json, which alone says what a dataset is, and the ways to open what it describes."""
 
+import hashlib
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import msgspec
@@ -18,9 +19,9 @@ from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.pages import Paged, Pages
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.options import EncodeOptions
-from tokcore.encoders.spec import TokenizerRecord
+from tokcore.encoders.spec import TokenizerFile, TokenizerRecord, TokenizerSpec
 from tokcore.shards import shard_format
-from tokcore.shards.folder import Folder, Shard, StoredFile, require_inside
+from tokcore.shards.folder import Folder, Shard, StoredFile, lasting_path, require_inside
 from tokcore.shards.reader import Contents, ShardReader
 
 # The format's versions. The third, paged or not, is for records that have no `input_ids`.
@@ -129,6 +130,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     export: dict[str, Any] | None = None
     receipts: StoredFile | None = None
     rejected_log: StoredFile | None = None
+    fixed_names: dict[str, StoredFile] = {}  # Files that a commit also puts under these names. See `fixed_names`.
     other_files: Sequence[StoredFile] = []
     drop_lists: Sequence[DropList] = []
     by_input: list[InputTotal] = []
@@ -139,6 +141,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for file in self.tokenizer.spec.files.values() if self.tokenizer else ():
             require_inside(file.path)
+        for name in self.fixed_names:
+            require_inside(name)
 
     def recorded(self, group: type[Group]) -> Group:
         """One group of the options that the dataset was made with."""
@@ -178,10 +182,25 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def receipt_files(self) -> list[StoredFile]:
         return self.pages.receipts if self.pages else [self.receipts] if self.receipts else []
 
+    @property
+    def fixed_files(self) -> list[StoredFile]:
+        """Those of `fixed_names` that are no shards."""
+        shards = {shard.path for shard in self.shards} if shard_format(self.format).fixed_name else set()
+        return [file for file in self.fixed_names.values() if file.path not in shards]
+
+    @property
+    def with_fixed_names(self) -> dict[str, StoredFile]:
+        """`fixed_names`. An older dataset has none, and lists such files under those very names."""
+        if self.fixed_names or not shard_format(self.format).fixed_name:
+            return self.fixed_names
+        files = chain(self.other_files, (shard.files[0] for shard in self.shards))
+        return {file.path: file for file in files if lasting_path(file) != file.path}
+
     def files(self) -> Iterator[StoredFile]:
         """Every file of the dataset. All the pages come before any file that they list."""
         yield from self.pages.files() if self.pages else ()
         yield from filter(None, (self.receipts, self.rejected_log))
+        yield from self.fixed_files
         yield from self.other_files
         yield from (each.file for each in self.drop_lists)
         for shard in self.shards:
@@ -214,11 +233,26 @@ class _Version(msgspec.Struct):
     pages: Any = None
 
 
-def find_manifest(folder: Folder) -> Manifest | None:
-    path = folder.at(MANIFEST)
-    if not storage.stat(path):
+def manifest_json(folder: Folder) -> bytes | None:
+    return storage.read_bytes(folder.at(MANIFEST)) if storage.stat(folder.at(MANIFEST)) else None
+
+
+def manifest_digest(folder: Folder) -> str | None:
+    """The SHA-256 of manifest.json, or None if the folder holds no dataset."""
+    try:
+        return hashlib.sha256(storage.read_bytes(folder.at(MANIFEST))).hexdigest()
+    except FileNotFoundError:
         return None
-    data = storage.read_bytes(path)
+
+
+def find_manifest(folder: Folder) -> Manifest | None:
+    """The published one, for a job that holds the folder. A reader uses `open_version`."""
+    data = manifest_json(folder)
+    return None if data is None else parse_manifest(folder, data)
+
+
+def parse_manifest(folder: Folder, data: bytes) -> Manifest:
+    path = folder.at(MANIFEST)
     try:
         head = msgspec.json.decode(data, type=_Version)
         if (version := head.format_version) > ANY_RECORDS:
@@ -243,7 +277,11 @@ def _paged(folder: Folder, data: bytes) -> Manifest:
 def read_manifest(folder: Folder) -> Manifest:
     if manifest := find_manifest(folder):
         return manifest
-    raise DatasetError(f"{folder.root} holds no finished dataset: it has no {MANIFEST}. Give the --output of a run.")
+    raise no_dataset(folder)
+
+
+def no_dataset(folder: Folder) -> DatasetError:
+    return DatasetError(f"{folder.root} holds no finished dataset: it has no {MANIFEST}. Give the --output of a run.")
 
 
 def reader_of(folder: Folder, manifest: Manifest, shard: Shard) -> ShardReader:
@@ -258,7 +296,14 @@ def schema_of(folder: Folder, manifest: Manifest) -> Schema:
     return Schema.of_records(first, has_label=bool(manifest.settings.label_field))
 
 
+def own_spec(folder: Folder, manifest: Manifest) -> TokenizerSpec:
+    """It points at the dataset's copy of the tokenizer's files, where they are just now."""
+    spec = manifest.own_tokenizer.spec
+    files = {role: TokenizerFile(folder.locate(file.path), file.sha256) for role, file in spec.files.items()}
+    return msgspec.structs.replace(spec, files=files)
+
+
 def own_encoder(folder: Folder, manifest: Manifest) -> FramedEncoder:
     # An export of sources that were padded to different lengths has `pad` with no length.
     options = manifest.options if manifest.settings.max_length else manifest.options | {"pad": False}
-    return FramedEncoder(manifest.own_tokenizer.spec_in(folder.root), pick(EncodeOptions, options))
+    return FramedEncoder(own_spec(folder, manifest), pick(EncodeOptions, options))

@@ -94,17 +94,14 @@ class Paged(Sequence[Entry]):
 
     def _read(self, page: Page) -> list[Entry]:
         try:
-            data = storage.read_bytes(self.folder.at(page.path))
+            data = self.folder.reach(page.path, storage.read_bytes)
             if hashlib.sha256(data).hexdigest() != page.sha256:
                 raise ValueError("its SHA-256 is not the manifest's")
             entries: list[Any] = msgspec.json.Decoder(self._kind).decode_lines(data)
             if len(entries) != page.entries or page.splits != (split_sizes(entries) if self._kind is Shard else {}):
                 raise ValueError("it does not hold what the manifest says")
         except FileNotFoundError:
-            raise DatasetError(
-                f"{self.folder.at(page.path)} is missing. If a run has changed the dataset since it was opened, open "
-                "it again. If not, run its job again."
-            ) from None
+            raise DatasetError(f"{self.folder.at(page.path)} is missing. Run its job again.") from None
         except ValueError as error:
             raise DatasetError(
                 f"{self.folder.at(page.path)} is damaged: {cause_of(error)}. Delete that file and run the job again."

@@ -9,9 +9,9 @@ from typing import Any, overload
 from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError
 from tokcore.dataset.batches import columns_of_arrow, columns_of_records, ready_to_stack
-from tokcore.dataset.manifest import read_manifest
 from tokcore.dataset.open_shards import Fetcher, OpenShards, ShardIndex
 from tokcore.dataset.order import Order, Permutation
+from tokcore.dataset.versions import open_in, open_version
 from tokcore.shards.cache import LEAST_BYTES
 from tokcore.shards.folder import Folder
 
@@ -23,18 +23,21 @@ def open_dataset(
     path: str | os.PathLike[str],
     split: str = "train",
     *,
+    version: int | str | None = None,
     cache: str | os.PathLike[str] | None = None,
     cache_bytes: float | None = None,
 ) -> "Dataset":
-    """Opens one split of the dataset in the folder or URL `path`.
+    """Opens one split of the dataset in the folder or URL `path`, which may end in @N or @tag.
+
+    It holds the newest version, or the one with the number or tag `version`, whatever is published later.
 
     What is fetched from a URL is kept in the local folder `cache`, if one is given, up to `cache_bytes` (10 GB).
 
     >>> open_dataset("out")[0]
     {'input_ids': array([15496,   995, 50256], dtype=int32)}
     """
-    folder, cached = Folder(storage.absolute(path)), _cache_setting(cache, cache_bytes)
-    manifest = read_manifest(folder)
+    cached = _cache_setting(cache, cache_bytes)
+    folder, manifest, _ = open_version(path, version)
     if split not in (names := ShardIndex.split_names(manifest)):
         raise UsageError(f"{folder.root} has no split {split!r}. It has {', '.join(names)}.")
     shards = OpenShards(folder, manifest, split, cached)
@@ -59,7 +62,7 @@ class Dataset:
 
     A record is a dict: `input_ids` as a read-only NumPy array, then whichever of `attention_mask`,
     `token_type_ids`, `seq_lengths`, `labels`, `position_ids`, `label` and other fields the dataset has. It pickles as a
-    pointer to these very records, so a copy fails rather than read those of a later run.
+    pointer to these very records, so a copy reads the same version.
     """
 
     def __init__(
@@ -87,11 +90,17 @@ class Dataset:
     def _shards(self) -> OpenShards:
         # On first use, since a DataLoader passes on an error from there, but not one from unpickling.
         if self._opened is None:
-            shards = OpenShards(self._folder, read_manifest(self._folder), self._split, self._cache)
+            folder, manifest, _ = open_in(self._folder, self._folder.version)
+            shards = OpenShards(folder, manifest, self._split, self._cache)
             if shards.index.identity != self._identity:
                 raise DatasetError(f"{self._folder.root} has been replaced since it was opened. Open it again.")
             self._opened = shards
         return self._opened
+
+    @property
+    def version(self) -> int:
+        """The number of the version that it holds."""
+        return self._folder.version or self._shards.folder.version or 1
 
     def __repr__(self) -> str:
         shuffled = ", shuffled" if self._order.shuffles else ""

@@ -20,7 +20,6 @@ from tokcore.export.plan import Piece, ShardSlice
 from tokcore.export.sources import Shape, unreadable
 from tokcore.shards import shard_format
 from tokcore.shards.files import DTYPES, narrowed
-from tokcore.shards.folder import Folder
 from tokcore.shards.reader import Contents
 
 NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
@@ -69,7 +68,9 @@ def read_piece(piece: Piece, shape: Shape, columns: Sequence[str]) -> Iterator[p
                 yield documents.append_column(NUMBER, pa.array(np.arange(number, number + len(documents))))
                 number += len(documents)
         except (DatasetError, FileNotFoundError, pa.ArrowInvalid) as error:
-            raise unreadable(span.root, span.shard, str(error) if isinstance(error, DatasetError) else None) from error
+            raise unreadable(
+                span.folder, span.shard, str(error) if isinstance(error, DatasetError) else None
+            ) from error
 
 
 def read_rows(piece: Piece, shape: Shape, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.RecordBatch]:
@@ -114,7 +115,7 @@ def names_of(documents: pa.RecordBatch, piece: Piece, split: str) -> pa.Array:
 
 def _read_span(span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.RecordBatch]:
     source = shape.source_schemas[span.dataset]
-    reader = shard_format(span.format).reader(Folder(span.root), span.shard, Contents(source, span.dtype, shape.width))
+    reader = shard_format(span.format).reader(span.folder, span.shard, Contents(source, span.dtype, shape.width))
     sizes = sizes_of(reader.read(span.start, span.stop, [LENGTH]), shape)
     fitting = shape.fittings[span.dataset] if shape.fittings else None
     needed = [*names, *fitting.needs(source.main, sizes)] if fitting else names

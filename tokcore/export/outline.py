@@ -11,7 +11,6 @@ from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import UsageError
 from tokcore.core.options import describe_change, flag, flatten, json_digest, that_are_set
-from tokcore.dataset.fixed_names import is_swapping
 from tokcore.dataset.manifest import MANIFEST, CountedFile, InputTotal, Manifest, format_version_of, totals_of
 from tokcore.export.options import ExportOptions, ExportRequest
 from tokcore.export.plan import UNGUARDED, name_prefix
@@ -51,7 +50,10 @@ def outline(
         dtype = shape.dtype
     about = {
         "options": flatten(options),
-        "sources": [{"path": each.folder.root, "fingerprint": each.manifest.fingerprint} for each in sources],
+        "sources": [
+            {"path": each.folder.root, "version": each.folder.version, "fingerprint": each.manifest.fingerprint}
+            for each in sources
+        ],
         "pad_id": shape.pad_id,
         "left_out": shape.left_out,
         "end_id": end_id_of(sources, options),
@@ -163,8 +165,8 @@ def still_current(
     """The published manifest with up-to-date facts about the sources, or None unless its shards are the wanted ones."""
     if published is None or not published.export or not wanted.export or published.fingerprint != wanted.fingerprint:
         return None
-    if is_swapping(folder, published.format):
-        return None  # A commit died while it was swapping files.
+    if published.with_fixed_names != published.fixed_names:
+        return None  # An older export, whose files have only their fixed names.
     if not all(file.path in contents and contents[file.path].size == file.bytes for file in published.files()):
         return None
     pairs = zip(published.export["sources"], wanted.export["sources"], strict=True)

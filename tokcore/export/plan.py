@@ -11,6 +11,7 @@ import msgspec
 
 from tokcore import storage
 from tokcore.core.stage import Scratch, Value
+from tokcore.dataset.versions import PinnedFolder
 from tokcore.export.options import ExportOptions
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.run.shrinkage import ShrinkGuard
@@ -56,6 +57,11 @@ class ShardSlice(msgspec.Struct, frozen=True):
     stop: int
     dataset: int  # Its number among the sources.
     first: int  # The number of the shard's first record, in that dataset's split.
+    version: int | None = None  # Of that dataset.
+
+    @property
+    def folder(self) -> Folder:
+        return PinnedFolder(self.root, version=self.version)
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -159,7 +165,7 @@ def cut_pieces(sources: Sequence[SourceDataset], shape: Shape, limits: Limits) -
         for shard in manifest.shards:
             where = 0, shard.records, number, firsts[shard.split]
             splits.setdefault(shard.split, []).append(
-                ShardSlice(folder.root, manifest.format, manifest.dtype, prefix, shard, *where)
+                ShardSlice(folder.root, manifest.format, manifest.dtype, prefix, shard, *where, folder.version)
             )
             firsts[shard.split] += shard.records
     return {split: _pieces(spans, shape, limits) for split, spans in splits.items()}

@@ -18,12 +18,12 @@ from tokcore.core.schema import Field, Schema, is_shape
 from tokcore.dataset.manifest import (
     TEXT_DTYPE,
     Manifest,
-    find_manifest,
     own_encoder,
-    read_manifest,
+    own_spec,
     reader_of,
     schema_of,
 )
+from tokcore.dataset.versions import open_in, open_version
 from tokcore.encoders.encoder import engine_for
 from tokcore.encoders.engine import Engine, Json, UnencodableText
 from tokcore.encoders.hf_json import numbered_pieces
@@ -123,7 +123,7 @@ class SourceDataset(NamedTuple):
             manifest = msgspec.structs.replace(manifest, schema=schema_of(folder, manifest))
             sample = reader_of(folder, manifest, shard).read(0, min(shard.records, _SAMPLE_RECORDS))
         except (DatasetError, pa.ArrowException, OSError, ValueError, IndexError) as error:
-            raise unreadable(folder.root, shard) from error
+            raise unreadable(folder, shard) from error
         return cls(folder, manifest, sample)
 
     @property
@@ -226,8 +226,7 @@ class Shape(msgspec.Struct, frozen=True):
 def open_sources(paths: Sequence[str], output: Folder) -> list[SourceDataset]:
     sources = []
     for path in paths:
-        folder = Folder(storage.absolute(path))
-        manifest = read_manifest(folder)
+        folder, manifest, _ = open_version(path)
         here, there = (
             root if storage.is_remote(root) else os.path.realpath(root) for root in (folder.root, output.root)
         )
@@ -239,10 +238,10 @@ def open_sources(paths: Sequence[str], output: Folder) -> list[SourceDataset]:
     return sources
 
 
-def unreadable(root: str, shard: Shard, fault: str | None = None) -> DatasetError:
-    """For a shard of a source. A run deletes the shards that it replaces, which is no damage."""
-    now = find_manifest(Folder(root))
-    if now and not any(each.files == shard.files for each in now.shards):
+def unreadable(folder: Folder, shard: Shard, fault: str | None = None) -> DatasetError:
+    """For a shard of a source. It is no damage if the version is gone, or the whole folder was made anew."""
+    root = folder.root
+    if not any(each.files == shard.files for each in open_in(folder, folder.version).manifest.shards):
         return DatasetError(
             f"{root} was made again while it was being exported, so nothing was published. Run the export again, and "
             "schedule it to start after the job that makes that dataset has ended."
@@ -508,9 +507,7 @@ def difference_in_meaning(first: tuple[Folder, Manifest], second: tuple[Folder, 
         return None
     names = f"{a.spec.name} and {b.spec.name}" if a.spec.name != b.spec.name else f"two versions of {a.spec.name}"
     try:
-        engines = [
-            engine_for(each.own_tokenizer.spec_in(folder.root), EncodeOptions()) for folder, each in (first, second)
-        ]
+        engines = [engine_for(own_spec(folder, each), EncodeOptions()) for folder, each in (first, second)]
     except TokcoreError as error:
         return f"{names} have other files, which cannot be compared ({str(error).partition('. ')[0]})"
     definitions = [each.definition for each in engines if each.definition]

@@ -15,8 +15,9 @@ from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, InputError, plural
 from tokcore.core.options import json_digest
 from tokcore.core.stage import Scratch, Stage, Tick, in_one_task
+from tokcore.dataset import fixed_names
 from tokcore.dataset.commit import Commit, store_tokenizer
-from tokcore.dataset.manifest import Manifest
+from tokcore.dataset.manifest import Manifest, own_spec
 from tokcore.export.layout import MEASURES, lay_out, measure_piece, plan_rows, writer_tasks
 from tokcore.export.options import ExportOptions
 from tokcore.export.outline import with_figures
@@ -78,12 +79,12 @@ def write_plan(
 def _with_tokenizer(plan: ExportPlan, wanted: Manifest, source: SourceDataset) -> Manifest:
     """Stores the source's tokenizer, and the files that the format makes of it."""
     folder, theirs = plan.folder, source.manifest.own_tokenizer
-    tokenizer, files = store_tokenizer(folder, msgspec.structs.replace(theirs, spec=theirs.spec_in(source.folder.root)))
-    for name, data in plan.options.target.other_files(tokenizer.vocab_size).items():
-        with folder.draft() as draft:
-            draft.write(data)
-            files.append(folder.stage(draft, name))
-    return msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files)
+    tokenizer, files = store_tokenizer(
+        folder, msgspec.structs.replace(theirs, spec=own_spec(source.folder, source.manifest))
+    )
+    others = plan.options.target.other_files(tokenizer.vocab_size)
+    names = {name: fixed_names.store(folder, name, data) for name, data in others.items()}
+    return msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files, fixed_names=names)
 
 
 def stages_of(plan: ExportPlan) -> list[Stage]:
@@ -161,15 +162,11 @@ def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     for span in plan.piece(split, number).spans:
         if span.start == 0:
             for file in span.shard.files:
-                try:
-                    fault = Folder(span.root).fault_of(file)
-                except FileNotFoundError:  # It went while it was read.
-                    fault = "it is missing"
-                if fault:
+                if fault := span.folder.fault_of(file):
                     raise unreadable(
-                        span.root,
+                        span.folder,
                         span.shard,
-                        f"{span.root}/{file.path} is damaged: {fault}. Nothing was exported. "
+                        f"{span.folder.locate(file.path)} is damaged: {fault}. Nothing was exported. "
                         "Delete that file and run the job that made it again, which rebuilds it.",
                     )
             tick(span.shard.tokens)
@@ -204,6 +201,9 @@ def _assemble(plan: ExportPlan) -> Manifest:
     for selector in selectors_of(options, plan.pieces):
         if selector.findings:
             export |= selector.findings(plan)
+    if name_of := options.target.fixed_name:
+        names = outline.fixed_names | {name_of(shard.split): shard.files[0] for shard in shards}
+        outline = msgspec.structs.replace(outline, fixed_names=names)
     index = options.target.index_files(plan.folder, shards)
     outline = msgspec.structs.replace(outline, other_files=[*outline.other_files, *index])
     return msgspec.structs.replace(outline, counts=counts, export=export, drop_lists=drop_lists(plan), shards=shards)

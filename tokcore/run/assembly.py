@@ -14,8 +14,9 @@ from tokcore.core.errors import InputError, TokcoreError, plural
 from tokcore.core.options import json_digest
 from tokcore.core.stage import Stage, Tick
 from tokcore.dataset import lease, pages
-from tokcore.dataset.commit import Commit, is_too_long, store_tokenizer, version_of
-from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_version_of, joined_totals
+from tokcore.dataset.commit import Commit, store_tokenizer
+from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_version_of, joined_totals, manifest_digest
+from tokcore.dataset.manifest_writer import is_too_long
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.run.options import RejectLimit
 from tokcore.run.plan import RunPlan, sections_of
@@ -110,7 +111,7 @@ def commit_unplanned(
     ordered = sorted(receipts, key=lambda each: (each.unit.files[0].path, each.unit.start) if each.unit else ("", 0))
     content = hashlib.sha256("".join(shard.path for each in ordered for shard in each.shards).encode())
     with lease.hold(folder) as run:
-        parent = version_of(folder) if overwrite else None
+        parent = manifest_digest(folder) if overwrite else None
         manifest = assemble(folder, recipe, [SectionTotals(ordered)], limit, content.hexdigest(), "pipeline")
         now = Input(manifest.inputs, manifest.recorded(ReadOptions))
         shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_recipe=False)

@@ -5,7 +5,9 @@ import contextlib
 import io
 from bisect import bisect_right
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import accumulate
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +18,7 @@ from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.errors import DatasetError, StorageError
 from tokcore.core.ragged import Ragged
 from tokcore.shards.cache import BlockCache
-from tokcore.shards.folder import Folder, StoredFile, is_own_path
+from tokcore.shards.folder import Folder, Result, StoredFile, require_file
 
 # One file of a shard, by ranges of bytes: memory-mapped if it is local, and fetched if not.
 
@@ -24,13 +26,7 @@ from tokcore.shards.folder import Folder, StoredFile, is_own_path
 DTYPES: dict[str, np.dtype] = {"int32": np.dtype("<i4"), "uint16": np.dtype("<u2"), "uint8": np.dtype("u1")}
 _ROW_GROUP_BYTES = 2 << 20  # Small, since reading one record decodes its whole group.
 _TAIL_BYTES = 4096  # Most footers fit in this. Arrow itself would fetch 64 KiB.
-_CURE = "If a run has replaced the dataset, open it again; if not, run the job again to repair it."
-
-
-def _map(path: str) -> pa.Buffer:
-    """A local file's bytes. Unlike Python's own maps this holds no descriptor, however long a record is kept."""
-    with pa.memory_map(path) as file:
-        return file.read_buffer()
+_CURE = "Run the job again to repair the dataset."
 
 
 def damaged(path: str) -> DatasetError:
@@ -43,19 +39,33 @@ class ShardFile:
     def __init__(self, folder: Folder, stored: StoredFile, cache: BlockCache | None, check_first: bool) -> None:
         """Without `check_first`, a missing file is noticed when it is read, which saves a request."""
         self.path, self.size, self._cache = folder.at(stored.path), stored.bytes, cache
-        # Most names hash their content. An object with a fixed name can be replaced between two reads.
-        self._can_change = storage.is_remote(self.path) and not is_own_path(stored.path)
-        self._version = self._checked_version() if check_first or self._can_change else None
-        self._name_in_cache = f"{self.path} {stored.sha256} {self._version}"
-        self.mapped = None if storage.is_remote(self.path) else _map(self.path)
+        self._folder, self._name = folder, stored.path
+        self._moved_to: str | None = None  # Where it was last fetched, if that was elsewhere.
+        self.mapped = None if storage.is_remote(self.path) else self._reach(self._map)
         self._local = None if self.mapped is None else np.frombuffer(self.mapped, np.uint8)
+        version = self._reach(self._checked_version) if check_first and self.mapped is None else None
+        self._name_in_cache = f"{self.path} {stored.sha256} {version}"
 
-    def _checked_version(self) -> str:
-        found = storage.stat(self.path)
-        if found is None or found.size != self.size:
-            fault = f"has {found.size:,} bytes, not {self.size:,}" if found else "is missing"
-            raise DatasetError(f"{self.path} {fault}. {_CURE}")
+    def _reach(self, read: Callable[[str], Result]) -> Result:
+        try:
+            return self._folder.reach(self._name, read)
+        except FileNotFoundError:
+            raise DatasetError(f"{self.path} is missing. {_CURE}") from None
+
+    def _checked_version(self, place: str) -> str:
+        if (found := require_file(place)).size != self.size:
+            raise DatasetError(f"{place} has {found.size:,} bytes, not {self.size:,}. {_CURE}")
         return found.version
+
+    def _map(self, place: str) -> pa.Buffer:
+        """Unlike Python's own maps this holds no descriptor, however long a record is kept."""
+        self._checked_version(place)
+        with pa.memory_map(place) as file:
+            return file.read_buffer()
+
+    def open(self) -> BinaryIO:
+        """For reading a remote file in large blocks."""
+        return self._folder.open(self._name)
 
     def read(self, begin: int, end: int) -> np.ndarray:
         if not 0 <= begin <= end <= self.size:
@@ -67,16 +77,22 @@ class ShardFile:
         return np.frombuffer(self._fetch(begin, end), np.uint8)
 
     def _fetch(self, begin: int, end: int) -> bytes:
+        fetch = partial(self._fetch_from, begin, end)
+        if self._moved_to:
+            with contextlib.suppress(FileNotFoundError, StorageError):
+                return fetch(self._moved_to)
+        return self._reach(fetch)
+
+    def _fetch_from(self, begin: int, end: int, place: str) -> bytes:
         try:
-            data = storage.read_bytes(self.path, begin, end)
-        except (FileNotFoundError, StorageError):
-            self._checked_version()  # It says more, if the file is gone or cut short.
+            data = storage.read_bytes(place, begin, end)
+        except StorageError:
+            self._checked_version(place)  # It says more, if the file is cut short.
             raise
         if len(data) != end - begin:
-            self._checked_version()
-            raise StorageError(f"Asked for {end - begin:,} bytes of {self.path}, the store sent {len(data):,}.")
-        if self._can_change and self._checked_version() != self._version:
-            raise DatasetError(f"{self.path} has been replaced since it was opened. Open it again.")
+            self._checked_version(place)
+            raise StorageError(f"Asked for {end - begin:,} bytes of {place}, the store sent {len(data):,}.")
+        self._moved_to = None if place == self.path else place
         return data
 
 
@@ -199,7 +215,7 @@ class TableReader(RowGroups):
         if file.mapped is not None:
             self._file = pq.ParquetFile(pa.BufferReader(file.mapped))
         else:
-            self._file = pq.ParquetFile(storage.open_read(file.path) if in_bulk else pa.BufferReader(_footer(file)))
+            self._file = pq.ParquetFile(file.open() if in_bulk else pa.BufferReader(_footer(file)))
         self._metadata = metadata = self._file.metadata
         starts = [0, *accumulate(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))]
         types = {each.name: each.type for each in self._file.schema_arrow}

@@ -1,11 +1,15 @@
 """A dataset's folder: where things go, and how tokcore knows its own files from anybody else's."""
 
+import errno
 import hashlib
+import os
+import posixpath
 import re
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
@@ -14,6 +18,9 @@ from tokcore import storage
 PRIVATE = "_tokcore"
 WORK = f"{PRIVATE}/work"  # What only an unfinished run needs.
 STAGED = f"{WORK}/staged"
+VERSIONS = f"{PRIVATE}/versions"  # The history, and the files that only older versions have.
+
+Result = TypeVar("Result")
 
 # Published datasets have names whose check leaves out these endings. Never add one: any other suffix is checked.
 _PLAIN_ENDING = re.compile(r"\.(?:bin|idx|parquet|json|jsonl|tmp)|/[^/]+")
@@ -58,6 +65,12 @@ def require_inside(path: str) -> None:
         raise ValueError(f"the path {path!r} points outside the dataset's folder")
 
 
+def require_file(path: str) -> storage.Stat:
+    if (found := storage.stat(path)) is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    return found
+
+
 def own_path(stem: str, digest: str, suffixes: Collection[str] = ()) -> str:
     """A path that ends in 12 digits of `digest`, and in more that check the path itself. Add a suffix to it.
 
@@ -94,10 +107,24 @@ def staged(path: str) -> str:
     return path if path.startswith(f"{PRIVATE}/") else f"{STAGED}/{path}"
 
 
+def aside(path: str) -> str:
+    """Where a file is kept once it has been replaced. Names hash their content, so no other file comes there."""
+    return f"{VERSIONS}/{path}"
+
+
+def lasting_path(file: StoredFile) -> str:
+    """The file's path, or if that is a fixed name such as train.bin, a private one that hashes its content."""
+    if "/" in file.path or is_own_path(file.path):
+        return file.path
+    stem, suffix = posixpath.splitext(file.path)
+    return own_path(f"{PRIVATE}/fixed/{stem}", file.sha256, [suffix or ".bin"]) + (suffix or ".bin")
+
+
 @dataclass(frozen=True)
 class Folder:
     root: str  # Absolute, or a URL.
     skips_staging: bool = False  # Shards go straight to their place. See `for_first_run`.
+    version: int | None = None  # That which a `PinnedFolder` reads.
 
     def for_first_run(self) -> "Folder":
         """An object store moves a file by copying it. With no dataset there yet, staging would protect nothing."""
@@ -106,19 +133,69 @@ class Folder:
     def at(self, path: str) -> str:
         return f"{self.root}/{path}"
 
+    def reach(self, path: str, read: Callable[[str], Result]) -> Result:
+        """Calls `read` with the file's whole path. A `PinnedFolder` tries elsewhere if it raises FileNotFoundError."""
+        return read(self.at(path))
+
+    def open(self, path: str) -> BinaryIO:
+        return self.reach(path, storage.open_read)
+
+    def locate(self, path: str) -> str:
+        """Where the file is just now, or else where it belongs."""
+
+        def found_at(place: str) -> str:
+            require_file(place)
+            return place
+
+        try:
+            return self.reach(path, found_at)
+        except FileNotFoundError:
+            return self.at(path)
+
     def fault_of(self, file: StoredFile) -> str | None:
         """Reads the whole file, and says how it differs from what a manifest says of it."""
-        found = storage.stat(self.at(file.path))
-        if found is None:
+
+        def fault_at(place: str) -> str | None:
+            if (size := require_file(place).size) != file.bytes:
+                return f"it has {size:,} bytes, not {file.bytes:,}"
+            return None if storage.sha256_of(place) == file.sha256 else "its SHA-256 is not the manifest's"
+
+        try:
+            return self.reach(file.path, fault_at)
+        except FileNotFoundError:
             return "it is missing"
-        if found.size != file.bytes:
-            return f"it has {found.size:,} bytes, not {file.bytes:,}"
-        return None if storage.sha256_of(self.at(file.path)) == file.sha256 else "its SHA-256 is not the manifest's"
+
+    def listing(self, start: str = "", end: str | None = None) -> Iterator[tuple[str, storage.Stat]]:
+        """As `storage.iter_between`, but it passes over the kept versions, which may be many times the rest."""
+        if not storage.lists_ranges(self.root):
+            found = storage.iter_files(self.root, VERSIONS)
+            yield from (each for each in found if start <= each[0] and (end is None or each[0] < end))
+            return
+        first, after = f"{VERSIONS}/", f"{VERSIONS}00"  # "0" follows "/", and S3 starts a character early.
+        if start < first:
+            yield from storage.iter_between(self.root, start, min(end or first, first))
+        if end is None or end > after:
+            yield from storage.iter_between(self.root, max(start, after), end)
+
+    def _draft_path(self) -> str:
+        return self.at(own_path(f"{WORK}/draft", uuid.uuid4().hex) + ".tmp")
 
     def draft(self) -> storage.Draft:
+        return storage.Draft() if storage.is_remote(self.root) else storage.Draft(self._draft_path())
+
+    def copy(self, source: str, path: str, may_link: bool = True) -> None:
+        """From a whole path or URL, atomically, and straight to its place."""
         if storage.is_remote(self.root):
-            return storage.Draft()
-        return storage.Draft(self.at(own_path(f"{WORK}/draft", uuid.uuid4().hex) + ".tmp"))
+            if storage.copy_cheaply(source, self.at(path)):
+                return
+        elif may_link and storage.copy_cheaply(source, link := self._draft_path()):
+            storage.move(link, self.at(path))
+            storage.remove(link)  # It stays if the target was a link to the same file already.
+            return
+        with self.draft() as draft, storage.open_read(source) as file, storage.explained("read", source):
+            while chunk := file.read(1 << 20):
+                draft.write(chunk)
+            draft.keep(self.at(path))
 
     def stage(self, draft: storage.Draft, path: str) -> StoredFile:
         draft.keep(self.at(path if self.skips_staging and is_own_path(path) else staged(path)))

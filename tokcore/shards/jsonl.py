@@ -90,7 +90,7 @@ class _Frames(RowGroups):
     @cached_property
     def _stream(self) -> BinaryIO | storage.RangedFile:
         """It fetches many frames at once."""
-        return storage.open_read(self.path)
+        return self._source.open()
 
     def _parsed(self, frame: bytes, index: int, columns: list[str]) -> pa.Table:
         try:

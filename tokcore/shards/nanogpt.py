@@ -13,12 +13,6 @@ def fixed_name(split: str) -> str:
     return f"{split}.bin"
 
 
-class NanoGptWriter(StreamWriter):
-    def path(self, split: str, stem: str, digest: str, suffix: str) -> str:
-        """The sidecar's name still hashes the ids, so a reader notices when this file has been replaced."""
-        return fixed_name(split)
-
-
 def _other_files(vocab_size: int) -> dict[str, bytes]:
     """Only where train.py needs it, since sample.py takes any meta.pkl for a vocabulary of characters."""
     return {"meta.pkl": pickle.dumps({"vocab_size": vocab_size}, protocol=4)} if vocab_size > _ASSUMED_IDS else {}
@@ -36,7 +30,7 @@ def _advice(written: Written) -> Advice:
 
 
 FORMAT = ShardFormat(
-    NanoGptWriter,
+    StreamWriter,
     StreamReader,
     _advice,
     is_stream=True,

@@ -15,7 +15,7 @@ from tokcore.core.ragged import Ragged, bits_of
 from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import BlockCache, Budget, Kept
 from tokcore.shards.files import RowGroups, ShardFile, TableReader, damaged
-from tokcore.shards.folder import Folder, Shard, is_own_path
+from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.trainer_columns import DecodedTable
 
 DECODED = Budget(256 << 20)
@@ -45,8 +45,7 @@ class ShardReader:
     def __init__(self, folder: Folder, shard: Shard, contents: Contents, access: RandomAccess | None = None) -> None:
         self.folder, self.shard, self.contents = folder, shard, contents
         self._groups, cache = access or RandomAccess(Kept(DECODED))
-        # A cache needs each object's version. A shard with a fixed name is known only by the sidecar beside it.
-        unchecked = access and not cache and storage.is_remote(folder.root) and is_own_path(shard.path)
+        unchecked = access and not cache and storage.is_remote(folder.root)  # A cache needs each object's version.
         self.files = {file.path: ShardFile(folder, file, cache, check_first=not unchecked) for file in shard.files}
         self.tables: list[RowGroups] = [
             TableReader(self.files[path], in_bulk=not access) for path in self.table_paths()

@@ -1,10 +1,19 @@
 """Files on a local disk or in an object store, by path or URL."""
 
-from tokcore.storage.clients import EXTRAS, explained, filesystem, is_remote, service_of, without_secrets
+from tokcore.storage.clients import (
+    EXTRAS,
+    explained,
+    filesystem,
+    is_remote,
+    may_be_missing,
+    service_of,
+    without_secrets,
+)
 from tokcore.storage.files import (
     Draft,
     Stat,
     absolute,
+    copy_cheaply,
     for_each,
     iter_between,
     iter_files,
@@ -12,6 +21,7 @@ from tokcore.storage.files import (
     link_target,
     list_files,
     lists_ranges,
+    modified,
     move,
     open_read,
     read_bytes,
@@ -32,6 +42,7 @@ __all__ = [
     "RangedFile",
     "Stat",
     "absolute",
+    "copy_cheaply",
     "create_object",
     "explained",
     "filesystem",
@@ -43,6 +54,8 @@ __all__ = [
     "link_target",
     "list_files",
     "lists_ranges",
+    "may_be_missing",
+    "modified",
     "move",
     "open_ranges",
     "open_read",

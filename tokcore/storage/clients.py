@@ -109,6 +109,13 @@ def explained(action: str, path: str) -> Iterator[None]:
         ) from error
 
 
+def may_be_missing(error: BaseException) -> bool:
+    """To somebody who may read a bucket's files but not list them, a missing one is forbidden."""
+    cause = error.__cause__
+    is_forbidden = isinstance(cause, PermissionError) and not cause.filename
+    return isinstance(error, FileNotFoundError) or is_forbidden or (cause is not None and http_status(cause) == 403)
+
+
 def _cure(path: str, error: Exception) -> str:
     if not is_remote(path):
         return "Check the disk's free space and permissions"

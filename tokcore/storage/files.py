@@ -6,6 +6,7 @@ import io
 import os
 import stat as stat_modes
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +92,14 @@ def stat(path: str) -> Stat | None:
     return None
 
 
+def modified(path: str) -> float:
+    """When a file was last written, in seconds since 1970. A store that does not tell gives the present."""
+    with explained("read", path):
+        if service_of(path):
+            return filesystem(path).modified(path).timestamp()
+        return time.time() if is_remote(path) else os.path.getmtime(path)
+
+
 def _remote_stat(info: Mapping[str, Any]) -> Stat:
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
     is_on_gcs = bool(info.get("generation"))
@@ -105,15 +114,19 @@ def list_files(folder: str) -> dict[str, Stat]:
     return dict(iter_files(folder))
 
 
-def iter_files(folder: str) -> Iterator[tuple[str, Stat]]:
-    """Every file below `folder`, by relative path. A folder that is not there has none."""
+def iter_files(folder: str, skipped: str | None = None) -> Iterator[tuple[str, Stat]]:
+    """Every file below `folder`, by relative path, but for the subfolder `skipped`. A missing folder has none."""
     with contextlib.suppress(FileNotFoundError), explained("list", folder):
         if is_remote(folder):
-            yield from iter_objects(folder)
+            yield from (each for each in iter_objects(folder) if not (skipped and each[0].startswith(f"{skipped}/")))
             return
-        for path in (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names):
-            if found := stat(path):
-                yield path[len(folder) + 1 :].replace(os.sep, "/"), found
+        for parent, subfolders, names in os.walk(folder):
+            if skipped and parent == os.path.join(folder, *skipped.split("/")):
+                subfolders.clear()
+                continue
+            for path in (os.path.join(parent, name) for name in names):
+                if found := stat(path):
+                    yield path[len(folder) + 1 :].replace(os.sep, "/"), found
 
 
 def iter_objects(folder: str, prefix: str = "") -> Iterator[tuple[str, Stat]]:
@@ -277,6 +290,27 @@ def move(source: str, target: str) -> None:
         else:
             os.makedirs(os.path.dirname(target), exist_ok=True)
             os.replace(source, target)
+
+
+def copy_cheaply(source: str, target: str) -> bool:
+    """Makes a hard link, or has a store copy its own object. Gives False where neither can be done."""
+    with explained("write", target):
+        if is_remote(source) or is_remote(target):
+            if not service_of(source) or service_of(source) != service_of(target):
+                return False
+            try:
+                filesystem(target).cp_file(source, target)
+            except NotImplementedError:  # A zonal bucket of GCS.
+                return False
+            return True
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        try:
+            os.link(source, target)
+        except FileNotFoundError:
+            raise
+        except OSError:  # Another disk, somebody else's file, or a file system without links.
+            return False
+        return True
 
 
 def remove(path: str) -> None:

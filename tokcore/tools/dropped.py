@@ -21,7 +21,9 @@ from tokcore.core.columns import IDS, LENGTH, LINE
 from tokcore.core.errors import DatasetError, TokcoreError, UsageError, plural, suggestion
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.drop_lists import DropList, read_list
-from tokcore.dataset.manifest import Manifest, find_manifest, own_encoder, reader_of
+from tokcore.dataset.history import recorded_history
+from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, reader_of
+from tokcore.dataset.versions import open_in
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.run.discretion import Discretion, NoText
 from tokcore.run.receipts import receipts_of
@@ -213,14 +215,14 @@ class _ExportedTexts:
     """The texts that an export dropped, decoded from its sources. A shard that kept its name has the same bytes."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._roots = [each["path"] for each in (manifest.export or {})["sources"]]
+        self._sources = [(each["path"], each.get("version")) for each in (manifest.export or {})["sources"]]
         self._dataset = cache(_open_dataset)
         self._shard: tuple[DropList, ShardReader] | None = None
 
     def text_of(self, listed: DropList, row: Mapping[str, Any]) -> str:
-        folder = Folder(self._roots[listed.dataset or 0])
+        root, version = self._sources[listed.dataset or 0]
         try:
-            manifest, encoder = self._dataset(folder)
+            folder, manifest, encoder = self._dataset(root, version)
             if self._shard is None or self._shard[0] is not listed:
                 shard = next((each for each in manifest.shards if each.path == listed.shard), None)
                 if shard is None:
@@ -233,14 +235,16 @@ class _ExportedTexts:
             record = self._shard[1].read(row["place"], row["place"] + 1, [IDS, LENGTH]).to_pylist()[0]
             return encoder.decode(record[IDS][: record[LENGTH]])
         except (TokcoreError, pa.ArrowException) as error:
-            raise NoText(f"the dataset {folder.root} cannot be read: {str(error).rstrip('.')}") from error
+            raise NoText(f"the dataset {root} cannot be read: {str(error).rstrip('.')}") from error
 
     def close(self) -> None:
         self._shard = None
 
 
-def _open_dataset(folder: Folder) -> tuple[Manifest, FramedEncoder | None]:
-    manifest = find_manifest(folder)
-    if manifest is None:
-        raise NoText(f"the dataset {folder.root} is gone")
-    return manifest, own_encoder(folder, manifest) if manifest.tokenizer else None
+def _open_dataset(root: str, version: int | None) -> tuple[Folder, Manifest, FramedEncoder | None]:
+    """The version that was exported, or else the newest, which may well have the same shard."""
+    if not storage.stat(Folder(root).at(MANIFEST)):
+        raise NoText(f"the dataset {root} is gone")
+    is_kept = version in recorded_history(Folder(root)).versions
+    folder, manifest, _ = open_in(Folder(root), version if is_kept else None)
+    return folder, manifest, own_encoder(folder, manifest) if manifest.tokenizer else None

@@ -14,20 +14,29 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore import storage
 from tokcore.chat.settings import Tuning
 from tokcore.core.blocks import Block
 from tokcore.core.columns import LENGTH, LINE, SOURCE, TokenSequence
 from tokcore.core.counts import Counts
-from tokcore.core.errors import StorageError, TokcoreError, UsageError, as_tokcore_errors, cause_of, plural
+from tokcore.core.errors import (
+    DatasetError,
+    StorageError,
+    TokcoreError,
+    UsageError,
+    as_tokcore_errors,
+    cause_of,
+    plural,
+)
 from tokcore.core.options import build, overlaid, pick, read_job_file
 from tokcore.core.ragged import Ragged
 from tokcore.core.units import Unit
-from tokcore.dataset.commit import is_unpublished_record
+from tokcore.dataset import fixed_names, lease
+from tokcore.dataset.commit import has_unfinished_commit
 from tokcore.dataset.drop_lists import DropList, read_list, reasons_in
-from tokcore.dataset.inventory import HashedSet
-from tokcore.dataset.lease import LEASE
-from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, read_manifest, reader_of, schema_of
+from tokcore.dataset.history import read_history
+from tokcore.dataset.inventory import HashedSet, Inventory
+from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, reader_of, schema_of
+from tokcore.dataset.versions import open_version
 from tokcore.encoders.options import EncodeOptions
 from tokcore.run.chain import Chain, TextChain
 from tokcore.run.field_trial import settle_fields
@@ -85,12 +94,11 @@ def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> Ver
 
 def carry_out(request: VerifyRequest) -> Verified:
     dataset, given = _dataset_and_steps(request)
-    folder = Folder(storage.absolute(dataset))
-    manifest = read_manifest(folder)
+    folder, manifest, _ = open_version(dataset)
     faults, sampled, warnings = list(_find_faults(folder, manifest)), 0, list[str]()
     if request.sample and not faults:
         faults, sampled, warnings = _sample(folder, manifest, given, min(request.sample, manifest.counts.written))
-    stale_faults, stale_warnings = _find_stale(folder, manifest)
+    stale_faults, stale_warnings = _find_stale(folder, manifest, are_files_whole=not faults)
     faults, warnings = faults + stale_faults, warnings + stale_warnings
     result = VerifyResult("failed" if faults else "verified", faults, sampled, manifest.counts, warnings)
     return Verified(result, folder, manifest)
@@ -349,23 +357,38 @@ def _differs(stored: dict[str, Any], again: dict[str, Any]) -> bool:
     return any(again.get(name) != value and encode(again.get(name)) != encode(value) for name, value in stored.items())
 
 
-# Shards that the manifest does not list. A trainer that takes a split's folder by a glob would read them.
+# What a trainer finds that reads the folder itself, by a glob or by fixed names. That must be the newest version.
 
 
-def _find_stale(folder: Folder, manifest: Manifest) -> tuple[list[str], list[str]]:
-    """Faults and warnings. A run moves its shards in before it commits, so an unfinished one's are no fault."""
-    listed = HashedSet(file.path for file in manifest.files())
-    stale, is_unfinished = [], False
+def _find_stale(folder: Folder, manifest: Manifest, are_files_whole: bool) -> tuple[list[str], list[str]]:
+    """Faults and warnings. A commit moves files before and after it writes the manifest, so those are no fault."""
+    if read_history(folder)[0].newest != folder.version:
+        return [], []
     try:
-        for path, _ in storage.iter_files(folder.root):
-            is_unfinished |= path == LEASE or is_unpublished_record(folder, path)
-            if path not in listed and not path.startswith(f"{PRIVATE}/") and is_own_path(path):
-                stale.append(path)
+        faults = dict(_differences(folder, manifest, are_files_whole))
+        is_unfinished = bool(faults) and _is_committing(folder)
     except StorageError as error:
         return [], [f"Did not look for stale shards. {error}"]
-    if stale and is_unfinished:
-        count = plural(len(stale), "file")
-        return [], [f"An unfinished run has left {count} among the shards, such as {min(stale)}. Let a run finish."]
-    return [
-        f"{path}: it is stale, and not in the manifest. Run the job again to delete it" for path in sorted(stale)
-    ], []
+    except DatasetError:  # A page is damaged, which is a fault already.
+        return [], []
+    if not faults or read_history(folder)[0].newest != folder.version:
+        return [], []
+    if is_unfinished:
+        count = plural(len(faults), "file")
+        return [], [f"An unfinished run has left {count} among the shards, such as {min(faults)}. Let a run finish."]
+    return [f"{path}: {fault}" for path, fault in sorted(faults.items())], []
+
+
+def _differences(folder: Folder, manifest: Manifest, are_files_whole: bool) -> Iterator[tuple[str, str]]:
+    listed = HashedSet(file.path for file in manifest.files())
+    found = Inventory(folder.listing(), lambda path: path not in listed and not path.startswith(f"{PRIVATE}/"))
+    for path in filter(is_own_path, found.paths):
+        yield path, "it is stale, and not in the manifest. Run the job again to delete it"
+    if are_files_whole:  # They were read wherever they are, and a kept version may have the only copy.
+        yield from ((file.path, "it is missing") for file in manifest.files() if not found.is_in_place(file))
+    for name in fixed_names.misplaced(folder, manifest):
+        yield name, f"it is missing, or differs from {manifest.fixed_names[name].path}"
+
+
+def _is_committing(folder: Folder) -> bool:
+    return lease.is_taken(folder) or has_unfinished_commit(folder)

@@ -59,14 +59,12 @@ class InspectOptions(Options, frozen=True, kw_only=True):
 
 def main(call: Call) -> None:
     from tokcore import storage
-    from tokcore.dataset.manifest import read_manifest
     from tokcore.dataset.pages import size_of
-    from tokcore.shards.folder import Folder
+    from tokcore.dataset.versions import open_version
     from tokcore.tools.inspection import Lengths, describe_record, input_totals
 
     options: InspectOptions = call.options
-    folder = Folder(storage.absolute(options.dataset))
-    manifest = read_manifest(folder)
+    folder, manifest, version = open_version(options.dataset)
     if options.dropped is not None:
         _print_dropped(folder, manifest, options.dropped or None, options.limit or None, call.display.json)
         return
@@ -88,6 +86,7 @@ def main(call: Call) -> None:
         about |= {
             "tokenizer": _about_tokenizer(manifest),
             "unit": manifest.unit,
+            "version": version,
             "counts": manifest.counts,
             "splits": sizes,
             "by_input": input_totals(manifest),

@@ -143,7 +143,7 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         return name, f"{count:,}", note
 
     counts = manifest.counts
-    log = f"; listed in {short(folder.at(manifest.rejected_log.path))}" if manifest.rejected_log else ""
+    log = f"; listed in {short(folder.locate(manifest.rejected_log.path))}" if manifest.rejected_log else ""
     rows = [
         row("read", counts.read, "with each further epoch's copies" if _repeats(manifest) else ""),
         row("written", counts.written),

@@ -1,7 +1,6 @@
 """`tokcore export`: the stages that an earlier attempt has not finished, and then the commit."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -42,24 +41,16 @@ class ExportJob(DatasetJob[ExportResult]):
         self._wanted = outline(self.sources, self._options, self.shape, self._notes)
         self.check_output()
 
-    @contextlib.contextmanager
-    def hold(self) -> Iterator[None]:
-        with super().hold(), contextlib.ExitStack() as stack:
-            if not self.dry_run:
-                stack.enter_context(fixed_names.warning_of_half_swaps(self.folder, self._wanted.format))
-            yield
-
     def plan(self, runner: Runner) -> Work | None:
         folder, options, wanted = self.folder, self._options, self._wanted
-        published, contents = find_manifest(folder), storage.list_files(folder.root)
+        published, contents = find_manifest(folder), dict(folder.listing())
         if not self.request.overwrite:
             require_same_export(folder, published, wanted, self.sources[0])
         shrink = shrink_guard(self.request, published, wanted, self.sources)
         shrink.require_within(sum(each.manifest.counts.written for each in self.sources))
         current = still_current(folder, published, wanted, contents)
         self._up_to_date = current is not None
-        if not current:
-            fixed_names.require_room(folder, wanted)
+        fixed_names.require_room(folder, wanted)
         self._foreign_files = sorted(filter(partial(is_foreign_file, wanted.splits), contents))
         if self.dry_run:
             return None

@@ -9,8 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 from tokcore import storage
 from tokcore.core.errors import plural
 from tokcore.dataset import commit, lease
-from tokcore.dataset.manifest import Manifest, find_manifest, read_manifest
-from tokcore.shards.folder import Folder
+from tokcore.dataset.manifest import Manifest, find_manifest, manifest_digest, read_manifest
+from tokcore.dataset.versions import output_folder
 from tokcore_beam.jobs.call import Status
 from tokcore_beam.runners.base import Runner
 from tokcore_beam.work import Hold, Work
@@ -69,9 +69,9 @@ class DatasetJob(Job[Result]):
     """A job whose output is a dataset's folder, which it holds by a lease."""
 
     def __init__(self, output: str, dry_run: bool) -> None:
-        self.folder, self.dry_run = Folder(storage.absolute(output)), dry_run
+        self.folder, self.dry_run = output_folder(output), dry_run
         self.run = ""
-        self._version: str | None = None  # That of the dataset which the job is planned against.
+        self._parent: str | None = None  # The digest of the manifest that the job is planned against.
         self.manifest: Manifest | None = None  # None after a dry run, and while a cluster still has the job.
 
     def check_output(self) -> bool:
@@ -88,13 +88,13 @@ class DatasetJob(Job[Result]):
             yield
             return
         with lease.hold(self.folder) as self.run:
-            self._version = commit.version_of(self.folder)
+            self._parent = manifest_digest(self.folder)
             yield
 
     def begin_commit(self, fingerprint: str, files_on_cluster: int | None = None) -> commit.Commit:
         """A job for a cluster says roughly how many files it has. The workers share the commit if those are many."""
         is_shared = files_on_cluster is not None and files_on_cluster >= commit.WORTH_SHARING
-        return commit.Commit.begin(self.folder, self.run, self._version, fingerprint, is_shared)
+        return commit.Commit.begin(self.folder, self.run, self._parent, fingerprint, is_shared)
 
     def held(self, work: Work) -> Work:
         return work._replace(
