@@ -72,6 +72,49 @@ def ready_to_stack(records: list[dict[str, Any]], schema: Schema, pad_id: int) -
     return records
 
 
+def model_inputs(records: list[dict[str, Any]], schema: Schema, pad_id: int) -> "ModelInputs":
+    """One batch, of records from `ready_to_stack`. Tokens and numeric labels are arrays, and other fields are lists."""
+    if schema.is_packed:
+        return ModelInputs(_packed_inputs(records, pad_id))
+    shown, paddings = schema.for_trainers, schema.paddings(pad_id)
+    columns: dict[str, Any] = {name: [record[name] for record in records] for name in shown}
+    for mask, name in schema.missing_masks().items():
+        masks = [record[mask] if mask in record else np.ones(len(record[name])) for record in records]
+        columns[mask] = _stacked(mask, masks, 0)
+    for name, each in shown.items():
+        if each.kind != "value":
+            columns[name] = _stacked(name, columns[name], paddings.get(name, 0))
+    if records and schema.label and schema.label.type != "string":
+        columns[LABEL] = _classes(columns[LABEL])
+    return ModelInputs(columns)
+
+
+def _packed_inputs(records: Sequence[Record], pad_id: int) -> dict[str, Any]:
+    ids = _stacked(IDS, [np.asarray(record[IDS]) for record in records], pad_id)
+    positions, labels = np.empty_like(ids), np.full_like(ids, NO_LOSS)
+    for row, record in enumerate(records):
+        places = _positions(record)
+        positions[row] = np.append(places, np.arange(ids.shape[1] - len(places)))  # Padding is one more document.
+        labels[row, : len(places)] = _labels(record)[: len(places)]  # TRL makes labels of the padding too.
+    labels[positions == 0] = NO_LOSS  # Or it would be learnt from the end of the document before.
+    # transformers finds the documents by their positions only if it has neither an attention mask nor a cache.
+    return {IDS: ids, LABELS: labels, POSITION_IDS: positions, "use_cache": False}
+
+
+def filler_like(record: Record, schema: Schema, pad_id: int) -> dict[str, Any]:
+    """What a rank gets when no record is left for it: one pad token with no loss, in the shape of `record`."""
+    paddings, is_padded = schema.paddings(pad_id), bool(schema.main.padded_to)
+    masks = {*schema.missing_masks(), *(each.attention_mask for each in schema.sequences)}
+    filler: dict[str, Any] = dict.fromkeys(record)
+    for name, values in record.items():
+        if isinstance(values, np.ndarray):
+            length = max(len(values), 1) if is_padded and name != SEQ_LENGTHS else 1
+            filler[name] = np.full((length, *values.shape[1:]), paddings.get(name, 0), np.int64)
+            if name in masks or name == SEQ_LENGTHS:
+                filler[name][0] = 1  # Attention to nothing at all gives NaN in some models.
+    return filler | ({LABEL: NO_LOSS} if schema.label else {})
+
+
 def _stacked(name: str, rows: Sequence[np.ndarray], padding: int) -> np.ndarray:
     """One column of a batch as int64, with its rows padded on the right to the longest."""
     longest = max(map(len, rows))
@@ -126,7 +169,7 @@ class Collator:
         generates = hasattr(model, "can_generate") and model.can_generate()
         self._is_causal = generates and not getattr(config, "is_encoder_decoder", False)
         self._expects_packed = packed and self._is_causal
-        self._takes_boundaries = self._expects_packed and "kwargs" in inspect.signature(model.forward).parameters
+        self._takes_more = self._is_causal and "kwargs" in inspect.signature(model.forward).parameters
         if self._expects_packed and (fault := self._why_not_apart(model)):
             raise UsageError(f"{type(model).__name__} cannot keep packed documents apart: {fault}. {_UNPACK}")
 
@@ -143,6 +186,8 @@ class Collator:
                 "--labels or give Trainer remove_unused_columns=False. For others, give the collator packed=False."
             )
         columns = self._packed(records) if is_packed else self._padded(records)
+        if self._takes_more and (columns[LABELS] == NO_LOSS).all():
+            columns["num_items_in_batch"] = 1  # Or the loss of a loader's filler would be a mean of nothing, and NaN.
         from_numpy = import_module("torch").from_numpy
         return ModelInputs({name: from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in columns.items()})
 
@@ -164,16 +209,8 @@ class Collator:
         return columns
 
     def _packed(self, records: Sequence[Record]) -> dict[str, Any]:
-        ids = _stacked(IDS, [np.asarray(record[IDS]) for record in records], self._pad_id)
-        positions, labels = np.empty_like(ids), np.full_like(ids, NO_LOSS)
-        for row, record in enumerate(records):
-            places = _positions(record)
-            positions[row] = np.append(places, np.arange(ids.shape[1] - len(places)))  # Padding is one more document.
-            labels[row, : len(places)] = _labels(record)[: len(places)]  # TRL makes labels of the padding too.
-        labels[positions == 0] = NO_LOSS  # Or it would be learnt from the end of the document before.
-        # transformers finds the documents by their positions only if it has neither an attention mask nor a cache.
-        columns = {IDS: ids, LABELS: labels, POSITION_IDS: positions}
-        return columns | {"use_cache": False} | (_boundaries(positions) if self._takes_boundaries else {})
+        columns = _packed_inputs(records, self._pad_id)
+        return columns | (_boundaries(columns[POSITION_IDS]) if self._takes_more else {})
 
     def _why_not_apart(self, model: Any) -> str | None:
         config = _text_config(model)

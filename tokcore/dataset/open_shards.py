@@ -1,7 +1,7 @@
 """One split's shards: which one holds a record, the readers that this process has open, and reading ahead."""
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -27,6 +27,7 @@ from tokcore.shards.trainer_columns import for_trainers
 OPEN, _READER_BYTES = Budget(512 << 20), 64 << 10
 _MAPPED_PER_BYTE = 512  # The kernel's page tables take 8 bytes for each 4 KiB that have been read.
 _PARSED_PER_BYTE = 10  # What a Parquet footer grows by when it is parsed.
+_PICKED_AT_ONCE = 4 << 20  # Bytes of a shard, or tokens if it is compressed.
 
 RANGE_BYTES = 8 << 20
 _RANGE_RECORDS = 1 << 19  # Or else a range of tiny records would need far more of the index than of the ids.
@@ -99,6 +100,10 @@ class OpenShards:
         """That of a record. In an older dataset only its shard can tell."""
         return self._contents.schema or self.reader(self.index.locate(number)[0]).schema
 
+    @property
+    def schema(self) -> Schema:
+        return self.schema_at(0) if self.index.records else self._contents.schema or Schema()
+
     def reader(self, shard: int) -> ShardReader:
         return self._readers.get(shard) or self._readers.load(shard, lambda: self._open_and_weigh(shard))
 
@@ -115,6 +120,22 @@ class OpenShards:
                 start += len(parts[-1])
             assert reader
             yield for_trainers(parts[0] if len(parts) == 1 else pa.concat_batches(parts), reader.schema), reader.schema
+
+    def picked(self, numbers: range | np.ndarray) -> Iterator[pa.RecordBatch]:
+        """The records with these ascending numbers as a trainer gets them, a few megabytes at a time."""
+        done, reader, opened = 0, None, -1
+        while done < len(numbers):
+            first = int(numbers[done])
+            shard, row = self.index.locate(first)
+            if reader is None or shard != opened:
+                reader, opened = self._open(shard, None), shard
+            entry = reader.shard
+            most = max(1, _PICKED_AT_ONCE * entry.records // max(entry.bytes, entry.tokens, 1))
+            part = numbers[done : bisect_left(numbers, first + min(most, entry.records - row), done)]
+            rows = np.arange(0, part.stop - first, part.step) if isinstance(part, range) else part - first
+            records = reader.read(row, row + int(rows[-1]) + 1, reader.trainers_columns)
+            yield for_trainers(records if len(records) == len(rows) else records.take(rows), reader.schema)
+            done += len(rows)
 
     def _open_and_weigh(self, shard: int) -> tuple[ShardReader, int]:
         reader = self._open(shard, self._access)

@@ -6,6 +6,10 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tokcore.core.options import json_digest
+
 # Users resume training by these orders, so nothing in `Permutation` may ever change.
 _MOST_SORTED = 1024
 _PRIME = 2**30 - 35  # Python is quickest with numbers of up to 30 bits.
@@ -20,7 +24,7 @@ class Permutation:
     """
 
     def __init__(self, seed: int, epoch: int, length: int) -> None:
-        self._arguments, self._length = (seed, epoch, length), length
+        self.arguments, self._length = (seed, epoch, length), length
         if length <= _MOST_SORTED:
             self._sorted = sorted(range(length), key=self._keys(length).__getitem__)
         else:
@@ -30,11 +34,11 @@ class Permutation:
         self._rows = -(-length // self._columns)
 
     def _keys(self, count: int) -> tuple[int, ...]:
-        name = "tokcore shuffled {} {} {}".format(*self._arguments)
+        name = "tokcore shuffled {} {} {}".format(*self.arguments)
         return struct.unpack(f"<{count}Q", hashlib.shake_128(name.encode()).digest(8 * count))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Permutation, self._arguments
+        return Permutation, self.arguments
 
     def __call__(self, number: int) -> int:
         if self._sorted:
@@ -49,6 +53,25 @@ class Permutation:
                 column = (column + across * across * across % _PRIME) % columns
             if (number := row * columns + column) < self._length:
                 return number
+
+    def of_each(self, numbers: np.ndarray) -> np.ndarray:
+        """The same for an array of int64."""
+        if self._sorted:
+            return np.array(self._sorted)[numbers]
+        found, left = numbers.copy(), np.arange(len(numbers))
+        while len(left):
+            row, column = np.divmod(found[left], self._columns)
+            for down, across in self._rounds:
+                row = (row + _cubed(down + column)) % self._rows
+                column = (column + _cubed(across + row)) % self._columns
+            found[left] = row * self._columns + column
+            left = left[found[left] >= self._length]
+        return found
+
+
+def _cubed(numbers: np.ndarray) -> np.ndarray:
+    numbers = numbers % _PRIME
+    return numbers * numbers % _PRIME * numbers % _PRIME
 
 
 class Order(NamedTuple):
@@ -67,6 +90,18 @@ class Order(NamedTuple):
         if not self.shuffles:
             return self.rows[start:stop]
         return [self.record_at(place) for place in range(start, min(stop, len(self.rows)))]
+
+    def all_records(self) -> np.ndarray:
+        numbers = np.arange(self.rows.start, self.rows.stop, self.rows.step)
+        for permutation, rows in self.shuffles:
+            numbers = rows.start + rows.step * permutation.of_each(numbers)
+        return numbers
+
+    @property
+    def digest(self) -> str:
+        """Checkpoints hold this, so it must be the same in every release."""
+        ranges = [(each.start, each.step, len(each)) for each in (self.rows, *(rows for _, rows in self.shuffles))]
+        return json_digest((ranges, [permutation.arguments for permutation, _ in self.shuffles]))[:16]
 
     def sliced(self, part: slice) -> "Order":
         return Order(self.rows[part], self.shuffles)

@@ -49,7 +49,8 @@ def resolve_tokenizer(name: str | os.PathLike[str]) -> TokenizerSpec:
     if name == NO_TOKENIZER:
         raise UsageError("none is no tokenizer. Only tokcore run and preview take it, to make a dataset of text.")
     place = locate(name)
-    return read_model(name, place).spec if place else TokenizerSpec.of(name, name, {}, {})
+    spec = read_model(name, place).spec if place else TokenizerSpec.of(name, name, {}, {})
+    return msgspec.structs.replace(spec, is_public=not place or not storage.absolute(name).startswith(place.folder))
 
 
 def read_model(name: str, place: Place) -> ConfiguredTokenizer:

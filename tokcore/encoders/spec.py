@@ -116,6 +116,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     files: dict[str, TokenizerFile]  # By role, such as "tokenizer.json" or "*.model".
     settings: dict[str, Any]
     corrections: Corrections = _UNCORRECTED
+    is_public: bool = False  # The name is tokcore's own or the Hub's, and no path.
 
     def __post_init__(self) -> None:
         # msgspec omits a default only if it is the same object, and a worker's copy is merely equal.

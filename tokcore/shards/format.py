@@ -5,8 +5,8 @@ A run writes a `ShardSeries` in that format for each unit and split.
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
@@ -92,6 +92,7 @@ class ShardFormat(NamedTuple):
     keeps_loss_masks: bool = False  # Although it is a stream.
     narrowest_dtype: bool = False  # The ids' dtype follows from the vocabulary, and not from the sources.
     is_packed_sft: bool = False  # It holds only packed rows with labels, which the trainer pads itself.
+    loads_as: Literal["tables", "lines"] | None = None  # How Hugging Face's `datasets` reads its shards, if it can.
     dataset_index: DatasetIndex | None = None
 
     def index_files(self, folder: Folder, shards: Iterable[Shard]) -> list[StoredFile]:
@@ -101,6 +102,17 @@ class ShardFormat(NamedTuple):
     def index_among(self, files: Iterable[StoredFile]) -> str | None:
         paths = (each.path for each in files if each.path.startswith(f"{_INDEX_STEM}-"))
         return next(paths, None) if self.dataset_index else None
+
+
+def hub_split_names(splits: Collection[str]) -> dict[str, str]:
+    """What each split is called in `datasets`, which takes no dash in a name and keeps `all` for itself."""
+    names: dict[str, str] = {}
+    for split in splits:
+        name = split.replace("-", "_")
+        while name.lower() == "all" or name in names.values() or (name != split and name in splits):
+            name += "_"
+        names[split] = name
+    return names
 
 
 def shard_stem(source: str, offset: int) -> str:

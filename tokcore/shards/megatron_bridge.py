@@ -68,4 +68,4 @@ def _advice(written: Written) -> Advice:
     return [("Bridge", f"config.dataset = {config}")]
 
 
-FORMAT = ShardFormat(BridgeWriter, BridgeReader, _advice, is_packed_sft=True)
+FORMAT = ShardFormat(BridgeWriter, BridgeReader, _advice, is_packed_sft=True, loads_as="tables")

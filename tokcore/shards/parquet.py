@@ -4,7 +4,7 @@ import glob
 
 import pyarrow as pa
 
-from tokcore.shards.format import Advice, ShardFormat, Written
+from tokcore.shards.format import Advice, ShardFormat, Written, hub_split_names
 from tokcore.shards.reader import ShardReader
 from tokcore.shards.trainer_columns import for_trainers
 from tokcore.shards.writer import ShardWriter
@@ -27,12 +27,8 @@ class ParquetReader(ShardReader):
 
 
 def _advice(written: Written) -> Advice:
-    root, files = glob.escape(written.shown_root), {}
-    for split in written.splits:
-        name = split.replace("-", "_")  # datasets takes no dash in a split's name, and keeps `all` for itself.
-        while name.lower() == "all" or name in files or (name != split and name in written.splits):
-            name += "_"
-        files[name] = f"{root}/{split}/*.parquet"
+    root = glob.escape(written.shown_root)
+    files = {name: f"{root}/{split}/*.parquet" for split, name in hub_split_names(written.splits).items()}
     loading = f"import datasets; rows = datasets.load_dataset('parquet', data_files={files!r})"
     advice = [("datasets", loading), *written.for_pytorch()]
     if written.is_causal and (written.has_labels or written.is_packed) and "train" in files:
@@ -42,4 +38,4 @@ def _advice(written: Written) -> Advice:
     return advice
 
 
-FORMAT = ShardFormat(ParquetWriter, ParquetReader, _advice)
+FORMAT = ShardFormat(ParquetWriter, ParquetReader, _advice, loads_as="tables")
