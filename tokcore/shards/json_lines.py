@@ -19,8 +19,9 @@ _OTHER_LINE_ENDS = "\x85\u2028\u2029"
 def lines_of(records: pa.RecordBatch) -> pa.Array:
     """An object and a line feed for each record. JSON has no NaN or infinity, so those become null."""
     lines = _object(dict(zip(records.schema.names, records.columns, strict=True)), end="}\n")
+    data = Ragged.from_bytes(lines).values.tobytes()  # Python searches several times as fast as Arrow does.
     for character in _OTHER_LINE_ENDS:
-        if pc.any(pc.match_substring(lines, character)).as_py():
+        if character.encode() in data:
             lines = _escaped(lines, character)
     return lines
 
