@@ -142,8 +142,8 @@ class ReadBlocks(beam.PTransform):
         given = [input] if isinstance(input, str | os.PathLike) else input
         files = find_files(os.fspath(each) for each in given).files
         chosen = build(ReadOptions, options)
-        if chosen.reads_conversations:
-            raise UsageError("ReadBlocks does not read conversations or prompts. Use tokcore_beam.run for those.")
+        if chosen.reads_conversations or chosen.word_label_field:
+            raise UsageError("ReadBlocks does not read conversations, prompts or tags. Use tokcore_beam.run for those.")
         self.reading = plan_reading(files, chosen, {})
         self.units = plan_units(files)
 

@@ -1,4 +1,4 @@
-"""Records for fine-tuning: conversations, completions and targets, and their ids and loss masks.
+"""Records for fine-tuning: conversations, completions, pairs and tagged words, and their ids and labels.
 
 A conversation goes this way:
 
@@ -9,5 +9,6 @@ A conversation goes this way:
     turns         finds the stretches of the text that are trained, with the help of `layout`
     encoder       tokenizes the text with a `vocabulary`, and turns the stretches into a mask
 
-`renderer` takes it from fitting to turns.
+`renderer` takes it from fitting to turns. A pair is one conversation that holds both its sides, until `sides` renders
+each after the prompt. With no tokenizer, `cleaned` writes the messages themselves.
 """

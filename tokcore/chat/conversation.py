@@ -60,6 +60,14 @@ class Conversation:
     untrained: frozenset[int] = frozenset()  # The numbers of the answers that are marked as not to be learnt.
     prompt_count: int = 0  # How many of the messages are a prompt, whose answers are only context.
     variables: dict[str, Any] = field(default_factory=dict)  # The record's own, for the template.
+    rejected_count: int = 0  # In a pair, how many of the messages are the rejected side. It follows the chosen one.
+    awaits_answer: bool = False  # It is rendered with the template's generation prompt.
+
+    def parted(self) -> list[list[Message]]:
+        """The prompt's messages, and those of each side that there is."""
+        middle = len(self.messages) - self.rejected_count
+        sides = self.messages[self.prompt_count : middle], self.messages[middle:]
+        return [self.messages[: self.prompt_count], *filter(None, sides)]
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
         return replace(self, messages=messages)

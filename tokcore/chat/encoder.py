@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.chat.conversation import NOT_LOCATED, Conversation, Refused
-from tokcore.chat.exchanges import Completion, Exchange, exchanges_in, without_refused
+from tokcore.chat.exchanges import Completion, Exchange, Kind, exchanges_in, without_refused
 from tokcore.chat.renderer import Literals, Rendered, Renderer
 from tokcore.chat.settings import ChatSpec, no_template
 from tokcore.chat.template import Template
@@ -29,6 +29,7 @@ from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.ragged import Ragged, join_rows, offsets_of, whole_answers
 from tokcore.core.words import count_words
 from tokcore.encoders.encoder import Framed, FramedEncoder, engine_for
+from tokcore.encoders.engine import Markers
 from tokcore.encoders.hf_engine import HuggingFaceEngine
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
@@ -55,7 +56,7 @@ def _mask_of(ids: Ragged, starts: np.ndarray, ends: np.ndarray) -> Ragged:
     return Ragged(np.repeat((np.arange(len(runs)) & 1).astype(np.int8), runs), ids.offsets)
 
 
-def _shared_lengths(some: Ragged, others: Ragged) -> np.ndarray:
+def shared_lengths(some: Ragged, others: Ragged) -> np.ndarray:
     """For each row, how many ids the two start with alike."""
     lengths = np.minimum(some.lengths, others.lengths)
     some, others = some.head(lengths), others.head(lengths)
@@ -144,7 +145,7 @@ def _by_prefixes(vocabulary: Vocabulary, whole: Text, ids: Ragged, edges: list[i
     for number, edge in enumerate(edges):
         text = Text(whole.text[:edge], [at for at in whole.literals if at < edge])
         prefix = vocabulary.encode([text], pa.array([text.text], pa.large_string()))
-        shared = int(_shared_lengths(prefix, ids)[0])
+        shared = int(shared_lengths(prefix, ids)[0])
         if (left_over := len(prefix.values) - shared) > 1:
             return None
         found.append(shared + left_over * (number % 2))
@@ -170,23 +171,28 @@ class ChatEncoder:
         markers = self._vocabulary.markers  # The byte tokenizer has none, and is meant to spell everything out.
         return [token for token in dict.fromkeys(written) if markers and not any(token in each for each in markers)]
 
+    @cached_property
+    def restarts(self) -> list[str]:
+        """The template's special tokens before which a rendering may be cut, with no change to its ids."""
+        sample = self._renderers(0, "{}").sample()
+        return [each for each in self._vocabulary.special if each in sample and self._vocabulary.restarts_at(each)]
+
+    def ids_of(self, texts: Sequence[Text]) -> Ragged:
+        return self._vocabulary.encode(*_with_array(texts))
+
     def encode(self, conversations: Sequence[Conversation]) -> Encoded:
         """Neither truncates nor pads. A template that does too much work is a TokcoreError."""
-        texts, edges, refused, left_out = [], [], {}, {}
+        rendered, edges, refused, left_out = [], [], {}, {}
         for row, conversation in enumerate(conversations):
             try:
-                text, own, lost = self._render(conversation)
+                text, own, lost = self.render(conversation)
                 if lost:
                     left_out[row] = lost
             except Refused as refusal:
                 text, own, refused[row] = Text(""), [], Refused(refusal.reason, refusal.detail)  # Less its frames.
-            texts.append(text)
+            rendered.append(text)
             edges.append(own)
-        try:
-            array = pa.array([each.text for each in texts], pa.large_string())
-        except UnicodeEncodeError:  # JSON can spell half a character.
-            texts = [each._replace(text=_SURROGATE.sub("\ufffd", each.text)) for each in texts]
-            array = pa.array([each.text for each in texts], pa.large_string())
+        texts, array = _with_array(rendered)
         ids = self._vocabulary.encode(texts, array)
         if self.chat.train_on == "all" and not any(edges):
             return Encoded(ids, Ragged.filled(np.int8(1), ids.lengths), refused, left_out)
@@ -202,7 +208,7 @@ class ChatEncoder:
         refused |= {row: Refused(NOT_LOCATED, detail) for row in unsure}
         return Encoded(ids.head(lengths), trained.head(lengths), dict(sorted(refused.items())), left_out)
 
-    def _render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation) -> Rendered:
         number, switches = -1 if conversation.tools else 0, "{}"
         if variables := conversation.variables:
             # A switch such as enable_thinking changes how a turn begins, which a renderer learns once.
@@ -214,6 +220,13 @@ class ChatEncoder:
     def _renderer(self, number: int, switches: str) -> Renderer:
         template = self._templates[number].with_variables(json.loads(switches))
         return Renderer(template, self._vocabulary, self._literals, self.chat)
+
+
+def _with_array(texts: Sequence[Text]) -> tuple[Sequence[Text], pa.Array]:
+    try:
+        return texts, pa.array([each.text for each in texts], pa.large_string())
+    except UnicodeEncodeError:  # JSON can spell half a character.
+        return _with_array([each._replace(text=_SURROGATE.sub("\ufffd", each.text)) for each in texts])
 
 
 def _is_switch(value: Any) -> bool:
@@ -274,11 +287,26 @@ def encode_completions(encoder: FramedEncoder, prompts: pa.Array, completions: p
     The loss starts at the first token that the prompt alone does not give. So a token that holds the end of the prompt
     and the start of the completion is trained, as in TRL.
     """
-    engine, eos = encoder.engine, encoder.framing.eos
-    if engine.width != 1:
+    before, whole, after = completed(encoder, prompts, completions)
+    shared = shared_lengths(encoder.engine.encode_in_slices(prompts), whole)
+    ids: Ragged = join_rows([before, whole, after])
+    return Encoded(ids, _mask_of(ids, ids.offsets[:-1] + len(before) + shared, ids.offsets[1:]), {}, {})
+
+
+def markers_of(encoder: FramedEncoder) -> tuple[np.ndarray, np.ndarray]:
+    """The ids that go before a string and after it."""
+    if encoder.engine.width != 1:
         raise UsageError(f"{encoder.spec.name} gives several ids for a token, which cannot be labels. Use another.")
-    before, after = ((), ()) if encoder.options.no_special_tokens else (engine.markers.before, engine.markers.after)
-    if eos is None and not after:
+    markers = Markers() if encoder.options.no_special_tokens else encoder.engine.markers
+    return np.array(markers.before, np.int32), np.array(markers.after, np.int32)
+
+
+def completed(
+    encoder: FramedEncoder, prompts: pa.Array, completions: pa.Array
+) -> tuple[np.ndarray, Ragged, np.ndarray]:
+    """The ids of each prompt with its completion, between the markers that go before them and those that end them."""
+    engine, eos, (before, after) = encoder.engine, encoder.framing.eos, markers_of(encoder)
+    if eos is None and not after.size:
         raise UsageError(
             f"The tokenizer {encoder.spec.name} states no EOS token to end a completion. Name one with --eos-token."
         )
@@ -287,11 +315,9 @@ def encode_completions(encoder: FramedEncoder, prompts: pa.Array, completions: p
         spelt = engine.decode([eos]).strip()  # type: ignore[list-item]
         is_ended = pc.ends_with(completions, spelt) if spelt else False
         completions = pc.if_else(is_ended, pc.utf8_slice_codeunits(completions, 0, -len(spelt)), completions)
-        after = after if eos in after else (eos, *after)
-    whole = engine.encode_in_slices(pc.binary_join_element_wise(prompts, completions, pa.scalar("", pa.large_string())))
-    shared = _shared_lengths(engine.encode_in_slices(prompts), whole)
-    ids: Ragged = join_rows([np.array(before, np.int32), whole, np.array(after, np.int32)])
-    return Encoded(ids, _mask_of(ids, ids.offsets[:-1] + len(before) + shared, ids.offsets[1:]), {}, {})
+        after = after if eos in after else np.insert(after, 0, eos)
+    whole = pc.binary_join_element_wise(prompts, completions, pa.scalar("", pa.large_string()))
+    return before, engine.encode_in_slices(whole), after
 
 
 class Masker:
@@ -309,7 +335,7 @@ class Masker:
 
     def frame(self, block: Block) -> tuple[Block, Framed]:
         """The records that have something to train on, and their tokens."""
-        outcomes = exchanges_in(block.records, self._spec.as_chat)
+        outcomes = exchanges_in(block.records, Kind(self._spec.as_chat))
         ids, trained, left_out = self._encode(outcomes)
         limit, starts = self._encoder.options.max_length, ids.offsets[:-1]
         kept = whole_answers(trained, limit) if limit else ids.lengths
@@ -319,8 +345,7 @@ class Masker:
         )
         faults = {"nothing_to_train": ~(_teaches(trained, ids.lengths) if limit else is_useful), "too_long": ~is_useful}
         block = without_refused(block, outcomes).drop({reason: fault[is_sound] for reason, fault in faults.items()})
-        lost = sum((parts for row, parts in left_out.items() if is_useful[row]), Counter[str]())
-        block = replace(block, counts=block.counts + Counts(left_out=lost))
+        block = with_losses(block, left_out, is_useful)
         starts, lengths = starts[is_useful], kept[is_useful]
         parts = {IDS: [ids.spans(starts, starts + lengths)], TRAINED: [trained.spans(starts, starts + lengths)]}
         return block, self._encoder.framing.joined(parts, lengths, lengths < ids.lengths[is_useful])
@@ -352,11 +377,18 @@ class Masker:
         return self.chat.encode(conversations)
 
     def _encode_completions(self, completions: Sequence[Completion]) -> Encoded:
-        prompts, answers = (pa.array(texts, pa.string()) for texts in zip(*completions, strict=True))
+        prompts, answers = (
+            pa.array(texts, pa.string()) for texts in zip(*map(Completion.parted, completions), strict=True)
+        )
         encoded = encode_completions(self._encoder, prompts, answers)
         marks = np.int8(1) if self._spec.train_on == "all" else encoded.trained.values
         is_said = np.repeat(count_words(answers, enough=1) > 0, encoded.ids.lengths)  # An empty answer has no loss.
         return encoded._replace(trained=Ragged(marks * is_said, encoded.ids.offsets))
+
+
+def with_losses(block: Block, left_out: dict[int, Counter[str]], is_written: np.ndarray) -> Block:
+    lost = sum((parts for row, parts in left_out.items() if is_written[row]), Counter[str]())
+    return replace(block, counts=block.counts + Counts(left_out=lost))
 
 
 def _teaches(trained: Ragged, lengths: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Makes conversations of a block's fields, and gives each a text for the steps and the word filter."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.chat.conversation import PART_LOST, Conversation, Refused, is_plain
-from tokcore.chat.messages import as_text, is_text, read_conversation, read_exchange, system_prompts
+from tokcore.chat.messages import as_text, is_text, read_conversation, read_exchange, read_parts, system_prompts
 from tokcore.core.blocks import Block, arrow_strings, mend_surrogates, reject_row
-from tokcore.core.columns import ASIDES, CHAT, COMPLETION, PROMPT, TEXT, beside, names_beside
+from tokcore.core.columns import ASIDES, CHAT, COMPLETION, PROMPT, REJECTED, TEXT, beside, names_beside
 from tokcore.sources.values import ANY, convert_column, is_absent, strings_in, values_of_any, with_strings
 from tokcore.steps.step import Apply, Step
 
@@ -21,22 +23,45 @@ _STRUCTURE = frozenset(
     "role content reasoning_content thinking reasoning tool_calls function arguments name type text "  # noqa: SIM905
     "system user assistant tool".split()
 )
+_ANSWER_CUE = re.compile(r"\n(?:### )?(?:Assistant|Response|Answer):|\[/INST\]|<\|assistant\|>|<\|im_start\|>assistant")
+
+
+class Kind(NamedTuple):
+    """What a job makes of its records' fields."""
+
+    as_chat: bool = False  # Whether strings become messages too.
+    parts: tuple[str, ...] = ()  # As in `ReadOptions.parts`.
 
 
 class Completion(NamedTuple):
-    """Two strings, which need no template."""
+    """Strings, which need no template."""
 
-    question: str
-    answer: str
+    # None for a pair of whole texts. They are parted only after the steps, since the cut may fall in what those mask.
+    question: str | None
+    answers: tuple[str, ...]
+
+    def parted(self) -> list[str]:
+        """The prompt, and each answer. Whole texts are cut where TRL cuts them."""
+        if self.question is not None:
+            return [self.question, *self.answers]
+        shared = os.path.commonprefix(self.answers)  # noqa: RUF071
+        size = len(shared[:-1] if shared in self.answers else shared.removesuffix(" "))
+        return [shared[:size], *(each[size:] for each in self.answers)]
 
     def prompt(self) -> list[str]:
-        return [self.question]
+        """Of whole texts, the part that does not depend on how alike the two answers begin."""
+        if self.question is not None:
+            return [self.question]
+        shared = os.path.commonprefix(self.answers)  # noqa: RUF071
+        cue = _ANSWER_CUE.search(shared)
+        end = cue.start() if cue else shared.rfind("\n") if "\n" in shared.strip() else max(map(shared.rfind, ".?!:"))
+        return [shared[:end] if end > 0 else shared or min(self.answers)]
 
     def texts(self) -> list[str]:
-        return list(self)
+        return list(self.answers) if self.question is None else [self.question, *self.answers]
 
     def with_texts(self, texts: list[str]) -> "Completion":
-        return Completion(*texts)
+        return Completion(None, tuple(texts)) if self.question is None else Completion(texts[0], tuple(texts[1:]))
 
 
 Exchange = Conversation | Completion
@@ -47,18 +72,16 @@ class JoinMessages(Step):
 
     use = name = "messages"
 
-    def __init__(self, as_chat: bool, for_steps: bool, for_splits: bool) -> None:
-        self._as_chat, self._for_steps, self._for_splits = as_chat, for_steps, for_splits
+    def __init__(self, kind: Kind, for_steps: bool, for_splits: bool) -> None:
+        self._kind, self._for_steps, self._for_splits = kind, for_steps, for_splits
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
         return self._with_texts
 
     def _with_texts(self, block: Block) -> Block:
-        records = block.records
-        if TEXT in records.schema.names:  # --text-template has made the prompts.
-            records = records.append_column(CHAT, convert_column(records[TEXT], ANY)).drop_columns(TEXT)
-        found = _parse(records, self._as_chat)
-        sound = [Completion("", "") if isinstance(each, Refused) else each for each in found]
+        records = with_prompts(block.records)
+        found = parse(records, self._kind)
+        sound = [Completion("", ()) if isinstance(each, Refused) else each for each in found]
         records = records.append_column(TEXT, arrow_strings([BETWEEN_MESSAGES.join(each.texts()) for each in sound])[0])
         if self._for_splits:
             prompts = [BETWEEN_MESSAGES.join(each.prompt()) for each in sound]
@@ -84,6 +107,13 @@ class JoinInput(Step):
         return replace(block, records=records.set_column(place, TEXT, arrow_strings(texts)[0]))
 
 
+def with_prompts(records: pa.RecordBatch) -> pa.RecordBatch:
+    """Records as they were read have a text only if --text-template has made their prompts."""
+    if TEXT not in records.schema.names:
+        return records
+    return records.append_column(CHAT, convert_column(records[TEXT], ANY)).drop_columns(TEXT)
+
+
 def without_refused(block: Block, outcomes: Sequence[object]) -> Block:
     """`outcomes` has an item for each record. The log quotes a record's JSON, which shows more than its text."""
     refused = {row: each for row, each in enumerate(outcomes) if isinstance(each, Refused)}
@@ -95,25 +125,26 @@ def without_refused(block: Block, outcomes: Sequence[object]) -> Block:
     return replace(block, records=block.records.filter(wanted)).with_rejects(rejects)
 
 
-def exchanges_in(records: pa.RecordBatch, as_chat: bool) -> list[Exchange | Refused]:
+def exchanges_in(records: pa.RecordBatch, kind: Kind) -> list[Exchange | Refused]:
     """Each record's conversation, with what the steps have made of it."""
-    found = _parse(records, as_chat)
+    found = parse(records, kind)
     if ASIDES not in records.schema.names:
         return found
     return list(map(_rewritten, found, records[TEXT].to_pylist(), records[ASIDES].to_pylist()))
 
 
-def _parse(records: pa.RecordBatch, as_chat: bool) -> list[Exchange | Refused]:
-    has_prompts = COMPLETION in records.schema.names
-    completions = values_of_any(records[COMPLETION]) if has_prompts else [None] * len(records)
+def parse(records: pa.RecordBatch, kind: Kind) -> list[Exchange | Refused]:
+    """Each record's conversation, as it was read."""
+    columns = [values_of_any(records[name]) for name in (CHAT, COMPLETION, REJECTED) if name in records.schema.names]
+    names = kind.parts[-len(columns) :] or ("prompt", "completion")  # The sides may come with no prompt.
+    is_conversation = len(columns) == 1 and not kind.parts
     found: list[Exchange | Refused] = []
-    for first, completion, fields in zip(
-        values_of_any(records[CHAT]), completions, _fields_beside(records), strict=True
-    ):
+    for values, fields in zip(zip(*columns, strict=True), _fields_beside(records), strict=True):
         try:
-            found.append(
-                _exchange(first, completion, fields, as_chat) if has_prompts else read_conversation(first, fields)
-            )
+            if is_conversation:
+                found.append(read_conversation(values[0], fields))
+            else:
+                found.append(_exchange(dict(zip(names, values, strict=True)), fields, kind))
         except Refused as refusal:
             found.append(refusal)
     return found
@@ -129,19 +160,28 @@ def _fields_beside(records: pa.RecordBatch) -> list[dict[str, Any]]:
     return [{name: value for name, value in row if not is_absent(value)} for row in rows]
 
 
-def _exchange(prompt: Any, completion: Any, fields: dict[str, Any], as_chat: bool) -> Exchange:
-    if fields and is_text(prompt):
-        prompt = _whole_prompt(as_text(prompt), fields)
+def _exchange(parts: dict[str, Any], fields: dict[str, Any], kind: Kind) -> Exchange:
+    if "prompt" in fields and not all(_holds(side, fields["prompt"]) for side in parts.values()):
+        parts = {"prompt": fields["prompt"], **parts}
+    if fields and is_text(parts.get("prompt")):
+        parts["prompt"] = _whole_prompt(as_text(parts["prompt"]), fields)
     elif fields and _whole_prompt("", fields):
         cure = "Move it into a message, or give it to --ignore-field"
         raise Refused(PART_LOST, f"The prompt is messages, so the field beside it cannot be joined to it. {cure}.")
-    if as_chat or not (is_text(prompt) and is_text(completion)):
-        return read_exchange(prompt, completion, fields)
+    if kind.as_chat or parts.keys() == {"completion"} or not all(map(is_text, parts.values())):
+        return read_parts(parts, fields) if kind.parts else read_exchange(parts["prompt"], parts["completion"], fields)
     for name in ("history", "tools", "functions"):
         if as_text(fields.get(name) or None).strip() not in ("", "[]", "null"):
             cure = f"Give --as-chat, or --ignore-field {name}"
             raise Refused(PART_LOST, f"The record has {name}, which only a chat template can write. {cure}.")
-    return Completion(_BETWEEN_FIELDS.join([*system_prompts(fields), as_text(prompt)]), as_text(completion))
+    system, texts = system_prompts(fields), list(map(as_text, parts.values()))
+    if "prompt" not in parts:
+        return Completion(None, tuple(_BETWEEN_FIELDS.join([*system, each]) for each in texts))
+    return Completion(_BETWEEN_FIELDS.join([*system, texts[0]]), tuple(texts[1:]))
+
+
+def _holds(side: Any, prompt: Any) -> bool:
+    return isinstance(side, str) and isinstance(prompt, str) and prompt.strip() in side
 
 
 def _whole_prompt(prompt: str, fields: dict[str, Any]) -> str:

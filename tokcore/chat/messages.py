@@ -4,15 +4,17 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokcore.chat.conversation import (
     CALLERS,
+    PART_LOST,
     REASONING_FIELDS,
     ROLES,
     Conversation,
     Message,
+    Refused,
     basic_role,
     malformed,
     quoted,
@@ -28,6 +30,7 @@ _SET_BY_TOKCORE = ("messages", "tools", "add_generation_prompt")
 _EXAMPLE = '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
 _OR_IGNORE = "If the field is something else, give it to --ignore-field."
 _LIKE_MESSAGES = re.compile(r"""\s*+\[?\s*+\{\s*+(["'])(role|content|from|value)\1\s*+:""")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):(?: |$)", re.MULTILINE)  # In HH-RLHF's transcripts.
 _NOTHING: Mapping[str, Any] = {}
 
 
@@ -45,6 +48,73 @@ def read_exchange(prompt: Any, completion: Any, beside: Mapping[str, Any] = _NOT
     if len(after) > len(before) and after[: len(before)] == before:  # The completion is the whole conversation.
         after = after[len(before) :]
     return _completed([*_history(beside.get("history")), *before], after, beside)
+
+
+def read_parts(parts: Mapping[str, Any], beside: Mapping[str, Any] = _NOTHING) -> Conversation:
+    """The same, for a prompt and up to two sides that answer it, each by its name.
+
+    The sides may be whole conversations. Their shared beginning is then the prompt, and `parts` need not have one.
+    """
+    has_prompt = "prompt" in parts
+    prompt = (
+        _transcript(parts["prompt"], is_prompt=True) or _side(parts["prompt"], "prompt", "user") if has_prompt else []
+    )
+    sides = [
+        (not has_prompt and _transcript(value)) or _side(value, name, "assistant")
+        for name, value in parts.items()
+        if name != "prompt"
+    ]
+    if not sides and prompt[-1]["role"] == "assistant":
+        raise malformed("The prompt ends in an answer. Remove that, or read the conversation with --chat-field.")
+    if any(side[0]["role"] != "assistant" or side[: len(prompt)] == prompt for side in sides):
+        count = _shared_count(sides)
+        prompt, sides = _with_prompt(sides[0][:count], prompt), [side[count:] for side in sides]
+    rest = [message for side in sides for message in side]
+    conversation = _completed([*_history(beside.get("history")), *prompt], rest, beside)
+    if max(conversation.untrained, default=-1) >= conversation.prompt_count:
+        raise malformed("An answer that is judged has the weight 0, but it is trained whole. Remove the weight.")
+    conversation.rejected_count = len(sides[1]) if len(sides) > 1 else 0
+    return conversation
+
+
+def _transcript(value: Any, is_prompt: bool = False) -> list[Message]:
+    """The messages of a text such as "Human: Hi\\n\\nAssistant: Hello". Any other value has none."""
+    if not isinstance(value, str) or not _SPEAKER.match(value) or "\n\nAssistant:" not in value:
+        return []
+    pieces = _SPEAKER.split(value)[1:]
+    messages = [{"role": usual_name(who), "content": text} for who, text in zip(pieces[::2], pieces[1::2], strict=True)]
+    return messages[:-1] if is_prompt and not pieces[-1].strip() else messages
+
+
+def _shared_count(sides: Sequence[list[Message]]) -> int:
+    """How many messages of whole conversations are their prompt. What is left of each begins with an answer."""
+    count = 0
+    for number, turn in enumerate(zip(*sides, strict=False)):
+        if all(message["role"] == "assistant" for message in turn):
+            count = number
+        if turn[0] != turn[-1]:
+            break
+    if not count or (len(sides) == 1 and count < len(sides[0]) - 1):
+        fault = "The two sides do not answer one prompt" if len(sides) > 1 else "The last message answers no prompt"
+        raise malformed(f"{fault}. Give whole conversations that end in their answers, or a --prompt-field.")
+    return count
+
+
+def _with_prompt(shared: list[Message], prompt: list[Message]) -> list[Message]:
+    """The beginning of whole conversations, which must hold the prompt that stands beside them."""
+    said = [text for each in shared for text in texts_of(each)]
+    lacking = [
+        each
+        for each in prompt
+        if each not in shared and not any("".join(texts_of(each)).strip() in text for text in said)
+    ]
+    if any(basic_role(each["role"]) != "system" for each in lacking):
+        raise Refused(
+            PART_LOST,
+            "The answers are whole conversations, which do not hold the prompt beside them. To go by the conversations "
+            "alone, leave out --prompt-field and give --ignore-field prompt.",
+        )
+    return lacking + shared
 
 
 def is_text(value: Any) -> bool:

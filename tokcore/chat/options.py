@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal
 
 from msgspec.structs import force_setattr
 
+from tokcore.core.columns import RECORDS_IN_PARTS
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, Positive, flag, option
-from tokcore.encoders.options import EncodeOptions
+from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.sources.options import ReadOptions
 
 _FOR_TEMPLATES = ("as_chat", "chat_template", "template_vars", "chat_date")
-_FOR_CONVERSATIONS = (*_FOR_TEMPLATES, "train_on", "allow_loss")
-MAY_BE_LOST = ("reasoning", "system", "tools", "template_vars", "control_tokens")
+_FOR_CONVERSATIONS = (*_FOR_TEMPLATES, "json_messages", "train_on", "allow_loss")
+MAY_BE_LOST = ("reasoning", "system", "tools", "template_vars", "control_tokens", "words")
 _SET_BY_TOKCORE = ("messages", "add_generation_prompt")
 
 
@@ -64,8 +65,14 @@ class TuningOptions(Options, frozen=True, kw_only=True):
     ] = None
     allow_loss: Annotated[
         tuple[Name, ...],
-        option(f"what the template may leave out or spell out, among {', '.join(MAY_BE_LOST)}", "KIND"),
+        option(
+            f"what the template or the tokenizer may leave out or spell out, among {', '.join(MAY_BE_LOST)}", "KIND"
+        ),
     ] = ()
+    json_messages: Annotated[
+        bool,
+        option("with --tokenizer none, leave room for tools, calls and reasoning even if the first records have none"),
+    ] = False
     max_target_length: Annotated[
         Positive | None, option("truncate targets to N tokens, markers included; --max-length by default", "N")
     ] = None
@@ -87,10 +94,25 @@ class TuningOptions(Options, frozen=True, kw_only=True):
         return any(getattr(self, name) for name in _FOR_TEMPLATES)
 
     def require_fit(self, reading: ReadOptions, tokenizing: EncodeOptions) -> None:
+        if "words" in self.allow_loss and not reading.word_label_field:
+            raise UsageError("--allow-loss words needs --word-label-field.")
         for name in _FOR_CONVERSATIONS:
-            if getattr(self, name) and not reading.reads_conversations:
+            if getattr(self, name) not in (None, False, (), ("words",)) and not reading.reads_conversations:
                 raise UsageError(f"{flag(name).replace('vars', 'var')} needs --chat-field or --prompt-field.")
         if self.max_target_length and not reading.target_field:
             raise UsageError("--max-target-length needs --target-field.")
         if reading.chat_field and tokenizing.eos:
             raise UsageError("A chat template ends each turn itself. Leave out --eos and --eos-token.")
+        if self.json_messages and tokenizing.tokenizer not in (NO_TOKENIZER, (NO_TOKENIZER,)):
+            raise UsageError("--json-messages needs --tokenizer none.")
+        if reading.parts:
+            self._require_fit_for_parts(reading, tokenizing)
+
+    def _require_fit_for_parts(self, reading: ReadOptions, tokenizing: EncodeOptions) -> None:
+        records = RECORDS_IN_PARTS[len(reading.parts)]
+        if tokenizing.pad:
+            raise UsageError(f"Trainers pad {records} themselves, once they have joined their parts. Leave out --pad.")
+        if self.train_on:
+            raise UsageError(f"With {records}, the trainer decides what is trained. Leave out --train-on.")
+        if tokenizing.eos and len(reading.parts) == 1:
+            raise UsageError("A model is to go on after a prompt, so it gets no EOS. Leave out --eos and --eos-token.")

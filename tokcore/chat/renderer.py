@@ -9,7 +9,16 @@ from functools import lru_cache
 from itertools import accumulate, count
 from typing import Any, NamedTuple
 
-from tokcore.chat.conversation import LABEL, NO_END_TOKEN, Conversation, Refused, dialogue, label, with_roles_for
+from tokcore.chat.conversation import (
+    LABEL,
+    NO_END_TOKEN,
+    Conversation,
+    Message,
+    Refused,
+    dialogue,
+    label,
+    with_roles_for,
+)
 from tokcore.chat.fitting import Fitting
 from tokcore.chat.layout import after_marker
 from tokcore.chat.losses import Losses
@@ -59,9 +68,8 @@ def _roles_and_texts(conversation: Conversation) -> tuple[tuple[str, ...], list[
     return (tuple(roles), texts) if not has_more and _ROLES.issuperset(roles) else None
 
 
-def _with_blanks(roles: tuple[str, ...]) -> Conversation:
-    messages = [{"role": role, "content": _PAD + label(number) + _PAD} for number, role in enumerate(roles)]
-    return Conversation(messages)
+def _with_blanks(roles: tuple[str, ...]) -> list[Message]:
+    return [{"role": role, "content": _PAD + label(number) + _PAD} for number, role in enumerate(roles)]
 
 
 def _form_of(text: str, edges: list[int], around: str, count: int) -> _Form | None:
@@ -189,7 +197,9 @@ class Renderer:
 
     def render(self, conversation: Conversation) -> Rendered:
         plain = _roles_and_texts(conversation)
-        known = plain and self._forms(plain[0], conversation.untrained, conversation.prompt_count)
+        known = plain and self._forms(
+            plain[0], conversation.untrained, conversation.prompt_count, conversation.awaits_answer
+        )
         if plain and known and not self._literals.are_in(plain[1]):
             text, edges = known[0].filled(plain[1])
             return Rendered(Text(text), edges, known[1])
@@ -203,6 +213,8 @@ class Renderer:
     def _in_full(self, conversation: Conversation) -> Rendered:
         fitted, rendering = self._fitting.render(conversation)
         left_out, silent = self._losses.check(fitted, rendering.text)
+        if conversation.awaits_answer:
+            return Rendered(Text(rendering.text), [], left_out)
         answers = conversation.answers()
         first = {"assistant": conversation.prompt_count, "last": max([conversation.prompt_count, *answers]), "all": 0}
         unwanted = conversation.untrained.union(each for each in answers if each < first[self._train_on])
@@ -247,10 +259,10 @@ class Renderer:
             )
 
     def _form(
-        self, roles: tuple[str, ...], untrained: frozenset[int], prompt_count: int
+        self, roles: tuple[str, ...], untrained: frozenset[int], prompt_count: int, awaits_answer: bool
     ) -> tuple[_Form, Counter[str]] | None:
-        opaque = Conversation([{"role": role, "content": Opaque()} for role in roles])
-        blanks = replace(_with_blanks(roles), untrained=untrained, prompt_count=prompt_count)
+        blanks = Conversation(_with_blanks(roles), None, untrained, prompt_count, awaits_answer=awaits_answer)
+        opaque = blanks.with_messages([{"role": role, "content": Opaque()} for role in roles])
         try:
             around = self._template.render(self._fitting.fitted(opaque)).text
             (text, _), edges, left_out = self._in_full(blanks)

@@ -10,7 +10,7 @@ import msgspec
 from tokcore import storage
 from tokcore.chat.options import TuningOptions
 from tokcore.core.errors import UsageError
-from tokcore.core.options import that_are_set
+from tokcore.core.options import pick, that_are_set
 from tokcore.encoders.engine import text_of
 from tokcore.encoders.loader import read_model
 from tokcore.encoders.location import Place, locate
@@ -101,11 +101,18 @@ class Tuning(msgspec.Struct, frozen=True):
     chat: ChatSpec | None = None  # Set if the records are conversations, or prompts with completions.
     max_target_length: int | None = None
     has_other_template: bool = False  # Than the tokenizer's own. Only the check before a job needs it.
+    parts: tuple[str, ...] = ()  # As in `ReadOptions.parts`.
+    may_lose_words: bool = False  # Tagged ones that give no token.
 
     @classmethod
     def recorded(cls, options: Mapping[str, Any]) -> "Tuning":
         chat = {field: options[name] for field, name in _OPTION_OF.items() if name in options}
-        return cls(msgspec.convert(chat, ChatSpec) if chat else None, options.get("max_target_length"))
+        return cls(
+            msgspec.convert(chat, ChatSpec) if "templates" in chat else None,
+            options.get("max_target_length"),
+            parts=pick(ReadOptions, options).parts,
+            may_lose_words="words" in options.get("allow_loss", ()),
+        )
 
     def max_length_of(self, role: str) -> int | None:
         """The limit of a further text, if it has one apart from --max-length."""
@@ -114,7 +121,8 @@ class Tuning(msgspec.Struct, frozen=True):
     def as_options(self) -> dict[str, Any]:
         """Under the names of the flags, so that a change can be told in the user's terms."""
         chat = {_OPTION_OF[field]: value for field, value in (msgspec.to_builtins(self.chat) or {}).items()}
-        return chat | that_are_set({"max_target_length": self.max_target_length})
+        others = {"max_target_length": self.max_target_length, "allow_loss": ["words"] if self.may_lose_words else []}
+        return chat | that_are_set(others)
 
 
 PLAIN = Tuning()
@@ -124,7 +132,7 @@ def settle_tuning(options: TuningOptions, reading: ReadOptions, tokenizer: str) 
     if reading.target_field:
         require_one_language(tokenizer)
     if not reading.reads_conversations:
-        return Tuning(max_target_length=options.max_target_length)
+        return Tuning(max_target_length=options.max_target_length, may_lose_words="words" in options.allow_loss)
     model = chat_settings(tokenizer)
     templates = _templates_at(options.chat_template) if options.chat_template else model.templates
     as_chat = options.asks_for_a_template and not reading.chat_field
@@ -132,7 +140,7 @@ def settle_tuning(options: TuningOptions, reading: ReadOptions, tokenizer: str) 
         raise no_template(tokenizer)
     date, train_on = str(options.chat_date or DEFAULT_DATE), options.train_on or "assistant"
     chat = ChatSpec(templates, model.special_tokens, options.variables, train_on, date, as_chat, options.allow_loss)
-    return Tuning(chat, has_other_template=templates != model.templates)
+    return Tuning(chat, has_other_template=templates != model.templates, parts=reading.parts)
 
 
 def no_template(tokenizer: str) -> UsageError:

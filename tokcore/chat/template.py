@@ -61,6 +61,7 @@ class Template:
 
     def render(self, conversation: Conversation, prompt: bool = False) -> Rendering:
         """With `prompt`, the text ends as it does when the model is to answer."""
+        prompt = prompt or conversation.awaits_answer
         given = {"messages": conversation.messages, "tools": conversation.tools, "add_generation_prompt": prompt}
         given = conversation.variables | given
         variables = self._variables | given

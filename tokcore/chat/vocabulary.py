@@ -44,6 +44,10 @@ class Vocabulary(abc.ABC):
     def encode(self, texts: Sequence[Text], array: pa.Array) -> Ragged:
         """`array` holds the same texts."""
 
+    def restarts_at(self, token: str) -> bool:
+        """Whether a text may be cut just before this special token, and its two halves be tokenized apart."""
+        return False
+
 
 def _spellings_of(tokens: Sequence[bytes]) -> Ragged:
     return Ragged.from_bytes(pa.array(tokens, pa.large_binary()))
@@ -107,6 +111,14 @@ class HuggingFaceVocabulary(Vocabulary):
         both, order = Ragged.stacked([ids, redone]), np.arange(len(ids))
         order[sorted(rows)] = len(ids) + np.arange(len(rows))
         return both.spans(both.offsets[order], both.offsets[order + 1])
+
+    def restarts_at(self, token: str) -> bool:
+        # The library first cuts a text at its added tokens, and then treats each stretch by itself.
+        own = next(each for each in self._added if each["content"] == token)
+        if self._recounts or any(own.get(flag) for flag in ("lstrip", "single_word", "normalized")):
+            return False
+        heads, others = tuple(token[:size] for size in range(1, len(token))), (each["content"] for each in self._added)
+        return not any((other != token and token in other) or other[1:].endswith(heads) for other in others)
 
     def _miscounted(self, texts: Sequence[Text], ids: Ragged) -> set[int]:
         """The rows whose ids have more or fewer special tokens than their text spells."""

@@ -14,20 +14,26 @@ IDS, MASK, TYPE_IDS, LABEL = "input_ids", "attention_mask", "token_type_ids", "l
 SEQ_LENGTHS = "seq_lengths"  # The length of each document in a packed row.
 LABELS, POSITION_IDS = "labels", "position_ids"  # Worked out from the stored columns.
 NO_LOSS = -100
+RECORDS_IN_PARTS = {1: "prompts", 2: "labelled completions", 3: "pairs"}  # Their names, by how many parts they have.
 
 # tokcore's other names start with `_`, which leaves names such as `text` and `source` to kept fields.
 TRAINED = "_trained"  # 1 where the model is to learn the token.
 TARGET = "_target"  # The ids that a sequence-to-sequence model is to answer with.
+TAGS = "_tags"  # Each token's class: its word's tag if it is that word's first token, and otherwise NO_LOSS.
+PART = "_part"  # The number of the part that the token is in, such as 0 for a prompt and 1 for the chosen answer.
 
 SOURCE, LINE = "_source", "_line"  # The name of a record's input file, and its line there.
 LENGTH = "_length"  # Its tokens, without padding.
 ORIGINS = "_packed_origins"  # The source and line of each document in a packed row.
 OFFSET = "_shard_offset"  # The byte at which a record begins, in a shard with no index.
-BOOKKEEPING = (SOURCE, LINE, LENGTH, ORIGINS, OFFSET)  # Stored in a shard's sidecar, and no part of a Schema.
+VERDICT = "_verdict"  # A hash of a pair, and which side won; see `chat/verdicts.py`.
+BOOKKEEPING = (SOURCE, LINE, LENGTH, ORIGINS, OFFSET, VERDICT)  # Stored in a shard's sidecar, and no part of a Schema.
 
 # Only blocks have these, on their way from the reader to the writer.
 TEXT, PAIR = "_text", "_pair"
-CHAT, COMPLETION = "_chat", "_completion"  # As JSON: a conversation or a prompt, and the prompt's answer.
+# As JSON: a record's first value, such as a conversation or a prompt; an answer to that; and a pair's rejected side.
+CHAT, COMPLETION, REJECTED = "_chat", "_completion", "_rejected"
+WORDS, WORD_TAGS = "_words", "_word_tags"
 ASIDES = "_asides"  # A conversation's strings that are not in its text, such as names and the tools' schemas.
 PROMPT = "_prompt"  # What precedes a conversation's first answer.
 DRAW = "_draw"  # The hash that decides a record's split.
@@ -39,7 +45,8 @@ class TokenColumn(Struct, frozen=True, omit_defaults=True):
 
     name: str
     # An attention mask is 0 on the padding. A loss mask is 1 on the tokens to learn, and is stored as runs.
-    role: Literal["attention", "loss"] | None = None
+    # Tags are what trainers get as the sequence's labels.
+    role: Literal["attention", "loss", "tags", "part"] | None = None
     padding: int = 0
 
 
@@ -59,11 +66,14 @@ class TokenSequence(Struct, frozen=True, omit_defaults=True):
 
     @property
     def attention_mask(self) -> str | None:
-        return next((each.name for each in self.columns if each.role == "attention"), None)
+        return self.column_for("attention")
 
     @property
     def loss_mask(self) -> str | None:
-        return next((each.name for each in self.columns if each.role == "loss"), None)
+        return self.column_for("loss")
+
+    def column_for(self, role: str) -> str | None:
+        return next((each.name for each in self.columns if each.role == role), None)
 
     def among(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that have a value for each of its tokens."""
@@ -76,9 +86,10 @@ class TokenSequence(Struct, frozen=True, omit_defaults=True):
         return next(each.padding for each in self.columns if each.name == name)
 
     def with_only(self, names: Collection[str | None]) -> "TokenSequence":
-        """Without the columns that are not in `names`. If its loss mask goes, so do its labels."""
-        labels = self.labels if self.loss_mask is None or self.loss_mask in names else None
-        return replace(self, columns=tuple(each for each in self.columns if each.name in names), labels=labels)
+        """Without the columns that are not in `names`. Labels need a loss mask or tags, and no parts."""
+        kept = replace(self, columns=tuple(each for each in self.columns if each.name in names))
+        has_labels = self.loss_mask is None or kept.loss_mask or kept.column_for("tags")
+        return kept if has_labels and not kept.column_for("part") else replace(kept, labels=None)
 
     def padded(self, length: int | None) -> "TokenSequence":
         """Padded to `length`, or else with no padding and so no attention mask."""
@@ -105,12 +116,29 @@ class FurtherText(NamedTuple):
 
 # The sequence that a record's text or conversation becomes, with every column that it can have.
 INPUT = TokenSequence(
-    IDS, (TokenColumn(MASK, "attention"), TokenColumn(TYPE_IDS), TokenColumn(TRAINED, "loss")), labels=LABELS
+    IDS,
+    (
+        TokenColumn(MASK, "attention"),
+        TokenColumn(TYPE_IDS),
+        TokenColumn(TRAINED, "loss"),
+        TokenColumn(TAGS, "tags", padding=NO_LOSS),
+        TokenColumn(PART, "part"),
+    ),
+    labels=LABELS,
 )
 # One more sequence is a line here, and its option in `ReadOptions`.
 FURTHER_TEXTS = [
     FurtherText("target", TokenSequence(TARGET, labels=LABELS, padding=NO_LOSS), if_blank="nothing_to_train"),
 ]
+
+
+def ids_name(part: str) -> str:
+    """The name under which trainers get a part's ids, such as `prompt_ids`."""
+    return f"{part}_ids"
+
+
+def mask_name(part: str) -> str:
+    return f"{part}_{MASK}"
 
 
 def known_sequences() -> list[TokenSequence]:
@@ -125,7 +153,20 @@ def text_columns() -> list[str]:
 def is_reserved(name: str) -> bool:
     """Whether the name is tokcore's own. Any other column is a field."""
     return (
-        name in (*BOOKKEEPING, SEQ_LENGTHS, CHAT, COMPLETION, ASIDES, PROMPT, DRAW, *text_columns())
+        name
+        in (
+            *BOOKKEEPING,
+            SEQ_LENGTHS,
+            CHAT,
+            COMPLETION,
+            REJECTED,
+            WORDS,
+            WORD_TAGS,
+            ASIDES,
+            PROMPT,
+            DRAW,
+            *text_columns(),
+        )
         or name.startswith((_STEP_FIELD, _BESIDE))
         or any(name in each.names for each in known_sequences())
     )

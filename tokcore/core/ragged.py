@@ -176,6 +176,12 @@ def join_padded(parts: Sequence[Ragged | np.ndarray], value: Any, room: np.ndarr
     return join_rows([*parts, Ragged.filled(np.array(value, dtype), room)] if room.any() else parts)
 
 
+def part_of(rows: Ragged, numbers: Ragged, number: int) -> Ragged:
+    """Of each row, the values that have this number. `numbers` has one for each value."""
+    wanted = numbers.values == number
+    return Ragged(rows.values[wanted], marks_before(wanted, rows.offsets))
+
+
 def leading_ones(ones: np.ndarray, lengths: np.ndarray) -> Ragged:
     """int8 rows of `lengths`, which start with `ones` ones and go on with zeros: an attention mask."""
     return join_padded([Ragged.filled(np.int8(1), ones)], 0, lengths - ones)

@@ -19,12 +19,15 @@ from tokcore.core.columns import (
     LABEL,
     LENGTH,
     NO_LOSS,
+    PART,
     POSITION_IDS,
     SEQ_LENGTHS,
     TEXT,
     TokenSequence,
+    ids_name,
     is_reserved,
     known_sequences,
+    mask_name,
 )
 from tokcore.core.ragged import Ragged, offsets_of
 
@@ -49,9 +52,10 @@ class Field(Struct, frozen=True, omit_defaults=True):
 class Shown(NamedTuple):
     """How one of the columns that trainers see is made. `shards/trainer_columns.py` does the making."""
 
-    kind: Literal["value", "ids", "per_token", "list", "labels", "positions", "mask_of_length"]
+    kind: Literal["value", "ids", "per_token", "list", "labels", "positions", "mask_of_length", "part"]
     source: str  # The stored column that it is made from.
     tokens: str = ""  # The sequence that it follows, if any.
+    number: int = 0  # Of a part.
 
 
 class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
@@ -59,10 +63,16 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
     sequences: tuple[TokenSequence, ...] = ()
     fields: tuple[Field, ...] = ()
     is_packed: bool = False  # Each record is a row of several documents, and has their `seq_lengths`.
+    # What trainers get apart, such as a pair's prompt and its two sides. In the main sequence they lie end to end.
+    parts: tuple[str, ...] = ()
 
     @classmethod
     def of_columns(
-        cls, types: Mapping[str, pa.DataType], has_label: bool = False, first: pa.RecordBatch | None = None
+        cls,
+        types: Mapping[str, pa.DataType],
+        has_label: bool = False,
+        first: pa.RecordBatch | None = None,
+        parts: tuple[str, ...] = (),
     ) -> "Schema":
         """Derives the schema of records that come with none: an older dataset's, or those of a user's pipeline.
 
@@ -71,7 +81,7 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
         sequences = [each.with_only(types) for each in known_sequences() if each.name in types]
         if first and sequences and sequences[0].attention_mask:
             sequences = [each.padded(len(first[each.name][0])) for each in sequences]
-        tokens = cls(sequences=tuple(sequences), is_packed=SEQ_LENGTHS in types)
+        tokens = cls(sequences=tuple(sequences), is_packed=SEQ_LENGTHS in types, parts=parts if PART in types else ())
         names = [name for name in types if not tokens.is_taken(name)]
         fields = (Field(name, type_name(types[name]), has_label and name == LABEL) for name in names)
         return replace(tokens, fields=tuple(fields))
@@ -122,6 +132,11 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
         text, packing = [self.text] if self.text else [], [SEQ_LENGTHS] if self.is_packed else []
         return [*text, *self.token_columns, *packing, *self.field_types]
 
+    @property
+    def ids_of_parts(self) -> list[str]:
+        """What trainers get in place of the main sequence, if that has parts."""
+        return list(map(ids_name, self.parts)) if self.sequences else []
+
     @cached_property
     def loss_masks(self) -> list[str]:
         return [each.loss_mask for each in self.sequences if each.loss_mask]
@@ -130,7 +145,8 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
     def for_trainers(self) -> dict[str, Shown]:
         """The columns that trainers see, in their order."""
         shown = {self.text: Shown("value", self.text)} if self.text else {}
-        for each in self.sequences:
+        shown |= {name: Shown("part", PART, self.main.name, number) for number, name in enumerate(self.ids_of_parts)}
+        for each in self.further if self.parts else self.sequences:
             for name in each.names:
                 if not name.startswith("_"):
                     shown[name] = Shown("ids" if name == each.name else "per_token", name, each.name)
@@ -139,6 +155,8 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
         for each in self.sequences:
             if each.labels and each.loss_mask:
                 shown[each.labels] = Shown("labels", each.loss_mask, each.name)
+            elif each.labels and (tags := each.column_for("tags")):
+                shown[each.labels] = Shown("per_token", tags, each.name)
             elif each.labels:
                 shown[each.labels] = Shown("list", each.name, each.name)
         if self.is_packed and self.main.loss_mask:
@@ -154,13 +172,15 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
     def paddings(self, pad_token: int) -> dict[str, int]:
         """What fills each of the trainers' columns that follow a sequence."""
         fills = {name: each.padding_of(name, pad_token) for each in self.sequences for name in each.names}
+        fills |= dict.fromkeys(self.ids_of_parts, pad_token)
         return fills | {each.labels: NO_LOSS for each in self.sequences if each.labels}
 
     def missing_masks(self) -> dict[str, str]:
         """The attention masks that trainers would see if the records were padded, each with its sequence."""
         shown = self.for_trainers
         known = (each for each in known_sequences() if each.name in shown and each.attention_mask not in shown)
-        return {each.attention_mask: each.name for each in known if each.attention_mask}
+        of_parts = {mask_name(part): ids_name(part) for part in self.parts if self.sequences}
+        return {each.attention_mask: each.name for each in known if each.attention_mask} | of_parts
 
     def stored(self, records: pa.RecordBatch) -> pa.RecordBatch:
         """A block's records, without the columns that only steps and the tokenizer need."""
@@ -184,10 +204,9 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
         return records.append_column(LENGTH, pc.binary_length(self.content_of(records)))
 
     def trained_tokens(self, records: pa.RecordBatch) -> int | None:
-        """How many tokens have a loss. None if the records have no labels."""
-        if not self.has_labels:
-            return None
-        return sum(_trained_tokens(records, each) for each in self.sequences if each.labels)
+        """How many tokens have a loss. None if the records do not say."""
+        learnt = [each for each in self.sequences if each.labels or each.loss_mask]
+        return sum(_trained_tokens(records, each) for each in learnt) if learnt else None
 
 
 def _strings_in(values: pa.Array) -> pa.Array:
@@ -211,7 +230,7 @@ def unpadded_tokens(records: pa.RecordBatch, sequence: TokenSequence, name: str 
 
 
 def _trained_tokens(records: pa.RecordBatch, sequence: TokenSequence) -> int:
-    values = Ragged.from_arrow(records[sequence.loss_mask or sequence.name]).values
+    values = Ragged.from_arrow(records[sequence.loss_mask or sequence.column_for("tags") or sequence.name]).values
     return int(np.count_nonzero(values if sequence.loss_mask else values != NO_LOSS))
 
 

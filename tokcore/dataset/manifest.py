@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tokcore import storage
-from tokcore.core.columns import IDS
+from tokcore.core.columns import PART, TAGS
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, UsageError, cause_of
 from tokcore.core.options import Group, pick
@@ -24,7 +24,7 @@ from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, Shard, StoredFile, lasting_path, require_inside
 from tokcore.shards.reader import Contents, ShardReader
 
-# The format's versions. The third, paged or not, is for records that have no `input_ids`.
+# The format's versions. The third, paged or not, is for records that have tags, or no `input_ids`.
 ONE_FILE, PAGED, ANY_RECORDS = 1, 2, 3
 TEXT_DTYPE = "uint8"  # Of a dataset without tokens, whose bytes are counted in their place.
 MANIFEST = "manifest.json"
@@ -225,7 +225,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 def format_version_of(schema: Schema | None) -> int:
     """The oldest that can describe such records, so that as many releases as possible can read them."""
-    return ONE_FILE if schema is None or (schema.sequences and schema.main.name == IDS) else ANY_RECORDS
+    is_old = schema is None or (schema.sequences and {PART, TAGS}.isdisjoint(schema.main.names))
+    return ONE_FILE if is_old else ANY_RECORDS
 
 
 class _Version(msgspec.Struct):

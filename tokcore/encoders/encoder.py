@@ -174,11 +174,16 @@ class Framing:
             raise UsageError(f"The tokenizer {self._name} has no layout for pairs. Leave out --pair-field.")
         return self._pair, self._room_beside(len(self._pair.marker_types))
 
-    def single(self, bare: Ragged) -> Framed:
+    def single(self, bare: Ragged, columns: Mapping[str, Ragged] = {}) -> Framed:
+        """`columns` have a value for each of the bare ids. The markers get the column's padding."""
         lengths = self._without_own_eos(bare, self._after)
         kept = np.minimum(lengths, self._room) if self._room else lengths
         total = kept + len(self._before) + len(self._after)
-        return self.joined({IDS: [_array(self._before), bare.head(kept), _array(self._after)]}, total, kept < lengths)
+        parts: dict[str, _Parts] = {IDS: [_array(self._before), bare.head(kept), _array(self._after)]}
+        for name, values in columns.items():
+            before, after = (np.full(len(each), INPUT.padding_of(name, None)) for each in (self._before, self._after))
+            parts[name] = [before, values.head(kept), after]
+        return self.joined(parts, total, kept < lengths)
 
     def pair(self, first: Ragged, second: Ragged) -> Framed:
         layout, room = self.pair_layout()

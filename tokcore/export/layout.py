@@ -64,7 +64,9 @@ def measure_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
         if has_sources:
             by_file.add(documents)
         lengths = documents[LENGTH].to_numpy().astype(np.int64)
-        counts += Counts(written=len(documents), tokens=int(lengths.sum()), classes=classes_of(documents))
+        counts += Counts(
+            written=len(documents), tokens=int(lengths.sum()), classes=classes_of(documents, plan.shape.schema)
+        )
         size, longest = size + int(sizes_of(documents, plan.shape).sum()), max(longest, int(lengths.max()))
         if row and plan.options.best_fit:
             tails, tally = np.unique((lengths - 1) % row + 1, return_counts=True)

@@ -10,7 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import FURTHER_TEXTS, INPUT, LABELS, LENGTH, LINE, SOURCE, TYPE_IDS, TokenSequence
+from tokcore.core.columns import (
+    FURTHER_TEXTS,
+    INPUT,
+    LABELS,
+    LENGTH,
+    LINE,
+    RECORDS_IN_PARTS,
+    SOURCE,
+    TAGS,
+    TYPE_IDS,
+    VERDICT,
+    TokenSequence,
+)
 from tokcore.core.errors import DatasetError, TokcoreError, UsageError
 from tokcore.core.options import flag, json_digest
 from tokcore.core.ragged import Ragged, join_padded, whole_answers
@@ -139,6 +151,11 @@ class SourceDataset(NamedTuple):
         return TYPE_IDS in _main_of(self.schema).names
 
     @property
+    def kind(self) -> str | None:
+        """What its records are, if they cannot stand beside documents or conversations, nor be joined."""
+        return "tagged words" if TAGS in self.schema.columns else RECORDS_IN_PARTS.get(len(self.schema.parts))
+
+    @property
     def padded_to(self) -> int | None:
         return _main_of(self.schema).padded_to
 
@@ -256,7 +273,7 @@ def settled(options: ExportOptions, sources: Sequence[SourceDataset]) -> ExportO
         _refuse_tokens(text, sources, options)
     format = format_for(options.format or (first.format if text else None), has_tokens=not text)
     options = msgspec.structs.replace(options, format=format)
-    if not options.pack:
+    if not options.pack or sources[0].kind:
         return options
     with_examples = next((each.folder.root for each in sources if each.examples), None)
     if with_examples and options.pack_mode == "concat":
@@ -279,6 +296,9 @@ def _refuse_tokens(text: str, sources: Sequence[SourceDataset], options: ExportO
 
 def shape_of(sources: Sequence[SourceDataset], options: ExportOptions) -> Shape:
     first, tokenizer = sources[0], sources[0].manifest.tokenizer
+    for other in (each for each in sources if each.kind != first.kind):
+        mine, theirs = (each.kind or "another kind of record" for each in (first, other))
+        raise UsageError(f"{first.folder.root} holds {mine}, and {other.folder.root} {theirs}. Export them apart.")
     if tokenizer is None:
         return _shape_with(_schema_of_texts(sources), sources, width=1, dtype=TEXT_DTYPE)
     for other in sources[1:]:
@@ -314,7 +334,7 @@ def shape_of(sources: Sequence[SourceDataset], options: ExportOptions) -> Shape:
 def _shape_with(schema: Schema, sources: Sequence[SourceDataset], **of_ids: Any) -> Shape:
     # Columns keep the order in which the sources store them. The ids, their mask and their length are handled apart.
     names = dict.fromkeys([*(name for each in sources for name in each.sample.schema.names), *schema.columns])
-    origins = [name for name in (SOURCE, LINE) if all(name in each.sample.schema.names for each in sources)]
+    origins = [name for name in (SOURCE, LINE, VERDICT) if all(name in each.sample.schema.names for each in sources)]
     main, types = _main_of(schema), [each.schema.field_types for each in sources]
     carried = {*schema.token_columns, *schema.field_types, *origins} - {main.name, main.attention_mask}
     return Shape(
@@ -329,7 +349,7 @@ def _shape_with(schema: Schema, sources: Sequence[SourceDataset], **of_ids: Any)
 
 def _schema_of_texts(sources: Sequence[SourceDataset]) -> Schema:
     _require_same_traits(sources, _traits_of_text)
-    return Schema(text=sources[0].schema.text, fields=_common_fields(sources))
+    return Schema(text=sources[0].schema.text, fields=_common_fields(sources), parts=sources[0].schema.parts)
 
 
 def _schema_of_export(sources: Sequence[SourceDataset], options: ExportOptions, pad_id: int | None) -> Schema:
@@ -348,7 +368,7 @@ def _schema_of_export(sources: Sequence[SourceDataset], options: ExportOptions, 
         # Only a mask shows where padding begins, so a target keeps its own under --no-pad.
         is_unpadded = (options.no_pad and alike[0].attention_mask) or len({each.padded_to for each in alike}) > 1
         further.append(alike[0].padded(None) if is_unpadded else alike[0])
-    return Schema(sequences=(main, *further), fields=_common_fields(sources))
+    return Schema(sequences=(main, *further), fields=_common_fields(sources), parts=first.parts)
 
 
 def _common_fields(sources: Sequence[SourceDataset]) -> tuple[Field, ...]:
@@ -473,6 +493,9 @@ def _require_fit(source: SourceDataset, options: ExportOptions) -> None:
             "has a loss mask, which would be lost": source.has_loss_mask and not keeps_masks and "Use bin or parquet",
         }
     for asked, faults in obstacles.items():
+        if source.kind:
+            cure = "Leave that out, and write bin or parquet"
+            raise UsageError(f"{asked}, and {source.folder.root} holds {source.kind}, which go one to a row. {cure}.")
         for fault, cure in faults.items():
             if cure:
                 raise UsageError(f"{asked}, and {source.folder.root} {fault}. {cure}, or leave that out.")

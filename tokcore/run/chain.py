@@ -5,21 +5,23 @@ A `TextChain` reads records, runs the steps, and stores the text. A `Chain` toke
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import msgspec
 
-from tokcore.chat.exchanges import JoinInput, JoinMessages
+from tokcore.chat.cleaned import Cleaning
+from tokcore.chat.exchanges import JoinInput, JoinMessages, Kind
 from tokcore.chat.settings import Tuning
+from tokcore.chat.tags import JoinWords
 from tokcore.core.blocks import Block
 from tokcore.core.columns import LABEL, is_within
 from tokcore.core.errors import UsageError
-from tokcore.core.options import Options
+from tokcore.core.options import Options, that_are_set
 from tokcore.core.schema import Field, Schema, stored_type
 from tokcore.core.units import InputFile
 from tokcore.dataset.commit import store_tokenizer
-from tokcore.dataset.manifest import TEXT_DTYPE
+from tokcore.dataset.manifest import TEXT_DTYPE, Manifest
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.options import RunRequest, WriteOptions
@@ -29,7 +31,7 @@ from tokcore.run.tokenization import sequences_of
 from tokcore.shards.folder import Folder
 from tokcore.sources.fields import type_inside
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reader import Reading, missing_fields, none_has
+from tokcore.sources.reader import Reading, first_records, missing_fields, none_has, settle_types
 from tokcore.steps.execution import with_late_masks
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
@@ -45,13 +47,29 @@ class TextChain:
     listed: Sequence[Step]  # The steps that the user asked for.
     filtering: WordLimits
     writing: WriteOptions
+    cleaning: Cleaning = field(default=Cleaning(), kw_only=True)
+
+    @staticmethod
+    def of(
+        request: RunRequest, files: Sequence[InputFile], steps: Sequence[Step], published: Manifest | None
+    ) -> "TextChain":
+        """The fields get the types that they have in `published`, or else those of the input's first records."""
+        reading, cleaning = request.reading, Cleaning()
+        types = settle_types(files, reading, published.settings.field_types if published else {})
+        if not request.tokenizes:
+            sample = first_records(files, reading, Reading(reading, types).fields())
+            cleaning = Cleaning.settled(reading, request.tuning, sample, published.schema if published else None)
+        return TextChain(reading, types, steps, request.filtering, request.writing, cleaning=cleaning)
 
     @property
     def steps(self) -> list[Step]:
         first: list[Step] = []
         by_prompt = bool(self.writing.split and not self.writing.split_by)
         if self.options.reads_conversations:
-            first.append(JoinMessages(self._as_chat, for_steps=bool(self.listed), for_splits=by_prompt))
+            kind = Kind(self._as_chat, self.options.parts)
+            first.append(JoinMessages(kind, for_steps=bool(self.listed), for_splits=by_prompt))
+        elif self.options.word_label_field:
+            first.append(JoinWords(list(map(str, self.options.label_names))))
         elif self.options.fields_beside:
             first.append(JoinInput())
         if self.writing.split:
@@ -94,17 +112,19 @@ class TextChain:
 
     def as_stored(self, block: Block) -> Iterator[Block]:
         """What follows the steps, in place of a tokenizer."""
+        block = self.cleaning.applied_to(block, self.options) if self.cleaning.types else block
         yield replace(block, records=self._content.measured(block.records))
 
     def recipe(self) -> Recipe:
-        recipe = self._recipe(None)
+        given = {"as_chat": self.cleaning.as_chat, "json_messages": self.cleaning.json_messages}
+        recipe = self._recipe(None, **that_are_set(given))
         return msgspec.structs.replace(
             recipe, options=recipe.options | {"tokenizer": NO_TOKENIZER, "dtype": TEXT_DTYPE}
         )
 
     def _recipe(self, record: TokenizerRecord | None, *tokenizing: Options, **tuning: Any) -> Recipe:
         groups = (self.options, self.filtering, *tokenizing, self.writing)
-        settled = {"field_types": self.field_types, **tuning}
+        settled = {"field_types": {**self.cleaning.types, **self.field_types}, **tuning}
         if self.writing.split and (self.options.reads_conversations or self.options.fields_beside or self.listed):
             settled[RULES] = 2
         recipe = Recipe.of(record, *groups, steps=[step.record for step in self.listed], **settled)
@@ -120,11 +140,12 @@ class TextChain:
     @property
     def _content(self) -> Schema:
         """What the records hold beside their fields."""
-        return Schema(text=_STORED_TEXT)
+        fields = tuple(Field(name, kind, is_content=True) for name, kind in self.cleaning.types.items())
+        return Schema(fields=fields, parts=self.options.parts) if fields else Schema(text=_STORED_TEXT)
 
     @property
     def _as_chat(self) -> bool:
-        return False
+        return self.cleaning.has_messages
 
     @property
     def _word_filter(self) -> Step:
@@ -139,7 +160,7 @@ class Chain(TextChain):
 
     @property
     def _content(self) -> Schema:
-        return Schema(sequences=sequences_of(self.options, self.tokenizing, self.tuning))
+        return Schema(sequences=sequences_of(self.options, self.tokenizing, self.tuning), parts=self.options.parts)
 
     @property
     def _as_chat(self) -> bool:
@@ -163,8 +184,8 @@ def _input_fields(steps: Iterable[Step], with_rare: bool = False) -> Iterator[tu
     added: dict[str, str] = {}
     for step in steps:
         for name in (*step.fields, *step.rare_fields) if with_rare else step.fields:
-            if field := max((each for each in added if is_within(name, each)), key=len, default=None):
-                _require_part(step, name, field, added[field])
+            if outer := max((each for each in added if is_within(name, each)), key=len, default=None):
+                _require_part(step, name, outer, added[outer])
             else:
                 yield step, name
         added |= step.adds

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.chat.settings import PLAIN, Tuning
+from tokcore.chat.tags import TagEncoder
 from tokcore.core.blocks import Block, reject_row
 from tokcore.core.columns import (
     COMPLETION,
@@ -19,9 +20,12 @@ from tokcore.core.columns import (
     LENGTH,
     MASK,
     PAIR,
+    PART,
+    TAGS,
     TEXT,
     TRAINED,
     TYPE_IDS,
+    WORDS,
     FurtherText,
     TokenSequence,
     text_columns,
@@ -43,7 +47,13 @@ _RECORDS, _CHARS = 16, 2000  # Of each block, and at each end of a text.
 
 def sequences_of(reading: ReadOptions, options: EncodeOptions, tuning: Tuning) -> tuple[TokenSequence, ...]:
     """Those that a `BlockTokenizer` gives to records which were read so."""
-    has = {MASK: options.pad, TYPE_IDS: reading.pair_field, TRAINED: tuning.chat}
+    has = {
+        MASK: options.pad,
+        TYPE_IDS: reading.pair_field,
+        TRAINED: tuning.chat and len(reading.parts) != 1,  # A prompt alone has nothing to learn.
+        TAGS: reading.word_label_field,
+        PART: reading.parts,
+    }
     length = options.max_length if options.pad else None
     main = INPUT.with_only([name for name, is_there in has.items() if is_there]).padded(length)
     further = (each for each in FURTHER_TEXTS if getattr(reading, each.option))
@@ -58,11 +68,13 @@ class BlockTokenizer:
         self._encoder = encoder
         self._further = [_FurtherEncoder(each, encoder, tuning) for each in FURTHER_TEXTS]
         self._tuning, self._spelt = tuning, _SpeltTokens(encoder)
-        self._frame_main = self._frame_texts
+        self._frame_main, self._tagger = self._frame_texts, TagEncoder(encoder, tuning.may_lose_words)
         if tuning.chat:
-            from tokcore.chat.encoder import Masker  # It imports Jinja2.
+            from tokcore.chat.encoder import Masker  # These import Jinja2.
+            from tokcore.chat.sides import SidesEncoder
 
-            self._masker = Masker(encoder, tuning.chat)
+            chat = tuning.chat
+            self._masker = SidesEncoder(encoder, chat, tuning.parts) if tuning.parts else Masker(encoder, chat)
             self._frame_main = self._masker.frame
 
     def require_fit(self, reading: ReadOptions) -> None:
@@ -107,6 +119,8 @@ class BlockTokenizer:
 
     def _frame_texts(self, block: Block) -> tuple[Block, Framed]:
         records = block.records
+        if WORDS in records.schema.names:
+            return self._tagger.frame(block)
         return block, self._encoder.frame(records[TEXT], records[PAIR] if PAIR in records.schema.names else None)
 
     def _with_ids(self, block: Block) -> Block:

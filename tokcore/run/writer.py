@@ -16,9 +16,10 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.blocks import Block, Origins, Trail
-from tokcore.core.columns import DRAW, LABEL, LENGTH, SOURCE
+from tokcore.core.columns import DRAW, LABEL, LENGTH, NO_LOSS, SOURCE, TAGS
 from tokcore.core.counts import MAX_CLASSES, NO_NOTES, Counts, EngineUse, Notes, summed
 from tokcore.core.errors import TokcoreError, UsageError
+from tokcore.core.ragged import Ragged, places_in_rows
 from tokcore.core.schema import Schema
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.drop_lists import DropListWriter, drops
@@ -29,6 +30,7 @@ from tokcore.shards import shard_format
 from tokcore.shards.folder import PRIVATE, Folder, own_path
 from tokcore.shards.format import ShardSeries, shard_stem
 from tokcore.shards.writer import ShardWriter
+from tokcore.sources.values import MULTI_HOT
 
 
 class FileTally:
@@ -217,17 +219,25 @@ class UnitWriter:
 def counts_once_written(block: Block, schema: Schema) -> Counts:
     records = block.records
     tokens, trained = pc.sum(records[LENGTH], min_count=0).as_py(), schema.trained_tokens(records)
-    counts = Counts(written=len(records), tokens=tokens, classes=classes_of(records), trained=trained)
+    counts = Counts(written=len(records), tokens=tokens, classes=classes_of(records, schema), trained=trained)
     if schema.sequences:
         stored = pc.sum(pc.list_value_length(records[schema.main.name]), min_count=0).as_py()
         counts = msgspec.structs.replace(counts, padding=stored - tokens)
     return block.counts + counts
 
 
-def classes_of(records: pa.RecordBatch) -> dict[str, int] | None:
-    if LABEL not in records.schema.names or pa.types.is_nested(records[LABEL].type):
+def classes_of(records: pa.RecordBatch, schema: Schema) -> dict[str, int] | None:
+    """How many records have each label, or how many words have each tag."""
+    if TAGS in records.schema.names:
+        tags = records[TAGS].flatten()
+        counted = pc.value_counts(tags.filter(pc.not_equal(tags, NO_LOSS)))
+    elif schema.label and schema.label.type == MULTI_HOT:
+        marks = Ragged.from_arrow(records[LABEL])
+        counted = pc.value_counts(places_in_rows(marks.lengths)[marks.values > 0])
+    elif LABEL in records.schema.names and not pa.types.is_nested(records[LABEL].type):
+        counted = pc.value_counts(records[LABEL])
+    else:
         return {}
-    counted = pc.value_counts(records[LABEL])
     if len(counted) > MAX_CLASSES:
         return None
     return {str(each["values"]): each["counts"] for each in counted.to_pylist()}

@@ -1,9 +1,14 @@
 """The format `parquet`: the columns that trainers see in the shard, and the others in its sidecar."""
 
 import glob
+from collections.abc import Collection
 
+import numpy as np
 import pyarrow as pa
 
+from tokcore.core.columns import IDS, PART
+from tokcore.core.ragged import Ragged, join_rows
+from tokcore.core.schema import Shown
 from tokcore.shards.format import Advice, ShardFormat, Written, hub_split_names
 from tokcore.shards.reader import ShardReader
 from tokcore.shards.trainer_columns import for_trainers
@@ -17,13 +22,32 @@ class ParquetWriter(ShardWriter):
         shown = for_trainers(records, self.schema)
         self.write_table(".parquet", shown)
         # Packed rows with labels show no attention mask, and their lengths say as much.
-        left_out = {*shown.schema.names, *(each.attention_mask for each in self.schema.sequences)}
+        left_out = {IDS, *shown.schema.names, *(each.attention_mask for each in self.schema.sequences)}
         self.write_sidecar(records.select([name for name in records.schema.names if name not in left_out]))
 
 
 class ParquetReader(ShardReader):
     def table_paths(self) -> list[str]:
         return [self.shard.path, *super().table_paths()]
+
+    @property
+    def types(self) -> dict[str, pa.DataType]:
+        """A sequence that has parts is stored only as those."""
+        in_tables = super().types
+        return {IDS: pa.null(), **in_tables} if PART in in_tables else in_tables
+
+    def fetch(self, start: int, stop: int, names: Collection[str]) -> dict[str, pa.Array]:
+        parts = self.schema.ids_of_parts if IDS in names else []
+        found = super().fetch(start, stop, [*names, *parts])
+        return found | {IDS: join_rows(Ragged.from_arrow(found[each]) for each in parts).to_arrow()} if parts else found
+
+    def lookups(self) -> dict[str, Shown]:
+        return {name: Shown("ids", name) for name in self.schema.ids_of_parts} or super().lookups()
+
+    def ids_of(self, row: int) -> np.ndarray:
+        if not self.schema.parts:
+            return super().ids_of(row)
+        return np.concatenate([self.value(name, row) for name in self.schema.ids_of_parts])
 
 
 def _advice(written: Written) -> Advice:

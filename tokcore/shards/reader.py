@@ -78,7 +78,7 @@ class ShardReader:
     @cached_property
     def trainers_columns(self) -> list[str]:
         """Those that `for_trainers` needs."""
-        return [each.source for each in self.schema.for_trainers.values()]
+        return [name for each in self.schema.for_trainers.values() for name in (each.source, each.tokens) if name]
 
     def fetch(self, start: int, stop: int, names: Collection[str]) -> dict[str, pa.Array]:
         """At least the columns `names` of the records from `start` to `stop`."""
@@ -143,13 +143,15 @@ class ShardReader:
             getters, place = table.at(row)
             for name in names:
                 record[name] = getters[name](place, record)
+        if self._main and self.schema.parts:
+            del record[self._main]
         return record
 
     def faults(self) -> Iterator[str]:
         """What is wrong with the structure of the files, for `tokcore verify`."""
         if not self.shard.records or any(len(table) != self.shard.records for table in self.tables):
             yield f"it does not hold {self.shard.records:,} records"
-        held = Schema.of_columns(self.types)
+        held = Schema.of_columns(self.types, parts=self.schema.parts)
         wanted, found = _described(self.schema), _described(held)
         for name in wanted | found:
             if wanted.get(name) != found.get(name):

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.core.columns import NO_LOSS
-from tokcore.core.ragged import Ragged, join_rows, offsets_of, places_in_rows
+from tokcore.core.ragged import Ragged, join_rows, offsets_of, part_of, places_in_rows
 from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import Kept
 from tokcore.shards.files import RowGroups, damaged
@@ -31,9 +31,11 @@ def for_trainers(records: pa.RecordBatch, schema: Schema) -> pa.RecordBatch:
 
 
 def _column(records: pa.RecordBatch, shown: Shown) -> pa.Array:
-    if shown.kind not in ("labels", "positions"):
+    if shown.kind not in ("labels", "positions", "part"):
         return records[shown.source]
     ids, source = Ragged.from_arrow(records[shown.tokens]), Ragged.from_arrow(records[shown.source])
+    if shown.kind == "part":
+        return part_of(ids, source, shown.number).to_arrow()
     if shown.kind == "labels":
         values = np.where(source.values, ids.values.astype(np.int32, copy=False), _NO_LOSS)
     else:  # They count from 0 in each document of a row, and in its padding.
@@ -86,6 +88,8 @@ def _getter(shown: Shown, stored: pa.Array) -> tuple[Getter, int]:
             return _masks(stored, shown.tokens)
         case "labels":
             return _labels(Ragged.from_arrow(stored), shown.tokens)
+        case "part":
+            return _part(Ragged.from_arrow(stored), shown)
         case "positions":
             return _positions(Ragged.from_arrow(stored), shown.tokens)
 
@@ -136,6 +140,12 @@ def _per_token(rows: Ragged) -> tuple[Getter, int]:
         return _read_only(values[runs].repeat(lengths[runs]))
 
     return get, values.nbytes + lengths.nbytes + edges.nbytes
+
+
+def _part(numbers: Ragged, shown: Shown) -> tuple[Getter, int]:
+    """A record's parts lie in the order of their numbers."""
+    starts, ends = (_small(numbers.sums(numbers.values < shown.number + more)).data for more in (0, 1))
+    return lambda row, record: _read_only(record[shown.tokens][starts[row] : ends[row]]), starts.nbytes + ends.nbytes
 
 
 @lru_cache(16)

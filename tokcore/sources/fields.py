@@ -14,7 +14,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.blocks import mend_surrogates
-from tokcore.core.columns import CHAT, COMPLETION, FURTHER_TEXTS, LABEL, LINE, PAIR, TEXT, beside, step_field
+from tokcore.core.columns import (
+    CHAT,
+    COMPLETION,
+    FURTHER_TEXTS,
+    LABEL,
+    LINE,
+    PAIR,
+    REJECTED,
+    TEXT,
+    WORD_TAGS,
+    beside,
+    step_field,
+)
 from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import cited, printable, suggestion
 from tokcore.sources import values
@@ -48,11 +60,11 @@ class InputField(NamedTuple):
     @property
     def is_conversation(self) -> bool:
         """Whether it is a conversation, or a part of one."""
-        return self.role in ("chat", "prompt", "completion", "beside")
+        return self.role in ("chat", "prompt", "completion", "chosen", "rejected", "beside")
 
     @property
     def arrow_type(self) -> pa.DataType:
-        return pa.int64() if self.classes else values.arrow_type(self.kind)
+        return self.classes.arrow_type if self.classes else values.arrow_type(self.kind)
 
     @property
     def required(self) -> bool:
@@ -101,19 +113,25 @@ class Fields:
     def __init__(self, options: ReadOptions, types: Mapping[str, str], step_fields: Sequence[str] = ()) -> None:
         self._template = TextTemplate(options.text_template) if options.text_template else None
         parts = self._template.names if self._template else []
+        tags = options.word_label_field
         named = (
             *((name, f"{TEXT}:{name}", "template", "string") for name in parts),
-            (None if options.reads_conversations or parts else options.text_field, TEXT, "text", "string"),
+            (None if options.reads_conversations or parts or tags else options.text_field, TEXT, "text", "string"),
+            (tags and options.text_field, CHAT, "text", values.ANY),
+            (tags, WORD_TAGS, "word-label", values.ANY),
             (options.chat_field, CHAT, "chat", values.ANY),
             (options.prompt_field, CHAT, "prompt", values.ANY),
             (options.completion_field, COMPLETION, "completion", values.ANY),
+            (options.chosen_field, COMPLETION if options.prompt_field or parts else CHAT, "chosen", values.ANY),
+            (options.rejected_field, REJECTED, "rejected", values.ANY),
             *((name, beside(key), "beside", values.ANY) for key, name in options.fields_beside.items()),
             (options.pair_field, PAIR, "pair", "string"),
             *((getattr(options, each.option), each.column, each.role, "string") for each in FURTHER_TEXTS),
         )
         self.all = [InputField(name, column, role, kind) for name, column, role, kind in named if name]
-        if options.label_field and options.label_names:
-            classes = values.Classes([str(name) for name in options.label_names])
+        if options.label_field and options.label_names and types.get(LABEL) != values.SUGGESTED:
+            of_names = values.SeveralClasses if types.get(LABEL) == values.MULTI_HOT else values.Classes
+            classes = of_names([str(name) for name in options.label_names])
             self.all.append(InputField(options.label_field, LABEL, "label", values.ANY, classes))
         elif options.label_field:
             self.all.append(InputField(options.label_field, LABEL, "label", types.get(LABEL, "string")))
@@ -224,7 +242,7 @@ def _value(field: InputField, value: Any, cell: bool) -> Any:
     if field.is_text:
         return _text(field, value)
     is_label, is_blank = field.role == "label", isinstance(value, str) and not value.strip()
-    if is_label and (is_blank or values.is_absent(value)):
+    if is_label and ((is_blank and not isinstance(field.classes, values.SeveralClasses)) or values.is_absent(value)):
         raise _Misfit("missing_label", f"the label {field.name!r} is empty. Fill it in, or remove the record.")
     if value is MISSING:
         return None
@@ -241,6 +259,9 @@ def _value(field: InputField, value: Any, cell: bool) -> Any:
             raise ValueError(field.kind)  # As JSON text it would pass for a string.
         return values.convert(value, field.kind)
     except ValueError:
+        if is_label and field.kind == "bool":
+            detail = f"the label {_shown(value)} is neither true nor false. Say whether the answer is a good one."
+            raise _Misfit("wrong_label_type", detail) from None
         if is_label:
             cure = "Write decimals with a point" if values.DECIMAL_COMMA.fullmatch(str(value)) else "Mend it"
             wider = "string" if field.kind == "float" else "float or string"
@@ -255,9 +276,16 @@ def _value(field: InputField, value: Any, cell: bool) -> Any:
         raise _Misfit("wrong_type", detail) from None
 
 
-def _class_id(classes: values.Classes, label: Any) -> int:
+def _class_id(classes: values.Classes, label: Any) -> int | list[float]:
     if (found := classes.id_of(label)) is not None:
         return found
+    if isinstance(classes, values.SeveralClasses):
+        detail = (
+            f"the labels {_shown(label)} repeat a class, or have one that is not among --label-names. Add it there."
+        )
+        raise _Misfit("unknown_label", detail)
+    if values.SeveralClasses(classes.names).id_of(label) is not None:
+        raise _Misfit("unknown_label", f"the label {_shown(label)} is a list of classes. Give --multi-label.")
     hint = suggestion(label, classes.names) if isinstance(label, str) else ""
     cure = "Add it there, or list the labels as the file spells them, such as 1,2,3."
     raise _Misfit("unknown_label", f"the label {_shown(label)} is not among --label-names.{hint} {cure}")
@@ -324,7 +352,9 @@ def not_text(name: str, value: Any, flag: str) -> str:
     inner = list(names_inside(name, value)) or [f"{name}.{0 if listed else 'text'}"]
     likely = next((each for each in inner if each.endswith((".content", ".text", ".value"))), inner[0])
     is_chat = listed and {f"{name}.0.role", f"{name}.0.from"}.intersection(inner)
+    may_be_words = listed and inner == [f"{name}.0"] and flag == "--text-field"
+    other = ", or name the words' tags with --word-label-field" if may_be_words else ""
     return (
         f"{name!r} is {'a list' if listed else 'an object'}, not a string. Give {flag} a part of it, such as "
-        f"{cited(repr(likely[:80]))}{', or read the conversation with --chat-field' if is_chat else ''}."
+        f"{cited(repr(likely[:80]))}{', or read the conversation with --chat-field' if is_chat else other}."
     )

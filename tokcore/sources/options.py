@@ -7,26 +7,33 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import fields, force_setattr
 
-from tokcore.core.columns import LABEL, LABELS, POSITION_IDS, is_reserved
+from tokcore.core.columns import LABEL, LABELS, POSITION_IDS, ids_name, is_reserved
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, flag, option
 from tokcore.sources.formats import FORMATS
 
 LabelType = Literal["int", "float", "string"]
 
+_FOR_CONVERSATIONS = ("chat_field", "prompt_field", "completion_field", "chosen_field")
+_FOR_TEXTS = ("text_field", "pair_field", "target_field", "word_label_field", "label_type", "label_names")
 # An option on the left needs one of those on its right.
 _NEEDS = {
     "label_type": ("label_field",),
-    "label_names": ("label_field",),
-    "prompt_field": ("completion_field",),
+    "label_names": ("label_field", "word_label_field"),
+    "multi_label": ("label_names",),
+    "chosen_field": ("rejected_field",),
+    "rejected_field": ("chosen_field",),
     "completion_field": ("prompt_field", "text_template"),
-    "tools_field": ("chat_field", "completion_field"),
-    "ignore_field": ("chat_field", "completion_field", "target_field"),
+    "tools_field": _FOR_CONVERSATIONS,
+    "ignore_field": (*_FOR_CONVERSATIONS, "target_field"),
 }
 # An option on the left cannot be given with any on its right.
 _EXCLUDES = {
-    "chat_field": ("text_field", "pair_field", "label_field", "target_field", "prompt_field"),
-    "completion_field": ("text_field", "pair_field", "label_field", "target_field"),
+    "chat_field": (*_FOR_TEXTS, "prompt_field", "chosen_field"),
+    "completion_field": (*_FOR_TEXTS, "chosen_field"),
+    "chosen_field": (*_FOR_TEXTS, "label_field"),
+    "prompt_field": _FOR_TEXTS,
+    "word_label_field": ("text_template", "pair_field", "target_field", "label_field", "multi_label"),
     "target_field": ("label_field",),
     "text_template": ("text_field", "chat_field", "prompt_field"),
     "separator": ("records",),
@@ -91,6 +98,10 @@ class ReadOptions(Options, frozen=True, kw_only=True):
     ] = None
     prompt_field: Annotated[Name | None, option("the field with a prompt: a string, or messages", "F")] = None
     completion_field: Annotated[Name | None, option("the field with the answer to the prompt", "F")] = None
+    chosen_field: Annotated[
+        Name | None, option("the field with a pair's better answer, or with a whole conversation that ends in it", "F")
+    ] = None
+    rejected_field: Annotated[Name | None, option("the field with a pair's worse answer", "F")] = None
     target_field: Annotated[Name | None, option("the field with a sequence-to-sequence model's answer", "F")] = None
     ignore_field: Annotated[
         tuple[Name, ...], option("well-known fields, such as `system` or `input`, to leave out of the prompt", "F")
@@ -101,11 +112,19 @@ class ReadOptions(Options, frozen=True, kw_only=True):
         Literal["standard", "none"] | None,
         option("whether quotes enclose cells or are text; by default each TSV file is judged by its cells"),
     ] = None
-    label_field: Annotated[Name | None, option("the field to store as `label`", "F")] = None
+    label_field: Annotated[
+        Name | None, option("the field to store as `label`; beside an answer, true or false", "F")
+    ] = None
+    word_label_field: Annotated[
+        Name | None, option("the field with a tag for each word, where --text-field holds a list of words", "F")
+    ] = None
     label_type: Annotated[LabelType | None, option("the labels' type; by default it is inferred from a sample")] = None
     label_names: Annotated[
         str | tuple[str | int, ...], option("the classes, which are stored as ids from 0 in this order", "A,B,C")
     ] = ()
+    multi_label: Annotated[
+        bool, option("a label names any number of classes, as in a,b; implied if the first labels are lists")
+    ] = False
     max_record_bytes: Annotated[
         int, Meta(ge=1, le=1 << 29), option("reject records of more bytes than this, which can be up to 512 MiB", "N")
     ] = 64 << 20
@@ -130,30 +149,44 @@ class ReadOptions(Options, frozen=True, kw_only=True):
             )
         if self.text_template:
             TextTemplate(self.text_template)
-        has_labels = self.reads_conversations or self.target_field
+        has_labels = (self.reads_conversations and not self.parts) or self.target_field or self.word_label_field
         for name in self.keep_field:
             is_taken = self.label_field if name == LABEL else has_labels and name in (LABELS, POSITION_IDS)
-            if is_reserved(name) or is_taken:
+            if is_reserved(name) or is_taken or name in map(ids_name, self.parts):
                 raise UsageError(f"--keep-field {name} clashes with a column that tokcore writes. Leave it out.")
 
     @property
     def reads_conversations(self) -> bool:
-        """A prompt with its completion counts as one."""
-        return bool(self.chat_field or self.completion_field)
+        """A prompt counts as one, with its completion, with the two sides of a pair, or alone."""
+        return any(getattr(self, name) for name in _FOR_CONVERSATIONS)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The parts of a record that its trainer wants apart, under TRL's names. Most kinds of record have none."""
+        if self.chosen_field:
+            return "prompt", "chosen", "rejected"
+        if self.label_field and self.reads_conversations:
+            return "prompt", "completion"
+        return ("prompt",) if self.prompt_field and not self.completion_field else ()
 
     @property
     def fields_beside(self) -> dict[str, str]:
         """The well-known fields that belong to a record's conversation or prompt, each with its name in the file."""
-        main = self.chat_field or self.prompt_field or (self.text_field if self.target_field else "")
+        lacks_prompt = self.chosen_field and not (self.prompt_field or self.text_template)
+        main = (
+            self.chat_field or self.prompt_field or self.chosen_field or (self.target_field and self.text_field) or ""
+        )
         outer, dot, own = main.rpartition(".")
         keys = [
             *(_BESIDE_CONVERSATIONS if self.reads_conversations else ()),
-            *(["history"] if self.completion_field else ()),
+            *(["history"] if self.reads_conversations and not self.chat_field else ()),
+            *(["prompt"] if lacks_prompt else ()),
         ]
         names = {key: key if own.lstrip("-").isdecimal() else outer + dot + key for key in keys}
         for key in () if self.chat_field else _BESIDE_PROMPTS.get(own.lower(), ()):
             names[key] = outer + dot + (key.upper() if own.isupper() else key.title() if own.istitle() else key)
         taken = {main, self.completion_field, self.target_field, self.pair_field, self.tools_field, *self.ignore_field}
+        taken.update((self.chosen_field, self.rejected_field, self.label_field))
         taken.update(TextTemplate(self.text_template).names if self.text_template else ())
         names = {key: name for key, name in names.items() if name not in taken}
         return names | ({"tools": self.tools_field} if self.tools_field else {})
@@ -166,6 +199,8 @@ class ReadOptions(Options, frozen=True, kw_only=True):
         for name, rivals in _EXCLUDES.items():
             if name in given and (rival := next((each for each in rivals if each in given), None)):
                 raise UsageError(f"{flag(name)} and {flag(rival)} do not go together. Leave one of them out.")
+        if self.label_field and self.prompt_field and not self.completion_field:
+            raise UsageError("--label-field judges the answer to --prompt-field, so it needs --completion-field.")
 
 
 def _class_names(given: str | tuple[str | int, ...]) -> tuple[str, ...]:

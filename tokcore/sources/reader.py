@@ -23,7 +23,7 @@ from tokcore.sources.formats import warc
 from tokcore.sources.lines import count_lines
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.streams import HEAD_BYTES, StoredInput, inputs_of, suffix_of
-from tokcore.sources.values import SUGGESTED, common_type, is_type
+from tokcore.sources.values import MULTI_HOT, SUGGESTED, common_type, is_type
 
 UNIT_SIZES = UnitSizes()
 
@@ -143,8 +143,8 @@ def settle_types(files: Sequence[InputFile], options: ReadOptions, recorded: Map
     """The type of the label and of each kept field. Those in `recorded`, from an earlier run, are kept."""
     columns = [*([LABEL] if options.label_field else []), *options.keep_field]
     types = {column: recorded[column] for column in columns if is_type(recorded.get(column, ""))}
-    if options.label_type or options.label_names:
-        types[LABEL] = options.label_type or "int"
+    if options.label_type or options.multi_label or (options.label_field and options.parts):
+        types[LABEL] = options.label_type or (MULTI_HOT if options.multi_label else "bool")
     if unknown := [column for column in columns if column not in types]:
         fields = Fields(options, dict.fromkeys(columns, SUGGESTED))
         found = _suggestions(files, options, fields, unknown)
@@ -152,8 +152,21 @@ def settle_types(files: Sequence[InputFile], options: ReadOptions, recorded: Map
             suggestions = found.get(column, Counter())
             if found and not suggestions:
                 raise InputError(f"{none_has(files, column)} Check --keep-field.")
-            types[column] = common_type(suggestions, is_label=column == LABEL and bool(options.label_field))
+            is_label = column == LABEL and options.label_field
+            types[column] = _label_type(suggestions, options) if is_label else common_type(suggestions, is_label=False)
     return {column: types[column] for column in columns}
+
+
+def _label_type(suggestions: Counter[str], options: ReadOptions) -> str:
+    has_lists = any(kind.startswith("[") for kind in suggestions)
+    if options.label_names:
+        return MULTI_HOT if has_lists else "int"
+    if has_lists:
+        raise InputError(
+            f"The field {options.label_field!r} holds lists. For several classes a text, list all the classes with "
+            "--label-names. For a tag a word, give it to --word-label-field. To keep it as it is, use --keep-field."
+        )
+    return common_type(suggestions, is_label=True)
 
 
 def missing_fields(files: Sequence[InputFile], options: ReadOptions, names: Sequence[str]) -> list[str]:
@@ -174,13 +187,19 @@ def _suggestions(
     files: Sequence[InputFile], options: ReadOptions, fields: Fields, columns: list[str]
 ) -> dict[str, Counter[str]]:
     """The types that each column's values suggest. Empty if the sample has no record."""
-    filled = [file for file in files if file.size]
-    spread = dict.fromkeys(filled[(len(filled) - 1) * i // (_SAMPLE_FILES - 1)] for i in range(_SAMPLE_FILES) if filled)
     found: dict[str, Counter[str]] = {}
-    for records in (each for file in spread for each in _sample(file, options, fields)):
+    for records in first_records(files, options, fields):
         for column in columns:
             found.setdefault(column, Counter()).update(records[column].drop_null().to_pylist())
     return found
+
+
+def first_records(files: Sequence[InputFile], options: ReadOptions, fields: Fields) -> Iterator[pa.RecordBatch]:
+    """The sample: the first records of some files that are spread over the input."""
+    filled = [file for file in files if file.size]
+    spread = dict.fromkeys(filled[(len(filled) - 1) * i // (_SAMPLE_FILES - 1)] for i in range(_SAMPLE_FILES) if filled)
+    for file in spread:
+        yield from _sample(file, options, fields)
 
 
 def _sample(file: InputFile, options: ReadOptions, fields: Fields) -> Iterator[pa.RecordBatch]:

@@ -22,6 +22,7 @@ from tokcore.core.schema import JSON, SCALARS, TypeShape, is_shape, parsed_shape
 
 SUGGESTED = "suggested"  # While planning, a field is read as the name of the type that each value suggests.
 ANY = "any"  # A field for steps, which holds JSON text so that every value keeps its own type.
+MULTI_HOT = '["float"]'  # The type of a label with several classes: 1.0 or 0.0 for each class that there is.
 _UNKNOWN = "any"  # The shape of a null, which fits every other.
 _MOST_KEYS = 100  # An object with more keys is a table of data, and later records would bring new keys.
 _DEEPEST = 16
@@ -275,20 +276,59 @@ class Classes:
     A label may also be the id itself, as on the Hub, unless one of the names is a number.
     """
 
+    arrow_type = pa.int64()
+
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
         self._ids = {_spelling(name): number for number, name in enumerate(names)}
         if not any(spelling.lstrip("-").isdecimal() for spelling in self._ids):
             self._ids |= {str(number): number for number in range(len(names))}
 
-    def id_of(self, label: Any) -> int | None:
+    def id_of(self, label: Any) -> Any:
+        """None if the label is no class."""
         return None if label is None else self._ids.get(_spelling(label))
 
     def ids_of(self, labels: pa.Array) -> pa.Array:
         """For a column of JSON text. A label that is no class comes out as null."""
         distinct = pc.dictionary_encode(labels)
         ids = [self.id_of(json.loads(label)) for label in distinct.dictionary.to_pylist()]
-        return pa.array(ids, pa.int64()).take(distinct.indices)
+        return pa.array(ids, self.arrow_type).take(distinct.indices)
+
+
+class SeveralClasses(Classes):
+    """Turns a list of labels into the floats that transformers takes for multi-label classification.
+
+    A CSV cell may hold the list as Python or JSON writes it, or with one of `,;|` or spaces between its labels.
+    """
+
+    arrow_type = stored_type(MULTI_HOT)
+
+    def id_of(self, label: Any) -> list[float] | None:
+        if label is None:
+            return None
+        labels = label if isinstance(label, list) else self._in_cell(label) if isinstance(label, str) else [label]
+        if self._are_marks(labels):
+            return [float(_spelling(each) in ("1", "true")) for each in labels]
+        ids = {self._ids.get(_spelling(each)) for each in labels}
+        if None in ids or len(ids) < len(labels):
+            return None
+        return [float(number in ids) for number in range(len(self.names))]
+
+    def _in_cell(self, cell: str) -> list[str]:
+        if _spelling(cell) in self._ids:
+            return [cell]
+        inner = cell.strip().removeprefix("[").removesuffix("]")
+        for parting in (r"[,;|]|'\s+'", r"[,;|\s]"):  # A name may have spaces of its own.
+            labels = [each.strip(" '\"") for each in re.split(parting, inner)]
+            if all(_spelling(each) in self._ids for each in labels if each):
+                break
+        return list(filter(None, labels))
+
+    def _are_marks(self, labels: list[Any]) -> bool:
+        """Whether the list has a 0 or a 1 for each class already. With two classes, [0, 1] is a list of ids."""
+        if len(labels) != len(self.names) or not {"0", "1", "false", "true"}.issuperset(map(_spelling, labels)):
+            return False
+        return len(labels) > 2 or not all(str(each).isdecimal() for each in labels)
 
 
 def _spelling(label: Any) -> str:

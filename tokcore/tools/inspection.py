@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore import storage
-from tokcore.core.columns import FURTHER_TEXTS, LENGTH, LINE, ORIGINS, SOURCE
+from tokcore.core.columns import FURTHER_TEXTS, LENGTH, LINE, NO_LOSS, ORIGINS, PART, SOURCE, TAGS
 from tokcore.core.errors import TokcoreError, UsageError, plural
 from tokcore.core.schema import Schema, unpadded_tokens
 from tokcore.core.units import InputFile
@@ -19,7 +19,7 @@ from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_enco
 from tokcore.dataset.open_shards import ShardIndex
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.shards.folder import Folder, Shard
-from tokcore.shards.trainer_columns import for_trainers
+from tokcore.shards.trainer_columns import as_values, for_trainers
 from tokcore.sources.streams import as_it_is_now, is_same
 
 _RECORDS_AT_ONCE = 2 << 20
@@ -129,24 +129,33 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
         "line": record.get(LINE),
         "changed_sources": [file.path for file in manifest.inputs if file.name in named and _has_changed(file)],
         "length": record[LENGTH],
-        "fields": {name: value for name, value in record.items() if name in fields},
+        "fields": {name: as_values(stored[name])[0] for name in record if name in fields},
     }
     if packed:
         described["origins"] = packed
     if schema.sequences:
-        return described | _decoded(stored, schema, own_encoder(folder, manifest))
+        return described | _decoded(stored, schema, own_encoder(folder, manifest), manifest.settings.label_names)
     return described | ({"text": record[schema.text]} if schema.text else {})
 
 
-def _decoded(stored: pa.RecordBatch, schema: Schema, encoder: FramedEncoder) -> dict[str, Any]:
+def _decoded(stored: pa.RecordBatch, schema: Schema, encoder: FramedEncoder, classes: list[str]) -> dict[str, Any]:
     """One record's sequences, as ids and as text."""
     record, main = stored.to_pylist()[0], schema.main
     ids = record[main.name][: record[LENGTH]]
     described = {"text": encoder.decode(ids), main.name: record[main.name]}
     shown = for_trainers(stored, schema)
     described |= {each.labels: shown[each.labels][0].as_py() for each in schema.sequences if each.labels}
-    if main.loss_mask:
+    if schema.parts:
+        described |= {name: shown[name][0].as_py() for name in schema.ids_of_parts}
+        parts = zip(_parts(ids, record[PART], encoder), dict.fromkeys(record[PART]), strict=True)
+        described["parts"] = [part | {"name": schema.parts[number]} for part, number in parts]
+    elif main.loss_mask:
         described["parts"] = _parts(ids, record[main.loss_mask][: len(ids)], encoder)
+    elif TAGS in record:
+        tagged = [(token, tag) for token, tag in zip(ids, record[TAGS], strict=False) if tag != NO_LOSS]
+        described["tags"] = " ".join(
+            f"{encoder.decode([token]).strip()}={classes[tag] if classes else tag}" for token, tag in tagged
+        )
     roles = {each.sequence.name: each.role for each in FURTHER_TEXTS}
     for each in schema.further:
         described[roles.get(each.name, each.name)] = encoder.decode(unpadded_tokens(stored, each).values)
@@ -154,7 +163,7 @@ def _decoded(stored: pa.RecordBatch, schema: Schema, encoder: FramedEncoder) -> 
 
 
 def _parts(ids: list[int], mask: list[int], encoder: FramedEncoder) -> list[dict[str, Any]]:
-    """The record cut wherever the loss begins or ends."""
+    """The record cut wherever the loss, or a part, begins or ends."""
     parts, done, before = [], 0, ""
     for trained, run in groupby(mask):
         count = len(list(run))

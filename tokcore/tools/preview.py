@@ -35,7 +35,7 @@ from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder
 from tokcore.shards.format import ShardSeries
 from tokcore.sources.files import find_files
-from tokcore.sources.reader import Reading, plan_units, read_unit, settle_crawl, settle_types
+from tokcore.sources.reader import Reading, plan_units, read_unit, settle_crawl
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
 from tokcore.tools.inspection import spread
@@ -191,8 +191,7 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
     units, size = plan_units(files), sum(file.size for file in files)
     steps = load_steps(request.stepping.steps)
     with contextlib.ExitStack() as stack:
-        types = settle_types(files, request.reading, {})
-        texts = TextChain(request.reading, types, steps, request.filtering, request.writing)
+        texts = TextChain.of(request, files, steps, None)
         chains = [_with_tokenizer(request, texts, options) for options in request.tokenizing.each()]
         _, chain = chains[0]
         settle_fields(chain, files, [])

@@ -13,7 +13,8 @@ import jinja2
 import numpy as np
 
 from tokcore import storage
-from tokcore.core.columns import IDS, LABELS, LENGTH, NO_LOSS
+from tokcore.chat.verdicts import verdicts_in
+from tokcore.core.columns import IDS, LABELS, LENGTH, NO_LOSS, ids_name
 from tokcore.core.errors import UsageError, plural, printable
 from tokcore.core.ragged import Ragged, even_runs
 from tokcore.dataset.manifest import Manifest, own_encoder, reader_of
@@ -63,6 +64,7 @@ def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths) ->
         source_notes=_source_notes(manifest) if sources else [],
         inputs=_inputs(manifest),
         uncounted=uncounted_note(manifest),
+        verdicts=verdicts_in(folder, manifest),
         samples=_samples(folder, manifest, split, encoder),
         commonest=_commonest(folder, manifest, split, encoder) if encoder else None,
         drops=list(map(_example, find_drops(folder, manifest, None, _EXAMPLES, _REACH)))
@@ -221,7 +223,7 @@ class _Excerpt(NamedTuple):
 class _Sample(NamedTuple):
     facts: list[str]
     text: _Excerpt
-    target: _Excerpt | None = None
+    others: Sequence[tuple[str, _Excerpt]] = ()  # Each with its title.
     has_mask: bool = False
 
 
@@ -240,10 +242,16 @@ def _sample(record: dict[str, Any], encoder: FramedEncoder | None) -> _Sample:
     if encoder is None:
         return _Sample(facts, _plain_excerpt(record.get("text") or "\n".join(map(str, record["fields"].values()))))
     ids, labels = record[IDS][: record["length"]], record.get(LABELS)
-    if "parts" in record:
+    if named := [each["name"] for each in record.get("parts", ()) if "name" in each]:
+        sides = [(f"The {name} answer" if name != "completion" else "Its completion", name) for name in named]
+        others = [(title, _excerpt(encoder, record[ids_name(name)])) for title, name in sides if name != "prompt"]
+        return _Sample(facts, _excerpt(encoder, record[ids_name("prompt")]), others)
+    if "tags" in record:
+        facts.append(record["tags"][:_SAMPLE_CHARS])
+    if "parts" in record or "tags" in record:
         return _Sample(facts, _excerpt(encoder, ids, [each != NO_LOSS for each in record[LABELS]]), has_mask=True)
-    target = _excerpt(encoder, [each for each in labels if each != NO_LOSS]) if labels else None
-    return _Sample(facts, _excerpt(encoder, ids), target)
+    others = [("Its target", _excerpt(encoder, [each for each in labels if each != NO_LOSS]))] if labels else []
+    return _Sample(facts, _excerpt(encoder, ids), others)
 
 
 def _plain_excerpt(text: str) -> _Excerpt:

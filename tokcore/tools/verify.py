@@ -14,6 +14,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokcore.chat.cleaned import Cleaning
 from tokcore.chat.settings import Tuning
 from tokcore.core.blocks import Block
 from tokcore.core.columns import LENGTH, LINE, SOURCE, TokenSequence
@@ -276,6 +277,7 @@ def _sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], co
         steps,
         manifest.recorded(WordLimits) if manifest.made_by == "run" else WordLimits(),
         WriteOptions(),
+        cleaning=Cleaning.of(schema_of(folder, manifest)),
     )
     finish: Callable[[Block], Iterator[Block]] = chain.as_stored
     if tokenizer := manifest.tokenizer:

@@ -59,6 +59,7 @@ class InspectOptions(Options, frozen=True, kw_only=True):
 
 def main(call: Call) -> None:
     from tokcore import storage
+    from tokcore.chat.verdicts import verdicts_in
     from tokcore.dataset.pages import size_of
     from tokcore.dataset.versions import open_version
     from tokcore.tools.inspection import Lengths, describe_record, input_totals
@@ -92,7 +93,8 @@ def main(call: Call) -> None:
             "by_input": input_totals(manifest),
             **({"inputs": list(manifest.inputs)} if options.inputs or len(manifest.inputs) <= _FILES_IN_JSON else {}),
         }
-        extras = {name: value for name, value in (("export", manifest.export), ("html", page)) if value}
+        extras = {"export": manifest.export, "verdicts": None if whole else verdicts_in(folder, manifest), "html": page}
+        extras = {name: value for name, value in extras.items() if value}
         print_json(about | extras | {"split": split, "lengths": lengths or None, "record": record})
         return
     if not whole:
@@ -175,9 +177,11 @@ def _length_row(record: dict[str, Any], whole: bool) -> Row:
 def _text_rows(record: dict[str, Any]) -> list[Row]:
     """Each part has a line of its own, so that no text can pass itself off as trained or not."""
     if "parts" in record:
-        rows = [("trained" if part["trained"] else "no loss", part["text"]) for part in record["parts"]]
+        rows = [
+            (each.get("name", "trained" if each["trained"] else "no loss"), each["text"]) for each in record["parts"]
+        ]
     else:
-        rows = [(name, record[name]) for name in ("text", "target") if name in record]
+        rows = [(name, record[name]) for name in ("text", "target", "tags") if name in record]
     # A terminal would not show that a part ends in spaces.
     return [(name, text.rstrip(" ") + "\\x20" * (len(text) - len(text.rstrip(" ")))) for name, text in rows]
 

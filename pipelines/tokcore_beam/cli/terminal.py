@@ -142,7 +142,7 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
     def row(name: str, count: int, note: str = "") -> Row:
         return name, f"{count:,}", note
 
-    counts = manifest.counts
+    counts, parts = manifest.counts, manifest.schema.parts if manifest.schema else ()
     log = f"; listed in {short(folder.locate(manifest.rejected_log.path))}" if manifest.rejected_log else ""
     rows = [
         row("read", counts.read, "with each further epoch's copies" if _repeats(manifest) else ""),
@@ -158,10 +158,11 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         rows += _export_rows(manifest, manifest.export)
         if counts.truncated:
             rows.append(row("truncated", counts.truncated, "were cut after their last answer that fits in a row"))
-    elif limits := _limits(manifest.settings):
+    elif not parts and (limits := _limits(manifest.settings)):
         rows.append(row("truncated", counts.truncated, limits))
     if counts.left_out:
-        rows.append(("left out", f"by the chat template: {tally(counts.left_out)}"))
+        by = "the tokenizer" if "words" in counts.left_out else "the chat template"
+        rows.append(("left out", f"by {by}: {tally(counts.left_out)}"))
     if counts.trained is not None:
         share = (
             "of the targets"
@@ -180,11 +181,29 @@ def ledger_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
             f"{manifest.class_name(name)}: {count:,}" for name, count in counts.classes.items() if name in commonest
         )
         rows.append(("classes", shown + (f", and {more:,} more" if more else "")))
-    rows += _label_advice(manifest)
+    rows += _label_advice(manifest) + _verdict_rows(folder, manifest, parts)
     if len(splits := manifest.splits) > 1:
         sizes = {name: size_of(shards).records for name, shards in splits.items()}
         rows.append(("splits", tally(sizes) + (" (rows)" if manifest.packed_to else "")))
         rows += [("note", _why_empty(name, counts.written)) for name, size in sizes.items() if not size]
+    return rows
+
+
+def _verdict_rows(folder: "Folder", manifest: "Manifest", parts: Sequence[str]) -> list[Row]:
+    from tokcore.chat.verdicts import verdicts_in
+
+    found, total = verdicts_in(folder, manifest), manifest.counts.written
+    if found is None:
+        return [("prompts", "alone, with no answers to learn")] if parts else []
+    if "chosen" not in parts:
+        return [("verdicts", f"{found.contradicted:,} contradict another: the same completion has the other label")]
+    longer, shorter = (f"{each / total:.1%}" for each in (found.chosen_is_longer, found.rejected_is_longer))
+    rows: list[Row] = [
+        ("pairs", f"{found.contradicted:,} contradict another: the same two sides have the opposite verdict"),
+        ("", f"the longer side wins in {longer} of the pairs, and the shorter in {shorter}"),
+    ]
+    if manifest.tokenizer:
+        rows.append(("note", "for a reward model, put prompt_ids before chosen_ids and before rejected_ids"))
     return rows
 
 

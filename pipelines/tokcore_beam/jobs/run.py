@@ -35,7 +35,7 @@ from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import files_by_path
 from tokcore.sources.extraction import extras_of
 from tokcore.sources.files import find_files
-from tokcore.sources.reader import plan_units, settle_crawl, settle_types
+from tokcore.sources.reader import plan_units, settle_crawl
 from tokcore.steps import BUILT_IN
 from tokcore.steps.loader import load_steps
 from tokcore_beam.jobs.call import RunResult, Units
@@ -134,15 +134,16 @@ class RunJob(DatasetJob[RunResult]):
 
     def _chain(self, published: Manifest | None) -> TextChain:
         request = self.request
-        recorded = published.settings.field_types if published else {}
-        types = settle_types(self.inputs.files, request.reading, recorded)
-        texts = TextChain(request.reading, types, self._steps, request.filtering, request.writing)
+        texts = TextChain.of(request, self.inputs.files, self._steps, published)
         if not request.tokenizes:
             return texts
         return Chain(**vars(texts), tokenizer=self._encoder.record, tokenizing=request.tokenizing, tuning=self._tuning)
 
     def _size_of(self, units: Sequence[Unit]) -> Size:
-        holds_gil = self.request.reading.reads_conversations or any(step.holds_gil for step in self._steps)
+        reading = self.request.reading
+        holds_gil = (
+            reading.reads_conversations or bool(reading.word_label_field) or any(step.holds_gil for step in self._steps)
+        )
         files = {file.sha256: storage.stat(file.path) for step in self._steps for file in step.files.values()}
         loaded = sum(each.size for each in files.values() if each)
         return Size(sum(unit.size for unit in units), len(units), True, holds_gil, loaded)
