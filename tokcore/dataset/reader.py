@@ -8,10 +8,12 @@ from typing import Any, overload
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError
+from tokcore.dataset.batch_loader import BatchMaker, Collate, Identity, Loader
 from tokcore.dataset.batches import columns_of_arrow, columns_of_records, ready_to_stack
+from tokcore.dataset.hf_view import to_hf
 from tokcore.dataset.open_shards import Fetcher, OpenShards, ShardIndex
 from tokcore.dataset.order import Order, Permutation
-from tokcore.dataset.versions import open_in, open_version
+from tokcore.dataset.versions import VersionGone, open_in, open_version
 from tokcore.shards.cache import LEAST_BYTES
 from tokcore.shards.folder import Folder
 
@@ -148,7 +150,7 @@ class Dataset:
     def shuffled(self, seed: int, epoch: int = 0) -> "Dataset":
         """A view of the same records, in an order that follows from `seed`, `epoch` and their number alone.
 
-        It is the same on every machine and in every release, so `[seen + rank::world_size]` resumes it exactly.
+        It is the same on every machine and in every release.
         """
         return self._view(self._order.shuffled(int(operator.index(seed)), int(operator.index(epoch))))
 
@@ -174,3 +176,63 @@ class Dataset:
             raise UsageError(f"Rank {rank} is not one of {world_size}: ranks count from 0.")
         count = len(self) - len(self) % world_size if drop_last else len(self)
         return self[count * rank // world_size : count * (rank + 1) // world_size]
+
+    def loader(
+        self,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        collate_fn: Collate | None = None,
+        **torch_options: Any,
+    ) -> "Loader[Dataset]":
+        """One rank's batches of up to `batch_size` records, with `set_epoch`, `state_dict` and `load_state_dict`.
+
+        A batch is a dict of padded int64 arrays, or what `collate_fn` makes of a list of records. With an option of
+        torch's DataLoader, such as `num_workers` or `pin_memory`, one of those reads the batches and makes tensors.
+
+        >>> next(iter(open_dataset("out").loader(batch_size=1)))
+        {'input_ids': array([[15496,   995, 50256]]), 'attention_mask': array([[1, 1, 1]])}
+        """
+        shards = self._shards
+        maker = BatchMaker(self, operator.index(seed) if shuffle else None, collate_fn, shards.schema, shards.pad_id)
+        return Loader(maker, self._view_identity, batch_size, rank, world_size, drop_last, torch_options)
+
+    @property
+    def _view_identity(self) -> Identity:
+        return Identity(self._identity[:32], self.version, self._split, self._order.digest)
+
+    def _require_identity(self, saved: Identity) -> None:
+        """Another version will do if the split has the same shards, as it has after a rollback."""
+        own = self._view_identity
+        if saved.split != own.split:
+            raise UsageError(f"The state is of the split {saved.split!r}, and this loader reads {own.split!r}.")
+        if saved.dataset != own.dataset:
+            raise UsageError(self._where_to_find(saved))
+        if saved.view != own.view:
+            raise UsageError("The state is of another view of these records. Slice and shuffle them as before.")
+
+    def _where_to_find(self, saved: Identity) -> str:
+        root, is_another = self._folder.root, f"The state is of another dataset than {self._folder.root}"
+        try:
+            folder, manifest, _ = open_in(self._folder, saved.version)
+            if ShardIndex(folder, manifest, saved.split).identity.startswith(saved.dataset):
+                return (
+                    f"The state is of version {saved.version} of this dataset, and version {self.version} has other "
+                    f"records. To go on, use tokcore.open_dataset({root!r}, {saved.split!r}, version={saved.version})."
+                )
+        except VersionGone:
+            is_another += f", or of its version {saved.version}, which has been cleared"
+        except DatasetError:
+            pass  # This dataset has no such version.
+        return f"{is_another}. Open the one that it was saved from, or begin an epoch without the state."
+
+    def to_hf(self, *, cache: str | os.PathLike[str] | None = None) -> Any:
+        """These records in this order, as a `datasets.Dataset`.
+
+        They are copied once to an Arrow file in the folder `cache`, by default in that library's own, and mapped.
+        """
+        return to_hf(self._shards, self._order, cache)

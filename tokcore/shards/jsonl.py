@@ -114,5 +114,6 @@ class JsonlReader(ShardReader):
 
 
 PLAIN, GZIP, ZSTD = (
-    ShardFormat(each, JsonlReader, Written.for_pytorch) for each in (JsonlWriter, GzipWriter, ZstdWriter)
+    ShardFormat(each, JsonlReader, Written.for_pytorch, loads_as="lines")
+    for each in (JsonlWriter, GzipWriter, ZstdWriter)
 )
