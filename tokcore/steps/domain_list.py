@@ -32,7 +32,15 @@ _OFFSET = np.uint64(2**_OFFSET_BITS - 1)
 
 _PLAIN = r"^[a-z0-9_-]+(\.[a-z0-9_-]+)+\n$"
 # What the usual kinds of list put around a plain domain, so that their lines need not be read one by one.
-_WRAPPINGS = (b"\n0.0.0.0 ", b"\n127.0.0.1 ", b"\n127.0.0.1\t", b"\n||", b"\n*.", b"\n.", b"^\n")
+# Each comes with one of its bytes, whose absence is far quicker to see.
+_WRAPPINGS = (
+    *((b" ", each) for each in (b"\n0.0.0.0 ", b"\n127.0.0.1 ")),
+    *((b"\t", each) for each in (b"\n0.0.0.0\t", b"\n127.0.0.1\t")),
+    (b"|", b"\n||"),
+    (b"^", b"^\n"),
+    (b"*", b"\n*."),
+    (b".", b"\n."),
+)
 _COMMENT = re.compile(r"[#!;].*|//\s.*|\[(adblock|ublock|adguard|autoproxy).*\]")
 _TRAILING_COMMENT = re.compile(r"\s#.*|^([\w.\s:-]+)#(?![#@?$%]).*")  # Adblock's `site##element` is none.
 _HEADERS = ("domain", "domains", "host", "hosts", "hostname", "name", "site", "sites", "website", "url", "urls")
@@ -106,8 +114,8 @@ class DomainList:
 
     def _entries(self, lines: Lines) -> bytes:
         data = b"\n" + lines.data.lower()
-        for each in _WRAPPINGS:
-            data = data.replace(each, b"\n")
+        for mark, wrapping in _WRAPPINGS:
+            data = data.replace(wrapping, b"\n") if mark in data else data
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
         bare = Ragged(np.frombuffer(data, np.uint8)[1:], ends).to_bytes()
         is_plain = pc.match_substring_regex(bare, _PLAIN)
