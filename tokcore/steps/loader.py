@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from pkgutil import resolve_name
 
 from tokcore.core.errors import UsageError, suggestion
-from tokcore.core.options import build, options_of
+from tokcore.core.options import options_of
 from tokcore.core.runtime import PerProcess
 from tokcore.steps import BUILT_IN
 from tokcore.steps.function.source import Loaded, source_code
 from tokcore.steps.function.step import FunctionStep
-from tokcore.steps.options import StepCall
+from tokcore.steps.options import StepCall, built
 from tokcore.steps.step import Step
 
 
@@ -39,13 +39,9 @@ def built_in_step(call: StepCall, may_open_files: bool = False) -> Step:
             f"Give a built-in one ({', '.join(BUILT_IN)}), or a function of your own as {example}."
         )
     kind = resolve_name(BUILT_IN[name])
+    left_out = [each.name for each in options_of(kind.options_type) if each.path and not may_open_files]
     try:
-        options = {key.replace("-", "_"): value for key, value in call.options.items()}
-        for each in options_of(kind.options_type):
-            if each.path and not may_open_files:
-                options.pop(each.name, None)
-            if each.is_list and isinstance(listed := options.get(each.name), str):
-                options[each.name] = [item.strip() for item in listed.split(",")]
-        return kind(build(kind.options_type, options, spell=str), call.folder)
+        options = {key: value for key, value in call.options.items() if key.replace("-", "_") not in left_out}
+        return kind(built(kind.options_type, options), call.folder)
     except UsageError as error:
         raise UsageError(f"In the step {name}: {error}") from None

@@ -1,5 +1,6 @@
 """The options that say what is done to records before they are tokenized."""
 
+import json
 import reprlib
 import shlex
 import sys
@@ -11,7 +12,7 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from tokcore.core.errors import UsageError
-from tokcore.core.options import Count, Options, Positive, option
+from tokcore.core.options import Count, Group, Name, Options, Positive, build, option, options_of
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Ratio = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
@@ -62,6 +63,52 @@ def _parse(text: str, folder: str) -> StepCall:
             raise UsageError(f"In the step {text!r}, {word!r} is no key=value, or repeats a key. {cure}")
         options[key] = value
     return StepCall(use, options, folder, untyped=True)
+
+
+def built(group: type[Group], given: Mapping[str, Any]) -> Group:
+    """A built-in step's options. On a command line, a list has commas between its items."""
+    options = {key.replace("-", "_"): value for key, value in given.items()}
+    for each in options_of(group):
+        if each.is_list and isinstance(listed := options.get(each.name), str):
+            options[each.name] = [item.strip() for item in listed.split(",")]
+    return build(group, options, spell=str)
+
+
+Listed = tuple[Name | bool | int | float, ...]
+
+
+class Condition(Options, frozen=True, kw_only=True):
+    field: Annotated[Name, option("the field to look at; a.b is b inside a", "F")]
+    min: Annotated[Number | None, option("the lowest number to keep", "NUMBER")] = None
+    max: Annotated[Number | None, option("the highest number to keep", "NUMBER")] = None
+    equals: Annotated[Listed, option("the values to keep", "A,B")] = ()
+    not_equals: Annotated[Listed, option("the values to drop", "A,B")] = ()
+    keep_missing: Annotated[bool, option("keep the records that have no value")] = False
+
+    def __post_init__(self) -> None:
+        require_order(self, "min", "max")
+        if not self.has_bounds and not self.equals and not self.not_equals:
+            raise UsageError("Give a condition: min, max, equals or not_equals, as in field=score min=0.5.")
+        for name in ("equals", "not_equals"):  # So that a job file and a command line define the same dataset.
+            texts = {each if isinstance(each, str) else json.dumps(each) for each in getattr(self, name)}
+            force_setattr(self, name, tuple(sorted(texts)))
+
+    @property
+    def has_bounds(self) -> bool:
+        return self.min is not None or self.max is not None
+
+
+def read_condition(given: Any, folder: str = "") -> Condition:
+    """Takes 'field=F min=0.5', or a table with those keys."""
+    if isinstance(given, Condition):
+        return given
+    try:
+        if not isinstance(given, str | Mapping):
+            raise UsageError("Write it as 'field=score min=0.5'.")
+        options = read_step(f"where {given}" if isinstance(given, str) else {**given, "use": "where"}, folder).options
+        return built(Condition, options)
+    except UsageError as error:
+        raise UsageError(f"--where cannot be {given!r}. {error}") from None
 
 
 class StepOptions(Options, frozen=True, kw_only=True):

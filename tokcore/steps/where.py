@@ -5,21 +5,20 @@ Values are compared as text, so that JSON's 7, Parquet's 7.0 and CSV's "7" are o
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Annotated, NamedTuple
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec.structs import force_setattr
 
 from tokcore.core.blocks import Block
 from tokcore.core.columns import step_field
-from tokcore.core.errors import StepError, UsageError
-from tokcore.core.options import Name, Options, option
+from tokcore.core.errors import StepError
 from tokcore.sources.values import as_json, values_of_any
-from tokcore.steps.options import Number, require_order
+from tokcore.steps.options import Condition, Listed
 from tokcore.steps.step import Apply, BuiltInStep, place_of, typed_field
 
 BLANKS = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
@@ -28,25 +27,6 @@ _ABSENT = ["null", "NaN", "Infinity", "-Infinity"]
 
 _NUMBER = r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,3})?$"
 _CODE = r"^[+-]?0[0-9]"  # 007 is not 7.
-
-Listed = tuple[Name | bool | int | float, ...]
-
-
-class Condition(Options, frozen=True, kw_only=True):
-    field: Annotated[Name, option("the field to look at; a.b is b inside a", "F")]
-    min: Annotated[Number | None, option("the lowest number to keep", "NUMBER")] = None
-    max: Annotated[Number | None, option("the highest number to keep", "NUMBER")] = None
-    equals: Annotated[Listed, option("the values to keep", "A,B")] = ()
-    not_equals: Annotated[Listed, option("the values to drop", "A,B")] = ()
-    keep_missing: Annotated[bool, option("keep the records that have no value")] = False
-
-    def __post_init__(self) -> None:
-        require_order(self, "min", "max")
-        if self.min is None and self.max is None and not self.equals and not self.not_equals:
-            raise UsageError("Give a condition: min, max, equals or not_equals, as in 'where field=score min=0.5'.")
-        for name in ("equals", "not_equals"):  # So that a job file and a command line define the same dataset.
-            texts = {each if isinstance(each, str) else as_json(each) for each in getattr(self, name)}
-            force_setattr(self, name, tuple(sorted(texts)))
 
 
 class Where(BuiltInStep[Condition]):
@@ -62,23 +42,27 @@ class Where(BuiltInStep[Condition]):
         return self._filter
 
     def _filter(self, block: Block) -> Block:
-        wanted, field = self.options, self.options.field
-        values = values_of(block, field)
-        fits, no_number = np.ones(len(values.texts), bool), np.zeros(values.records, bool)
-        if wanted.min is not None or wanted.max is not None:
-            numbers = _numbers(values.texts)
-            fits &= numbers >= (-np.inf if wanted.min is None else wanted.min)
-            fits &= numbers <= (np.inf if wanted.max is None else wanted.max)
-            no_number = ~values.any(~np.isnan(numbers))
-        if wanted.equals:
-            fits &= _are_among(values.texts, wanted.equals)
-        fails = ~values.any(fits) | values.any(_are_among(values.texts, wanted.not_equals))
-        faults = {
-            f"{field}:missing": values.missing & (not wanted.keep_missing),
-            f"{field}:not_a_number": no_number & ~values.missing,
-            field: fails & ~values.missing,
-        }
-        return self.drop(block, faults)
+        return self.drop(block, faults_in(self.options, values_of(block, self.options.field)))
+
+
+def faults_in(wanted: Condition, values: "Values") -> dict[str, np.ndarray]:
+    """By rule, the records that fail the condition. `export --where` judges by this too."""
+    field, missing = wanted.field, values.missing
+    fits, no_number = np.ones(len(values.rows), bool), np.zeros(values.records, bool)
+    if wanted.has_bounds:
+        fits &= values.numbers >= (-np.inf if wanted.min is None else wanted.min)
+        fits &= values.numbers <= (np.inf if wanted.max is None else wanted.max)
+        no_number = ~values.any(~np.isnan(values.numbers))
+    if wanted.equals:
+        fits &= _are_among(values.texts, wanted.equals)
+    fails = ~values.any(fits)
+    if wanted.not_equals:
+        fails |= values.any(_are_among(values.texts, wanted.not_equals))
+    return {
+        f"{field}:missing": missing & (not wanted.keep_missing),
+        f"{field}:not_a_number": no_number & ~missing,
+        field: fails & ~missing,
+    }
 
 
 def _numbers(texts: pa.Array) -> np.ndarray:
@@ -105,12 +89,30 @@ def _are_among(texts: pa.Array, listed: Listed) -> np.ndarray:
 # A field's values as text. The step `exclude` uses these too.
 
 
-class Values(NamedTuple):
-    """One field of a block. A list gives a value for each item, and a null or blank field gives none."""
+@dataclass(frozen=True)
+class Values:
+    """One field of some records. A list gives a value for each item, and a null or blank field gives none."""
 
-    texts: pa.Array
-    rows: np.ndarray  # The record that each text belongs to.
-    records: int  # How many the block has.
+    items: pa.Array  # Texts that are `comparable`, or numbers.
+    rows: np.ndarray  # The record that each item belongs to.
+    records: int
+
+    @cached_property
+    def texts(self) -> pa.Array:
+        return self.items.cast(pa.string()) if _is_numeric(self.items) else self.items
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """NaN for an item that is no number."""
+        return self.items.to_numpy().astype(np.float64) if _is_numeric(self.items) else _numbers(self.items)
+
+    def places_among(self, listed: Sequence[str], otherwise: int) -> np.ndarray:
+        """For each item, the place of the first listed value that it equals."""
+        distinct = self.texts.dictionary_encode()
+        places = np.full(len(distinct.dictionary), otherwise)
+        for place in reversed(range(len(listed))):
+            places[_are_among(distinct.dictionary, (listed[place],))] = place
+        return places[distinct.indices.to_numpy()]
 
     def any(self, marks: np.ndarray | pa.Array) -> np.ndarray:
         """For each record, whether one of its values is marked."""
@@ -121,53 +123,64 @@ class Values(NamedTuple):
         return np.bincount(self.rows, minlength=self.records) == 0
 
 
+class _TooDeep(Exception):
+    """Holds the row of a value that cannot be compared."""
+
+
 def values_of(block: Block, field: str) -> Values:
     typed = typed_field(block, field)
-    if typed is None:
-        return _values_in_json(block, field, block.records[step_field(field)])
+    try:
+        return _values_in_json(block.records[step_field(field)]) if typed is None else values_in(typed)
+    except _TooDeep as error:
+        raise StepError(
+            f"{place_of(block, error.args[0])}: the field {field!r} holds an object or lists within a list, which "
+            f"the step {block.step} cannot compare. Name a field inside it, as {field}.NAME."
+        ) from None
+
+
+def values_in(typed: pa.Array) -> Values:
+    """Of a stored field."""
     if isinstance(typed.type, pa.JsonType):
-        return _values_in_json(block, field, typed.storage)
-    rows = np.arange(len(typed))
+        return _values_in_json(typed.storage)
+    rows, records = np.arange(len(typed)), len(typed)
     if pa.types.is_list(typed.type):
         rows = np.repeat(rows, pc.list_value_length(typed).fill_null(0).to_numpy())
         typed = typed.flatten()
     if pa.types.is_nested(typed.type):
         if typed.null_count < len(typed):
-            raise _too_deep(block, field, rows[pc.index(typed.is_valid(), True).as_py()])
+            raise _TooDeep(rows[pc.index(typed.is_valid(), True).as_py()])
         typed = pa.nulls(len(typed), pa.string())
-    if pa.types.is_floating(typed.type):
-        typed = pc.if_else(pc.is_finite(typed), typed, None)
-    return _present(typed.cast(pa.string()).fill_null(""), rows, block)
+    if _is_numeric(typed):
+        present = np.asarray(pc.is_finite(typed).fill_null(False))
+        return Values(typed.filter(present), rows[present], records)
+    return _present(typed.cast(pa.string()).fill_null(""), rows, records)
 
 
-def _values_in_json(block: Block, field: str, column: pa.Array) -> Values:
+def _is_numeric(items: pa.Array) -> bool:
+    return items.type in (pa.int64(), pa.float64())
+
+
+def _values_in_json(column: pa.Array) -> Values:
     """Only lists and strings with escapes need a parser."""
     column = column.fill_null("null")
-    rows = np.arange(len(column))
+    rows, records = np.arange(len(column)), len(column)
     if pc.any(pc.starts_with(column, "[")).as_py():
         lists = [each if isinstance(each, list) else [each] for each in values_of_any(column)]
         column = pa.array([as_json(item) for items in lists for item in items], pa.string())
         rows = np.repeat(rows, list(map(len, lists)))
     nested = np.flatnonzero(pc.or_(pc.starts_with(column, "{"), pc.starts_with(column, "[")))
     if len(nested):
-        raise _too_deep(block, field, rows[nested[0]])
+        raise _TooDeep(rows[nested[0]])
     escaped = pc.match_substring(column, "\\")
     texts = pc.if_else(pc.is_in(column, pa.array(_ABSENT)), "", pc.utf8_trim(column, '"'))
     parsed = pa.array(map(json.loads, column.filter(escaped).to_pylist()), pa.string())
-    return _present(pc.replace_with_mask(texts, escaped, parsed), rows, block)
+    return _present(pc.replace_with_mask(texts, escaped, parsed), rows, records)
 
 
-def _too_deep(block: Block, field: str, row: int) -> StepError:
-    return StepError(
-        f"{place_of(block, row)}: the field {field!r} holds an object or lists within a list, which "
-        f"the step {block.step} cannot compare. Name a field inside it, as {field}.NAME."
-    )
-
-
-def _present(texts: pa.Array, rows: np.ndarray, block: Block) -> Values:
+def _present(texts: pa.Array, rows: np.ndarray, records: int) -> Values:
     texts = comparable(texts)
     present = np.asarray(pc.not_equal(texts, ""))
-    return Values(texts.filter(present), rows[present], len(block.records))
+    return Values(texts.filter(present), rows[present], records)
 
 
 def comparable(texts: pa.Array) -> pa.Array:
