@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from tokcore.dataset.reader import Dataset, open_dataset
     from tokcore.encoders.encoder import Encoder
     from tokcore.encoders.loader import load_tokenizer
+    from tokcore.tools.diff import diff_versions
     from tokcore.tools.fate import TokenizerDataset
     from tokcore.tools.verify import VerifyResult, verify
+    from tokcore.tools.versions import checkout, gc_versions, list_versions, rollback, tag_version, untag_version
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,8 +25,15 @@ __all__ = [
     "TokcoreError",
     "TokenizerDataset",
     "VerifyResult",
+    "checkout",
+    "diff_versions",
+    "gc_versions",
+    "list_versions",
     "load_tokenizer",
     "open_dataset",
+    "rollback",
+    "tag_version",
+    "untag_version",
     "verify",
 ]
 
@@ -39,6 +48,13 @@ _HOMES = {
     "Encoder": "tokcore.encoders.encoder",
     "load_tokenizer": "tokcore.encoders.loader",
     "TokenizerDataset": "tokcore.tools.fate",
+    "checkout": "tokcore.tools.versions",
+    "gc_versions": "tokcore.tools.versions",
+    "list_versions": "tokcore.tools.versions",
+    "rollback": "tokcore.tools.versions",
+    "tag_version": "tokcore.tools.versions",
+    "untag_version": "tokcore.tools.versions",
+    "diff_versions": "tokcore.tools.diff",
 }
 
 

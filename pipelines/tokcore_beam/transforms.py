@@ -29,8 +29,10 @@ from tokcore.core.options import build, flatten, that_are_set
 from tokcore.core.runtime import EngineThreads, PerProcess
 from tokcore.core.units import Unit
 from tokcore.dataset.commit import store_tokenizer
+from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.lease import require_ours
 from tokcore.dataset.manifest import find_manifest
+from tokcore.dataset.versions import output_folder
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.encoders.options import EncodeOptions
@@ -42,9 +44,10 @@ from tokcore.run.options import RejectLimit, TokenizeOptions, WriteOptions, shri
 from tokcore.run.plan import RunPlan
 from tokcore.run.receipts import Receipt
 from tokcore.run.recipe import Recipe
+from tokcore.run.splits import TRAIN
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import Destination, UnitWriters
-from tokcore.shards.folder import Folder
+from tokcore.shards.folder import Folder, is_foreign_file
 from tokcore.sources.files import find_files
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, plan_reading, plan_units, read_unit
@@ -273,13 +276,16 @@ class WriteShards(beam.PTransform):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.folder = Folder(storage.absolute(output))
+        self.folder = output_folder(output)
         self.options = build(WriteOptions, options)
         self.limit, self.max_shrink, self.overwrite = RejectLimit(max_rejects), max_shrink, overwrite
         shrink_share(max_shrink)
         require_ours(self.folder)
         if find_manifest(self.folder) and not overwrite:
             raise DatasetError(f"{self.folder.root} already holds a dataset. Pass overwrite=True to replace it.")
+        splits = {TRAIN, *self.options.shares}
+        foreign = (path for path, _ in self.folder.listing() if is_foreign_file(splits, path))
+        require_no_foreign_shards(self.folder, self.options.format, foreign)
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         if blocks.element_type is str:

@@ -17,6 +17,7 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
@@ -169,7 +170,8 @@ class Commit(msgspec.Struct, frozen=True):
             listed = HashedSet(file.path for file in span.wanted(folder))  # A collision would only spare a stale file.
 
             def is_unlisted(path: str) -> bool:
-                return path not in listed and span.holds(path) and not path.startswith(home) and is_own_path(path)
+                is_stale = path not in listed and span.holds(path) and not path.startswith((home, f"{VERSIONS}/"))
+                return is_stale and is_own_path(path)
 
             listing = storage.iter_files(self.root) if self.restores else span.listing_with_staged(folder)
             inventory = Inventory(listing, is_unlisted)
@@ -367,7 +369,8 @@ def retire(folder: Folder, paths: Sequence[str]) -> None:
 def _delete(folder: Folder, paths: Sequence[str]) -> None:
     """Deletes files that are known to be tokcore's own, and the local folders that this leaves empty."""
     storage.remove_all(folder.root, paths)
-    _remove_if_empty(folder, {posixpath.dirname(path) for path in paths if "/" in path})
+    parents = set(map(posixpath.dirname, paths))
+    _remove_if_empty(folder, {str(above) for each in parents for above in PurePosixPath(each, "file").parents[:-1]})
 
 
 def _sweep(folder: Folder, paths: Sequence[str]) -> None:

@@ -13,9 +13,11 @@ import msgspec
 import numpy as np
 
 from tokcore import storage
+from tokcore.core.errors import DatasetError, plural
 from tokcore.dataset import pages
 from tokcore.dataset.manifest import LISTS, Manifest
 from tokcore.dataset.pages import Page, Paged
+from tokcore.shards import shard_format
 from tokcore.shards.folder import PRIVATE, STAGED, Folder, StoredFile, aside, staged
 
 Listing = Iterable[tuple[str, storage.Stat]]
@@ -68,6 +70,17 @@ class Inventory:
     def has(self, file: StoredFile) -> bool:
         """Whether the file is whole, in its place or waiting for the commit."""
         return self.is_in_place(file) or self.is_waiting(file)
+
+
+def require_no_foreign_shards(folder: Folder, format: str, foreign_files: Iterable[str]) -> None:
+    """Of other people's files in the splits' folders, refuses those that a trainer's glob would take for shards."""
+    suffixes = shard_format(format).writer.suffixes
+    if found := sorted(path for path in foreign_files if path.endswith(suffixes)):
+        others = f" and {plural(len(found) - 1, 'more file')}" if found[1:] else ""
+        raise DatasetError(
+            f"tokcore did not write {folder.at(found[0])}{others}, which a trainer would read along with the shards. "
+            f"Nothing was changed. Move {'them' if others else 'it'} out of that folder, and run the command again."
+        )
 
 
 class PathRange(msgspec.Struct):

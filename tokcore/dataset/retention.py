@@ -19,14 +19,14 @@ from tokcore.dataset.inventory import HashedSet, PathRange, whole_folder
 from tokcore.dataset.versions import KEEP_DAYS, PinnedFolder
 from tokcore.shards.folder import VERSIONS, Folder, StoredFile, aside, is_own_path, lasting_path, own_path
 
-_DAY = 24 * 3600
+DAY = 24 * 3600
 _PAGES_AT_ONCE = 16
 
 
 def expired(history: History, keep_days: float = KEEP_DAYS) -> list[Entry]:
     """The days count from when a version was replaced, since a trainer may have opened it until then."""
     tagged = [history.versions[number] for number in history.tags.values()]
-    limit = time.time() - keep_days * _DAY
+    limit = time.time() - keep_days * DAY
     return [each for each in history.entries[:-1] if each.replaced and each.replaced <= limit and each not in tagged]
 
 

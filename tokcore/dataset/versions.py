@@ -97,6 +97,14 @@ class Version(NamedTuple):
     manifest: Manifest
     number: int
 
+    def entry(self) -> Entry:
+        return find_entry(self.folder, read_history(self.folder)[0], self.number)
+
+    def json(self) -> bytes:
+        """Its manifest, byte for byte."""
+        history, published = read_history(self.folder)
+        return _json_of(self.folder, history, find_entry(self.folder, history, self.number), published)
+
 
 def split_address(address: str | os.PathLike[str]) -> tuple[Folder, str | None]:
     """The dataset's folder, and the number or tag after an @. A dataset whose own name has that @ comes first."""
@@ -131,14 +139,16 @@ def kept_versions(folder: Folder) -> Iterator[Version]:
 
 
 def _open(folder: Folder, history: History, entry: Entry, published: bytes) -> Version:
-    json = published if entry is history.entries[-1] else require_json(folder, entry)
+    json = _json_of(folder, history, entry, published)
     pinned = PinnedFolder(folder.root, version=entry.version)
     manifest = parse_manifest(pinned, json)
     renamed = [(name, lasting_path(file)) for name, file in manifest.with_fixed_names.items() if name == file.path]
     return Version(PinnedFolder(folder.root, version=entry.version, renamed=tuple(renamed)), manifest, entry.version)
 
 
-def require_json(folder: Folder, entry: Entry) -> bytes:
+def _json_of(folder: Folder, history: History, entry: Entry, published: bytes) -> bytes:
+    if entry is history.entries[-1]:
+        return published
     if (json := kept_json(folder, entry)) is not None:
         return json
     if entry.version not in (history := recorded_history(folder)).versions:

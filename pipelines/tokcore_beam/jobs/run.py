@@ -12,6 +12,7 @@ from tokcore.core.counts import EngineUse, in_job
 from tokcore.core.runtime import EngineThreads
 from tokcore.core.stage import Stage, Tick
 from tokcore.core.units import Unit
+from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
@@ -104,6 +105,7 @@ class RunJob(DatasetJob[RunResult]):
         folder = self.folder if published else self.folder.for_first_run()
         del published  # It can take gigabytes.
         self.survey = survey(self.folder, self._units, recipe, receipts, not request.rebuild, self._steps)
+        require_no_foreign_shards(self.folder, recipe.options["format"], self.survey.foreign_files)
         if self.dry_run:
             return None
         require_rejects_within(self.folder, self.survey, RejectLimit(request.max_rejects))
