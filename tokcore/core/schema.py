@@ -4,7 +4,7 @@ It stands in the manifest. Writers, readers, `export`, `verify` and `inspect` as
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +36,9 @@ from tokcore.core.ragged import Ragged, offsets_of
 SCALARS = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "string": pa.string()}
 JSON = "json"
 END_OF_STRING = "\x1e"  # Parts the strings of a record's content, as a special token parts its messages.
+_JSON_STRING = r'"((?:[^"\\]|\\.)*)"'
+# In this order. JSON has no bare NUL, so one stands in for a backslash meanwhile.
+_ESCAPES = {"\\\\": "\0", "\\n": "\n", "\\r": "\r", "\\t": "\t", '\\"': '"', "\0": "\\"}
 
 TypeShape = str | list[Any] | dict[str, Any]
 
@@ -186,15 +189,15 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
         """A block's records, without the columns that only steps and the tokenizer need."""
         return records.select([name for name in records.schema.names if name in self.columns or name in BOOKKEEPING])
 
-    def content_of(self, records: pa.RecordBatch) -> pa.Array:
-        """For records without tokens: the text, or else all the strings in their content fields.
+    def content_of(self, records: pa.RecordBatch, names: Sequence[str] = ()) -> pa.Array:
+        """For records without tokens: the text, or else all the strings in their content fields, or in those `names`.
 
         It stands in for the ids. Its bytes are a record's length, and an export compares records by it.
         """
         if self.text:
             return records[self.text]
         return pc.binary_join_element_wise(
-            *(_strings_in(records[name]) for name in self.content_columns), END_OF_STRING
+            *(_strings_in(records[name]) for name in names or self.content_columns), END_OF_STRING
         )
 
     def measured(self, records: pa.RecordBatch) -> pa.RecordBatch:
@@ -216,8 +219,10 @@ def _strings_in(values: pa.Array) -> pa.Array:
         return pc.binary_join(pa.LargeListArray.from_arrays(offsets, _strings_in(values.flatten())), "")
     if pa.types.is_struct(values.type):
         return pc.binary_join_element_wise(*map(_strings_in, values.flatten()), "")
-    if isinstance(values.type, pa.JsonType):  # Or the n of an escaped line feed would join the next word.
-        values = pc.replace_substring(values.storage, "\\n", "\n")
+    if isinstance(values.type, pa.JsonType):  # Each of its strings is set apart, and spelt as it is.
+        values = pc.replace_substring_regex(values.storage, _JSON_STRING, rf"{END_OF_STRING}\1{END_OF_STRING}")
+        for escape, character in _ESCAPES.items():
+            values = pc.replace_substring(values, escape, character)
     return pc.binary_join_element_wise(values.cast(pa.string()), END_OF_STRING, "").fill_null("")
 
 

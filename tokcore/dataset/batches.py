@@ -9,7 +9,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokcore.core.columns import IDS, LABEL, LABELS, MASK, NO_LOSS, POSITION_IDS, SEQ_LENGTHS, TYPE_IDS
+from tokcore.core.columns import (
+    IDS,
+    LABEL,
+    LABELS,
+    MASK,
+    NO_LOSS,
+    POSITION_IDS,
+    SEQ_LENGTHS,
+    TYPE_IDS,
+    ids_name,
+    mask_name,
+)
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, places_in_rows
 from tokcore.core.schema import Schema
@@ -17,6 +28,7 @@ from tokcore.shards.trainer_columns import as_values
 
 Record = Mapping[str, Any]
 _RECURRENT_LAYERS = ("conv", "mamba", "linear_attention", "hybrid", "hybrid_sliding", "recurrent")
+_SIDES = ("chosen", "rejected", "completion")
 _UNPACK = "Export without --pack, and give tokcore.Collator(model, packed=False)."
 
 
@@ -53,15 +65,18 @@ def _as_arrays(lists: pa.Array, padded: bool) -> np.ndarray | list[np.ndarray]:
 def ready_to_stack(records: list[dict[str, Any]], schema: Schema, pad_id: int) -> list[dict[str, Any]]:
     """Makes the arrays int64, as models want them.
 
-    Records with labels or several sequences are also padded to the batch's longest, and get attention masks.
+    Records with labels, parts or several sequences are also padded to the batch's longest, and get attention masks.
     """
     shown, paddings = schema.for_trainers, schema.paddings(pad_id)
-    pads, has_positions = schema.has_labels or bool(schema.further), schema.is_packed and schema.has_labels
+    pads = schema.has_labels or bool(schema.further or schema.parts)
+    has_positions = schema.is_packed and schema.has_labels
     arrays = [name for name, each in shown.items() if each.kind != "value"]
     masks = schema.missing_masks() if pads and not has_positions else {}
     for record in records:
         record.update({name: record[name].astype(np.int64) for name in arrays})
         record.update({mask: np.ones_like(record[name]) for mask, name in masks.items()})
+        if schema.label and isinstance(record[LABEL], list):  # PyTorch's collation would transpose lists.
+            record[LABEL] = np.array(record[LABEL], np.float32)
     for name in [*arrays, *masks] if pads else [SEQ_LENGTHS] if schema.is_packed else []:
         rows = _stacked(name, [record[name] for record in records], paddings.get(name, 0))
         for record, row in zip(records, rows, strict=True):
@@ -99,6 +114,29 @@ def _packed_inputs(records: Sequence[Record], pad_id: int) -> dict[str, Any]:
     labels[positions == 0] = NO_LOSS  # Or it would be learnt from the end of the document before.
     # transformers finds the documents by their positions only if it has neither an attention mask nor a cache.
     return {IDS: ids, LABELS: labels, POSITION_IDS: positions, "use_cache": False}
+
+
+def _joined_parts(records: Sequence[Record], pad_id: int) -> dict[str, np.ndarray]:
+    """As TRL's collators lay them out: a row for each prompt with its first side, then one for each with its second."""
+
+    def ids_of(record: Record, part: str) -> np.ndarray:
+        ids = np.asarray(record[ids_name(part)], np.int64)
+        return ids[: np.sum(record[mask_name(part)])] if mask_name(part) in record else ids
+
+    if ids_name("prompt") not in records[0]:
+        raise UsageError("The trainer has taken prompt_ids off these records. Give it remove_unused_columns=False.")
+    prompts, sides = [ids_of(each, "prompt") for each in records], [s for s in _SIDES if ids_name(s) in records[0]]
+    if not sides:  # A model goes on from the right, so the padding goes on the left.
+        rows = {IDS: [each[::-1] for each in prompts], MASK: list(map(np.ones_like, prompts))}
+        return {name: _stacked(name, each, pad_id if name == IDS else 0)[:, ::-1].copy() for name, each in rows.items()}
+    pairs = [(prompt, ids_of(record, side)) for side in sides for prompt, record in zip(prompts, records, strict=True)]
+    rows = {
+        IDS: list(map(np.concatenate, pairs)),
+        MASK: [np.ones(len(prompt) + len(side)) for prompt, side in pairs],
+        "completion_mask": [np.repeat([0, 1], [len(prompt), len(side)]) for prompt, side in pairs],
+    }
+    columns = {name: _stacked(name, each, pad_id if name == IDS else 0) for name, each in rows.items()}
+    return columns | {LABEL: np.array([each[LABEL] for each in records])} if sides == ["completion"] else columns
 
 
 def filler_like(record: Record, schema: Schema, pad_id: int) -> dict[str, Any]:
@@ -157,6 +195,8 @@ class Collator:
     of a packed row do not see each other. A causal model that cannot keep them apart is refused, unless `packed=False`
     says that no row is packed. The collator keeps no reference to the model.
 
+    Each side of a pair is joined to its prompt, and `completion_mask` marks it. The chosen sides' rows come first.
+
     >>> Trainer(model, arguments, data_collator=Collator(model), train_dataset=open_dataset("packed"))
     """
 
@@ -174,6 +214,8 @@ class Collator:
             raise UsageError(f"{type(model).__name__} cannot keep packed documents apart: {fault}. {_UNPACK}")
 
     def __call__(self, records: Sequence[Record]) -> ModelInputs:
+        if IDS not in records[0] and any(ids_name(part) in records[0] for part in ("prompt", *_SIDES)):
+            return _as_tensors(_joined_parts(records, self._pad_id))
         is_packed = any(SEQ_LENGTHS in record or POSITION_IDS in record for record in records)
         if is_packed and not self._expects_packed:
             raise UsageError(
@@ -188,8 +230,7 @@ class Collator:
         columns = self._packed(records) if is_packed else self._padded(records)
         if self._takes_more and (columns[LABELS] == NO_LOSS).all():
             columns["num_items_in_batch"] = 1  # Or the loss of a loader's filler would be a mean of nothing, and NaN.
-        from_numpy = import_module("torch").from_numpy
-        return ModelInputs({name: from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in columns.items()})
+        return _as_tensors(columns)
 
     def _padded(self, records: Sequence[Record]) -> dict[str, Any]:
         rows = {
@@ -223,6 +264,11 @@ class Collator:
             return "it has recurrent or convolutional layers, which carry one document into the next"
         probe = self([{IDS: np.arange(1, 9), SEQ_LENGTHS: [4, 4]}])
         return "in a trial, one document changed the logits of the next" if _leaks(model, probe, 4) else None
+
+
+def _as_tensors(columns: Mapping[str, Any]) -> ModelInputs:
+    from_numpy = import_module("torch").from_numpy
+    return ModelInputs({name: from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in columns.items()})
 
 
 def _unwrapped(model: Any) -> Any:

@@ -59,7 +59,10 @@ def test_plain_text_has_no_conversation(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"prompt_field": "p"},
+        {"prompt_field": "p", "label_field": "y"},
+        {"chosen_field": "c"},
+        {"chosen_field": "c", "rejected_field": "r", "label_field": "y"},
+        {"word_label_field": "t", "keep_field": ("labels",)},
         {"tools_field": "t"},
         {"label_names": "a,b"},
         {"label_field": "y", "label_names": "a,a"},
