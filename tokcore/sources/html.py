@@ -46,7 +46,8 @@ class _Drop(Exception):
 def _resiliparse() -> Callable[[str], str | None]:
     from resiliparse.extract.html2text import extract_plain_text
 
-    return partial(extract_plain_text, main_content=True)
+    # An image's text mostly repeats its caption. `alt_texts=False` would also skip the code and tables in a <figure>.
+    return partial(extract_plain_text, main_content=True, skip_elements=["img", "area"])
 
 
 def _trafilatura() -> Callable[[str], str | None]:
