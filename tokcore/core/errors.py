@@ -73,6 +73,15 @@ def without_citations(message: str) -> str:
     return re.sub("\x02.*?\x03", "(not shown)", message)
 
 
+def size(count: float) -> str:
+    """Of bytes, for a message."""
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.0f} {unit}" if unit == "bytes" or count >= 99.95 else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -38,6 +38,7 @@ class Stage(NamedTuple):
     # Beam transforms between the tasks and the finish: `through(results, supervision)` gives the new results.
     # On the local runner, only a job's last stage may have them.
     through: Callable[[Any, Any], Any] | None = None
+    frees: "tuple[Scratch[Any], ...]" = ()  # In an export: the large files that no later stage reads.
 
     @classmethod
     def without_tasks(cls, name: str, finish: Callable[..., None] | None = None) -> "Stage":

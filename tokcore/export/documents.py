@@ -4,6 +4,7 @@ They are Arrow batches whose ids are one binary value a row, which Arrow can mov
 without tokens, the UTF-8 bytes of each record's content stand in for its ids.
 """
 
+import contextlib
 import posixpath
 from collections.abc import Iterator, Sequence
 
@@ -14,16 +15,17 @@ import pyarrow.compute as pc
 
 from tokcore.core.columns import LENGTH, LINE, SOURCE
 from tokcore.core.errors import DatasetError
-from tokcore.core.ragged import Ragged, even_runs, leading_ones
+from tokcore.core.ragged import Ragged, even_runs, leading_ones, offsets_of
 from tokcore.core.schema import stored_type, unpadded_tokens
 from tokcore.export.plan import Piece, ShardSlice
 from tokcore.export.sources import Shape, unreadable
 from tokcore.shards import shard_format
 from tokcore.shards.files import DTYPES, narrowed
-from tokcore.shards.reader import Contents
+from tokcore.shards.reader import Contents, ShardReader
 
 NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
 BATCH_IDS = 1 << 19
+_GAP_BYTES = 1 << 20  # Of a shard. Reading less than this costs less than going round it.
 _RECORD_IDS = 32  # What a record counts for beside its ids, so that a batch of short ones stays small too.
 
 
@@ -63,14 +65,32 @@ def read_piece(piece: Piece, shape: Shape, columns: Sequence[str]) -> Iterator[p
     """Batches with `columns`, their lengths and their numbers."""
     number = piece.first
     for span in piece.spans:
-        try:
-            for documents in _read_span(span, shape, [LENGTH, *columns]):
+        with reader_of_span(span, shape) as reader:
+            for documents in _read_span(reader, span, shape, [LENGTH, *columns]):
                 yield documents.append_column(NUMBER, pa.array(np.arange(number, number + len(documents))))
                 number += len(documents)
-        except (DatasetError, FileNotFoundError, pa.ArrowInvalid) as error:
+
+
+@contextlib.contextmanager
+def reader_of_span(span: ShardSlice, shape: Shape) -> Iterator[ShardReader]:
+    """It explains any error that comes of reading the shard."""
+    contents = Contents(shape.source_schemas[span.dataset], span.dtype, shape.width)
+    try:
+        yield shard_format(span.format).reader(span.folder, span.shard, contents)
+    except (DatasetError, FileNotFoundError, pa.ArrowInvalid) as error:
+        raise unreadable(span.folder, span.shard, str(error) if isinstance(error, DatasetError) else None) from error
+
+
+def check_shard(span: ShardSlice) -> None:
+    """Reads all its files, and compares their hashes with the source's manifest."""
+    for file in span.shard.files:
+        if fault := span.folder.fault_of(file):
             raise unreadable(
-                span.folder, span.shard, str(error) if isinstance(error, DatasetError) else None
-            ) from error
+                span.folder,
+                span.shard,
+                f"{span.folder.locate(file.path)} is damaged: {fault}. Nothing was exported. "
+                "Delete that file and run the job that made it again, which rebuilds it.",
+            )
 
 
 def read_rows(piece: Piece, shape: Shape, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.RecordBatch]:
@@ -78,8 +98,9 @@ def read_rows(piece: Piece, shape: Shape, columns: Sequence[str], rows: np.ndarr
     before = 0
     for span in piece.spans:
         after = before + span.stop - span.start
-        own = rows[slice(*np.searchsorted(rows, [before, after]))]
-        if len(own):
+        inside = rows[slice(*np.searchsorted(rows, [before, after]))]
+        gap = max(1, _GAP_BYTES * span.shard.records // max(span.shard.bytes, 1))
+        for own in np.split(inside, np.flatnonzero(np.diff(inside) > gap) + 1) if len(inside) else ():
             start, stop = span.start - before + int(own[0]), span.start - before + int(own[-1]) + 1
             part = Piece(piece.first + int(own[0]), [msgspec.structs.replace(span, start=start, stop=stop)])
             for documents in read_piece(part, shape, columns):
@@ -102,20 +123,21 @@ def origin_columns(shape: Shape) -> list[str]:
 def names_of(documents: pa.RecordBatch, piece: Piece, split: str) -> pa.Array:
     """For evidence, such as "a.jsonl, line 7 (train record 6 of web)". `tokcore inspect --record` takes that number."""
     rows = documents[NUMBER].to_numpy() - piece.first
-    datasets = list(piece.by_dataset())
-    which = np.searchsorted([own.start for _, own, _ in datasets], rows, side="right") - 1
-    numbers = pa.array(rows + np.array([first - own.start for _, own, first in datasets])[which]).cast(pa.string())
-    titles = {span.dataset: posixpath.basename(span.root) for span in piece.spans}
-    record = f"{split} record ", numbers, " of ", pa.array(titles.values()).take(which)
+    starts = offsets_of(np.array([span.stop - span.start for span in piece.spans]))
+    which = np.searchsorted(starts, rows, side="right") - 1
+    shifts = np.array([span.first + span.start for span in piece.spans]) - starts[:-1]
+    titles = pa.array([posixpath.basename(span.root) for span in piece.spans])
+    record = f"{split} record ", pa.array(rows + shifts[which]).cast(pa.string()), " of ", titles.take(which)
     if SOURCE not in documents.schema.names:
         return pc.binary_join_element_wise(*record, "")
-    files = pc.replace_substring_regex(documents[SOURCE], r"^\d+/", "") if piece.spans[0].prefix else documents[SOURCE]
+    files, is_numbered = documents[SOURCE], np.array([bool(span.prefix) for span in piece.spans])[which]
+    if is_numbered.any():
+        files = pc.if_else(is_numbered, pc.replace_substring_regex(files, r"^\d+/", ""), files)
     return pc.binary_join_element_wise(files, ", line ", documents[LINE].cast(pa.string()), " (", *record, ")", "")
 
 
-def _read_span(span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _read_span(reader: ShardReader, span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.RecordBatch]:
     source = shape.source_schemas[span.dataset]
-    reader = shard_format(span.format).reader(span.folder, span.shard, Contents(source, span.dtype, shape.width))
     sizes = sizes_of(reader.read(span.start, span.stop, [LENGTH]), shape)
     fitting = shape.fittings[span.dataset] if shape.fittings else None
     needed = [*names, *fitting.needs(source.main, sizes)] if fitting else names

@@ -4,10 +4,11 @@ A writer deals its rows into buckets. Its file is a table of where each bucket's
 the parts. A part is a run of frames, and a frame is its length and one Arrow batch.
 """
 
+import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -35,12 +36,11 @@ class Exchange:
     plan: ExportPlan
     files: Scratch[pa.RecordBatch]
     split: str | None = None  # None for one among the pieces of all splits.
-    more_writers: int = 0  # Beside one for each of the split's pieces.
 
-    @property
+    @cached_property
     def count(self) -> int:
-        """Of buckets."""
-        return self.plan.pieces[self.split] if self.split else sum(self.plan.pieces.values())
+        """Of buckets, and of writers."""
+        return self.plan.pieces[self.split] if self.split else len(self.plan.all_tasks())
 
     def write(
         self, writer: int, batches: Iterable[pa.RecordBatch], place: Placer, weights: np.ndarray | None = None
@@ -99,7 +99,7 @@ class Exchange:
             data = storage.read_bytes(self._path(writer), 16 * first, 16 * (last + 1))
             return np.frombuffer(data, "<i8").reshape(-1, 2)
 
-        return storage.for_each(self.plan.root, rows, range(self.count + self.more_writers))
+        return storage.for_each(self.plan.root, rows, range(self.count))
 
     def _parts(self, bucket: int) -> list[tuple[str, int, int]]:
         edges = (table[:, 0].tolist() for table in self._tables(bucket, bucket + 1))
@@ -153,22 +153,29 @@ class _Spill:
 class Ranking:
     """Numbers the documents of all splits as one series, their ranks, and the pieces as another, their places.
 
-    Held-out documents come first, so that they win over those of train.
+    The lower rank wins. So in an append the earlier documents come first, and otherwise those that are held out.
     """
 
     def __init__(self, plan: ExportPlan) -> None:
-        self.tasks = sorted(plan.tasks(), key=lambda task: task[0] == TRAIN)
+        self.tasks = sorted(plan.all_tasks(), key=lambda task: (not plan.is_earlier(*task), task[0] == TRAIN))
         self.firsts = offsets_of(np.array([plan.sizes[split][number] for split, number in self.tasks]))
+        self.first_new = int(self.firsts[len(self.tasks) - len(plan.tasks())])
 
     def place_of(self, split: str, number: int) -> int:
         return self.tasks.index((split, number))
 
-    def first_of(self, split: str, number: int = 0) -> int:
+    def first_of(self, split: str, number: int) -> int:
         return int(self.firsts[self.place_of(split, number)])
 
     def homes_of(self, rows: pa.RecordBatch) -> np.ndarray:
         """The place of the piece that has each row's document."""
-        return np.searchsorted(self.firsts, rows[RANK].to_numpy(), side="right") - 1
+        return self.places_of(rows[RANK].to_numpy())
+
+    def places_of(self, ranks: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.firsts, ranks, side="right") - 1
+
+    def are_in(self, split: str, ranks: np.ndarray) -> np.ndarray:
+        return np.array([own == split for own, _ in self.tasks])[self.places_of(ranks)]
 
 
 class Inquiry:
@@ -188,14 +195,17 @@ class Inquiry:
         rows = pa.record_batch({RANK: ranks, _ASKER: np.full(len(ranks), self._place, np.int32)})
         self._questions.write(self._place, [rows], self._ranking.homes_of)
 
-    def answer(self, facts: Callable[[np.ndarray], Iterable[pa.RecordBatch]]) -> None:
-        """Given the rows of this piece that were asked for, `facts` gives a row for each, in order."""
+    def answer(self, facts: Callable[[np.ndarray], Iterable[pa.RecordBatch]], room: float = math.inf) -> None:
+        """Given the rows of this piece that were asked for, `facts` gives a row for each, in order.
+
+        The questions that are left after `room` bytes of answers get none.
+        """
         asked = list(self._questions.read(self._place))
-        batches = self._replies(pa.concat_batches(asked).sort_by(RANK), facts) if asked else ()
+        batches = self._replies(pa.concat_batches(asked).sort_by(RANK), facts, room) if asked else ()
         self._answers.write(self._place, batches, lambda rows: rows[_ASKER].to_numpy())
 
     def _replies(
-        self, questions: pa.RecordBatch, facts: Callable[[np.ndarray], Iterable[pa.RecordBatch]]
+        self, questions: pa.RecordBatch, facts: Callable[[np.ndarray], Iterable[pa.RecordBatch]], room: float
     ) -> Iterator[pa.RecordBatch]:
         ranks, askers = np.unique(questions[RANK].to_numpy(), return_counts=True)
         done = replied = 0
@@ -203,6 +213,8 @@ class Inquiry:
             rows = np.repeat(np.arange(len(found)), askers[done : done + len(found)])
             for start, stop in even_runs(np.full(len(rows), found.nbytes // len(found) + 1), _ANSWER_BYTES):
                 reply, to = found.take(rows[start:stop]), questions[replied + start : replied + stop]
+                if (room := room - reply.nbytes) < 0:
+                    return
                 yield reply.append_column(RANK, to[RANK]).append_column(_ASKER, to[_ASKER])
             done, replied = done + len(found), replied + len(rows)
 

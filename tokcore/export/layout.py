@@ -19,6 +19,7 @@ from tokcore.export.packing import Packing, pack
 from tokcore.export.plan import ExportPlan, Task
 from tokcore.export.selection import Taken, select, selected_documents
 from tokcore.export.sources import IS_CUT
+from tokcore.export.standing import cannot_append
 from tokcore.run.writer import FileTally, classes_of
 from tokcore.shards.format import SHARD_BYTES, SHARD_RECORDS
 
@@ -80,9 +81,9 @@ def measure_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
 
 def plan_rows(plan: ExportPlan, _: object) -> None:
     """Tells each piece how many items of its lengths come before it, and packs them all."""
-    for split, count in plan.pieces.items():
+    for split in _growing(plan):
         before: Counter[int] = Counter()
-        for number in range(count):
+        for number in range(plan.pieces[split]):
             items = _ITEMS.load(plan, split, number)
             ITEMS_BEFORE.save(plan, {length: before[length] for length in items}, split, number)
             before.update(items)
@@ -93,13 +94,17 @@ def plan_rows(plan: ExportPlan, _: object) -> None:
 def lay_out(plan: ExportPlan, _: object) -> None:
     """Decides where each split's shards begin."""
     options = plan.options
-    for split in plan.pieces:
+    for split in _growing(plan):
         found = list(plan.load_each(MEASURES, plan.tasks(split)))
         sizes = Exchange(plan, DOCUMENTS, split).weights().tolist() if options.reorders else [m.size for m in found]
         unit = options.pack or 1
         units = -(-sum(sizes) // unit)
         count = max(1, _shard_count(plan, units, units if options.pack else sum(m.counts.written for m in found)))
         shards = [unit * (units * number // count) for number in range(count + 1)]
+        if plan.appending and 0 < units // count < plan.appending.least_shard_tokens:
+            cause = f"{split} would get a shard of {units // count:,} tokens, too few for a batch of its trainer"
+            cure = "Append when there is more that is new, or leave out --append to export everything again."
+            raise cannot_append(plan.root, cause, cure)
         shards[-1] += 1  # Takes in empty documents at the very end.
         # A long document would leave little of the shard after its own.
         cuts = options.target.even_shards and 4 * max(m.longest for m in found) > units // count
@@ -118,4 +123,9 @@ def _shard_count(plan: ExportPlan, units: int, records: int) -> int:
 
 
 def writer_tasks(plan: ExportPlan) -> list[Task]:
-    return [(split, number) for split in plan.pieces for number in range(LAYOUTS.load(plan, split).writers)]
+    return [(split, number) for split in _growing(plan) for number in range(LAYOUTS.load(plan, split).writers)]
+
+
+def _growing(plan: ExportPlan) -> list[str]:
+    """In an append, a split may have nothing new."""
+    return [split for split, count in plan.pieces.items() if count]

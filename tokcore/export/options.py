@@ -202,9 +202,14 @@ class ExportRequest(Options, frozen=True, kw_only=True):
     overwrite: Annotated[bool, option("replace a dataset that is not an export, or an export with other options")] = (
         False
     )
+    append: Annotated[bool, option("keep the published shards, and add the sources' new documents after them")] = False
     max_shrink: MaxShrink = None
     dry_run: Annotated[bool, option("check the call, say what it would do, and write nothing")] = False
     exporting: ExportOptions
 
     def __post_init__(self) -> None:
         shrink_share(self.max_shrink)
+        if self.append and self.overwrite:
+            raise UsageError(
+                "--append keeps the published shards, and --overwrite replaces them. Leave one of them out."
+            )

@@ -16,7 +16,6 @@ from tokcore.export.options import ExportOptions, ExportRequest
 from tokcore.export.plan import UNGUARDED, name_prefix
 from tokcore.export.selectors import selectors_of
 from tokcore.export.sources import EVERY_FILE, Shape, SourceDataset, difference_in_meaning, end_id_of
-from tokcore.run.recipe import refuse_replacing
 from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.shards.folder import Folder
 
@@ -60,6 +59,8 @@ def outline(
         "examples": _examples(sources, shape),
         "chat_template": next(filter(None, (each.chat_template for each in sources)), None),
     }
+    if sources[0].is_unnumbered:
+        about["unnumbered"] = True
     # What is written follows from these alone, so a source that was only made again leaves the export current.
     content = (
         that_are_set(flatten(options)),
@@ -120,19 +121,16 @@ def _shared_options(manifests: Sequence[Manifest], shape: Shape) -> dict[str, An
     }
 
 
-def require_same_export(folder: Folder, published: Manifest | None, wanted: Manifest, source: SourceDataset) -> None:
-    if published is None:
-        return
-    if published.export and wanted.export:
-        old, new = published.export["options"], wanted.export["options"]
-        old, new = that_are_set(old), that_are_set(new)
-        other = difference_in_meaning((folder, published), source[:2])
-        differences = [f"the tokenizer is another, since {other}"] if other else []
-        for name in new | old:
-            differences += describe_change(flag(name), old.get(name), new.get(name))
-    else:
-        differences = ["it is no export"]
-    refuse_replacing(folder, differences)
+def export_differences(folder: Folder, published: Manifest, wanted: Manifest, source: SourceDataset) -> list[str]:
+    """What makes them two exports, and not one export of sources that have changed."""
+    if not (published.export and wanted.export):
+        return ["it is no export"]
+    old, new = that_are_set(published.export["options"]), that_are_set(wanted.export["options"])
+    other = difference_in_meaning((folder, published), source[:2])
+    differences = [f"the tokenizer is another, since {other}"] if other else []
+    for name in new | old:
+        differences += describe_change(flag(name), old.get(name), new.get(name))
+    return differences
 
 
 def shrink_guard(

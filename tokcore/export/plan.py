@@ -2,24 +2,30 @@
 
 import math
 import os
+import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 
 import msgspec
 
 from tokcore import storage
+from tokcore.core.errors import StorageError, size
+from tokcore.core.options import json_digest
 from tokcore.core.stage import Scratch, Value
+from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.versions import PinnedFolder
 from tokcore.export.options import ExportOptions
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.shards.files import DTYPES
-from tokcore.shards.folder import WORK, Folder, Shard, own_path
+from tokcore.shards.folder import PRIVATE, WORK, Folder, Shard, StoredFile, own_path
 
 HOME = f"{WORK}/export"
-_PART_BYTES, _MOST_PIECES = 1 << 20, 4096
+KEPT = f"{PRIVATE}/kept"  # See `facts`.
+_PART_BYTES, _USUAL_PIECES, _MOST_PIECES = 1 << 20, 64, 4096
+_EARLIER_BYTES = 384  # What an append handles of an earlier document: its digest and its band keys.
 _RECORD_BYTES = 64  # What a record weighs beside its ids.
 _FILES_A_PIECE = 16
 
@@ -35,10 +41,10 @@ class Limits(msgspec.Struct, frozen=True):
     prefetch_bytes: int = 256 << 10  # Smaller parts of a bucket are fetched side by side.
 
     def for_size(self, size: int) -> "Limits":
-        """Every piece sends a part to every bucket, so they may be more only as far as those parts stay large."""
+        """Every piece sends a part to every bucket. So that the parts grow no faster than the size, pieces grow too."""
         pieces = min(math.isqrt(size // _PART_BYTES), _MOST_PIECES)
         if pieces <= self.most_pieces:
-            return self
+            return msgspec.structs.replace(self, piece_bytes=max(self.piece_bytes, size // max(pieces, _USUAL_PIECES)))
         return msgspec.structs.replace(self, most_pieces=pieces, memory_bytes=max(self.memory_bytes, pieces << 16))
 
 
@@ -58,14 +64,26 @@ class ShardSlice(msgspec.Struct, frozen=True):
     dataset: int  # Its number among the sources.
     first: int  # The number of the shard's first record, in that dataset's split.
     version: int | None = None  # Of that dataset.
+    kept: tuple[StoredFile, ...] = ()  # The published export's facts about the shard.
+    is_known: bool = False  # In an append: whether the published export took this very shard.
+    drops: tuple[DropList, ...] = ()  # If so, its lists of what it dropped from it.
 
     @property
     def folder(self) -> Folder:
         return PinnedFolder(self.root, version=self.version)
 
+    @property
+    def whole(self) -> "ShardSlice":
+        return msgspec.structs.replace(self, start=0, stop=self.shard.records)
+
+
+def key_of(shard: Shard) -> str:
+    """It changes with any of the shard's files, and with the lines that its records have."""
+    return json_digest(([file.sha256 for file in shard.files], shard.path, shard.line_offset))[:24]
+
 
 class Piece(msgspec.Struct, frozen=True):
-    """Consecutive documents of one split."""
+    """Consecutive documents of one split. In an append, those of its earlier shards come before all the others."""
 
     first: int  # The first one's number in the split.
     spans: list[ShardSlice]
@@ -87,6 +105,16 @@ PIECES = Scratch("piece", Piece)
 SIZES = Scratch("sizes", dict[str, list[int]])
 
 
+class Appending(msgspec.Struct, frozen=True):
+    """What the graph holds of the published export, in an append."""
+
+    pieces: dict[str, int]  # By split, those of earlier documents. Their numbers follow those of the new ones.
+    first_shards: dict[str, int]  # By split, the number in the name of the first new shard.
+    seeks_documents: bool  # Whether a source has replaced a shard that the published export took.
+    renumbers: bool  # Whether any earlier document may have another number in its source now.
+    least_shard_tokens: int
+
+
 class ExportPlan(msgspec.Struct, frozen=True, dict=True):
     """All that the graph holds of an export."""
 
@@ -96,11 +124,14 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
     options: ExportOptions
     shape: Shape
     dtype: str  # Of the output.
-    pieces: dict[str, int]  # By split. A split has as many buckets as pieces.
+    pieces: dict[str, int]  # By split, and in an append only the new ones. A split has as many buckets as pieces.
     limits: Limits
     sources: list[str]
     skips_staging: bool = False
     shrink: ShrinkGuard = UNGUARDED
+    code: str = ""  # A hash of the stages' code.
+    documents: int = 0  # In all the sources.
+    appending: Appending | None = None
 
     @cached_property
     def sizes(self) -> dict[str, list[int]]:
@@ -124,17 +155,38 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
     @property
     def is_small(self) -> bool:
         """Whether each split is a single piece, so that several workers would have next to nothing to share."""
-        return all(count == 1 for count in self.pieces.values())
+        earlier = self.appending.pieces.values() if self.appending else ()
+        return all(count <= 1 for count in (*self.pieces.values(), *earlier))
 
     @property
     def files_to_commit(self) -> int:
         """Roughly. The shards are not counted yet, but they and the scratch files grow with the pieces."""
-        return _FILES_A_PIECE * sum(self.pieces.values())
+        return _FILES_A_PIECE * len(self.all_tasks())
 
     def tasks(self, only: str | None = None) -> list[Task]:
         """One for each piece, or for each piece of one split."""
         splits = self.pieces if only is None else [only]
         return [(split, number) for split in splits for number in range(self.pieces[split])]
+
+    def all_tasks(self) -> list[Task]:
+        """In an append, the pieces of earlier documents too."""
+        earlier = self.appending.pieces if self.appending else {}
+        return [(split, n) for split, count in self.pieces.items() for n in range(count + earlier.get(split, 0))]
+
+    def is_earlier(self, split: str, number: int) -> bool:
+        return number >= self.pieces[split]
+
+    def require_room(self, needed: int, what: object) -> None:
+        """`what` says what the bytes are for. A bucket has no limit to ask for."""
+        if storage.is_remote(home := self.root):
+            return
+        while not os.path.isdir(home):
+            home = os.path.dirname(home)
+        if needed > (free := shutil.disk_usage(home).free):
+            raise StorageError(
+                f"The export needs {what}, and the disk of {self.root} has {size(free)} free. Nothing was published. "
+                f"Free {size(needed - free)} there, or give an --output on a larger disk or in a bucket."
+            )
 
     def piece(self, split: str, number: int) -> Piece:
         return PIECES.load(self, split, number)
@@ -155,32 +207,55 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
 
 
 def name_prefix(number: int, sources: Sequence[SourceDataset]) -> str:
-    return f"{number}/" if len(sources) > 1 else ""
+    return f"{number}/" if len(sources) > 1 and not sources[number].is_unnumbered else ""
 
 
-def cut_pieces(sources: Sequence[SourceDataset], shape: Shape, limits: Limits) -> dict[str, list[Piece]]:
-    splits: dict[str, list[ShardSlice]] = {}
-    for number, (folder, manifest, _) in enumerate(sources):
-        prefix, firsts = name_prefix(number, sources), Counter[str]()
+def source_shards(sources: Sequence[SourceDataset], kept: Mapping[str, tuple[StoredFile, ...]]) -> list[ShardSlice]:
+    """`kept` has the published export's facts, by the key of their shard."""
+    shards = []
+    for number, source in enumerate(sources):
+        manifest, prefix, firsts = source.manifest, name_prefix(number, sources), Counter[str]()
         for shard in manifest.shards:
             where = 0, shard.records, number, firsts[shard.split]
-            splits.setdefault(shard.split, []).append(
-                ShardSlice(folder.root, manifest.format, manifest.dtype, prefix, shard, *where, folder.version)
+            facts = kept.get(key_of(shard), ()) if kept else ()
+            shards.append(
+                ShardSlice(
+                    source.folder.root,
+                    manifest.format,
+                    manifest.dtype,
+                    prefix,
+                    shard,
+                    *where,
+                    source.folder.version,
+                    facts,
+                )
             )
             firsts[shard.split] += shard.records
-    return {split: _pieces(spans, shape, limits) for split, spans in splits.items()}
+    return shards
 
 
-def _pieces(shards: list[ShardSlice], shape: Shape, limits: Limits) -> list[Piece]:
-    def weight(shard: Shard) -> int:
-        tokens = shard.records * shape.padded_to if shape.padded_to else shard.tokens
-        return tokens * shape.width * 4 + shard.records * _RECORD_BYTES
+def weight_of(shard: Shard, shape: Shape) -> int:
+    tokens = shard.records * shape.padded_to if shape.padded_to else shard.tokens
+    return tokens * shape.width * 4 + shard.records * _RECORD_BYTES
 
-    size = max(limits.piece_bytes, -(-sum(weight(each.shard) for each in shards) // limits.most_pieces))
+
+def cut_pieces(
+    new: Sequence[ShardSlice], earlier: Sequence[ShardSlice], split: str, shape: Shape, limits: Limits
+) -> tuple[list[Piece], list[Piece]]:
+    """Those of a split's new shards, and those of its earlier ones, whose tokens are seldom read."""
+    new, earlier = ([span for span in spans if span.shard.split == split] for spans in (new, earlier))
+    light = [each.shard.records * _EARLIER_BYTES + weight_of(each.shard, shape) // 32 for each in earlier]
+    weights = [weight_of(each.shard, shape) for each in new]
+    return _pieces(new, weights, limits, sum(each.stop for each in earlier)), _pieces(earlier, light, limits, 0)
+
+
+def _pieces(shards: Sequence[ShardSlice], weights: Sequence[int], limits: Limits, documents: int) -> list[Piece]:
+    """`documents` come before the first."""
+    size = max(limits.piece_bytes, -(-sum(weights) // limits.most_pieces))
     pieces: dict[int, Piece] = {}
-    before = documents = 0
-    for whole in shards:
-        records, total, start = whole.stop, weight(whole.shard), 0
+    before = 0
+    for whole, total in zip(shards, weights, strict=True):
+        records, start = whole.stop, 0
         while start < records:  # Takes a shard's records to weigh the same, so that planning opens no shard.
             number = (before + total * start // records) // size
             stop = min(records, -(-((number + 1) * size - before) * records // total))

@@ -21,12 +21,12 @@ from tokcore.export.epochs import COPY_SHIFT
 from tokcore.export.plan import ExportPlan, Piece, ShardSlice
 from tokcore.export.selectors import selectors_of
 from tokcore.export.selectors.selector import survivors_before
+from tokcore.export.standing import VERDICTS, dropped_earlier, members
 from tokcore.run.splits import TRAIN
 
 _SHARE_TOLERANCE = 0.01
 
 _COPIES = Scratch("copies", np.ndarray)  # How many the export takes of each of a piece's documents.
-_VERDICTS = Scratch("verdicts", pa.RecordBatch)  # Rows of a drop list, which have only their place in the piece so far.
 _LISTS = Scratch("lists", list[DropList])
 
 
@@ -44,16 +44,21 @@ class Taken(msgspec.Struct, frozen=True):
 
 
 def save_survivors(plan: ExportPlan, reason: str, split: str, number: int) -> None:
-    is_kept = np.ones(plan.sizes[split][number], bool)
-    for selector in takewhile(lambda each: each.reason != reason, selectors_of(plan.options, plan.pieces)):
-        is_kept &= selector.copies(plan, split, number) > 0
+    is_kept = members(plan, split, number)
+    before = list(takewhile(lambda each: each.reason != reason, selectors_of(plan.options, plan.pieces)))
+    if plan.is_earlier(split, number):
+        is_kept = is_kept & ~dropped_earlier(plan, split, number, [each.reason for each in before])
+    else:
+        for selector in before:
+            is_kept = is_kept & (selector.copies(plan, split, number) > 0)
     survivors_before(reason).save(plan, is_kept, split, number)
 
 
 def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int, Taken]]:
     """Saves how many copies of each document the export takes. Each further copy counts as read again."""
     piece = plan.piece(split, number)
-    copies, dropped = np.ones(len(piece), np.uint32), Counts()
+    is_own = members(plan, split, number)
+    copies, dropped = is_own.astype(np.uint32), Counts()
     verdicts = []
     losses: dict[str, np.ndarray] = {}
     selectors = selectors_of(plan.options, plan.pieces)
@@ -68,10 +73,11 @@ def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int,
             evidence = {"evidence": selector.evidence(plan, split, number, rows)} if selector.evidence else {}
             verdicts.append(drops(len(rows), place=rows, reason=pa.repeat(selector.reason, len(rows)), **evidence))
     if selectors:
-        _VERDICTS.save(plan, pa.concat_batches([drops(0), *verdicts]).sort_by("place"), split, number)
+        VERDICTS.save(plan, pa.concat_batches([drops(0), *verdicts]).sort_by("place"), split, number)
     _COPIES.save(plan, copies.astype(np.min_scalar_type(copies.max())), split, number)
-    tokens = lengths_of(piece, plan.shape) * (split == TRAIN)
-    return dropped + Counts(read=int(copies.sum()) + dropped.total_dropped), _taken_from(piece, tokens, copies, losses)
+    tokens = lengths_of(piece, plan.shape) * (split == TRAIN) * is_own
+    counts = dropped + Counts(read=int(copies.sum()) + dropped.total_dropped)
+    return counts, _taken_from(piece, is_own, tokens, copies, losses)
 
 
 def selected_documents(plan: ExportPlan, split: str, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -93,13 +99,13 @@ def _repeated(plan: ExportPlan, documents: pa.RecordBatch, copies: np.ndarray) -
 
 
 def _taken_from(
-    piece: Piece, tokens: np.ndarray, copies: np.ndarray, losses: Mapping[str, np.ndarray]
+    piece: Piece, is_own: np.ndarray, tokens: np.ndarray, copies: np.ndarray, losses: Mapping[str, np.ndarray]
 ) -> dict[int, Taken]:
     """By source. Each array has an entry for each of the piece's documents."""
     available = tokens * ~np.any([np.zeros(len(tokens), bool), *losses.values()], axis=0)
     return {
         source: Taken(
-            rows.stop - rows.start,
+            int(is_own[rows].sum()),
             Counts(dropped={reason: int(is_lost[rows].sum()) for reason, is_lost in losses.items()}),
             int(available[rows].sum()),
             int((tokens[rows] * copies[rows]).sum()),
@@ -135,7 +141,7 @@ def list_drops(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
 
 def _drops_by_span(plan: ExportPlan, split: str, number: int) -> Iterator[Iterator[pa.RecordBatch]]:
-    verdicts = _VERDICTS.load(plan, split, number)
+    verdicts = VERDICTS.load(plan, split, number)
     places, before = verdicts["place"].to_numpy(), 0
     for span in plan.piece(split, number).spans:
         after = before + span.stop - span.start
@@ -162,7 +168,8 @@ def _with_origins(
 def drop_lists(plan: ExportPlan) -> list[DropList]:
     if not selectors_of(plan.options, plan.pieces):
         return []
-    return [listed for piece in plan.load_each(_LISTS, plan.tasks()) for listed in piece]
+    tasks = sorted(plan.all_tasks(), key=lambda task: not plan.is_earlier(*task))
+    return [listed for piece in plan.load_each(_LISTS, tasks) for listed in piece]
 
 
 # What the manifest says of each source, and the warnings that follow from that.

@@ -127,6 +127,7 @@ class SourceDataset(NamedTuple):
     folder: Folder
     manifest: Manifest  # With a schema, even if the dataset is older.
     sample: pa.RecordBatch  # Its first few records, which show how its documents end.
+    is_unnumbered: bool = False  # It was an export's only source, before an append added others.
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest) -> "SourceDataset":

@@ -12,27 +12,32 @@ import msgspec
 from tokcore import storage
 from tokcore.core.columns import SOURCE
 from tokcore.core.counts import Counts
-from tokcore.core.errors import DatasetError, InputError, plural
+from tokcore.core.errors import DatasetError, InputError, TokcoreError, plural
 from tokcore.core.options import json_digest
 from tokcore.core.stage import Scratch, Stage, Tick, in_one_task
 from tokcore.dataset import fixed_names
 from tokcore.dataset.commit import Commit, store_tokenizer
 from tokcore.dataset.manifest import Manifest, own_spec
+from tokcore.export import identity
+from tokcore.export.appending import TOTALS, Earlier, Totals, list_taken
+from tokcore.export.facts import keep_facts, kept_files
+from tokcore.export.identity import check_piece
 from tokcore.export.layout import MEASURES, lay_out, measure_piece, plan_rows, writer_tasks
 from tokcore.export.options import ExportOptions
 from tokcore.export.outline import with_figures
-from tokcore.export.plan import HOME, PIECES, SIZES, ExportPlan, Limits, Piece, cut_pieces
+from tokcore.export.plan import HOME, PIECES, SIZES, ExportPlan, Limits, Piece, cut_pieces, source_shards, weight_of
 from tokcore.export.selection import Taken, drop_lists, list_drops, save_survivors, source_figures
 from tokcore.export.selectors import selectors_of
 from tokcore.export.selectors.selector import Selector
 from tokcore.export.shuffle import scatter_piece
-from tokcore.export.sources import Shape, SourceDataset, unreadable
+from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.standing import stages_of_append
 from tokcore.export.writer import SHARDS, write_shards
 from tokcore.run.writer import FileTally
-from tokcore.shards.folder import Folder
+from tokcore.shards.folder import Folder, StoredFile
 
 # A new attempt does these again: a source may have been damaged meanwhile, and the files of the other two are swept.
-_NEVER_REUSED = ("CheckSources", "ListDrops", "WriteShards")
+_NEVER_REUSED = ("CheckSources", "WriteLists", "WriteShards")
 
 _OUTLINE = Scratch("outline", Manifest)
 _FINISHED = Scratch("finished", dict[str, int])  # By stage, the size of each scratch file that was there after it.
@@ -45,18 +50,37 @@ def plan_export(
     shape: Shape,
     wanted: Manifest,
     limits: Limits,
+    kept: Mapping[str, tuple[StoredFile, ...]] | None = None,
+    earlier: Earlier | None = None,
 ) -> tuple[ExportPlan, dict[str, list[Piece]]]:
-    limits = limits.for_size(4 * shape.width * sum(each.manifest.counts.tokens for each in sources))
-    pieces = cut_pieces(sources, shape, limits)
-    counts = {split: len(pieces[split]) for split in wanted.splits | pieces if split in pieces}
-    roots = [each.folder.root for each in sources]
-    key = json_digest((wanted.fingerprint, roots, limits, _stages_code()))[:12]
-    about = wanted.fingerprint, options, shape, wanted.dtype
-    return ExportPlan(key, folder.root, *about, counts, limits, roots, folder.skips_staging), pieces
+    """`kept` has the published export's facts, by the key of their shard. `earlier` makes it an append."""
+    new, old = (earlier.new_spans, earlier.spans) if earlier else (source_shards(sources, kept or {}), [])
+    limits = limits.for_size(sum(weight_of(span.shard, shape) for span in new))
+    found = dict.fromkeys(span.shard.split for span in (*old, *new))
+    cuts = {split: cut_pieces(new, old, split, shape, limits) for split in wanted.splits | found if split in found}
+    counts, earlier_counts = ({split: len(both[side]) for split, both in cuts.items()} for side in (0, 1))
+    roots, code = [each.folder.root for each in sources], json_digest(_stages_code())
+    key = json_digest((wanted.fingerprint, roots, limits, code, kept, bool(earlier)))[:12]
+    plan = ExportPlan(
+        key=key,
+        root=folder.root,
+        fingerprint=wanted.fingerprint,
+        options=options,
+        shape=shape,
+        dtype=wanted.dtype,
+        pieces=counts,
+        limits=limits,
+        sources=roots,
+        skips_staging=folder.skips_staging,
+        code=code,
+        documents=sum(each.manifest.counts.written for each in sources),
+        appending=msgspec.structs.replace(earlier.appending, pieces=earlier_counts) if earlier else None,
+    )
+    return plan, {split: [*mine, *theirs] for split, (mine, theirs) in cuts.items()}
 
 
 def _stages_code() -> list[bytes]:
-    """Working files have no format of their own, so only the code that wrote them may read them."""
+    """Working files and kept facts have no format of their own, so only the code that wrote them may read them."""
     return [
         path.read_bytes() for path in [*sorted(Path(__file__).parent.rglob("*.py")), Path(inspect.getfile(Scratch))]
     ]
@@ -73,7 +97,7 @@ def write_plan(
     SIZES.save(plan, {split: list(map(len, pieces[split])) for split in plan.pieces})
     for reason, note in notes.items():
         plan.write_scratch(reason, note)
-    list(storage.for_each(plan.root, lambda task: PIECES.save(plan, pieces[task[0]][task[1]], *task), plan.tasks()))
+    list(storage.for_each(plan.root, lambda task: PIECES.save(plan, pieces[task[0]][task[1]], *task), plan.all_tasks()))
 
 
 def _with_tokenizer(plan: ExportPlan, wanted: Manifest, source: SourceDataset) -> Manifest:
@@ -89,16 +113,25 @@ def _with_tokenizer(plan: ExportPlan, wanted: Manifest, source: SourceDataset) -
 
 def stages_of(plan: ExportPlan) -> list[Stage]:
     options, selectors = plan.options, selectors_of(plan.options, plan.pieces)
-    stages = [Stage("CheckSources", check_piece, reads_tokens=True)]
+    stages = [
+        Stage("CheckSources", check_piece, tasks=ExportPlan.all_tasks, reads_tokens=True),
+        *stages_of_append(plan),
+    ]
     stages += dict.fromkeys(stage for each in selectors for stage in _stages_of(each))  # Two selectors can share one.
     if options.reorders:
         stages.append(Stage("Measure", measure_piece, plan_rows if options.best_fit else None))
         stages.append(Stage("Scatter", scatter_piece, lay_out, reads_tokens=True))
     else:
         stages.append(Stage("Measure", measure_piece, lay_out))
-    if selectors:
-        stages.append(Stage("ListDrops", list_drops))
+    stages.append(Stage("WriteLists", write_lists, tasks=ExportPlan.all_tasks))
     return [*stages, Stage("WriteShards", write_shards, tasks=writer_tasks, reads_tokens=True)]
+
+
+def write_lists(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    """What the export says of each of the sources' shards: its drops, and the facts that are worth keeping."""
+    if selectors := selectors_of(plan.options, plan.pieces):
+        list_drops(plan, split, number, tick)
+    keep_facts(plan, {identity.NAME, *(name for each in selectors for name in each.facts)}, split, number, tick)
 
 
 def _stages_of(selector: Selector) -> Sequence[Stage]:
@@ -123,17 +156,37 @@ def ready_to_run(plan: ExportPlan, stages: Sequence[Stage], commit: Commit) -> l
     return commit.stages_after([*earlier, last._replace(finish=lambda _: commit.propose(_assemble(plan)))])
 
 
-def _do(stage: Stage, plan: ExportPlan, split: str, number: int, tick: Tick) -> Iterable[Any] | None:
+# A cluster may repeat a task or a finish at any time, even after a later stage has freed the files that it reads. So
+# neither is done again once its stage is known to have finished.
+
+
+def _do(stage: Stage, plan: ExportPlan, split: str, number: int, tick: Tick) -> list[Any]:
     """An export's tasks count tokens, and progress is shown in bytes."""
-    return stage.do(plan, split, number, lambda tokens: tick(tokens * plan.token_bytes))
+    try:
+        if not _is_finished(stage, plan):
+            return list(stage.do(plan, split, number, lambda tokens: tick(tokens * plan.token_bytes)) or ())
+    except (FileNotFoundError, TokcoreError):
+        if not _is_finished(stage, plan):
+            raise
+    return []
+
+
+def _is_finished(stage: Stage, plan: ExportPlan) -> bool:
+    return stage.name not in _NEVER_REUSED and bool(
+        storage.stat(plan.folder.at(plan.path(_FINISHED.name_of(stage.name))))
+    )
 
 
 def _finish(stage: Stage, plan: ExportPlan, results: Iterable[Any]) -> None:
+    if _is_finished(stage, plan):
+        return
     if stage.finish:
         stage.finish(plan, results)
     if stage.name not in _NEVER_REUSED:
-        found = storage.list_files(plan.folder.at(HOME))
-        _FINISHED.save(plan, {name: file.size for name, file in found.items() if plan.key in name}, stage.name)
+        sizes = {name: file.size for name, file in storage.iter_files(plan.folder.at(HOME)) if plan.key in name}
+        freed = {name for name in sizes if name.startswith(tuple(f"{each.name}-" for each in stage.frees))}
+        _FINISHED.save(plan, {name: size for name, size in sizes.items() if name not in freed}, stage.name)
+        storage.remove_all(plan.folder.at(HOME), freed)
 
 
 class Progress(NamedTuple):
@@ -154,36 +207,19 @@ def progress_of(plan: ExportPlan, contents: Mapping[str, storage.Stat]) -> Progr
     return Progress([], set())
 
 
-def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    """Checks the sources' shards against their hashes, since damage that got into an export would verify as whole.
-
-    A shard is checked by the piece that has its first record.
-    """
-    for span in plan.piece(split, number).spans:
-        if span.start == 0:
-            for file in span.shard.files:
-                if fault := span.folder.fault_of(file):
-                    raise unreadable(
-                        span.folder,
-                        span.shard,
-                        f"{span.folder.locate(file.path)} is damaged: {fault}. Nothing was exported. "
-                        "Delete that file and run the job that made it again, which rebuilds it.",
-                    )
-            tick(span.shard.tokens)
-
-
 def _assemble(plan: ExportPlan) -> Manifest:
     """Checks that the shards hold what was counted, and gives their manifest."""
     outline, options = _OUTLINE.load(plan), plan.options
-    counts, by_file = Counts(), FileTally()
-    taken = [Taken()] * len(plan.sources)
+    earlier, counts, by_file = TOTALS.load(plan) if plan.appending else Totals(), Counts(), FileTally()
+    by_file.merge(earlier.by_file.items())
+    taken = [*earlier.by_source, *[Taken()] * (len(plan.sources) - len(earlier.by_source))]
     for measure in plan.load_each(MEASURES, plan.tasks()):
         counts += measure.counts
         for source, more in measure.by_source.items():
             taken[source] += more
         by_file.merge(measure.by_file.items())
     shards = [shard for each in plan.load_each(SHARDS, writer_tasks(plan)) for shard in each]
-    if not counts.written:
+    if not counts.written and not earlier.shards:
         raise InputError(f"No document is left of {plural(counts.read, 'document')}: {counts.losses()}.")
     plan.shrink.require_within(sum(each.documents for each in taken), counts.written)
     rows, tokens = sum(each.records for each in shards), sum(each.tokens for each in shards)
@@ -194,9 +230,10 @@ def _assemble(plan: ExportPlan) -> Manifest:
         )
     if not options.no_pad and (size := options.pack or plan.shape.padded_to):
         counts += Counts(padding=rows * size - tokens)
-    counts = sum((Counts(trained=each.trained) for each in shards), counts)
+    counts = sum((Counts(trained=each.trained) for each in shards), earlier.counts + counts)
+    shards = [*earlier.shards, *shards]
     outline = with_figures(outline, by_file.of if SOURCE in plan.shape.columns else lambda _: ())
-    export = {"rows": rows, **(outline.export or {})}
+    export = {"rows": sum(each.records for each in shards), **(outline.export or {})}
     export["sources"] = [each | more for each, more in zip(export["sources"], source_figures(taken), strict=True)]
     for selector in selectors_of(options, plan.pieces):
         if selector.findings:
@@ -205,5 +242,7 @@ def _assemble(plan: ExportPlan) -> Manifest:
         names = outline.fixed_names | {name_of(shard.split): shard.files[0] for shard in shards}
         outline = msgspec.structs.replace(outline, fixed_names=names)
     index = options.target.index_files(plan.folder, shards)
-    outline = msgspec.structs.replace(outline, other_files=[*outline.other_files, *index])
+    outline = msgspec.structs.replace(
+        outline, other_files=[*outline.other_files, *index, list_taken(plan), *kept_files(plan)]
+    )
     return msgspec.structs.replace(outline, counts=counts, export=export, drop_lists=drop_lists(plan), shards=shards)

@@ -4,6 +4,7 @@ Shards hold ids, and the same words get other ids in another case or on other li
 cut into words, with case, accents and compatibility forms folded away. Each word is then known by a 64-bit hash.
 """
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -103,6 +104,10 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
         return cls(tokens, _character_table())
 
     @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(msgspec.msgpack.encode(self)).hexdigest()
+
+    @cached_property
     def is_marker(self) -> np.ndarray:
         """For each id, whether it is a special token."""
         return np.array([each == MARKER for each in self.tokens])
@@ -127,7 +132,7 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
 
 def engine_of(sources: Sequence[SourceDataset], flag: str) -> Engine | None:
     """The tokenizer that wrote the sources, if any. `flag` is the option that needs their words."""
-    folder, manifest, _ = sources[0]
+    folder, manifest = sources[0].folder, sources[0].manifest
     if manifest.width > 1:
         raise UsageError(
             f"{flag} cannot read the rows of characters in {folder.root}. Use another tokenizer than ELMo."

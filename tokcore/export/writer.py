@@ -28,18 +28,18 @@ def write_shards(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     layout, options = LAYOUTS.load(plan, split), plan.options
     shards: list[Shard] = []
     writer: ShardWriter | None = None
-    current = -1
+    current, first = -1, plan.appending.first_shards.get(split, 0) if plan.appending else 0
     try:
         for shard, records in _by_shard(plan, split, layout, layout.shards_of(number)):
             if writer and shard != current:
-                shards.append(writer.finish(split, f"part-{current:06d}"))
+                shards.append(writer.finish(split, f"part-{first + current:06d}"))
                 writer = None
             writer = writer or options.target.writer(plan.folder, plan.shape.schema, plan.dtype)
             writer.write(records)
             current = shard
             tick(tokens_in(records))
         if writer:
-            shards.append(writer.finish(split, f"part-{current:06d}"))
+            shards.append(writer.finish(split, f"part-{first + current:06d}"))
     finally:
         if writer:
             writer.abandon()

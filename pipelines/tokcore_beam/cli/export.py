@@ -43,8 +43,11 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
     folder, manifest, output = job.folder, job.manifest, short(job.folder.root)
     if manifest:
         title = f"{output} is up to date" if result.up_to_date else f"Wrote {output}"
+        if job.appended_to and not result.up_to_date:
+            title = f"Appended to {output}"
         lengths = [] if manifest.packed_to else summary_length_rows(folder, manifest)
         rows = [
+            *([] if result.up_to_date else _appended_rows(job.appended_to, manifest)),
             *ledger_rows(folder, manifest),
             *_fitting_rows(job, manifest),
             *lengths,
@@ -64,7 +67,20 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
         print_rows(f"Submitted {result.job}. It will publish {output} by itself.", rows)
     else:
         verdict = "is up to date" if result.up_to_date else f"would be made from {plural(len(rows), 'dataset')}"
+        if job.appended_to:
+            verdict = "would get the new documents of its sources"
+        if job.need:
+            rows.append(("disk", str(job.need)))
         print_rows(f"{output} {verdict}. Nothing was written.", rows)
+
+
+def _appended_rows(before: "Manifest | None", now: "Manifest") -> list[Row]:
+    """The rows after it are of the whole export."""
+    if before is None:
+        return []
+    read, written = now.counts.read - before.counts.read, now.counts.written - before.counts.written
+    shards = plural(len(now.shards) - len(before.shards), "new shard")
+    return [("appended", f"{written:,} of {plural(read, 'new document')}, in {shards}")]
 
 
 def _fitting_rows(job: "ExportJob", manifest: "Manifest") -> list[Row]:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from tokcore.core.errors import plural
+from tokcore.core.errors import plural, size
 from tokcore.core.runtime import EngineThreads
 from tokcore.run.options import RejectLimit
 from tokcore.tools.options import PreviewRequest
 from tokcore_beam import process
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.terminal import Row, duration, print_json, print_rows, quoted, short, size
+from tokcore_beam.cli.terminal import Row, duration, print_json, print_rows, quoted, short
 from tokcore_beam.jobs.call import Call
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tokcore.core.counts import EngineUse
-from tokcore.core.errors import plural
+from tokcore.core.errors import plural, size
 from tokcore.run.options import RunRequest
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.terminal import (
@@ -16,7 +16,6 @@ from tokcore_beam.cli.terminal import (
     print_rows,
     print_warnings,
     short,
-    size,
     summary_length_rows,
     tokenizer_row,
 )

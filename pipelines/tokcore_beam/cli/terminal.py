@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from tokcore.core.errors import plural, printable
+from tokcore.core.errors import plural, printable, size
 from tokcore_beam.jobs.call import Call
 from tokcore_beam.runners.base import no_progress
 
@@ -41,14 +41,6 @@ _LONGEST_PAUSE_SECONDS = 300
 
 
 # Wording.
-
-
-def size(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.0f} {unit}" if unit == "bytes" or count >= 99.95 else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
 
 
 def duration(seconds: float) -> str:

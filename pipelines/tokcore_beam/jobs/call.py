@@ -118,3 +118,5 @@ class ExportResult:
     job: str | None
     seconds: float
     warnings: list[str]
+    appended: int | None = None  # How many documents were added to a published export, once that is committed.
+    scratch_bytes: int = 0  # The most scratch space that the work can take.

@@ -1,10 +1,12 @@
 """Drops from train what a held-out split has too. --dedup also drops what repeats an earlier document of its split.
 
 Only the SHA-256 digests and the origins of documents and prompts travel between tasks, each to its digest's bucket.
+A bucket gets them in the order of their ranks. In an append, the published documents of train therefore come before
+the new held-out ones, and a newcomer that repeats one is dropped from its held-out split.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,19 +17,23 @@ import pyarrow.compute as pc
 from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED
 from tokcore.core.ragged import Ragged, runs_of
 from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_piece, tokens_in
-from tokcore.export.exchange import KEY, Exchange, by_key
+from tokcore.export.documents import ids_of, names_of, origin_columns, read_rows
+from tokcore.export.exchange import KEY, RANK, Exchange, Ranking, by_key
+from tokcore.export.facts import Fact, facts_of, numbered
 from tokcore.export.options import ExportOptions
-from tokcore.export.plan import ExportPlan, Piece, Task
-from tokcore.export.selectors.selector import Selector, can_leak, prepared
+from tokcore.export.plan import ExportPlan, Piece
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, can_leak, prepared
 from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.standing import dropped_earlier, members, published
 from tokcore.run.splits import TRAIN
 
 _HELD_OUT_REASON = "held_out"
-_DIGEST, _REST, _PIECE, _DATASET = "_digest", "_rest", "_piece", "_dataset"
-_ORIGIN, _TWIN, _KIND = "_origin", "_twin", "_kind"
-_ELSEWHERE = -1  # In place of a piece's number, for a held-out document among train's digests.
+_DIGEST, _REST, _SPLIT, _DATASET = "_digest", "_rest", "_split", "_dataset"
+_ORIGIN, _TWIN, _KIND, _IS_NEW = "_origin", "_twin", "_kind", "_is_new"
+_CLAIMS = "_claims"  # Whether a document keeps its repeats out of the other side: train, or the held-out splits.
+_IN_TRAIN = 0  # The number of that split.
 _HELD_OUT_IDS, _HELD_OUT_PROMPT, _DUPLICATE = range(3)  # Of several kinds of repeat, the first is the evidence.
+_WORDS = 4  # Of 64 bits, in a digest.
 
 # The exchanges. The first two go to the bucket of each digest, and the third back to the piece of each document.
 _DIGESTS = Scratch("digests", pa.RecordBatch)
@@ -35,84 +41,88 @@ _PROMPTS = Scratch("prompts", pa.RecordBatch)
 _REPEATS = Scratch("repeats", pa.RecordBatch)
 
 
-def _held_out_tasks(plan: ExportPlan) -> list[Task]:
-    return [task for task in plan.tasks() if task[0] != TRAIN]
-
-
-def _exchange(plan: ExportPlan, files: Scratch[pa.RecordBatch], split: str) -> Exchange:
-    """The held-out pieces write into train's exchange too, and come first there."""
-    return Exchange(plan, files, split, len(_held_out_tasks(plan)) if split == TRAIN else 0)
-
-
 def _split_by_prompt(plan: ExportPlan) -> list[int]:
     return prepared(plan, _HELD_OUT_REASON, list[int]) if can_leak(plan.pieces) else []
 
 
 def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    """Sends the digests of a piece to its own split's buckets, and those of a held-out piece to train's as well."""
+    def send(files: Scratch[pa.RecordBatch], rows: Iterable[pa.RecordBatch]) -> None:
+        exchange = Exchange(plan, files)
+        exchange.write(Ranking(plan).place_of(split, number), rows, partial(by_key, exchange.count))
 
-    def send(files: Scratch[pa.RecordBatch], to: str, rows: Iterator[pa.RecordBatch]) -> None:
-        exchange = _exchange(plan, files, to)
-        writer = exchange.more_writers + number if to == split else _held_out_tasks(plan).index((split, number))
-        exchange.write(writer, rows, partial(by_key, exchange.count))
-
-    def quietly(_: int) -> None:
-        tick(0)
-
-    if split == TRAIN or plan.options.dedup:
-        send(_DIGESTS, split, _digests(plan, split, number, number, tick))
-    if split != TRAIN and TRAIN in plan.pieces:
-        send(_DIGESTS, TRAIN, _digests(plan, split, number, _ELSEWHERE, quietly if plan.options.dedup else tick))
-    if _split_by_prompt(plan):
-        send(_PROMPTS, TRAIN, _prompt_digests(plan, split, number, quietly))
-
-
-def _keyed(digests: pa.Array, documents: pa.RecordBatch, piece: int, origins: pa.Array | None) -> dict[str, Any]:
-    return {
-        KEY: np.frombuffer(digests.buffers()[1], "<u8")[::4],
-        _DIGEST: digests,
-        NUMBER: documents[NUMBER],
-        _PIECE: np.full(len(documents), piece, np.int16),
-        _ORIGIN: pa.nulls(len(documents), pa.string()) if origins is None else origins,
-    }
-
-
-def _digests(plan: ExportPlan, split: str, number: int, piece: int, tick: Tick) -> Iterator[pa.RecordBatch]:
     others = []  # A duplicate must agree in these columns too. To leak, equal ids are enough.
     if plan.options.dedup:
         others = [name for name in plan.shape.columns if name in plan.shape.schema.token_columns]
         if plan.shape.has_label:
             others.append(LABEL)
-    own, can_be_twins = plan.piece(split, number), plan.options.dedup or split != TRAIN
-    for documents in read_piece(own, plan.shape, [IDS, *others, *(origin_columns(plan.shape) if can_be_twins else ())]):
-        of_ids = _sha256(_joined(documents[LENGTH].cast(pa.string()), documents[IDS]))
-        columns = _keyed(of_ids, documents, piece, names_of(documents, own, split) if can_be_twins else None)
+    rows = np.flatnonzero(members(plan, split, number))
+    fact = Fact(_DIGESTS.name, _WORDS * (2 if others else 1), partial(_digests, plan.shape, others), others)
+    send(_DIGESTS, _keyed(plan, split, number, facts_of(plan, fact, split, number, rows, tick)))
+    if sources := _split_by_prompt(plan):
+        fact = Fact(_PROMPTS.name, _WORDS, partial(_prompt_digests, plan.shape))
+        found = (each[each[:, 1:].any(axis=1)] for each in facts_of(plan, fact, split, number, rows, lambda _: tick(0)))
+        prompts = _keyed(plan, split, number, filter(len, found))
+        send(_PROMPTS, (each.filter(np.isin(each[_DATASET], sources) | (split == TRAIN)) for each in prompts))
+
+
+def _digests(shape: Shape, others: list[str], piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
+    for documents in read_rows(piece, shape, [IDS, *others], rows):
+        digests = [_sha256(_joined(documents[LENGTH].cast(pa.string()), documents[IDS]))]
         if others:
-            columns[_REST] = _sha256(_joined(of_ids, *(_as_bytes(documents, name) for name in others)))
-        yield pa.record_batch(columns)
-        tick(tokens_in(documents))
+            digests.append(_sha256(_joined(digests[0], *(_as_bytes(documents, name) for name in others))))
+        yield numbered(documents, *map(_as_words, digests))
 
 
-def _prompt_digests(plan: ExportPlan, split: str, number: int, tick: Tick) -> Iterator[pa.RecordBatch]:
-    """A prompt is what comes before the first trained token. A record that starts with one has none."""
-    own, is_held_out = plan.piece(split, number), split != TRAIN
-    for documents in read_piece(own, plan.shape, [IDS, TRAINED, *(origin_columns(plan.shape) if is_held_out else ())]):
-        lengths, datasets = documents[LENGTH].to_numpy(), _datasets_of(documents, own)
-        runs = runs_of(Ragged.from_arrow(documents[TRAINED]).head(lengths))
+def _prompt_digests(shape: Shape, piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """A prompt is what comes before the first trained token. A record that starts with one has none, and gets zeros."""
+    for documents in read_rows(piece, shape, [IDS, TRAINED], rows):
+        runs = runs_of(Ragged.from_arrow(documents[TRAINED]).head(documents[LENGTH].to_numpy()))
         sizes = np.where(runs.lengths > 1, runs.values[runs.offsets[:-1]], 0)
-        digests = _sha256(ids_of(documents, plan.shape).head(sizes).to_bytes())
-        if is_held_out:
-            columns = _keyed(digests, documents, _ELSEWHERE, names_of(documents, own, split))
-            sizes *= np.isin(datasets, _split_by_prompt(plan))
-        else:
-            columns = _keyed(digests, documents, number, None)
-        yield pa.record_batch(columns | {_DATASET: datasets}).filter(sizes > 0)
-        tick(0)
+        digests = _as_words(_sha256(ids_of(documents, shape).head(sizes).to_bytes()))
+        yield numbered(documents, digests * (sizes > 0)[:, None])
 
 
-def _datasets_of(documents: pa.RecordBatch, piece: Piece) -> np.ndarray:
-    numbers, starts = zip(*((dataset, rows.start) for dataset, rows, _ in piece.by_dataset()), strict=True)
-    return np.array(numbers, np.int32)[np.searchsorted(starts, documents[NUMBER].to_numpy() - piece.first, "right") - 1]
+def _keyed(plan: ExportPlan, split: str, number: int, facts: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:
+    """Rows for an exchange, from a piece's digests."""
+    piece, first, is_earlier = (
+        plan.piece(split, number),
+        Ranking(plan).first_of(split, number),
+        plan.is_earlier(split, number),
+    )
+    datasets = np.repeat(
+        np.array([each.dataset for each in piece.spans], np.int32), [each.stop - each.start for each in piece.spans]
+    )
+    claims = (
+        published(plan, split, number) if split == TRAIN else ~dropped_earlier(plan, split, number, [_HELD_OUT_REASON])
+    )
+    code = _IN_TRAIN if split == TRAIN else 1 + list(plan.pieces).index(split)
+    for found in facts:
+        rows, count = found[:, 0].astype(np.int64), len(found)
+        origins = pa.nulls(count, pa.string())
+        if plan.options.dedup or is_earlier or split != TRAIN:  # Or else no document can be named as its repeat.
+            batches = read_rows(piece, plan.shape, origin_columns(plan.shape), rows)
+            origins = names_of(pa.concat_batches(list(batches)), piece, split)
+        columns = {
+            KEY: found[:, 1],
+            _DIGEST: _from_words(found[:, 1 : 1 + _WORDS]),
+            RANK: rows + first,
+            _SPLIT: np.full(count, code, np.uint16),
+            _DATASET: datasets[rows],
+            _IS_NEW: np.full(count, not is_earlier),
+            _CLAIMS: claims[rows],
+            _ORIGIN: origins,
+        }
+        rest = found[:, 1 + _WORDS :]
+        yield pa.record_batch(columns | {_REST: _from_words(rest)} if rest.size else columns)
+
+
+def _as_words(digests: pa.Array) -> np.ndarray:
+    words = np.frombuffer(digests.buffers()[1], "<u8", _WORDS * len(digests), 8 * _WORDS * digests.offset)
+    return words.reshape(-1, _WORDS)
+
+
+def _from_words(words: np.ndarray) -> pa.Array:
+    return pa.Array.from_buffers(pa.binary(8 * _WORDS), len(words), [None, pa.py_buffer(words.tobytes())])
 
 
 def _as_bytes(documents: pa.RecordBatch, name: str) -> pa.Array:
@@ -135,37 +145,44 @@ def _sha256(contents: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(32), len(contents), [None, pa.py_buffer(data)])
 
 
-def find_repeats(plan: ExportPlan, split: str, bucket: int, tick: Tick) -> None:
+def find_repeats(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Finds the repeats in a bucket of digests, and sends each back to its piece."""
+    ranking = Ranking(plan)
+    bucket = ranking.place_of(split, number)
 
     def repeats() -> Iterator[pa.RecordBatch]:
-        if split == TRAIN or plan.options.dedup:
-            yield from _repeated_ids(plan, _exchange(plan, _DIGESTS, split), bucket, tick)
-        if split == TRAIN and _split_by_prompt(plan):
-            yield from _repeated_prompts(_exchange(plan, _PROMPTS, split), bucket, tick)
+        yield from _repeated_ids(plan, Exchange(plan, _DIGESTS), bucket, tick)
+        if _split_by_prompt(plan):
+            yield from _repeated_prompts(Exchange(plan, _PROMPTS), bucket, tick)
 
-    Exchange(plan, _REPEATS, split).write(bucket, repeats(), lambda rows: rows[_PIECE].to_numpy())
+    Exchange(plan, _REPEATS).write(bucket, repeats(), ranking.homes_of)
 
 
 def _repeats(rows: pa.RecordBatch, twins: pa.Array, kind: int) -> pa.RecordBatch:
-    """Those of the rows that have a twin."""
-    found = rows.select([NUMBER, _PIECE]).append_column(_TWIN, twins).filter(twins.is_valid())
+    """Those of the rows that are new and have a twin."""
+    found = rows.select([RANK]).append_column(_TWIN, twins).filter(pc.and_(twins.is_valid(), rows[_IS_NEW]))
     return found.append_column(_KIND, pa.array(np.full(len(found), kind, np.int8)))
 
 
-def _held_out_and_own(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
-    is_elsewhere = rows[_PIECE].to_numpy() == _ELSEWHERE
-    return rows.filter(is_elsewhere), rows.filter(~is_elsewhere)
+def _are_train(rows: pa.RecordBatch) -> np.ndarray:
+    return rows[_SPLIT].to_numpy() == _IN_TRAIN
 
 
 def _repeated_ids(plan: ExportPlan, exchange: Exchange, bucket: int, tick: Tick) -> Iterator[pa.RecordBatch]:
     for batches in exchange.key_ranges(bucket):
-        seen, held_out = _Firsts(), _Firsts()
-        for elsewhere, rows in map(_held_out_and_own, exchange.coalesced(batches)):
-            held_out.add(elsewhere[_DIGEST], elsewhere[_ORIGIN])
-            yield _repeats(rows, held_out.origins.take(pc.index_in(rows[_DIGEST], held_out.digests)), _HELD_OUT_IDS)
+        seen, claimed, is_trains = _Firsts(), _Firsts(), np.zeros(0, bool)
+        for rows in exchange.coalesced(batches):
+            if can_leak(plan.pieces):
+                claims, new = rows.filter(rows[_CLAIMS]), rows.filter(rows[_IS_NEW])
+                is_repeat, _ = claimed.add(claims[_DIGEST], claims[_ORIGIN])
+                is_trains = np.append(is_trains, _are_train(claims)[~is_repeat])
+                places = pc.index_in(new[_DIGEST], claimed.digests)
+                leaks = pc.not_equal(pa.array(is_trains).take(places), _are_train(new))
+                yield _repeats(new.filter(leaks), claimed.origins.take(places.filter(leaks)), _HELD_OUT_IDS)
             if plan.options.dedup:
-                is_repeat, in_seen = seen.add(rows[_REST if _REST in rows.schema.names else _DIGEST], rows[_ORIGIN])
+                words = _as_words(rows[_REST if _REST in rows.schema.names else _DIGEST]).copy()
+                words[:, -1] ^= rows[_SPLIT].to_numpy()  # So that only those of one split are equal.
+                is_repeat, in_seen = seen.add(_from_words(words), rows[_ORIGIN])
                 yield _repeats(rows.filter(is_repeat), seen.origins.take(in_seen[is_repeat]), _DUPLICATE)
             tick(0)
 
@@ -175,19 +192,30 @@ def _repeated_prompts(exchange: Exchange, bucket: int, tick: Tick) -> Iterator[p
 
     Otherwise all conversations that open with the assistant's greeting would go: their prompt is just the system's.
     """
-    for batches, again in zip(exchange.key_ranges(bucket), exchange.key_ranges(bucket), strict=True):
-        held_out, owners, is_trained = _Firsts(), np.zeros(0, np.int32), np.zeros(0, bool)
-        for elsewhere, rows in map(_held_out_and_own, exchange.coalesced(batches)):
-            is_repeat, _ = held_out.add(elsewhere[_DIGEST], elsewhere[_ORIGIN])
-            owners = np.append(owners, elsewhere[_DATASET].to_numpy()[~is_repeat])
-            is_trained = np.pad(is_trained, (0, len(owners) - len(is_trained)))
+    for first, second, third in zip(*(exchange.key_ranges(bucket) for _ in range(3)), strict=True):
+        held_out, in_shards, owners = _Firsts(), _Firsts(), np.zeros(0, np.int32)
+        for rows in exchange.coalesced(first):
+            claims = rows.filter(pc.and_(rows[_CLAIMS], ~_are_train(rows)))
+            is_repeat, _ = held_out.add(claims[_DIGEST], claims[_ORIGIN])
+            owners = np.append(owners, claims[_DATASET].to_numpy()[~is_repeat])
+            tick(0)
+        is_trained = np.zeros(len(owners), bool)
+        for rows in exchange.coalesced(second):
             found = pc.index_in(rows[_DIGEST], held_out.digests)
-            places, datasets = found.drop_null().to_numpy(), rows[_DATASET].filter(found.is_valid()).to_numpy()
-            is_trained[places[owners[places] == datasets]] = True
+            is_met = pc.and_(found.is_valid(), _are_train(rows))
+            places, train = found.filter(is_met).to_numpy(), rows.filter(is_met)
+            is_trained[places[owners[places] == train[_DATASET].to_numpy()]] = True
+            train = train.filter(train[_CLAIMS])
+            in_shards.add(train[_DIGEST], train[_ORIGIN])
             tick(0)
         digests, origins = held_out.digests.filter(~is_trained), held_out.origins.filter(~is_trained)
-        for _, rows in map(_held_out_and_own, exchange.coalesced(again)):
-            yield _repeats(rows, origins.take(pc.index_in(rows[_DIGEST], digests)), _HELD_OUT_PROMPT)
+        rivals = in_shards.origins.take(pc.index_in(digests, in_shards.digests))  # The published ones win.
+        origins = pc.if_else(rivals.is_valid(), None, origins)
+        for rows in exchange.coalesced(third):
+            places = pc.index_in(rows[_DIGEST], digests)
+            yield _repeats(
+                rows, pc.if_else(_are_train(rows), origins.take(places), rivals.take(places)), _HELD_OUT_PROMPT
+            )
             tick(0)
 
 
@@ -207,23 +235,32 @@ class _Firsts:
         return is_repeat, codes
 
 
-STAGES = [Stage("Digest", digest_piece, reads_tokens=True), Stage("FindRepeats", find_repeats)]
+STAGES = [
+    Stage("Digest", digest_piece, tasks=ExportPlan.all_tasks, reads_tokens=True),
+    Stage("FindRepeats", find_repeats, tasks=ExportPlan.all_tasks, frees=(_DIGESTS, _PROMPTS)),
+]
+
+
+def _repeats_in(plan: ExportPlan, split: str, number: int) -> tuple[int, Iterator[pa.RecordBatch]]:
+    """The rank of the piece's first document, and its repeats."""
+    ranking = Ranking(plan)
+    return ranking.first_of(split, number), Exchange(plan, _REPEATS).read(ranking.place_of(split, number))
 
 
 def _all_but_repeats(plan: ExportPlan, split: str, number: int, *, of_held_out: bool) -> np.ndarray:
-    """False for each of a piece's documents that repeats a held-out one, or else an earlier one of its split."""
-    piece = plan.piece(split, number)
-    wanted = np.ones(len(piece), bool)
-    for rows in Exchange(plan, _REPEATS, split).read(number):
+    """False for each of a piece's documents that would leak, or else that repeats an earlier one of its split."""
+    wanted, (first, repeats) = np.ones(plan.sizes[split][number], bool), _repeats_in(plan, split, number)
+    for rows in repeats:
         chosen = (rows[_KIND].to_numpy() != _DUPLICATE) == of_held_out
-        wanted[rows[NUMBER].to_numpy()[chosen] - piece.first] = False
+        wanted[rows[RANK].to_numpy()[chosen] - first] = False
     return wanted
 
 
 def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
     """Names the document that each of these rows of a piece repeats."""
-    repeats = pa.concat_batches(list(Exchange(plan, _REPEATS, split).read(number))).sort_by(_KIND)
-    repeats = repeats.take(pc.index_in(pa.array(rows + plan.piece(split, number).first), repeats[NUMBER]))
+    first, batches = _repeats_in(plan, split, number)
+    repeats = pa.concat_batches(list(batches)).sort_by(_KIND)
+    repeats = repeats.take(pc.index_in(pa.array(rows + first), repeats[RANK]))
     verbs = pc.if_else(pc.equal(repeats[_KIND], _HELD_OUT_PROMPT), "has the prompt of", "repeats")
     return pc.binary_join_element_wise(verbs, repeats[_TWIN], " ")
 
@@ -235,6 +272,16 @@ def _sources_split_by_prompt(sources: Sequence[SourceDataset], options: ExportOp
     return [n for n, each in enumerate(sources) if each.has_loss_mask and not each.manifest.settings.split_by]
 
 
+def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
+    """A document has two digests at most, and one for its prompt. Each can make a repeat, which names its twin."""
+    schema = plan.shape.schema
+    digests = 1 + (len(schema.token_columns) > 1 or plan.shape.has_label) + bool(schema.loss_masks)
+    repeats = load.new_documents * (1 + bool(schema.loss_masks) + plan.options.dedup) * (16 + load.name_bytes)
+    return ScratchUse(load.documents * digests * 40 + repeats, load.documents * digests * (60 + load.name_bytes), 3)
+
+
+_SHARED: dict[str, Any] = {"facts": (_DIGESTS.name, _PROMPTS.name), "scratch": _scratch, "appends": True}
+
 # Even one source can leak, since truncation, a step or the tokenizer can make two texts equal.
 HELD_OUT = Selector(
     _HELD_OUT_REASON,
@@ -244,7 +291,13 @@ HELD_OUT = Selector(
     _kept_twins,
     prepare=_sources_split_by_prompt,
     needs_held_out=True,
+    **_SHARED,
 )
 DUPLICATE = Selector(
-    "duplicate", lambda options: options.dedup, partial(_all_but_repeats, of_held_out=False), STAGES, _kept_twins
+    "duplicate",
+    lambda options: options.dedup,
+    partial(_all_but_repeats, of_held_out=False),
+    STAGES,
+    _kept_twins,
+    **_SHARED,
 )

@@ -173,5 +173,6 @@ SELECTOR = Selector(
     findings=_findings,
     sees_survivors=True,
     samples=True,
+    why_no_append="a mix draws its shares from whole sources, so new documents would change the draw",
     passes=_PASSES.load,
 )

@@ -6,7 +6,7 @@ pairs that are worth comparing, and each such pair is then compared exactly. Of 
 
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import IO
 
@@ -17,18 +17,21 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED, TYPE_IDS
+from tokcore.core.errors import size as shown_size
 from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged, join_rows, marks_before, offsets_of, places_in_rows
 from tokcore.core.schema import unpadded_tokens
 from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_rows, tokens_in
+from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_rows
 from tokcore.export.epochs import random_keys, salt_of
 from tokcore.export.exchange import KEY, RANK, Exchange, Inquiry, Ranking, by_key
+from tokcore.export.facts import Fact, facts_of, numbered
 from tokcore.export.options import ExportOptions
-from tokcore.export.plan import ExportPlan
-from tokcore.export.selectors.selector import Selector, prepared, survivors
+from tokcore.export.plan import ExportPlan, Piece
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared, survivors
 from tokcore.export.shuffle import edges_of_equals
 from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.standing import published
 from tokcore.export.words import Lexicon, distinct, engine_of, fixed, hashes_of_rows, runs_in
 from tokcore.run.splits import TRAIN
 
@@ -46,6 +49,11 @@ _BAND_ODDS = 1 / 6  # The least chance that a band agrees at the threshold. One 
 # A document is paired only with the first 2 and the latest 4 of the earlier documents that share a band's key.
 # Otherwise a million documents that are alike would make 10^12 pairs.
 _FIRST, _LATEST = 2, 4
+
+# Bytes of scratch space. A piece sends only so many for the shingles of each of its tokens, which bounds their files.
+_SENT_A_TOKEN = 4
+_LINK_BYTES = 8 * (1 + _FIRST + _LATEST)
+_PAIR_BYTES, _NAMES_A_PAIR, _USUAL_NAME = 120, 2, 100
 
 _TWINS, _SET, _IS_ORIGINAL, _NAME = "_twins", "_shingles", "is_original", "name"
 
@@ -206,14 +214,22 @@ def _follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, c
 
 def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     shingler, ranking, exchange = prepared(plan, REASON, Shingler), Ranking(plan), Exchange(plan, _BAND_KEYS)
-    piece, rows = plan.piece(split, number), np.flatnonzero(survivors(plan, REASON, split, number))
+    threshold, is_kept = plan.options.similarity, survivors(plan, REASON, split, number)
+    # What an earlier export dropped is nobody's twin.
+    can_pair = published(plan, split, number) if plan.is_earlier(split, number) else is_kept
+
+    def signed(piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
+        for documents in read_rows(piece, plan.shape, shingler.columns, rows):
+            yield numbered(documents, _band_keys(shingler.parts_of(documents), threshold))
+            tick(0)
 
     def keyed() -> Iterator[pa.RecordBatch]:
-        for documents in read_rows(piece, plan.shape, shingler.columns, rows):
-            keys = _band_keys(shingler.parts_of(documents), plan.options.similarity)
-            ranks = documents[NUMBER].to_numpy() + ranking.first_of(split)
-            yield pa.record_batch({KEY: keys.reshape(-1), RANK: np.repeat(ranks, _BANDS)})
-            tick(tokens_in(documents))
+        about = shingler.lexicon.sha256, shingler.has_masks, shingler.has_bare_turns, threshold
+        fact = Fact(_BAND_KEYS.name, _BANDS, signed, about)
+        for facts in facts_of(plan, fact, split, number, np.flatnonzero(is_kept), tick):
+            found = facts[can_pair[facts[:, 0]]]
+            ranks = found[:, 0].view(np.int64) + ranking.first_of(split, number)
+            yield pa.record_batch({KEY: found[:, 1:].reshape(-1), RANK: np.repeat(ranks, _BANDS)})
 
     exchange.write(ranking.place_of(split, number), keyed(), partial(by_key, exchange.count))
 
@@ -243,7 +259,7 @@ def link_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
             keys, ranks = np.zeros(0, np.uint64), np.zeros(0, np.int64)
             for rows in bands.coalesced(batches):
                 keys, ranks, found = _linked(keys, ranks, rows)
-                yield found
+                yield found.filter(found[RANK].to_numpy() >= ranking.first_new)
                 tick(0)
 
     Exchange(plan, _LINKS).write(bucket, links(), ranking.homes_of)
@@ -265,20 +281,30 @@ def _linked(keys: np.ndarray, ranks: np.ndarray, rows: pa.RecordBatch) -> tuple[
     return keys[stays], ranks[stays], pa.record_batch({RANK: ranks[new[:, 0]], _TWINS: twins})
 
 
-def gather_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    """Saves the piece's pairs once each, and asks for the shingles of their twins."""
+def gather_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> list[int]:
+    """Saves the piece's pairs once each, and asks for the shingles of their twins. Gives their number."""
     ranking, links, size = Ranking(plan), Exchange(plan, _LINKS), plan.sizes[split][number]
-    first, lowest = ranking.first_of(split, number), 0 if split == TRAIN else ranking.first_of(split)
+    first = ranking.first_of(split, number)
     found = [np.zeros(0, np.int64)]
     for rows in links.coalesced(links.read(ranking.place_of(split, number))):
         twins, ranks = rows[_TWINS].flatten().to_numpy().reshape(len(rows), -1), rows[RANK].to_numpy()[:, None]
-        found.append(distinct((twins * size + ranks - first)[(lowest <= twins) & (twins < ranks)]))
+        is_pair = twins < ranks
+        if split != TRAIN:  # Held-out splits are not compared with each other. Train comes first only in an append.
+            is_pair &= ranking.are_in(split, twins) | ranking.are_in(TRAIN, twins)
+        found.append(distinct((twins * size + ranks - first)[is_pair]))
         if sum(map(len, found)) > 2 * len(found[0]):
             found = [distinct(np.concatenate(found))]
         tick(0)
     pairs = distinct(np.concatenate(found))
     _PAIRS.save(plan, pairs, split, number)
     Inquiry(plan, _SHINGLES, split, number).ask(distinct(pairs // size))
+    return [len(pairs)]
+
+
+def require_room_for_pairs(plan: ExportPlan, counts: Iterable[int]) -> None:
+    """Nothing can tell beforehand how many pairs there are. `_scratch` leaves room for a few a document."""
+    needed = sum(counts) * (_PAIR_BYTES + _NAMES_A_PAIR * _USUAL_NAME)
+    plan.require_room(needed, f"up to {shown_size(needed)} more of scratch space to compare similar documents")
 
 
 def _pairs_of(plan: ExportPlan, split: str, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -298,7 +324,26 @@ def _shingled(plan: ExportPlan, split: str, number: int, tick: Tick, rows: np.nd
 
 
 def send_shingles(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    Inquiry(plan, _SHINGLES, split, number).answer(partial(_shingled, plan, split, number, tick))
+    tokens = sum(
+        each.shard.tokens * (each.stop - each.start) / each.shard.records for each in plan.piece(split, number).spans
+    )
+    Inquiry(plan, _SHINGLES, split, number).answer(
+        partial(_shingled, plan, split, number, tick), tokens * _SENT_A_TOKEN
+    )
+
+
+def _shingles_of(plan: ExportPlan, split: str, number: int, twins: np.ndarray, tick: Tick) -> Iterator[pa.RecordBatch]:
+    """Those that were sent, and then the others, which are read from the sources. Each batch is in order of rank."""
+    ranking, is_left = Ranking(plan), np.ones(len(twins), bool)
+    for answers in Inquiry(plan, _SHINGLES, split, number).answers():
+        is_left[np.searchsorted(twins, answers[RANK].to_numpy())] = False
+        yield answers
+    left = twins[is_left]
+    for home, first, end in zip(ranking.tasks, ranking.firsts, ranking.firsts[1:], strict=False):
+        ranks = left[slice(*np.searchsorted(left, [first, end]))]
+        for sets in _shingled(plan, *home, tick, ranks - first) if len(ranks) else ():
+            yield sets.append_column(RANK, pa.array(ranks[: len(sets)]))
+            ranks = ranks[len(sets) :]
 
 
 def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
@@ -309,16 +354,19 @@ def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
         with tempfile.TemporaryFile(dir=plan.temporary_folder) as file:
             own_rows = distinct(rows)
             own, labels = _spooled(_shingled(plan, split, number, tick, own_rows), file)
-            mine, same_split = np.searchsorted(own_rows, rows), twins >= Ranking(plan).first_of(split)
-            for answers in Inquiry(plan, _SHINGLES, split, number).answers():
+            mine, same_split = np.searchsorted(own_rows, rows), Ranking(plan).are_in(split, twins)
+            for answers in _shingles_of(plan, split, number, distinct(twins), tick):
                 ranks, other = answers[RANK].to_numpy(), Ragged.from_arrow(answers[_SET])
-                these = slice(*np.searchsorted(twins, [ranks[0], ranks[-1] + 1]))
-                theirs = np.searchsorted(ranks, twins[these])
-                sides = own.values, _spans(own, mine[these]), fixed(other.values), _spans(other, theirs)
-                _fill_similarities(*sides, similarities[these])
+                starts, stops = np.searchsorted(twins, ranks), np.searchsorted(twins, ranks, side="right")
+                theirs = np.repeat(np.arange(len(ranks)), stops - starts)
+                these, found = starts[theirs] + places_in_rows(stops - starts), np.zeros(len(theirs))
+                _fill_similarities(
+                    own.values, _spans(own, mine[these]), fixed(other.values), _spans(other, theirs), found
+                )
                 if labels:  # As with --dedup, another label makes another record, unless the text is held out.
                     differs = pc.not_equal(labels.take(mine[these]), answers[LABEL].take(theirs))
-                    similarities[these][differs.to_numpy(zero_copy_only=False) & same_split[these]] = 0
+                    found[differs.to_numpy(zero_copy_only=False) & same_split[these]] = 0
+                similarities[these] = found
                 tick(0)
     is_similar = similarities >= plan.options.similarity
     similar = pa.record_batch({"row": rows, "twin": twins, "similarity": similarities}).filter(is_similar)
@@ -433,20 +481,32 @@ def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
     return bool(_have_turns(source.first_ids, lexicon).any())
 
 
+def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
+    """The band keys and the links are freed, and the shingles take their place."""
+    keys, links = load.documents * _BANDS * 16, load.new_documents * _BANDS * _LINK_BYTES
+    pairs = load.new_documents * (_PAIR_BYTES + _NAMES_A_PAIR * load.name_bytes)
+    shingles = load.tokens * _SENT_A_TOKEN
+    return ScratchUse(load.documents * (1 + _BANDS) * 8 + pairs, max(keys + links, shingles + links), 6)
+
+
+_STAGES = [
+    Stage("Sign", sign_piece, reads_tokens=True),
+    Stage("LinkBands", link_bucket, frees=(_BAND_KEYS,)),
+    Stage("GatherPairs", gather_pairs, require_room_for_pairs, frees=(_LINKS,)),
+    Stage("SendShingles", send_shingles),
+    Stage("ComparePairs", compare_pairs, frees=(_SHINGLES, _PAIRS)),
+    Stage("MarkOriginals", mark_originals),
+    Stage("Settle", settle_piece, settle_chains, frees=(_ORIGINALS, _SIMILAR, _CHAIN_LINKS)),
+]
 SELECTOR = Selector(
     REASON,
     lambda options: options.near_dedup,
     _all_but_near_duplicates,
-    stages=[
-        Stage("Sign", sign_piece, reads_tokens=True),
-        Stage("LinkBands", link_bucket),
-        Stage("GatherPairs", gather_pairs),
-        Stage("SendShingles", send_shingles),
-        Stage("ComparePairs", compare_pairs),
-        Stage("MarkOriginals", mark_originals),
-        Stage("Settle", settle_piece, settle_chains),
-    ],
+    stages=[each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES],
     evidence=_kept_twins,
     prepare=_prepare,
     sees_survivors=True,
+    facts=[_BAND_KEYS.name],
+    scratch=_scratch,
+    appends=True,
 )

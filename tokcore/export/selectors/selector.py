@@ -17,6 +17,23 @@ from tokcore.export.sources import Shape, SourceDataset
 from tokcore.run.splits import TRAIN
 
 
+class Load(NamedTuple):
+    """What the pieces of an export hold."""
+
+    documents: int
+    new_documents: int  # Fewer only in an append.
+    tokens: float
+    name_bytes: int  # The most that evidence takes to name a document.
+
+
+class ScratchUse(NamedTuple):
+    """The most bytes that a selector's stages write."""
+
+    lasting: float  # Until the export ends.
+    passing: float  # At any one time, of what its stages free.
+    exchanges: int
+
+
 class Selector(NamedTuple):
     """Its functions are called from several threads, so they keep what they learn in `Scratch` files."""
 
@@ -36,6 +53,12 @@ class Selector(NamedTuple):
     needs_held_out: bool = False  # Whether it is left out of an export that cannot leak.
     # If it takes several copies of train: how often it goes through each source, so that they can be ordered by epoch.
     passes: Callable[[ExportPlan], list[Passes]] | None = None
+    facts: Sequence[str] = ()  # The names of those that its stages get from `facts_of`, which the export then keeps.
+    scratch: Callable[[ExportPlan, Load], ScratchUse] | None = None  # Needed if its stages write much.
+    # With --append, `copies` is asked only about new documents. That is enough for a selector with no stages. One that
+    # has stages is refused, unless they judge new documents against `plan.all_tasks()` and it says so here.
+    appends: bool = False
+    why_no_append: str = ""  # The cause, for that refusal.
 
 
 def can_leak(splits: Collection[str]) -> bool:

@@ -2,6 +2,7 @@
 
 `items` reads the benchmarks on the launcher, `index` holds them on each worker, and `matches` searches documents for
 them. The stages here find the matches, count the documents that have each doubtful one, and then judge each document.
+An append counts among all documents, and judges the published ones again. What was dropped stays dropped.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,20 +13,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokcore.core.errors import plural
 from tokcore.core.ragged import places_in_rows
 from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.documents import NUMBER, read_rows, tokens_in
+from tokcore.export.documents import NUMBER, names_of, origin_columns, read_rows
 from tokcore.export.exchange import KEY, Exchange, Ranking, by_key
-from tokcore.export.plan import ExportPlan
+from tokcore.export.facts import Fact, facts_of, numbered
+from tokcore.export.plan import ExportPlan, Piece
 from tokcore.export.selectors.decontamination.index import Items
 from tokcore.export.selectors.decontamination.items import read_items
 from tokcore.export.selectors.decontamination.matches import matches_in
-from tokcore.export.selectors.selector import Selector, prepared, survivors
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared, survivors
 from tokcore.export.shuffle import edges_of_equals
+from tokcore.export.standing import cannot_append, published
 
 REASON = "contaminated"
 _USUAL_MOST, _ONE_IN = 10, 100_000  # A run is a stock phrase if it is in over 10 documents and over 1 in 100,000.
 _DOCUMENT = "_document"
+_EVIDENCE_BYTES = 160
 _VERDICTS = pa.schema({"row": pa.int64(), "evidence": pa.string()})
 
 _HITS = Scratch("hits", pa.RecordBatch)  # An exchange of the doubtful matches, each with its document.
@@ -34,36 +39,46 @@ _STOCK_PHRASES = Scratch("stock-phrases", np.ndarray)  # Their hashes.
 _LEAKS = Scratch("leaks", pa.RecordBatch)  # A piece's verdicts.
 
 
-def _read(plan: ExportPlan, split: str, number: int, wanted: np.ndarray) -> Iterator[pa.RecordBatch]:
+def _read(plan: ExportPlan, piece: Piece, rows: np.ndarray) -> Iterator[pa.RecordBatch]:
     columns = [plan.shape.main.name, *(name for name in plan.shape.columns if name in plan.shape.schema.token_columns)]
-    return read_rows(plan.piece(split, number), plan.shape, columns, np.flatnonzero(wanted))
+    return read_rows(piece, plan.shape, columns, rows)
 
 
 def match_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Notes which documents have any match, and sends each doubtful match to be counted."""
     items, exchange, piece = prepared(plan, REASON, Items), Exchange(plan, _HITS), plan.piece(split, number)
+
+    def searched(part: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
+        for documents in _read(plan, part, rows):
+            has_match = np.zeros(len(documents), bool)
+            for matches in matches_in(documents, plan.shape, items)[0]:
+                has_match[matches.rows] = True
+            yield numbered(documents, has_match)
+            tick(0)
+
+    fact, rows = Fact(_SUSPECTS.name, 1, searched, items.sha256), np.flatnonzero(survivors(plan, REASON, split, number))
     is_suspect = np.zeros(len(piece), bool)
+    for facts in facts_of(plan, fact, split, number, rows, tick):
+        is_suspect[facts[:, 0]] = facts[:, 1]
 
     def sightings() -> Iterator[pa.RecordBatch]:
-        for documents in _read(plan, split, number, survivors(plan, REASON, split, number)):
+        for documents in _read(plan, piece, np.flatnonzero(is_suspect)):
             found, identities = matches_in(documents, plan.shape, items)
             is_leak = np.zeros(len(documents), bool)
             for matches in found:
-                is_suspect[documents[NUMBER].to_numpy()[matches.rows] - piece.first] = True
                 is_leak[matches.rows] |= matches.is_sure
             for matches in found:  # The pages that hold a whole item do not make its words a stock phrase.
                 if len((doubtful := matches.where(~is_leak[matches.rows])).rows):
                     seen = pa.record_batch({KEY: doubtful.hashes, _DOCUMENT: identities[doubtful.rows]})
                     yield _enough_of(seen, _most_documents(plan))
-            tick(tokens_in(documents))
+            tick(0)
 
     exchange.write(Ranking(plan).place_of(split, number), sightings(), partial(by_key, exchange.count))
     _SUSPECTS.save(plan, is_suspect, split, number)
 
 
 def _most_documents(plan: ExportPlan) -> int:
-    documents = sum(map(sum, plan.sizes.values()))
-    return plan.options.decontaminate_common or max(_USUAL_MOST, documents // _ONE_IN)
+    return plan.options.decontaminate_common or max(_USUAL_MOST, plan.documents // _ONE_IN)
 
 
 def _enough_of(sightings: pa.RecordBatch, most: int) -> pa.RecordBatch:
@@ -94,12 +109,18 @@ def find_stock_phrases(plan: ExportPlan, common: Iterable[bytes]) -> None:
     )
 
 
-def judge_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    """Searches the documents with a match again, now that stock phrases are known, and keeps the first evidence."""
-    items, first, stock = prepared(plan, REASON, Items), plan.piece(split, number).first, _STOCK_PHRASES.load(plan)
+def judge_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> list[tuple[int, int, str]]:
+    """Searches the documents with a match again, now that stock phrases are known, and keeps the first evidence.
+
+    If any are published, it gives the piece's place, their number, and an example.
+    """
+    items, piece, stock = prepared(plan, REASON, Items), plan.piece(split, number), _STOCK_PHRASES.load(plan)
+    is_suspect, is_earlier = _SUSPECTS.load(plan, split, number), plan.is_earlier(split, number)
     evidence: dict[int, str] = {}
-    for documents in _read(plan, split, number, _SUSPECTS.load(plan, split, number)):
-        rows = documents[NUMBER].to_numpy() - first
+    for documents in _read(
+        plan, piece, np.flatnonzero(is_suspect & published(plan, split, number) if is_earlier else is_suspect)
+    ):
+        rows = documents[NUMBER].to_numpy() - piece.first
         for matches in matches_in(documents, plan.shape, items)[0]:
             counted = matches if matches.is_sure else matches.where(~np.isin(matches.hashes, stock))
             for match in np.unique(counted.rows, return_index=True)[1]:
@@ -107,6 +128,17 @@ def judge_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
                     evidence[row] = counted.evidence(match, items)
         tick(0)
     _LEAKS.save(plan, pa.record_batch([list(evidence), list(evidence.values())], _VERDICTS), split, number)
+    if not (is_earlier and evidence):
+        return []
+    [first] = read_rows(piece, plan.shape, origin_columns(plan.shape), np.array([min(evidence)]))
+    example = f"{names_of(first, piece, split)[0]}, where {evidence[min(evidence)]}"
+    return [(Ranking(plan).place_of(split, number), len(evidence), example)]
+
+
+def refuse_published_leaks(plan: ExportPlan, results: Iterable[tuple[int, int, str]]) -> None:
+    if leaks := sorted(results):
+        count = plural(sum(count for _, count, _ in leaks), "published document")
+        raise cannot_append(plan.root, f"--decontaminate would now drop {count}, such as {leaks[0][2]}")
 
 
 def _all_but_leaks(plan: ExportPlan, split: str, number: int) -> np.ndarray:
@@ -134,17 +166,26 @@ def _findings(plan: ExportPlan) -> dict[str, Any]:
     return {"decontamination": found}
 
 
+def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
+    """Evidence quotes an item, and is written twice. Few runs of words are doubtful matches, of 16 bytes each."""
+    return ScratchUse(load.documents * 20 + load.new_documents * 2 * _EVIDENCE_BYTES, load.tokens, 1)
+
+
+_STAGES = [
+    Stage("MatchItems", match_piece, reads_tokens=True),
+    Stage("CountMatches", count_bucket, find_stock_phrases, frees=(_HITS,)),
+    Stage("JudgeMatches", judge_piece, refuse_published_leaks),
+]
 SELECTOR = Selector(
     REASON,
     lambda options: bool(options.decontaminate),
     _all_but_leaks,
-    stages=[
-        Stage("MatchItems", match_piece, reads_tokens=True),
-        Stage("CountMatches", count_bucket, find_stock_phrases),
-        Stage("JudgeMatches", judge_piece),
-    ],
+    stages=[each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES],
     evidence=_evidence,
     prepare=read_items,
     findings=_findings,
     sees_survivors=True,
+    facts=[_SUSPECTS.name],
+    scratch=_scratch,
+    appends=True,
 )

@@ -1,5 +1,6 @@
 """The benchmarks' items as each worker holds them: tables in which to look up a document's words."""
 
+import hashlib
 from functools import cached_property
 
 import msgspec
@@ -35,6 +36,10 @@ class Items(msgspec.Struct, frozen=True, dict=True):
     topics: bytes  # The same for the longer words of each short question and of its answers.
     short: int  # The number of items whose question is too short to be evidence by itself.
     wordless: list[str]  # The names of those with nothing to look for.
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(msgspec.msgpack.encode(self)).hexdigest()
 
     @cached_property
     def index(self) -> "Index":
