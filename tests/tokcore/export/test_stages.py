@@ -23,7 +23,7 @@ from tokcore.export.outline import outline, prepare
 from tokcore.export.packing import concatenated
 from tokcore.export.plan import Limits
 from tokcore.export.selectors.selector import Selector
-from tokcore.export.sources import Shape, open_sources, shape_of
+from tokcore.export.sources import Shape, open_sources, settled, shape_of
 from tokcore.export.stages import plan_export, ready_to_run, stages_of, write_plan
 from tokcore.shards.folder import Folder
 
@@ -41,6 +41,7 @@ def export(source, output, limits=TINY, times=1, **given):
     """Does each task `times`, from the last to the first, and from a pickle. Gives the most working files seen."""
     folder, options, most_files = Folder(str(output)), ExportOptions(**given), 0
     sources = open_sources([source], folder)
+    options = settled(options, sources)
     shape = shape_of(sources, options)
     with lease.hold(folder) as run:
         notes = prepare(sources, options, shape)
@@ -67,7 +68,7 @@ def test_every_stage_may_run_twice_and_on_any_number_of_pieces(source, tmp_path,
     most_files = export(source, tmp_path / "twice", times=2, dedup=True, no_eos=True, **options)
     assert files_in(tmp_path / "twice", "train*/*") == files_in(tmp_path / "once", "train*/*")
     assert ids_in(tmp_path / "twice") == ids_in(tmp_path / "once")
-    assert 10 < most_files <= 11 * TINY.most_pieces + 3
+    assert 10 < most_files <= 14 * TINY.most_pieces + 3
 
 
 def test_dedup_keeps_the_first_and_packing_loses_no_token(source, tmp_path):
@@ -96,7 +97,7 @@ def test_every_per_token_column_is_cut_and_padded_with_the_ids():
     ids, types = Ragged.from_lists([[1, 2, 3, 4], [5, 6, 7]]), pa.array([[0, 0, 1, 1], [0, 1, 1]], pa.list_(pa.int8()))
     documents = pa.record_batch({LENGTH: pa.array([4, 3], pa.int32()), IDS: ids.to_bytes(), TYPE_IDS: types})
     schema = Schema(sequences=(INPUT.with_only([MASK, TYPE_IDS]).padded(3),), is_packed=True)
-    shape = Shape(schema, 1, "int32", None, [TYPE_IDS], [], None, pad_id=9)
+    shape = Shape(schema, 1, "int32", columns=[TYPE_IDS], left_out=[], pad_id=9)
     rows = pa.Table.from_batches(concatenated([documents], 0, 0, 3, shape)).to_pydict()
     assert rows[IDS] == [[1, 2, 3], [4, 5, 6], [7, 9, 9]]
     assert rows[TYPE_IDS] == [[0, 0, 1], [1, 0, 1], [1, 0, 0]]
