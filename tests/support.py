@@ -94,8 +94,8 @@ def files_in(folder, pattern="**/*"):
 
 
 def is_history(path):
-    """Whether it belongs to a dataset's past, in which a rerun differs from a clean run."""
-    return "_tokcore/versions/" in path
+    """Whether it belongs to a dataset's past or its hints, in which a rerun differs from a clean run."""
+    return "_tokcore/versions/" in path or path.endswith("_tokcore/stamps")
 
 
 def with_a_tokenizer(arguments):

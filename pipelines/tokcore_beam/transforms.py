@@ -387,7 +387,7 @@ def process_units(
     limit = RejectLimit(plan.max_rejects)
     hides = hides_rejects([step.record for step in chain.listed])
     destination = Destination(
-        plan.folder, chain.writing, plan.recipe.definition, limit, plan.rejected_already, hides, chain.schema
+        plan.folder, chain.writing, plan.recipe.with_lists, limit, plan.rejected_already, hides, chain.schema
     )
     return blocks | "WriteShards" >> beam.ParDo(_WriteUnits(destination, supervision))
 

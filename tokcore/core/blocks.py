@@ -98,6 +98,7 @@ class Position(NamedTuple):
     lines: int = 0  # Lines of the source that it covers. Line numbers count from the unit's start.
     part: int = 1  # Of `parts`, where a block would have grown too large in one piece.
     parts: int = 1
+    digests: tuple[str, ...] = ()  # In the last block: the SHA-256 of the unit's bytes in each file.
 
 
 class History(NamedTuple):

@@ -177,16 +177,17 @@ class NearMiss(msgspec.Struct, frozen=True, order=True):
     list_name: str
     file: str
     line: int
+    id: int  # The listed one's hash.
 
 
 class ListMatches(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Which ids of a list were found. It holds their lines in the list, and never the ids."""
+    """Which ids of a list were found. It holds their hashes, and never the ids."""
 
-    field: str
-    sha256: str
-    listed: int
-    lines: tuple[int, ...] = ()
+    step: int  # Among the job's `exclude` steps, from 0.
+    ids: tuple[int, ...] = ()
     near: tuple[NearMiss, ...] = ()
+    has_urls: bool = False  # Whether the values of some block were mostly URLs, which no list of domains fits.
+    seen: bytes = b""  # Only in a block: its rows for the unit's file of the ids that are not listed.
 
 
 class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -198,25 +199,30 @@ class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
     @classmethod
     def joined(cls, notes: Iterable["Notes"]) -> "Notes":
         """Sorted and without repeats, so that it does not show how the records were cut into blocks."""
-        reads, by_list = set[Read](), dict[tuple[str, str, int], list[ListMatches]]()
+        reads, by_step = set[Read](), dict[int, list[ListMatches]]()
         for each in notes:
             reads.update(each.reads)
             for found in each.matches:
-                by_list.setdefault((found.field, found.sha256, found.listed), []).append(found)
+                by_step.setdefault(found.step, []).append(found)
         matches = []
-        for key, parts in sorted(by_list.items()):
-            lines = {line for part in parts for line in part.lines}
+        for step, parts in sorted(by_step.items()):
+            ids = {each for part in parts for each in part.ids}
             misses = sorted((miss for part in parts for miss in part.near), reverse=True)
-            first = {miss.listed_at: miss for miss in misses if miss.listed_at not in lines}
-            matches.append(ListMatches(*key, tuple(sorted(lines)), tuple(sorted(first.values()))))
+            first = {miss.id: miss for miss in misses if miss.id not in ids}
+            has_urls = any(part.has_urls for part in parts)
+            matches.append(ListMatches(step, tuple(sorted(ids)), tuple(sorted(first.values())), has_urls))
         # msgspec leaves a default out of JSON only if it is that very object.
         return cls(tuple(sorted(reads)), tuple(matches)) if reads or matches else NO_NOTES
 
-    def after_lines(self, lines: int) -> "Notes":
-        """With true line numbers, given how many lines come before the unit."""
-        change = msgspec.structs.replace
-        matches = (change(m, near=tuple(change(n, line=n.line + lines) for n in m.near)) for m in self.matches)
-        return change(self, matches=tuple(matches))
+    def relocated(self, files: Mapping[str, str], lines: int = 0) -> "Notes":
+        """With each file called as in `files`, and with `lines` added to its line numbers. It leaves out `seen`."""
+
+        def moved(miss: NearMiss) -> NearMiss:
+            return msgspec.structs.replace(miss, file=files.get(miss.file, miss.file), line=miss.line + lines)
+
+        return Notes(
+            self.reads, tuple(ListMatches(m.step, m.ids, tuple(map(moved, m.near)), m.has_urls) for m in self.matches)
+        )
 
 
 NO_NOTES = Notes()

@@ -1,10 +1,11 @@
 """A unit is a piece of input that one worker reads. Units depend on the input alone, never on the workers."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from tokcore.core.options import json_digest
 
@@ -25,15 +26,37 @@ class InputFile(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     size: int
     version: str  # Modification time, an ETag, GCS's generation, the Hub's blob id, or a hash.
     target: str | None = None  # Where the path really leads, if there is a link in it.
-    # These are no part of a unit's key.
     commit: str | None = None  # Of its repository on the Hub. It is read there, wherever the branch has moved since.
     encoding: str | None = None  # Its Content-Encoding on GCS.
+    checksum: str | None = None  # A hash from its store, which a copy may keep.
+    stamp: str | None = None  # A local file's ctime and inode. No program can set those, as it can the other time.
+    content: str | None = None  # See `content_from`. None until it is known.
 
-    def identity(self) -> "InputFile":
-        """The file as it counts in a unit's key."""
-        if self.commit or self.encoding:
-            return msgspec.structs.replace(self, commit=None, encoding=None)
-        return self
+    @property
+    def changed_ns(self) -> int:
+        """A local file's ctime."""
+        return int((self.stamp or "0").partition(" ")[0])
+
+    def as_published(self) -> "InputFile":
+        """With nothing that touching a local file would change."""
+        return replace(self, version=self.content or "", stamp=None) if self.stamp else self
+
+    def as_listed(self) -> "InputFile":
+        """What a plan can know of `as_published` without reading the file."""
+        version = self.content or "" if self.stamp else self.version
+        return replace(self, version=version, commit=None, stamp=None, content=None)
+
+    def anywhere(self) -> "InputFile":
+        """What a copy in another folder or store has in common with it, but for the content."""
+        unset = ("target", "commit", "encoding", "checksum", "stamp", "content")
+        return replace(self, path="", version="", **dict.fromkeys(unset))
+
+
+def content_from(digests: Sequence[str]) -> str | None:
+    """A file's SHA-256. For one that is cut into units it is the hash of theirs, so that each worker hashes its own."""
+    if not all(digests):
+        return None
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 class Unit(msgspec.Struct, frozen=True, gc=False):
@@ -47,10 +70,17 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
     def size(self) -> int:
         return sum(file.size for file in self.files) if self.end is None else self.end - self.start
 
+    def span_of(self, file: InputFile) -> range:
+        return range(self.start, file.size if self.end is None else self.end)
+
     def key(self, definition: str = "") -> str:
-        """Equal keys mean equal output: the same bytes, under the same definition of the dataset."""
-        place = {"files": [file.identity() for file in self.files], "start": self.start, "end": self.end}
-        return json_digest((definition, place))[:32]
+        """Equal keys mean equal output: the very same files, under the same definition of the dataset."""
+        files = [replace(file, commit=None, content=None) for file in self.files]
+        return json_digest((definition, files, self.start, self.end))[:32]
+
+    def slot(self, definition: str = "") -> str:
+        """Equal slots mean equal output if the files' content is equal too, wherever they lie."""
+        return json_digest((definition, [file.anywhere() for file in self.files], self.start, self.end))[:32]
 
 
 def cut_units(files: Iterable[InputFile], may_split: Callable[[str], bool], sizes: UnitSizes) -> Iterator[Unit]:
@@ -75,9 +105,18 @@ def _ends_group(file: InputFile, sizes: UnitSizes) -> bool:
     return draw < max(file.size, sizes.group_bytes // sizes.group_files)
 
 
+def units_ended_by(file: InputFile, sizes: UnitSizes) -> int:
+    """Roughly, and without making them. Where it is 0, the next file may be in the same unit."""
+    return int(_ends_group(file, sizes)) if file.size < sizes.small_file else _range_count(file, sizes)
+
+
+def _range_count(file: InputFile, sizes: UnitSizes) -> int:
+    return -(-file.size // min(max(file.size // 64, sizes.usual), sizes.largest))
+
+
 def _ranges(file: InputFile, sizes: UnitSizes) -> Iterator[Unit]:
     """Cuts a file into equal ranges: about 64 of them, but within the usual and the largest size."""
-    count = -(-file.size // min(max(file.size // 64, sizes.usual), sizes.largest))
+    count = _range_count(file, sizes)
     if count == 1:
         yield Unit((file,))
         return

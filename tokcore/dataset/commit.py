@@ -290,6 +290,11 @@ def has_unfinished_commit(folder: Folder) -> bool:
     return any(_is_record(f"{WORK}/{name}") for name, _ in storage.iter_files(folder.at(WORK)))
 
 
+def is_proposal(path: str) -> bool:
+    """Whether this file shows a commit that got as far as to compare the folder with its manifest."""
+    return path.startswith(COMMITS) and path.endswith(f"/{_PROPOSAL.name}")
+
+
 def store_tokenizer(folder: Folder, tokenizer: TokenizerRecord) -> tuple[TokenizerRecord, list[StoredFile]]:
     """Copies the tokenizer's files into the dataset, for workers and readers. Gives the record for the manifest."""
     home = own_path(f"{PRIVATE}/tokenizer", tokenizer.sha256)

@@ -38,7 +38,9 @@ class CountedFile(InputFile, frozen=True, gc=False, omit_defaults=True):
 
     @classmethod
     def of(cls, file: InputFile, figures: Sequence[int | None] = ()) -> "CountedFile":
-        return cls(file.name, file.path, file.size, file.version, file.target, file.commit, None, *figures)
+        records, tokens = figures or (None, None)
+        known = file.name, file.path, file.size, file.version, file.target, file.commit
+        return cls(*known, content=file.content, records=records, tokens=tokens)
 
 
 class InputTotal(msgspec.Struct, frozen=True):

@@ -26,7 +26,8 @@ def paged_if_large(folder: Folder, manifest: Manifest) -> Manifest:
     if not manifest.pages and not is_too_long(len(manifest.shards)):
         return manifest
     lists = {name: _pages_of(folder, name, getattr(manifest, name)) for name in LISTS}
-    return manifest.with_pages(folder, Pages(manifest.receipt_files, **lists))
+    sections = manifest.pages.sections if manifest.pages else []
+    return manifest.with_pages(folder, Pages(manifest.receipt_files, sections=sections, **lists))
 
 
 def _pages_of(folder: Folder, name: str, entries: Sequence[Any]) -> list[Page]:

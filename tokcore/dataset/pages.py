@@ -41,6 +41,7 @@ class Pages(msgspec.Struct, frozen=True):
     drop_lists: list[Page] = []
     inputs: list[Page] = []
     shards: list[Page] = []
+    sections: list[StoredFile] = []  # Of a run: an index of what each section adds up to, and the files that it names.
 
     def files(self) -> Iterator[StoredFile]:
         return chain(*msgspec.structs.astuple(self))

@@ -19,11 +19,11 @@ from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_vers
 from tokcore.dataset.manifest_writer import is_too_long
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.run.options import RejectLimit
-from tokcore.run.plan import RunPlan, sections_of
+from tokcore.run.parts import Part, SavedPart, Section, SectionTotals, gather, hash_sum, write_index
+from tokcore.run.plan import RunPlan, recognizing, save_beside_manifest, sections_of
 from tokcore.run.receipts import GATHERED, LOOSE, Receipt, by_key, read_log, write_log
 from tokcore.run.recipe import Recipe
-from tokcore.run.sections import SavedPart, Section, SectionTotals, gather
-from tokcore.run.shrinkage import Input, guard_for
+from tokcore.run.shrinkage import Input, excluded_in, guard_for
 from tokcore.run.splits import require_likely_shares
 from tokcore.run.tokenization import require_decision
 from tokcore.shards import shard_format
@@ -32,16 +32,18 @@ from tokcore.sources.options import ReadOptions
 from tokcore.steps.exclude import uses_of_lists
 from tokcore.steps.function.watcher import as_written
 
-Parts = Sequence[SectionTotals] | Sequence[SavedPart]
+Parts = Sequence[Part]
 
 
-def stages_of_run(plan: RunPlan, commit: Commit, units: Stage) -> list[Stage]:
+def stages_of_run(plan: RunPlan, commit: Commit, units: Stage, undecided: Sequence[str] = ()) -> list[Stage]:
     """All the stages of a run. `units` is the one that processes them, and its results are their receipts as JSON."""
+    first = [recognizing(plan, undecided)] if undecided else []
     if not commit.is_shared:
-        return commit.stages_after([units._replace(finish=partial(_propose_alone, plan, commit))])
+        return commit.stages_after([*first, units._replace(finish=partial(_propose_alone, plan, commit))])
     # Each section's task reads its receipts from storage, so that they need not all pass through one worker.
     save, propose = partial(_save_section, plan, commit), partial(_propose_saved, plan, commit)
-    return commit.stages_after([units, Stage("GatherReceipts", save, propose, lambda: zip(sections_of(plan)))])
+    gathering = Stage("GatherReceipts", save, propose, lambda: zip(sections_of(plan)))
+    return commit.stages_after([*first, units, gathering])
 
 
 def _propose_alone(plan: RunPlan, commit: Commit, fresh: Iterable[bytes]) -> None:
@@ -52,14 +54,14 @@ def _propose_alone(plan: RunPlan, commit: Commit, fresh: Iterable[bytes]) -> Non
 def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
     """Keeps the parts in memory, and saves them as pages once the shards turn out to be too many for one file."""
     folder, at_hand, sections = plan.folder, by_key(fresh), sections_of(plan)
-    parts, shards = list[SectionTotals](), 0
+    parts, shards, definition = list[Part](), 0, plan.recipe.definition
 
-    def part_of(section: Section) -> SectionTotals:
-        return gather(folder, section, plan.given, at_hand)
+    def part_of(section: Section) -> Part:
+        return gather(folder, section, definition, at_hand)
 
     while not is_too_long(shards) and (section := next(sections, None)):
         parts.append(part_of(section))
-        shards += len(parts[-1].shards)
+        shards += parts[-1].shard_count
     if not is_too_long(shards):
         return [*parts, *map(part_of, sections)]
     saved = [part.save(folder) for part in parts]
@@ -67,8 +69,9 @@ def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
 
 
 def _save_section(plan: RunPlan, commit: Commit, section: Section, tick: Tick) -> Iterator[bytes]:
-    with commit.leased():
-        saved = gather(plan.folder, section, plan.given, {}).save(plan.folder)
+    if not (saved := section.saved):
+        with commit.leased():
+            saved = gather(plan.folder, section, plan.recipe.definition, {}).save(plan.folder)
     yield msgspec.json.encode((section.number, saved))
 
 
@@ -89,8 +92,11 @@ def _cuts_among_loose_receipts(plan: RunPlan) -> list[str]:
 
 
 def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
-    manifest = assemble(plan.folder, plan.recipe, parts, RejectLimit(plan.max_rejects), plan.fingerprint, "run")
-    plan.shrink.require_within(manifest.counts.read, manifest.counts.written)
+    manifest = assemble(
+        plan.folder, plan.recipe, parts, RejectLimit(plan.max_rejects), plan.fingerprint, "run", plan.listed
+    )
+    plan.shrink.require_within(manifest.counts.read, manifest.counts.written, excluded_in(manifest.counts.dropped))
+    save_beside_manifest(plan, (part.stamps for part in parts))
     by_input = joined_totals([path for path, _ in plan.given], chain.from_iterable(part.by_input for part in parts))
     return msgspec.structs.replace(manifest, by_input=by_input)
 
@@ -121,7 +127,13 @@ def commit_unplanned(
 
 
 def assemble(
-    folder: Folder, recipe: Recipe, parts: Parts, limit: RejectLimit, fingerprint: str, made_by: str
+    folder: Folder,
+    recipe: Recipe,
+    parts: Parts,
+    limit: RejectLimit,
+    fingerprint: str,
+    made_by: str,
+    listed: Sequence[tuple[str, int]] = (),
 ) -> Manifest:
     """`parts` are in the order of the input. Raises if the result is not fit to publish."""
     counts = sum((part.counts for part in parts), Counts())
@@ -131,12 +143,12 @@ def assemble(
     parses = recipe.options.get("parse_special_tokens")
     require_decision(counts, parses)
     notes = Notes.joined(part.notes for part in parts)
-    excluded = uses_of_lists(notes.matches)
+    excluded = uses_of_lists(listed, notes.matches)
     tokenizer, other_files = store_tokenizer(folder, recipe.tokenizer) if recipe.tokenizer else (None, [])
     manifest = Manifest(
         format_version=format_version_of(recipe.schema),
         made_by=made_by,
-        fingerprint=_fingerprint_with(fingerprint, notes),
+        fingerprint=_fingerprint_with(fingerprint, parts, notes),
         format=recipe.options["format"],
         dtype=recipe.options["dtype"],
         width=tokenizer.width if tokenizer else 1,
@@ -153,7 +165,8 @@ def assemble(
     other_files += shard_format(manifest.format).index_files(folder, shards)
     saved = Pages.joined(part.pages for part in parts if isinstance(part, SavedPart))
     if is_too_long(sum(page.entries for page in saved.shards)):
-        first = Pages(other_files=write_page(folder, "other_files", other_files))
+        index = write_index(folder, [part.save(folder) for part in parts])
+        first = Pages(other_files=write_page(folder, "other_files", other_files), sections=index)
         manifest = manifest.with_pages(folder, Pages.joined([first, saved]))
     else:
         manifest = _with_lists(folder, manifest, parts, other_files)
@@ -163,11 +176,11 @@ def assemble(
     return manifest
 
 
-def _fingerprint_with(planned: str, notes: Notes) -> str:
-    """Its second half stands for what the steps read, which is known only after the work."""
+def _fingerprint_with(planned: str, parts: Parts, notes: Notes) -> str:
+    """Its second half stands for the input's content and for what the steps read, which only the work shows."""
     known = set(notes.reads)
     reads = [read for read in notes.reads if read.state and as_written(read.step, read.name) not in known]
-    return planned[:32] + json_digest(reads)[:32] if reads else planned
+    return planned[:32] + json_digest((hash_sum(part.input_hash for part in parts), reads))[:32]
 
 
 def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, other_files: Sequence[StoredFile]) -> Manifest:
@@ -177,13 +190,13 @@ def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, other_files: S
     return msgspec.structs.replace(manifest, receipts=receipts, **lists)
 
 
-def _list(folder: Folder, part: SectionTotals | SavedPart, name: str) -> Sequence[Any]:
+def _list(folder: Folder, part: Part, name: str) -> Sequence[Any]:
     if isinstance(part, SectionTotals):
         return getattr(part, name)
     return Paged(folder, getattr(part.pages, name), LISTS[name])
 
 
-def _receipt_lines(folder: Folder, part: SectionTotals | SavedPart) -> Iterable[bytes]:
+def _receipt_lines(folder: Folder, part: Part) -> Iterable[bytes]:
     if isinstance(part, SectionTotals):
         return part.receipts
     return storage.read_lines(folder.at(part.pages.receipts[0].path))
@@ -191,7 +204,7 @@ def _receipt_lines(folder: Folder, part: SectionTotals | SavedPart) -> Iterable[
 
 def _require_fit(folder: Folder, counts: Counts, log: StoredFile | None, limit: RejectLimit) -> None:
     if log and (limit.exceeded(counts.total_rejected, counts.read) or counts.total_rejected == counts.read):
-        first = next(read_log(folder, log))
+        first = next(read_log(folder, log, {}))
         if counts.total_rejected == counts.read:
             raise InputError(f"{first.describe()} No record could be read: {counts.losses()}.")
         raise InputError(

@@ -1,62 +1,27 @@
-"""A run's plan: which units it must do, and which an earlier run has done already."""
+"""A run's plan: the units that it must do, and where the receipts of the others are."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from posixpath import dirname
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from tokcore import storage
-from tokcore.core.counts import Read
+from tokcore.core.stage import Stage, Tick
 from tokcore.core.units import Unit
-from tokcore.dataset.commit import COMMITS, delete_leftovers
-from tokcore.dataset.inventory import HashedSet, Inventory
+from tokcore.dataset.commit import delete_leftovers
+from tokcore.dataset.id_lists import EXCLUSIONS, encode_lists, read_lists
 from tokcore.dataset.manifest import Manifest
-from tokcore.dataset.pages import PAGES
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.options import RejectLimit
-from tokcore.run.receipts import (
-    LOOSE,
-    Receipt,
-    gathered_paths,
-    load_receipt,
-    locate_receipts,
-    loose_path,
-    read_log,
-    read_receipts,
-    stopped_by,
-)
+from tokcore.run.parts import Section
+from tokcore.run.receipts import loose_path, read_log, save_receipt, stopped_by
 from tokcore.run.recipe import Recipe, refuse_replacing
-from tokcore.run.sections import ReceiptPlaces, Section
+from tokcore.run.recognition import STAMPS, Candidate, Recognizer, joined_stamps
+from tokcore.run.reuse import Survey, Wanted
 from tokcore.run.shrinkage import ShrinkGuard
-from tokcore.run.splits import TRAIN
-from tokcore.shards.folder import PRIVATE, WORK, Folder, StoredFile, is_foreign_file
-from tokcore.steps.function.step import FunctionStep
-from tokcore.steps.function.watcher import COMPARED, as_written, shown_name, state_of
-from tokcore.steps.step import Step
+from tokcore.shards.folder import WORK, Folder, own_path
 
 _FILES_A_UNIT = 4  # A shard, its index and its sidecar, and a receipt.
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What the output folder already has of a run's work."""
-
-    places: ReceiptPlaces
-    pending: list[Unit]
-    removed: int  # Published units that had a file, or a part of one, that is input no more.
-    rejected: int  # In the reused units.
-    with_rejects: Receipt | None  # One of those units.
-    leftovers: list[str]  # Drafts, plans and commits of dead runs.
-    foreign_files: list[str]  # Other people's files in a split's folder, which a glob would take for shards.
-    files_there: int  # In the output folder.
-    changed_reads: list[str]  # Why the user's steps must do units again.
-
-    @property
-    def reused(self) -> int:
-        return len(self.places.units) - len(self.pending)
 
 
 class RunPlan(msgspec.Struct, frozen=True):
@@ -75,6 +40,9 @@ class RunPlan(msgspec.Struct, frozen=True):
     files_to_commit: int  # Roughly.
     skips_staging: bool
     given: Sequence[tuple[str, int]] = ()  # Each --input, with its number of files.
+    listed: Sequence[tuple[str, int]] = ()  # For each `exclude` step: its field, and how many ids its list has.
+    lists: str | None = None  # The paths of what will become `EXCLUSIONS`, and of the stamps that are known.
+    stamps: str | None = None
 
     @property
     def folder(self) -> Folder:
@@ -94,88 +62,38 @@ def require_same_recipe(folder: Folder, published: Manifest | None, recipe: Reci
     refuse_replacing(folder, differences)
 
 
-def survey(
-    folder: Folder,
-    units: Sequence[Unit],
-    recipe: Recipe,
-    published: Sequence[StoredFile],
-    reuse: bool = True,
-    steps: Sequence[Step] = (),
-) -> Survey:
-    """`published` are the manifest's files of receipts. Writes nothing."""
-    places = ReceiptPlaces(units, recipe.definition)
-    is_foreign = partial(is_foreign_file, {TRAIN, *(recipe.options.get("split") or ())})
-    inventory = Inventory(
-        storage.iter_files(folder.root),
-        lambda path: (
-            path.rpartition("/")[0] in (PRIVATE, PAGES, WORK, LOOSE) or path.startswith(COMMITS) or is_foreign(path)
-        ),
-    )
-    parts_of_files = HashedSet((file.path, unit.start) for unit in units for file in unit.files)
-    removed, rejected, with_rejects = 0, 0, None
-    reads = _StepReads(steps, lambda: (each for file in published for each in read_receipts(folder, file.path)))
-
-    def consider(receipt: Receipt | None, source: str = "", start: int = 0, end: int = 0) -> None:
-        nonlocal rejected, with_rejects
-        if not (reuse and receipt and all(map(inventory.has, receipt.files))):
-            return
-        number = places.number_of(receipt.key)
-        if number is not None and places.is_pending(number) and reads.still_hold(receipt):
-            places.put(number, source, start, end)
-            rejected += receipt.counts.total_rejected
-            with_rejects = with_rejects or (receipt if receipt.rejects else None)
-
-    published_paths = {file.path for file in published}
-    for path in gathered_paths(inventory.paths):
-        for receipt, start, end in locate_receipts(folder, path):
-            consider(receipt, path, start, end)
-            if path in published_paths and (unit := receipt.unit):
-                removed += any((file.path, unit.start) not in parts_of_files for file in unit.files)
-    present = HashedSet(path for path in inventory.paths if path.startswith(f"{LOOSE}/"))
-    loose = [each for each in places.pending() if loose_path(places.key_of(each)) in present] if present else []
-    for found in storage.for_each(folder.root, partial(load_receipt, folder), map(places.key_of, loose)):
-        consider(found)
-    pending = [units[number] for number in places.pending()]
-    leftovers = [path for path in inventory.paths if dirname(path) == WORK or path.startswith(COMMITS)]
-    # Receipts that were not reused go too: one that stayed would pass for work of this run.
-    leftovers += [loose_path(places.key_of(number)) for number in loose if places.is_pending(number)]
-    foreign = sorted(filter(is_foreign, inventory.paths))
-    changes = sorted(reads.changes) if pending else []
-    return Survey(places, pending, removed, rejected, with_rejects, leftovers, foreign, inventory.count, changes)
-
-
 def require_rejects_within(folder: Folder, found: Survey, limit: RejectLimit) -> None:
     """Fails now if the reused units alone have too many rejects."""
     example = found.with_rejects
     if found.pending and example and example.rejects and limit.certainly_exceeded(found.rejected):
-        raise stopped_by(next(read_log(folder, example.rejects)), example.unit, found.rejected, limit)
+        raise stopped_by(next(read_log(folder, example.rejects, example.paths)), example.unit, found.rejected, limit)
 
 
-def write_plan(
-    folder: Folder,
-    recipe: Recipe,
-    found: Survey,
-    max_rejects: str | int,
-    shrink: ShrinkGuard,
-    given: Sequence[tuple[str, int]] = (),
-) -> RunPlan:
+def write_plan(folder: Folder, wanted: Wanted, found: Survey, max_rejects: str | int, shrink: ShrinkGuard) -> RunPlan:
+    def written(name: str, data: bytes) -> str | None:
+        path = own_path(f"{WORK}/{name}", found.places.fingerprint) + ".tmp"
+        return folder.write(path, data).path if data else None
+
     delete_leftovers(folder, found.leftovers)
     # The largest first, so that no worker starts a long unit when the others are about to finish.
     pending = sorted(found.pending, key=lambda unit: -unit.size)
     return RunPlan(
         root=folder.root,
-        recipe=recipe,
+        recipe=wanted.recipe,
         max_rejects=max_rejects,
         rejected_already=found.rejected,
         fingerprint=found.places.fingerprint,
         order=folder.write_lines(f"{WORK}/order", map(msgspec.json.encode, found.places.sections())).path,
         pending=folder.write_lines(f"{WORK}/pending", map(msgspec.json.encode, pending)).path,
         shrink=shrink,
-        sections=len(found.places.section_ranges),
+        sections=len(found.places.outlines),
         new_units=len(pending),
         files_to_commit=found.files_there + _FILES_A_UNIT * len(pending),
         skips_staging=folder.skips_staging,
-        given=given,
+        given=wanted.given,
+        listed=[(each.field, each.listed) for each in found.lists],
+        lists=written("exclusions", encode_lists(found.lists)),
+        stamps=written("stamps", found.stamps),
     )
 
 
@@ -189,40 +107,30 @@ def sections_of(plan: RunPlan) -> Iterator[Section]:
 
 def is_finished(plan: RunPlan, unit: Unit) -> bool:
     """Whether a pending unit has been done since the plan was made."""
-    return storage.stat(plan.folder.at(loose_path(unit.key(plan.recipe.definition)))) is not None
+    return storage.stat(plan.folder.at(loose_path(unit.key(plan.recipe.with_lists)))) is not None
 
 
-class _StepReads:
-    """Tells whether what a user's steps read for an earlier unit is still as it was."""
+def recognizing(plan: RunPlan, undecided: Sequence[str]) -> Stage:
+    """The stage before the units in which a cluster's workers finish those that need not be done again."""
+    return Stage("Recognize", _recognize, tasks=lambda _: zip(undecided)).given(plan)
 
-    def __init__(self, steps: Sequence[Step], published: Callable[[], Iterable[Receipt]]) -> None:
-        self._steps = [step for step in steps if isinstance(step, FunctionStep)]
-        self._published = published
-        self._state_of, self._change_in = cache(state_of), cache(self._first_change)
-        self.changes: set[str] = set()  # Why units are done again, as phrases.
 
-    def still_hold(self, receipt: Receipt) -> bool:
-        if change := self._steps and self._change_in(receipt.notes.reads):
-            self.changes.add(change)
-        return not change
+def _recognize(plan: RunPlan, path: str, tick: Tick) -> None:
+    folder = plan.folder
+    candidates = msgspec.json.Decoder(Candidate).decode_lines(storage.read_bytes(folder.at(path)))
+    verdicts = Recognizer(folder, read_lists(folder, plan.lists) if plan.lists else []).still_valid(candidates)
+    valid = (each for each, is_valid in zip(candidates, verdicts, strict=True) if is_valid)
+    receipts = (each.renewed(each.unit.key(plan.recipe.with_lists)) for each in valid)
+    list(storage.for_each(plan.root, lambda receipt: save_receipt(folder, receipt), receipts))
 
-    @cached_property
-    def _written(self) -> set[Read]:
-        """By any unit, since a step may write its log for only a few records."""
-        return {read for receipt in self._published() for read in receipt.notes.reads if read.kind == "wrote"}
 
-    def _first_change(self, reads: tuple[Read, ...]) -> str | None:
-        return next((f"{step.use} {change}" for step in self._steps for change in self._changes(step, reads)), None)
-
-    def _changes(self, step: FunctionStep, reads: tuple[Read, ...]) -> Iterable[str]:
-        own = [read for read in reads if read.step == step.key]
-        for read in own:
-            if step.assume_stable and read.kind in ("unknown", "variable"):
-                continue
-            if read.kind == "unknown":
-                yield f"{read.name}, so its results may differ. If they cannot, give it assume_stable=true"
-            elif read.kind in COMPARED and self._state_of(read.kind, read.name, step.folder) != read.state:
-                yield f"reads {shown_name(read)}, which has changed"
-        for read in sorted({read for read in own if read.kind == "named"} ^ set(step.named)):
-            if (written := as_written(step.key, read.name)) not in own and written not in self._written:
-                yield f"names {shown_name(read)}, which has changed"
+def save_beside_manifest(plan: RunPlan, fresh_stamps: Iterable[bytes]) -> None:
+    """For a run that is fit to publish. A list counts from here on, so that no crash can leave its records unknown."""
+    folder = plan.folder
+    lists, stamps = (storage.read_bytes(folder.at(path)) if path else b"" for path in (plan.lists, plan.stamps))
+    for path, data in {EXCLUSIONS: lists, STAMPS: joined_stamps([*fresh_stamps, stamps])}.items():
+        if data != (storage.read_bytes(folder.at(path)) if storage.stat(folder.at(path)) else b""):
+            if data:
+                folder.write(path, data)
+            else:
+                storage.remove(folder.at(path))

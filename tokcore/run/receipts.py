@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import msgspec
 
@@ -23,21 +24,28 @@ GATHERED = f"{PRIVATE}/receipts"
 
 
 class Receipt(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
-    key: str
+    key: str  # The unit's `key` while the receipt is loose, and its `slot` once it is gathered.
     unit: Unit | None  # None for a user's own strings.
     counts: Counts
     lines: int
     shards: list[Shard]
-    rejects: StoredFile | None = None  # Its line numbers count from the unit's start.
+    rejects: StoredFile | None = None  # It calls files by their names, and counts lines from the unit's start.
     drops: DropList | None = None
     by_file: list[tuple[int, int]] = []  # Records and tokens, if the unit has several files.
     notes: Notes = NO_NOTES
     engines: list[EngineUse] = []  # For the summary. They can differ between equal runs, so they are never stored.
     schema: Schema | None = None  # Only in a user's own pipeline, which has no plan to say it.
+    digests: list[str] = []  # The SHA-256 of the unit's bytes in each file. Empty for those that were not all fetched.
+    seen: StoredFile | None = None  # The hashes of the ids that `exclude` let pass.
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """Of the unit's files, by name."""
+        return {file.name: file.path for file in self.unit.files} if self.unit else {}
 
     @property
     def files(self) -> list[StoredFile]:
-        lists = (self.rejects, self.drops.file if self.drops else None)
+        lists = (self.rejects, self.drops.file if self.drops else None, self.seen)
         return [*(file for shard in self.shards for file in shard.files), *filter(None, lists)]
 
 
@@ -75,7 +83,7 @@ def locate_receipts(folder: Folder, path: str) -> Iterator[tuple[Receipt, int, i
     """Each receipt in a gathered file, with where its bytes start and end."""
     start = 0
     with contextlib.suppress(FileNotFoundError):
-        for line in storage.read_lines(folder.at(path)):
+        for line in folder.reach(path, storage.read_bytes).splitlines():
             if receipt := receipt_in(line):
                 yield receipt, start, start + len(line)
             start += len(line) + 1
@@ -104,20 +112,27 @@ def by_key(receipts: Iterable[bytes]) -> dict[str, bytes]:
 # The log of rejected records, and the error for too many of them.
 
 
-def write_log(folder: Folder, unit_logs: Iterable[tuple[StoredFile, int]]) -> StoredFile:
-    """Joins the units' logs. Each comes with the lines before its unit, which make its line numbers true."""
+class RejectLog(NamedTuple):
+    file: StoredFile
+    offset: int  # The lines before its unit, which make its line numbers true.
+    paths: dict[str, str]  # Of the files that it calls by their names.
+
+
+def write_log(folder: Folder, logs: Iterable[RejectLog], home: str = PRIVATE) -> StoredFile:
+    """Joins the units' logs."""
 
     def lines() -> Iterator[bytes]:
-        for log, offset in unit_logs:
-            for each in read_log(folder, log):
+        for log, offset, paths in logs:
+            for each in read_log(folder, log, paths):
                 entry = {"file": each.file, "line": each.line + offset, "reason": each.reason}
                 yield msgspec.json.encode(entry | {"detail": each.detail, "excerpt": each.excerpt})
 
-    return folder.write_lines(f"{PRIVATE}/rejected", lines())
+    return folder.write_lines(f"{home}/rejected", lines())
 
 
-def read_log(folder: Folder, log: StoredFile) -> Iterator[Reject]:
-    return map(_reject_decoder.decode, storage.read_lines(folder.at(log.path)))
+def read_log(folder: Folder, log: StoredFile, paths: Mapping[str, str]) -> Iterator[Reject]:
+    for each in map(_reject_decoder.decode, storage.read_lines(folder.at(log.path))):
+        yield msgspec.structs.replace(each, file=paths.get(each.file, each.file))
 
 
 def stopped_by(example: Reject, unit: Unit | None, rejected: int, limit: RejectLimit) -> InputError:

@@ -16,9 +16,10 @@ from tokcore.steps.options import WordLimits
 from tokcore.steps.step import StepRecord, step_differences
 
 # Raise this when a change to tokcore gives some job other shards or receipts. Every unit is then done again, once.
-EDITION = 3
+EDITION = 4
 # An option that tokcore sets where a split does not follow from the record's final text, as it does in older datasets.
 RULES = "rules"
+EXCLUDE = "exclude"
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -35,9 +36,14 @@ class Recipe(msgspec.Struct, frozen=True):
 
     @property
     def definition(self) -> str:
-        """A hash of all that shapes records and ids."""
+        """A hash of all that shapes records and ids, but for the lists of `exclude`, which touch only some units."""
         engine = (self.tokenizer.spec.key, self.tokenizer.spec.engine_version) if self.tokenizer else ()
         return json_digest((EDITION, *engine, _defining(self.options)))
+
+    @property
+    def with_lists(self) -> str:
+        """The definition and those lists."""
+        return json_digest((self.definition, list_hashes(self.options)))
 
     def differences(self, published: Manifest) -> list[str]:
         before, now = published.tokenizer, self.tokenizer
@@ -46,7 +52,7 @@ class Recipe(msgspec.Struct, frozen=True):
         else:
             names = (each.spec.name if each else NO_TOKENIZER for each in (before, now))
             found = describe_change("the tokenizer", *names)
-        found += step_differences(steps_in(published.options), steps_in(self.options))
+        found += step_differences(steps_in(_defining(published.options)), steps_in(_defining(self.options)))
         # Through its group, since a manifest may say 0 words where the group says no limit.
         old, new = _defining(published.options | flatten(published.recorded(WordLimits))), _defining(self.options)
         for name in dict.fromkeys([*new, *old]):
@@ -61,6 +67,11 @@ class Recipe(msgspec.Struct, frozen=True):
 
 def steps_in(options: Mapping[str, Any]) -> list[StepRecord]:
     return msgspec.convert(options.get("steps") or [], list[StepRecord])
+
+
+def list_hashes(options: Mapping[str, Any]) -> list[str]:
+    """The SHA-256 of each `exclude` step's list."""
+    return [step.files["ids"] for step in steps_in(options) if step.use == EXCLUDE]
 
 
 def tokenizer_differences(before: TokenizerSpec, now: TokenizerSpec) -> list[str]:
@@ -84,5 +95,7 @@ def refuse_replacing(folder: Folder, differences: Sequence[str]) -> None:
 
 
 def _defining(options: dict[str, Any]) -> dict[str, Any]:
+    if steps := options.get("steps"):
+        options = options | {"steps": [step | {"files": {}} if step["use"] == EXCLUDE else step for step in steps]}
     # The tokenizer counts by its content, and the label's type stands in field_types whether given or inferred.
     return {name: value for name, value in that_are_set(options).items() if name not in ("tokenizer", "label_type")}

@@ -1,21 +1,23 @@
 """Refuses a job that would lose much of the published dataset, as when a mounted folder comes up empty."""
 
 import contextlib
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from itertools import islice
 from typing import NamedTuple
 
 from tokcore import storage
-from tokcore.core.errors import DatasetError, InputError
-from tokcore.core.units import InputFile, Unit
+from tokcore.core.errors import DatasetError, InputError, plural
+from tokcore.core.units import InputFile
 from tokcore.dataset.manifest import Manifest
 from tokcore.run.options import DEFAULT_SHRINK, shrink_share
 from tokcore.run.receipts import receipts_of
+from tokcore.run.recipe import EXCLUDE, list_hashes
 from tokcore.shards.folder import Folder
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reader import Reading, read_unit
+from tokcore.sources.reader import Reading, plan_units, read_unit
 
 _LOOK_UPS = 16
+_MOST_EXCLUDED = "50%"  # A new list that takes more is probably the wrong file.
 _CUTS_RECORDS = ("input_format", "records", "separator")
 
 
@@ -26,12 +28,22 @@ class ShrinkGuard(NamedTuple):
     written: int = 0
     limit: str | None = None  # --max-shrink
     hint: str = ""  # A sentence on what is missing, if that is known.
+    excluded: int | None = None  # The records that `exclude` has dropped, if its list has changed since.
 
     def allows_reading(self, read: int) -> bool:
         return self._allows(self.read, read)
 
-    def require_within(self, read: int, written: int | None = None) -> None:
-        """`written` is None in a dry run, which does not know it."""
+    def require_within(self, read: int, written: int | None = None, excluded: int = 0) -> None:
+        """`written` is None in a dry run, which does not know it. What a new list has `excluded` was asked for."""
+        if written is not None and self.excluded is not None and (more := excluded - self.excluded) > 0:
+            limit = self.limit or _MOST_EXCLUDED
+            if self.written and more > shrink_share(limit) * self.written:
+                raise InputError(
+                    f"The new list of the step exclude would drop {plural(more, 'more record')}, where the dataset "
+                    f"has {self.written:,}. That is over {limit}, so nothing was published. Check that it is the "
+                    "right list, and give a higher --max-shrink for this run."
+                )
+            written += 0 if self.limit else more
         for verb, before, now in (("read", self.read, read), ("written", self.written, written)):
             if now is not None and not self._allows(before, now):
                 raise InputError(
@@ -44,10 +56,15 @@ class ShrinkGuard(NamedTuple):
         return before - now <= shrink_share(self.limit) * before
 
 
+def excluded_in(dropped: Mapping[str, int]) -> int:
+    return sum(count for reason, count in dropped.items() if reason.startswith(f"{EXCLUDE}:"))
+
+
 class Input(NamedTuple):
     files: Sequence[InputFile]
     reading: ReadOptions
     given: Sequence[str] = ()  # The paths as the user named them.
+    lists: Sequence[str] = ()  # The hash of each `exclude` step's list.
 
 
 def guard_for(
@@ -57,15 +74,25 @@ def guard_for(
     if published is None:
         return ShrinkGuard()
     sizes = {file.path: file.size for file in now.files}
-    lost: list[str] = []
+    lost, hint = list[str](), ""
     with contextlib.suppress(DatasetError):  # A run repairs a damaged page of the manifest. The counts still hold.
         lost += islice((file.path for file in published.inputs if sizes.get(file.path, -1) < file.size), _LOOK_UPS)
         if overwrite and not limit and not _reads_the_same(published, now, sizes.keys(), lost):
             return ShrinkGuard()
-    hint = "".join(
-        f"{path} is {'smaller than it was' if path in sizes else 'no longer among the input'}. " for path in lost[:1]
-    )
-    return ShrinkGuard(published.counts.read, published.counts.written if same_recipe or limit else 0, limit, hint)
+        hint = _hint(published, now) if lost else ""
+    has_new_list = list_hashes(published.options) != list(now.lists)
+    written = published.counts.written if limit or (same_recipe and not (overwrite and has_new_list)) else 0
+    excluded = excluded_in(published.counts.dropped) if same_recipe and has_new_list else None
+    return ShrinkGuard(published.counts.read, written, limit, hint, excluded)
+
+
+def _hint(published: Manifest, now: Input) -> str:
+    """It goes by names, since a file that has only moved is not lost."""
+    sizes = {file.name: file.size for file in now.files}
+    for file in published.inputs:
+        if sizes.get(file.name, -1) < file.size:
+            return f"{file.path} is {'smaller than it was' if file.name in sizes else 'no longer among the input'}. "
+    return ""
 
 
 def _reads_the_same(published: Manifest, now: Input, paths: Set[str], lost: list[str]) -> bool:
@@ -82,13 +109,16 @@ def _reads_the_same(published: Manifest, now: Input, paths: Set[str], lost: list
     return any(each.path in given for each in published.by_input) or any(f.path in paths for f in published.inputs)
 
 
-def foresee(guard: ShrinkGuard, folder: Folder, published: Manifest, units: Sequence[Unit], reading: Reading) -> None:
+def foresee(
+    guard: ShrinkGuard, folder: Folder, published: Manifest, files: Sequence[InputFile], reading: Reading
+) -> None:
     """For a dry run. Where a file is gone or smaller, it counts the changed units' records until there are enough."""
     if not guard.hint:
         return
-    known = {each.unit.key(): each.counts.read for each in receipts_of(folder, published) if each.unit}
-    read = sum(known.get(unit.key(), 0) for unit in units)
-    blocks = (block for unit in units if unit.key() not in known for block in read_unit(unit, reading))
+    units = plan_units(files)
+    known = {each.unit.slot(): each.counts.read for each in receipts_of(folder, published) if each.unit}
+    read = sum(known.get(unit.slot(), 0) for unit in units)
+    blocks = (block for unit in units if unit.slot() not in known for block in read_unit(unit, reading))
     while not guard.allows_reading(read) and (block := next(blocks, None)):
         read += block.counts.read
     guard.require_within(read)

@@ -21,8 +21,10 @@ from tokcore.core.counts import MAX_CLASSES, NO_NOTES, Counts, EngineUse, Notes,
 from tokcore.core.errors import TokcoreError, UsageError
 from tokcore.core.ragged import Ragged, places_in_rows
 from tokcore.core.schema import Schema
+from tokcore.core.stage import decode_rows
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.drop_lists import DropListWriter, drops
+from tokcore.dataset.id_lists import SeenIdsWriter
 from tokcore.run.options import RejectLimit, WriteOptions
 from tokcore.run.receipts import Receipt, save_receipt, stopped_by
 from tokcore.run.splits import TRAIN, divide, spread_of, with_draws
@@ -136,6 +138,10 @@ class UnitWriter:
         }
         self._rejects: storage.Draft | None = None
         self._lister, self._drops = _DropLister(), DropListWriter(folder)
+        self._seen = SeenIdsWriter(folder)
+        # What is stored calls files by their names, so that it stays true when they move.
+        self._names = {file.path: file.name for file in unit.files} if unit else {}
+        self._digests: list[str] = []
         self._by_file = FileTally() if unit and len(unit.files) > 1 else None
         self._expected = (0, 1)
         self._lines = 0
@@ -154,7 +160,10 @@ class UnitWriter:
             self._series[split].write(records)
         if block.rejects:
             self._rejects = self._rejects or self._folder.draft()
-            ordered = sorted(block.rejects, key=lambda each: (each.file, each.line))
+            named = (
+                msgspec.structs.replace(each, file=self._names.get(each.file, each.file)) for each in block.rejects
+            )
+            ordered = sorted(named, key=lambda each: (each.file, each.line))
             self._rejects.write(msgspec.json.Encoder().encode_lines(ordered))
         if self._unit and (dropped := self._lister.rows_for(block)):
             self._drops.write(dropped)
@@ -162,10 +171,18 @@ class UnitWriter:
             self._by_file.add(block.records)
         self.counts += counts_once_written(block, schema)
         self._lines += block.position.lines
-        if block.notes != NO_NOTES and block.notes not in self._notes[-1:]:
-            self._notes.append(block.notes)
+        self._digests = list(position.digests)
+        if block.notes != NO_NOTES and position.part == 1:
+            self._note(block.notes)
         self._engines = summed([*self._engines, *block.history.engines])
         return self._unit is not None and position.is_last and is_whole
+
+    def _note(self, notes: Notes) -> None:
+        for found in notes.matches:
+            if found.seen:
+                self._seen.write(decode_rows(found.seen))
+        if (notes := notes.relocated(self._names)) not in self._notes[-1:]:
+            self._notes.append(notes)
 
     def _schema_of(self, block: Block) -> Schema:
         reading = block.history.options.get("reading")
@@ -204,6 +221,7 @@ class UnitWriter:
         receipt = Receipt(
             self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file, notes, schema=self._found
         )
+        receipt = msgspec.structs.replace(receipt, digests=self._digests, seen=self._seen.finish(self._stem))
         save_receipt(self._folder, receipt)
         return msgspec.structs.replace(receipt, engines=self._engines)
 
@@ -214,6 +232,7 @@ class UnitWriter:
         if self._rejects:
             self._rejects.discard()
         self._drops.close()
+        self._seen.close()
 
 
 def counts_once_written(block: Block, schema: Schema) -> Counts:

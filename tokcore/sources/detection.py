@@ -64,7 +64,7 @@ def read_file(
         require_unchanged(file, stored.versions)
         raise
     if not stored.was_read_as_planned:
-        require_unchanged(file, stored.versions)
+        require_unchanged(file, stored.versions, stored)
 
 
 def field_names(file: InputFile, options: ReadOptions) -> list[str]:

@@ -20,7 +20,7 @@ from tokcore.core.errors import InputError, cause_of, plural
 from tokcore.core.units import InputFile
 from tokcore.shards.folder import PRIVATE
 from tokcore.sources.detection import format_with_suffix
-from tokcore.sources.streams import suffix_of
+from tokcore.sources.streams import stamp_of, suffix_of
 from tokcore.storage import hub, web
 
 _TRAIN, _HELD_OUT = "train|training", "test|testing|eval|evaluation|validation|valid|val|dev"
@@ -55,6 +55,7 @@ class _Found(NamedTuple):
     path: str
     root: str  # The folder that its name is relative to.
     stat: storage.Stat
+    stamp: str | None = None
 
 
 def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
@@ -89,9 +90,10 @@ def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
             target = storage.link_target(each.path)
             if (identity := target or each.path) not in seen:
                 seen.add(identity)
-                size, version, encoding = each.stat
+                size, version, encoding, checksum = each.stat
                 name = _unique_name(each, names)
-                listing.files.append(InputFile(name, each.path, size, version, target, commit, encoding))
+                file = InputFile(name, each.path, size, version, target, commit, encoding, checksum, each.stamp)
+                listing.files.append(file)
     return listing
 
 
@@ -175,7 +177,7 @@ class _LocalSearch(_Search):
         except OSError as error:
             raise InputError(f"Cannot read {path}: {cause_of(error)}. Check its permissions.") from None
         if stat.S_ISREG(found.st_mode):
-            yield _Found(path, root, storage.Stat(found.st_size, str(found.st_mtime_ns)))
+            yield _Found(path, root, storage.Stat(found.st_size, str(found.st_mtime_ns)), stamp_of(found))
         elif not is_folder:
             raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
         elif PRIVATE in names:

@@ -64,7 +64,7 @@ def read_unit(unit: Unit, reading: Reading, block_bytes: int = BLOCK_BYTES) -> I
     """Yields at least one block, even for an empty unit. The last one is marked `is_last`."""
     waiting: list[tuple[InputFile, Batch]] = []
     number = size = reported = finished = 0
-    fields = reading.fields()
+    fields, digests = reading.fields(), []
     for stored in inputs_of(unit):
         file = stored.file
         for batch, position in read_file(
@@ -77,7 +77,9 @@ def read_unit(unit: Unit, reading: Reading, block_bytes: int = BLOCK_BYTES) -> I
                 yield replace(_block(waiting, unit, reading, number, is_last=False), input_bytes=progress - reported)
                 waiting, number, size, reported = [], number + 1, 0, progress
         finished += file.size
-    yield replace(_block(waiting, unit, reading, number, is_last=True), input_bytes=unit.size - reported)
+        digests.append(stored.digest)
+    last = _block(waiting, unit, reading, number, is_last=True)
+    yield replace(last, input_bytes=unit.size - reported, position=last.position._replace(digests=tuple(digests)))
 
 
 def _block(batches: list[tuple[InputFile, Batch]], unit: Unit, reading: Reading, number: int, is_last: bool) -> Block:

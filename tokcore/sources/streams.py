@@ -6,8 +6,10 @@ A stream is an iterator of chunks. Their sizes depend on the bytes alone, so tha
 import bz2
 import codecs
 import contextlib
+import hashlib
 import io
 import lzma
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain
@@ -19,7 +21,7 @@ from zlib_ng import zlib_ng
 
 from tokcore import storage
 from tokcore.core.counts import Reject, reject
-from tokcore.core.errors import InputError, cause_of
+from tokcore.core.errors import InputError, StorageError, cause_of
 from tokcore.core.units import InputFile, Unit
 from tokcore.sources.batch import Unreadable, damaged
 from tokcore.storage import hub
@@ -32,6 +34,7 @@ _MAGIC = {
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # pzstd begins with a skippable frame.
 }
 _READ_BYTES = 1 << 18
+_MOST_FETCHED_TO_HASH = 1 << 20
 _ZSTD_FEED_BYTES = 1 << 10  # zstandard cannot limit its output, and this much inflates to 32 MiB at most.
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's.
@@ -45,11 +48,31 @@ _STAY_INVALID = "tokcore.stay_invalid"
 codecs.register_error(_STAY_INVALID, lambda error: ("\udcff", error.end))
 
 
+class SpanHash:
+    """Hashes a span of a file from the reads that pass by, as far as they leave no gap."""
+
+    def __init__(self, span: range) -> None:
+        self.left, self._hash = span, hashlib.sha256()
+
+    def update(self, position: int, data: bytes) -> None:
+        if self.left and position <= self.left.start < position + len(data):
+            new = memoryview(data)[self.left.start - position : self.left.stop - position]
+            self._hash.update(new)
+            self.left = self.left[len(new) :]
+
+    @property
+    def digest(self) -> str:
+        """Empty until it has seen all."""
+        return "" if self.left else self._hash.hexdigest()
+
+
 class InputStream(io.RawIOBase):
     """An open input file. Its reads are full-sized, and its errors name it. Whoever opened `stream` closes it."""
 
-    def __init__(self, stream: BinaryIO | storage.RangedFile, path: str, size: int) -> None:
-        self._stream, self._path, self.size = stream, path, size
+    def __init__(
+        self, stream: BinaryIO | storage.RangedFile, path: str, size: int, hash: SpanHash | None = None
+    ) -> None:
+        self._stream, self._path, self.size, self._hash = stream, path, size, hash
 
     def close(self) -> None:
         """Arrow closes what it has read, but another pass may follow."""
@@ -67,13 +90,16 @@ class InputStream(io.RawIOBase):
         return self._stream.seek(offset, whence)
 
     def read(self, size: int = -1) -> bytes:
-        size = min(self.size if size < 0 else size, max(self.size - self.tell(), 0))
+        position = self.tell()
+        size = min(self.size if size < 0 else size, max(self.size - position, 0))
         with storage.explained("read", self._path):
             data = self._stream.read(size)
             while len(data) < size:
                 if not (more := self._stream.read(size - len(data))):
                     raise OSError("it ends before its stated size")
                 data += more
+        if self._hash:
+            self._hash.update(position, data)
         return data
 
     def read_at(self, position: int, size: int) -> bytes:
@@ -155,8 +181,9 @@ def evenly(pieces: Iterable[bytes], size: int) -> Iterator[bytes]:
 class StoredInput:
     """A file, and the part of it that will probably be read. It can be opened once."""
 
-    def __init__(self, file: InputFile, span: range) -> None:
+    def __init__(self, file: InputFile, span: range, hashes: bool = False) -> None:
         self.file, self.span = file, span
+        self._hash = SpanHash(span) if hashes else None
         self._ranged = storage.open_ranges(hub.at_commit(file.path, file.commit), file.size, span, file.version)
 
     def fetched_early(self) -> "StoredInput":
@@ -170,7 +197,16 @@ class StoredInput:
     @contextlib.contextmanager
     def open(self) -> Iterator[InputStream]:
         with self._ranged or storage.open_read(self.file.path) as stream:
-            yield InputStream(stream, self.file.path, self.file.size)
+            source = InputStream(stream, self.file.path, self.file.size, self._hash)
+            yield source
+            # A reader may skip much, such as Parquet's other columns. That is not worth downloading for a hash.
+            if self._hash and (not storage.is_remote(self.file.path) or len(self._hash.left) <= _MOST_FETCHED_TO_HASH):
+                _read_through(source, self._hash.left)
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the span, once it is closed. Empty if it was not hashed."""
+        return self._hash.digest if self._hash else ""
 
     @property
     def versions(self) -> Set[str | None]:
@@ -185,16 +221,41 @@ class StoredInput:
 
 def inputs_of(unit: Unit) -> Iterator[StoredInput]:
     """A unit's files, in order. If it has several they are small, so a store is asked for many at once."""
-    inputs = (StoredInput(file, range(unit.start, file.size if unit.end is None else unit.end)) for file in unit.files)
+    inputs = (StoredInput(file, unit.span_of(file), bool(file.stamp or not file.content)) for file in unit.files)
     remote = next((file.path for file in unit.files if storage.is_remote(file.path)), None)
     return storage.for_each(remote, StoredInput.fetched_early, inputs) if remote and unit.files[1:] else inputs
+
+
+def _read_through(source: InputStream, span: range) -> None:
+    for _ in source.between(span.start, span.stop, 1 << 20):
+        pass
+
+
+def digest_of(file: InputFile, span: range) -> str:
+    """The SHA-256 of a span of the file as the plan saw it."""
+    stored = StoredInput(file, span, hashes=True)
+    try:
+        with stored.open() as source:
+            _read_through(source, span)
+    except (FileNotFoundError, StorageError):
+        require_unchanged(file, stored.versions)
+        raise
+    if not stored.was_read_as_planned:
+        require_unchanged(file, stored.versions)
+    return stored.digest
+
+
+def stamp_of(found: os.stat_result) -> str:
+    return f"{found.st_ctime_ns} {found.st_ino}"
 
 
 def as_it_is_now(file: InputFile) -> InputFile | None:
     """None if it is gone. A file on the Hub stays at its commit, unless the history has been rewritten."""
     for commit in dict.fromkeys((file.commit, None)):
         if now := storage.stat(hub.at_commit(file.path, commit)):
-            return InputFile(file.name, file.path, now.size, now.version, storage.link_target(file.path), commit)
+            stamp = None if storage.is_remote(file.path) else stamp_of(os.stat(file.path))
+            target = storage.link_target(file.path)
+            return InputFile(file.name, file.path, now.size, now.version, target, commit, now.encoding, stamp=stamp)
     return None
 
 
@@ -205,11 +266,18 @@ def is_same(file: InputFile, now: InputFile | None) -> bool:
     return not file.target or now.target in (None, file.target)
 
 
-def require_unchanged(file: InputFile, versions_read: Set[str | None]) -> None:
+def require_unchanged(file: InputFile, versions_read: Set[str | None], read: StoredInput | None = None) -> None:
+    """Another stamp proves nothing, since chmod changes it, and some mounts have none that lasts.
+
+    So the bytes that were `read` are then compared with the file's.
+    """
     if file.commit:
         return
     now = as_it_is_now(file)
-    if not (now and is_same(file, now) and versions_read <= {None, now.version}):
+    is_unchanged = now and is_same(file, now) and versions_read <= {None, now.version}
+    if is_unchanged and now and read and read.digest and file.stamp and file.stamp != now.stamp:
+        is_unchanged = digest_of(file, read.span) == read.digest
+    if not is_unchanged:
         raise InputError(f"{file.path} changed while it was read. Run again once it is complete.")
 
 

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -17,13 +16,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.blocks import Block
-from tokcore.core.columns import step_field
+from tokcore.core.columns import LINE, SOURCE, step_field
 from tokcore.core.counts import ListMatches, NearMiss, Notes, Reject
 from tokcore.core.errors import InputError, UsageError, plural
 from tokcore.core.options import Name, Options, option
+from tokcore.core.stage import encode_rows
+from tokcore.dataset.id_lists import SEEN, IdList, id_hashes, read_lists
 from tokcore.dataset.manifest import ListUse
+from tokcore.shards.folder import Folder
 from tokcore.sources.side_files import cells_under, lines_in, table_with
-from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.step import Apply, BuiltInStep, Step
 from tokcore.steps.where import BLANKS, Values, comparable, values_of
 
 # Patterns for the file of ids.
@@ -57,10 +59,10 @@ class ExcludeOptions(Options, frozen=True, kw_only=True):
 
 
 class _Listed(NamedTuple):
-    """The list's lines, by id. These are dicts, because Arrow's is_in would hash all the ids again for each block."""
+    """These are dicts, because Arrow's is_in would hash all the ids again for each block."""
 
-    exact: dict[str, int]
-    loose: dict[str, list[int]]
+    exact: dict[str, int]  # The list's lines, by id.
+    loose: dict[str, list[str]]  # Its ids, by their loose form.
     first_domain: int  # The first line that looks like a domain, or 0.
 
 
@@ -78,6 +80,9 @@ class Exclude(BuiltInStep[ExcludeOptions]):
         ids_in(self.files["ids"].read(), options.field, self.files["ids"].path)  # To refuse a bad file before any work.
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
+        return partial(self._filter, self._listed())
+
+    def _listed(self) -> _Listed:
         found = ids_in(self.files["ids"].read(), self.options.field, self.options.ids)
         keys = _keys(comparable(pa.array([each for _, each in found], pa.large_string())))
         domain = pc.index(pc.match_substring_regex(keys, _DOMAIN), True).as_py()
@@ -85,29 +90,41 @@ class Exclude(BuiltInStep[ExcludeOptions]):
         for (line, _), key, loose in zip(found, keys.to_pylist(), _loose(keys).to_pylist(), strict=True):
             if key not in listed.exact:
                 listed.exact[key] = line
-                listed.loose.setdefault(loose or key, []).append(line)
-        return partial(self._filter, listed)
+                listed.loose.setdefault(loose or key, []).append(key)
+        return listed
+
+    def id_list(self) -> IdList:
+        listed, field = self._listed(), self.options.field
+        forms = {key: form for form, keys in listed.loose.items() for key in keys}
+        hashes = np.sort(id_hashes(field, forms, forms.values())).astype("<u8")
+        return IdList(field, self.files["ids"].sha256, hashes.tobytes(), bool(listed.first_domain))
 
     def _filter(self, listed: _Listed, block: Block) -> Block:
         block = self._without_unknown(block)
         values = _with_addresses_inside(values_of(block, self.options.field))
-        if listed.first_domain and 2 * pc.match_substring_regex(values.texts, _URL).true_count > len(values.texts):
+        has_urls = 2 * pc.match_substring_regex(values.texts, _URL).true_count > len(values.texts)
+        if listed.first_domain and has_urls:
             raise InputError(
                 f"{posixpath.basename(self.options.ids)}, line {listed.first_domain}: this is a domain, but the field "
                 f"{self.options.field!r} has URLs, and exclude drops only values that equal an id. To drop a domain's "
                 f"pages, give --step 'blocklist domains={self.options.ids} field={self.options.field}'."
             )
-        keys = _keys(values.texts)
-        lines = np.fromiter(map(listed.exact.get, keys.to_pylist(), repeat(0)), np.int64, len(keys))
-        excluded = values.any(lines > 0)
-        loose = _loose(keys).to_pylist()
+        field, texts = self.options.field, _keys(values.texts)
+        keys, loose = texts.to_pylist(), _loose(texts).to_pylist()
+        is_listed = np.fromiter(map(listed.exact.__contains__, keys), bool, len(keys))
+        excluded = values.any(is_listed)
         is_near = np.fromiter(map(listed.loose.__contains__, loose), bool, len(loose)) & ~excluded[values.rows]
         firsts = {loose[at]: int(values.rows[at]) for at in np.flatnonzero(is_near)[::-1].tolist()}
         name = posixpath.basename(self.options.ids)
-        near = [NearMiss(line, name, *block.origin(row)) for key, row in firsts.items() for line in listed.loose[key]]
-        matched = tuple(np.unique(lines[lines > 0]).tolist())
-        matches = ListMatches(self.options.field, self.files["ids"].sha256, len(listed.exact), matched, tuple(near))
-        return self.drop(block, {self.options.field: excluded}).noting(Notes(matches=(matches,)))
+        near = [
+            NearMiss(listed.exact[key], name, *block.origin(row), int(id_hashes(field, [key], [form])[0]))
+            for form, row in firsts.items()
+            for key in listed.loose[form]
+        ]
+        step, hashes = len(block.notes.matches), id_hashes(field, keys, loose)
+        seen = _seen(block, step, values.rows[~is_listed], hashes[~is_listed])
+        matches = ListMatches(step, tuple(np.unique(hashes[is_listed]).tolist()), tuple(near), has_urls, seen)
+        return self.drop(block, {field: excluded}).noting(Notes(matches=(matches,)))
 
     def _without_unknown(self, block: Block) -> Block:
         """Rejects the records that have no id, since they may be a listed person's. None of them is quoted."""
@@ -134,17 +151,36 @@ class Exclude(BuiltInStep[ExcludeOptions]):
         return replace(block, records=records, trail=block.trail.following(records)).with_rejects(rejects)
 
 
-def uses_of_lists(matches: Sequence[ListMatches]) -> list[ListUse]:
-    """`matches` are those of the whole dataset. Refuses an id that matched no record, but nearly matched one."""
+def _seen(block: Block, step: int, rows: np.ndarray, hashes: np.ndarray) -> bytes:
+    if not len(rows):
+        return b""
+    sources, lines = block.records[SOURCE].take(rows).cast(pa.string()), block.records[LINE].take(rows)
+    seen = pa.record_batch([np.full(len(rows), step, np.int32), sources, lines, hashes], schema=SEEN)
+    return encode_rows(seen).to_pybytes()
+
+
+def id_lists_of(steps: Sequence[Step], folder: Folder) -> list[IdList]:
+    """A list that the dataset in `folder` has already is not hashed again."""
+    own = [step for step in steps if isinstance(step, Exclude)]
+    known = {(each.field, each.sha256): each for each in read_lists(folder)} if own else {}
+    return [known.get((step.options.field, step.files["ids"].sha256)) or step.id_list() for step in own]
+
+
+def uses_of_lists(listed: Sequence[tuple[str, int]], matches: Sequence[ListMatches]) -> list[ListUse]:
+    """Refuses an id that matched no record, but nearly matched one.
+
+    `listed` has each step's field and number of ids, and `matches` are those of the whole dataset.
+    """
     for each in matches:
+        field = listed[each.step][0]
         for miss in each.near:
             more = f" That goes for {plural(len(each.near), 'line')} of the list." if len(each.near) > 1 else ""
             raise InputError(
-                f"{miss.list_name}, line {miss.listed_at}: no record has this id, but the {each.field} at "
+                f"{miss.list_name}, line {miss.listed_at}: no record has this id, but the {field} at "
                 f"{miss.file}, line {miss.line} differs from it only in case, leading zeros or the marks around it."
                 f"{more} Write the id as the record does, or take it off the list if that record is somebody else's."
             )
-    return [ListUse(each.field, each.listed, len(each.lines)) for each in matches]
+    return [ListUse(*listed[each.step], len(each.ids)) for each in matches]
 
 
 # Matching.

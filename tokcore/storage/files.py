@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import os
+import re
 import stat as stat_modes
 import tempfile
 import time
@@ -43,6 +44,9 @@ _VERSION_KEYS = (
     "created",
 )
 
+# Some gateways to a disk give an ETag of zeros, or make one of the file's time.
+_HASHED_ETAG = re.compile(r'"(?!0{32})[0-9a-f]{32}(-[0-9]+)?"')
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -53,6 +57,7 @@ class Stat(NamedTuple):
     size: int
     version: str  # It changes whenever the content does.
     encoding: str | None = None  # The Content-Encoding of an object on GCS.
+    checksum: str | None = None  # Two files with the same one have the same bytes. Equal files may differ in it.
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -103,7 +108,17 @@ def modified(path: str) -> float:
 def _remote_stat(info: Mapping[str, Any]) -> Stat:
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
     is_on_gcs = bool(info.get("generation"))
-    return Stat(int(info["size"] or 0), version, _encoding_of(info) if is_on_gcs else None)
+    return Stat(int(info["size"] or 0), version, _encoding_of(info) if is_on_gcs else None, _checksum_of(info))
+
+
+def _checksum_of(info: Mapping[str, Any]) -> str | None:
+    """S3 derives an ETag from the content, but also from the parts of the upload and from any key that encrypts it.
+
+    GCS has no MD5 for an object that was composed or sent in parts, and the 32 bits of its CRC32C prove too little.
+    """
+    if (etag := info.get("ETag")) and _HASHED_ETAG.fullmatch(etag):
+        return etag
+    return info.get("md5Hash") or info.get("blob_id")
 
 
 def _encoding_of(info: Mapping[str, Any]) -> str | None:

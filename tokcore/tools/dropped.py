@@ -7,7 +7,7 @@ doubt that the source still has the same record, no text is shown.
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import msgspec
@@ -28,11 +28,12 @@ from tokcore.encoders.encoder import FramedEncoder
 from tokcore.run.discretion import Discretion, NoText
 from tokcore.run.receipts import receipts_of
 from tokcore.run.recipe import steps_in
+from tokcore.run.recognition import Stamps, unchanged_source
 from tokcore.shards.folder import Folder
 from tokcore.shards.reader import ShardReader
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, read_unit, settle_types
-from tokcore.sources.streams import as_it_is_now, is_same
+from tokcore.sources.streams import as_it_is_now
 
 _DIFFERS = "the source no longer gives that record, so it has changed since it was read"
 _FILES_NAMED = 3
@@ -64,7 +65,7 @@ def find_drops(
     """The first `limit` of each reason, in the input's order. No text is sought past `reach` bytes of a unit."""
     paths = {file.name: file.path for file in manifest.inputs}
     taken: Counter[str] = Counter()
-    with closing(_ExportedTexts(manifest) if manifest.export else _SourceTexts(manifest, reach)) as texts:
+    with closing(_ExportedTexts(manifest) if manifest.export else _SourceTexts(folder, manifest, reach)) as texts:
         for listed in manifest.drop_lists:
             room = {
                 each: listed.reasons[each] if limit is None else min(listed.reasons[each], limit - taken[each])
@@ -140,8 +141,9 @@ def _files_without_lists(folder: Folder, manifest: Manifest) -> Iterator[str]:
 class _SourceTexts:
     """The texts that a run dropped. It reads forward only, so ask for rows in their list's order."""
 
-    def __init__(self, manifest: Manifest, reach: int | None) -> None:
+    def __init__(self, folder: Folder, manifest: Manifest, reach: int | None) -> None:
         self._manifest, self._reach = manifest, reach
+        self._unchanged = cache(partial(unchanged_source, stamps=Stamps(folder), most_bytes=reach))
         # A user's pipeline can read two files of one name.
         names = Counter(file.name for file in manifest.inputs)
         self._files = {file.name: file for file in manifest.inputs if names[file.name] == 1}
@@ -167,11 +169,10 @@ class _SourceTexts:
 
     def _read(self, file: InputFile, listed: DropList) -> Generator[pa.RecordBatch, None, None]:
         try:
-            now = as_it_is_now(file)
-            if not is_same(file, now) or file.target not in (None, storage.link_target(file.path)):
-                raise NoText("the source has changed since it was read" if now else "the source is gone")
+            if not (now := self._unchanged(file)):
+                raise NoText("the source has changed since it was read" if as_it_is_now(file) else "the source is gone")
             done = 0
-            for block in read_unit(Unit((file,), listed.start, listed.end), self._reading):
+            for block in read_unit(Unit((now,), listed.start, listed.end), self._reading):
                 yield block.records
                 done += block.input_bytes
                 if self._reach and done > self._reach and not block.position.is_last:

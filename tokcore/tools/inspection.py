@@ -18,13 +18,15 @@ from tokcore.core.units import InputFile
 from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_encoder, reader_of, totals_by_folder
 from tokcore.dataset.open_shards import ShardIndex
 from tokcore.encoders.encoder import FramedEncoder
+from tokcore.run.recognition import Stamps, unchanged_source
 from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.trainer_columns import as_values, for_trainers
-from tokcore.sources.streams import as_it_is_now, is_same
 
 _RECORDS_AT_ONCE = 2 << 20
 
 Item = TypeVar("Item")
+_MOST_HASHED_BYTES = 256 << 20  # Of a source, to say whether it has changed.
+
 Counted = TypeVar("Counted", CountedFile, InputTotal)
 
 
@@ -121,13 +123,14 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
     packed = [each | {"source": paths.get(each["source"], each["source"])} for each in origins]
     named = {record.get(SOURCE), *(each["source"] for each in origins)}
     main = {schema.main.name, schema.main.attention_mask} if schema.sequences else {schema.text}
+    stamps = Stamps(folder)
     fields = schema.for_trainers.keys() - main
     described = {
         "number": number,
         "shard": shard.path,
         "source": paths.get(record.get(SOURCE), record.get(SOURCE)),
         "line": record.get(LINE),
-        "changed_sources": [file.path for file in manifest.inputs if file.name in named and _has_changed(file)],
+        "changed_sources": [file.path for file in manifest.inputs if file.name in named and _has_changed(file, stamps)],
         "length": record[LENGTH],
         "fields": {name: as_values(stored[name])[0] for name in record if name in fields},
     }
@@ -175,8 +178,8 @@ def _parts(ids: list[int], mask: list[int], encoder: FramedEncoder) -> list[dict
     return parts
 
 
-def _has_changed(file: InputFile) -> bool:
+def _has_changed(file: InputFile, stamps: Stamps) -> bool:
     """A reader of the dataset may have no access to its sources, and then nothing is known."""
     with contextlib.suppress(TokcoreError):
-        return not is_same(file, as_it_is_now(file))
+        return not unchanged_source(file, stamps, _MOST_HASHED_BYTES)
     return False

@@ -113,11 +113,11 @@ def _sample(
     edited = manifest.settings.edited if manifest.made_by == "pipeline" and manifest.inputs else False
     if steps is None:
         names = ", ".join(each.use for each in steps_in(manifest.options))
-        why = (
-            f"the dataset was made with the steps {names}, and tokcore never runs code because a manifest names it. "
-            "Give the job file with --job, or the steps with --step."
+        raise UsageError(
+            f"--sample must repeat the dataset's steps ({names}), and tokcore never runs code or opens a file because "
+            "a manifest names it. Give the job file with --job, or the steps with --step."
         )
-    elif edited:
+    if edited:
         why = "a transform of the pipeline's own changed the records, and tokcore cannot repeat that."
     elif (faults := list(_sample_faults(folder, manifest, steps, count))) and edited is None:
         why = f"the manifest does not say whether its pipeline changed the records, and one differs ({faults[0]})."

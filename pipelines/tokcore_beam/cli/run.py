@@ -55,6 +55,9 @@ def _print_summary(job: "RunJob", result: RunResult) -> None:
             matched = f"{use.matched:,} of {plural(use.listed, 'listed id')}"
             rows.append(("excluded", f"{matched} matched a record's {use.field}"))
         rows += [("redone", f"since the step {each}") for each in found.changed_reads]
+        if hashed := found.hashed:
+            amount = f"{plural(len(hashed), 'file')} ({size(sum(file.size for file in hashed))})"
+            rows.append(("compared", f"{amount} by content, for having moved or been touched"))
         if found.pending:
             rows += summary_length_rows(job.folder, manifest)
         print_rows(f"{title}: {contents(manifest)}", [tokenizer_row(manifest), *rows, source, units, pace])

@@ -26,11 +26,11 @@ from tokcore.run.plan import (
     pending_units,
     require_rejects_within,
     require_same_recipe,
-    survey,
     write_plan,
 )
 from tokcore.run.receipts import engines_in
-from tokcore.run.recipe import steps_in
+from tokcore.run.recipe import list_hashes, steps_in
+from tokcore.run.reuse import Published, Surveyor, Wanted
 from tokcore.run.shrinkage import Input, foresee, guard_for
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import files_by_path
@@ -64,12 +64,11 @@ class RunJob(DatasetJob[RunResult]):
         self.request = request = replace(request, reading=reading)
         runner.require(extras_of(reading.extractor))
         is_new = self.check_output()
-        self._units = plan_units(self.inputs.files)
         self._steps = load_steps(request.stepping.steps)
         runner.require(extra for step in self._steps for extra in step.extras)
         # A user's code, which a trial calls, may import a library while Beam does so too.
         if is_new and not self.dry_run and not self.runs_users_code:
-            runner.expect(self._size_of(self._units))
+            runner.expect(self._size_of(plan_units(self.inputs.files)))
         if request.tokenizes:
             self._load_tokenizer()
         self._settle_fields(runner)
@@ -96,21 +95,21 @@ class RunJob(DatasetJob[RunResult]):
         recipe = chain.recipe()
         if not request.overwrite:
             require_same_recipe(self.folder, published, recipe)
-        receipts = published.receipt_files if published else []
         same_recipe = bool(published and published.made_by == "run" and not recipe.differences(published))
-        now = Input(self.inputs.files, request.reading, request.input)
+        now = Input(self.inputs.files, request.reading, request.input, list_hashes(recipe.options))
         shrink = guard_for(published, now, request.max_shrink, request.overwrite, same_recipe)
         if self.dry_run and published:
-            foresee(shrink, self.folder, published, self._units, chain.reading)
+            foresee(shrink, self.folder, published, self.inputs.files, chain.reading)
         folder = self.folder if published else self.folder.for_first_run()
+        surveyor = Surveyor(self.folder, Published.of(published), not request.rebuild, self.dry_run, runner.is_cluster)
         del published  # It can take gigabytes.
-        self.survey = survey(self.folder, self._units, recipe, receipts, not request.rebuild, self._steps)
+        wanted = Wanted(self.inputs.files, recipe, self._steps, files_by_path(request.input, self.inputs.files))
+        self.survey = surveyor.survey(wanted)
         require_no_foreign_shards(self.folder, recipe.options["format"], self.survey.foreign_files)
         if self.dry_run:
             return None
         require_rejects_within(self.folder, self.survey, RejectLimit(request.max_rejects))
-        given = files_by_path(request.input, self.inputs.files)
-        plan = write_plan(folder, recipe, self.survey, request.max_rejects, shrink, given)
+        plan = write_plan(folder, wanted, self.survey, request.max_rejects, shrink)
         if not self.survey.pending:
             commit = self.begin_commit(plan.fingerprint)
             return Work(NO_TASKS, stages_of_run(plan, commit, Stage.without_tasks("Units")))
@@ -124,7 +123,7 @@ class RunJob(DatasetJob[RunResult]):
             through=partial(_process, plan, chain, size.bytes),
         )
         commit = self.begin_commit(plan.fingerprint, plan.files_to_commit if runner.is_cluster else None)
-        *earlier, last = stages_of_run(plan, commit, units)
+        *earlier, last = stages_of_run(plan, commit, units, self.survey.undecided)
         if last.finish and not runner.is_cluster:
             last = last._replace(finish=partial(_finish_noting_engines, last.finish, self._engines))
         warm_up = partial(self._warm_up, size.bytes) if request.tokenizes and size.bytes > _WORTH_WARMING_UP else None

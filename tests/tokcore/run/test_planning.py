@@ -10,12 +10,13 @@ from tokcore import TokcoreError, load_tokenizer
 from tokcore.core.stage import Stage
 from tokcore.core.units import InputFile, UnitSizes, cut_units
 from tokcore.dataset import lease
-from tokcore.dataset.commit import Commit, version_of
-from tokcore.dataset.manifest import find_manifest
+from tokcore.dataset.commit import Commit
+from tokcore.dataset.manifest import find_manifest, manifest_digest
 from tokcore.run.assembly import stages_of_run
 from tokcore.run.options import WriteOptions
-from tokcore.run.plan import pending_units, survey, write_plan
+from tokcore.run.plan import pending_units, write_plan
 from tokcore.run.recipe import Recipe
+from tokcore.run.reuse import Published, Surveyor, Wanted
 from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import UnitWriter
@@ -56,23 +57,24 @@ class Run:
         self.home, self.folder = home, Folder(str(home / "out"))
 
     def plan(self, run):
-        units = list(cut_units(find_files([str(self.home / "in")]).files, may_split, SIZES))
-        self.found = survey(self.folder, units, RECIPE, getattr(find_manifest(self.folder), "receipt_files", []))
-        plan = write_plan(self.folder, RECIPE, self.found, 0, ShrinkGuard())
-        commit = Commit.begin(self.folder, run, version_of(self.folder), plan.fingerprint)
+        wanted = Wanted(find_files([str(self.home / "in")]).files, RECIPE)
+        self.found = Surveyor(self.folder, Published.of(find_manifest(self.folder))).survey(wanted)
+        plan = write_plan(self.folder, wanted, self.found, 0, ShrinkGuard())
+        commit = Commit.begin(self.folder, run, manifest_digest(self.folder), plan.fingerprint)
         (stage,) = stages_of_run(plan, commit, Stage.without_tasks("Units"))
         self.commit = stage.finish
         return plan
 
     def write(self, unit):
-        writer = UnitWriter(self.folder, WriteOptions(), unit, RECIPE.definition)
+        writer = UnitWriter(self.folder, WriteOptions(), unit, RECIPE.with_lists)
         for block in read_unit(unit, Reading(ReadOptions()), 300):
             writer.add(*BlockTokenizer(load_tokenizer())(block))
         return msgspec.json.encode(writer.finish())
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokcore.sources.reader.UNIT_SIZES", SIZES)
     write_lines(tmp_path / "in/a.txt", sentences(100))
     return Run(tmp_path)
 

@@ -1,0 +1,118 @@
+"""What a dataset keeps about the ids that an `exclude` step looks at, so that a later list can be judged without input.
+
+Each unit has a Parquet file with a row for every value that was not listed, and `EXCLUSIONS` has the lists of the
+latest run. Both hold hashes, and never an id.
+"""
+
+import contextlib
+import hashlib
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokcore import storage
+from tokcore.core.errors import DatasetError, StorageError, cause_of
+from tokcore.shards.folder import PRIVATE, Folder, StoredFile, own_path
+
+# It is beside the manifest, so that a rollback to a version with a shorter list leaves it as it is.
+EXCLUSIONS = f"{PRIVATE}/exclusions"
+# `step` counts the job's `exclude` steps from 0, and `line` counts from the unit's start.
+SEEN = pa.schema({"step": pa.int32(), "source": pa.string(), "line": pa.int64(), "id": pa.uint64()})
+_SPELLING_BYTES = 2
+
+
+def id_hashes(field: str, keys: Iterable[str], loose: Iterable[str]) -> np.ndarray:
+    """The first 48 bits stand for an id's `loose` form, and so are equal for ids that nearly match."""
+    salt, size = hashlib.sha256(field.encode()).digest()[:16], 8 - _SPELLING_BYTES
+    hashes = b"".join(
+        hashlib.blake2b((form or key).encode(), digest_size=size, salt=salt).digest()
+        + zlib.crc32(key.encode()).to_bytes(4)[:_SPELLING_BYTES]
+        for key, form in zip(keys, loose, strict=True)
+    )
+    return np.frombuffer(hashes, ">u8").astype(np.uint64)
+
+
+class IdList(msgspec.Struct, frozen=True):
+    """The list of one `exclude` step."""
+
+    field: str
+    sha256: str  # Of its file.
+    hashes: bytes  # Of its distinct ids, sorted, as little-endian uint64.
+    has_domain: bool
+
+    @property
+    def listed(self) -> int:
+        return len(self.hashes) // 8
+
+    def holds(self, ids: np.ndarray, or_nearly: bool = False) -> np.ndarray:
+        """A mask of those `ids` that are listed."""
+        listed = np.frombuffer(self.hashes, "<u8")
+        if not len(listed):
+            return np.zeros(len(ids), bool)
+        ignored = np.uint64(256**_SPELLING_BYTES - 1 if or_nearly else 0)
+        nearest = listed[np.minimum(listed.searchsorted(ids & ~ignored), len(listed) - 1)]
+        return (nearest | ignored) == (ids | ignored)
+
+
+def encode_lists(lists: Sequence[IdList]) -> bytes:
+    return msgspec.msgpack.encode(lists) if lists else b""
+
+
+def read_lists(folder: Folder, path: str = EXCLUSIONS) -> list[IdList]:
+    try:
+        return msgspec.msgpack.decode(storage.read_bytes(folder.at(path)), type=list[IdList])
+    except (FileNotFoundError, StorageError) as error:
+        if storage.may_be_missing(error):
+            return []
+        raise
+    except ValueError as error:
+        raise DatasetError(
+            f"{folder.at(path)} is damaged: {cause_of(error)}. Delete that file and run the job again."
+        ) from error
+
+
+class SeenIdsWriter:
+    """It makes no file until there is a row."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._open: tuple[storage.Draft, pq.ParquetWriter] | None = None
+
+    def write(self, rows: pa.RecordBatch) -> None:
+        if self._open is None:
+            draft = self._folder.draft()
+            encodings = {"use_dictionary": ["step", "source"], "column_encoding": {"line": "DELTA_BINARY_PACKED"}}
+            sink = pa.PythonFile(draft, mode="w")
+            self._open = draft, pq.ParquetWriter(sink, SEEN, write_statistics=False, store_schema=False, **encodings)
+        self._open[1].write_batch(rows)
+
+    def finish(self, stem: str) -> StoredFile | None:
+        if self._open is None:
+            return None
+        draft, writer = self._open
+        writer.close()
+        return self._folder.stage(draft, own_path(f"{PRIVATE}/ids/{stem}", draft.sha256) + ".parquet")
+
+    def close(self) -> None:
+        """Deletes whatever was not finished."""
+        if self._open:
+            draft, writer = self._open
+            with contextlib.suppress(Exception):
+                writer.close()
+            writer.is_open = False  # Or else it would try again when it is collected.
+            draft.discard()
+
+
+def read_seen(folder: Folder, file: StoredFile, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    """Raises a DatasetError if the file is lost or damaged, since a changed bit could hide a listed id."""
+    try:
+        data = folder.reach(file.path, storage.read_bytes)
+    except FileNotFoundError:
+        data = b""
+    if hashlib.sha256(data).hexdigest() != file.sha256:
+        raise DatasetError(f"{folder.at(file.path)} is damaged or gone. Delete that file and run the job again.")
+    return pq.ParquetFile(pa.BufferReader(data)).iter_batches(columns=columns, use_threads=False)
