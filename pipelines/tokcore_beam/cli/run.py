@@ -19,6 +19,7 @@ from tokcore_beam.cli.terminal import (
     summary_length_rows,
     tokenizer_row,
 )
+from tokcore_beam.cli.versions import version_row
 from tokcore_beam.jobs.call import Call, RunResult
 
 if TYPE_CHECKING:
@@ -60,7 +61,9 @@ def _print_summary(job: "RunJob", result: RunResult) -> None:
             rows.append(("compared", f"{amount} by content, for having moved or been touched"))
         if found.pending:
             rows += summary_length_rows(job.folder, manifest)
-        print_rows(f"{title}: {contents(manifest)}", [tokenizer_row(manifest), *rows, source, units, pace])
+        print_rows(
+            f"{title}: {contents(manifest)}", [tokenizer_row(manifest), *rows, source, units, version_row(result), pace]
+        )
         return
     doing = f"{len(found.pending):,} to process ({size(todo)})"
     units = ("units", f"{doing}, {found.reused:,} to reuse, {found.removed:,} to remove")

@@ -8,13 +8,19 @@ from tokcore.core.errors import UsageError, plural, suggestion
 from tokcore.core.options import Name, Options, describe_change, flag, option
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.terminal import Row, print_json, print_rows, size
-from tokcore_beam.jobs.call import Call
+from tokcore_beam.jobs.call import Call, ExportResult, RunResult
 
 if TYPE_CHECKING:
     from tokcore.tools.diff import VersionDiff
     from tokcore.tools.versions import KeptVersion
 
 _MOST_FILES_SHOWN = 20
+
+
+def version_row(result: RunResult | ExportResult) -> Row:
+    """For a job's summary."""
+    kept = f"; keeping {plural(result.kept_versions, 'older version')} takes {size(result.kept_bytes)}"
+    return "version", f"{result.version}{kept if result.kept_versions else ''}"
 
 
 class Shown(NamedTuple):

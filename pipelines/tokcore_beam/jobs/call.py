@@ -100,6 +100,9 @@ class RunResult:
     seconds: float
     warnings: list[str]
     engines: list[EngineUse] = field(default_factory=list)  # Of a local run whose tokenizer has more than one.
+    version: int | None = None  # The one that is published now.
+    kept_versions: int = 0  # How many older ones are kept, and the disk that they take.
+    kept_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -120,3 +123,6 @@ class ExportResult:
     warnings: list[str]
     appended: int | None = None  # How many documents were added to a published export, once that is committed.
     scratch_bytes: int = 0  # The most scratch space that the work can take.
+    version: int | None = None  # The one that is published now.
+    kept_versions: int = 0  # How many older ones are kept, and the disk that they take.
+    kept_bytes: int = 0

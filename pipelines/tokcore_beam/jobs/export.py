@@ -9,6 +9,7 @@ import msgspec
 from tokcore import storage
 from tokcore.dataset import fixed_names
 from tokcore.dataset.commit import delete_leftovers
+from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.export import appending
 from tokcore.export.facts import published_facts
@@ -83,6 +84,7 @@ class ExportJob(DatasetJob[ExportResult]):
         self._up_to_date = current is not None
         fixed_names.require_room(folder, wanted)
         self._foreign_files = sorted(filter(partial(is_foreign_file, wanted.splits), contents))
+        require_no_foreign_shards(folder, wanted.format, self._foreign_files)
         if current:
             return None if self.dry_run else Work(NO_TASKS, self.begin_commit(current.fingerprint).stages_for(current))
         kept, earlier = published_facts(published, contents), None
@@ -138,4 +140,5 @@ class ExportJob(DatasetJob[ExportResult]):
             warnings=[*warnings, *warnings_about(self._foreign_files)],
             appended=manifest.counts.written - before.counts.written if manifest and before else None,
             scratch_bytes=self.need.scratch if self.need else 0,
+            **self.versions(ending),
         )

@@ -4,11 +4,12 @@ import abc
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokcore import storage
 from tokcore.core.errors import plural
 from tokcore.dataset import commit, lease
+from tokcore.dataset.history import recorded_history
 from tokcore.dataset.manifest import Manifest, find_manifest, manifest_digest, read_manifest
 from tokcore.dataset.versions import output_folder
 from tokcore_beam.jobs.call import Status
@@ -104,6 +105,14 @@ class DatasetJob(Job[Result]):
     def published(self, ending: Ending) -> Manifest | None:
         self.manifest = read_manifest(self.folder) if ending.status == "committed" else None
         return self.manifest
+
+    def versions(self, ending: Ending) -> dict[str, Any]:
+        """What every result says about them."""
+        if ending.status != "committed":
+            return {}
+        history = recorded_history(self.folder)
+        kept_bytes = sum(entry.bytes for entry in history.entries if entry.version != history.newest)
+        return {"version": history.newest, "kept_versions": len(history.versions) - 1, "kept_bytes": kept_bytes}
 
 
 def warnings_about(foreign_files: Sequence[str]) -> list[str]:

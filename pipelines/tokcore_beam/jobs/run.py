@@ -165,6 +165,7 @@ class RunJob(DatasetJob[RunResult]):
             job=ending.job,
             seconds=ending.seconds,
             engines=self._engines,
+            **self.versions(ending),
             warnings=warnings_about(found.foreign_files),
         )
 
