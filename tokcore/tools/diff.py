@@ -104,4 +104,8 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any], missing: int |
 
 
 def _differ(before: CountedFile, after: CountedFile) -> bool:
+    if before.content and after.content:
+        return before.content != after.content
+    if before.content or after.content:  # An older dataset knows a local file only by its size and time.
+        return before.size != after.size or before.tokens not in (None, after.tokens)
     return (before.size, before.version) != (after.size, after.version)

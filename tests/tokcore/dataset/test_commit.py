@@ -132,7 +132,7 @@ def test_late_attempts_after_the_end_change_nothing(cli, change, monkeypatch):
     assert files_in("out") == files_in("clean")
 
 
-@pytest.mark.parametrize("stage", ["_survey", "_move", "_publish", "_delete_retired"])
+@pytest.mark.parametrize("stage", ["_survey", "_move", "_publish", "_take_away", "_expire"])
 def test_a_run_that_has_lost_its_lease_changes_nothing_more(cli, change, monkeypatch, stage):
     real, then = getattr(Commit, stage), []
 
@@ -209,7 +209,7 @@ def test_a_rebuild_is_not_taken_for_published_by_its_fingerprint(cli, change, mo
 
 def test_the_graph_replaces_a_nanogpt_export_and_spares_other_peoples_files(cli, change, monkeypatch):
     cli("export", "out", "--output", "nano", "--format", "nanogpt", "--no-eos")
-    theirs = {"mine.bin": b"1", "train/mine.bin": b"2", "_tokcore/work/note.tmp": b"3", "_tokcore/pages/a.jsonl": b"4"}
+    theirs = {"mine.bin": b"1", "train/mine.txt": b"2", "_tokcore/work/note.tmp": b"3", "_tokcore/pages/a.jsonl": b"4"}
     for name, content in theirs.items():
         write(f"nano/{name}", content)
     monkeypatch.setattr(Stage, "followed_by", None)  # No worker does it alone.
@@ -257,14 +257,14 @@ def test_in_a_bucket_a_first_run_copies_nothing_and_workers_list_it_in_parts(cli
     fill(tmp_path, range(2))
     cli(*run)
     assert not [each for each in store.requests if "/staged/" in each.target]
-    store.put("out/train/mine.bin", "mine")
+    store.put("out/train/mine.txt", "mine")
     folder = Folder(f"{store.url}/out")
     before, new = store.files("out/train"), fill(tmp_path, range(1, 3))
 
     def commit(stages):
         assert store.files("out/train") == before  # A rerun stages, so one that fails adds nothing that a glob finds.
         list(steps_of(stages, times=1))
-        everything = [path for path, _ in storage.iter_files(folder.root)]
+        everything = list(store.files("out"))
         spans = cut_spans(folder, read_manifest(folder), {})
         store.requests.clear()
         listed = [[path for path, _ in span.listing(folder)] for span in spans]
@@ -276,7 +276,7 @@ def test_in_a_bucket_a_first_run_copies_nothing_and_workers_list_it_in_parts(cli
         in_place_of_the_commit(patched, commit)
         cli(*run)
     cli(*run, "--output", "clean")
-    assert store.files("out") == files_in("clean") | {"train/mine.bin": b"mine"}
+    assert store.files("out") == files_in("clean") | {"train/mine.txt": b"mine"}
     assert texts_in(f"{store.url}/out") == new
 
 

@@ -93,7 +93,7 @@ def test_opening_reads_no_page_and_a_record_reads_one(paged, monkeypatch):
     read, read_bytes = [], storage.read_bytes
     monkeypatch.setattr(storage, "read_bytes", lambda path, *part: read.append(path) or read_bytes(path, *part))
     dataset = tokcore.open_dataset("out")
-    assert [os.path.basename(path) for path in read] == ["manifest.json"]
+    assert [os.path.basename(path) for path in read] == ["history.json", "manifest.json"]
     dataset[len(dataset) - 1]
     last = [page["path"] for page in manifest_of("out")["pages"]["shards"] if "train" in page["splits"]][-1]
     assert [os.path.relpath(path, "out") for path in read if "/pages/" in path] == [last]
@@ -104,6 +104,7 @@ def test_a_rerun_writes_only_the_pages_that_change(cli, paged):
         return {(path.name, path.stat().st_ino) for path in Path("out/_tokcore/pages").glob("shards-*")}
 
     before, manifest, opened = pages(), os.stat("out/manifest.json"), tokcore.open_dataset("out")
+    first = tokcore.open_dataset("out")[0]["input_ids"].tolist()
     assert cli(*RUN).json["units"]["processed"] == 0
     assert (pages(), os.stat("out/manifest.json").st_ino) == (before, manifest.st_ino)
     write_lines("in/00.txt", sentences(12, 9))
@@ -111,8 +112,7 @@ def test_a_rerun_writes_only_the_pages_that_change(cli, paged):
     units = cli(*RUN).json["units"]
     assert (units["processed"], units["removed"]) == (1, 1)
     assert len(before & pages()) >= len(before) - 2 > 0
-    with pytest.raises(tokcore.TokcoreError, match="open it again"):
-        opened[0]
+    assert opened[0]["input_ids"].tolist() == first
     cli(*RUN, "--output", "clean")
     assert files_in("out") == files_in("clean")
 

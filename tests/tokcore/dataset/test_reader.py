@@ -1,5 +1,6 @@
 import multiprocessing
 import pickle
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -37,9 +38,12 @@ def test_a_copy_never_reads_a_newer_dataset(cli):
     copies = [pickle.loads(pickle.dumps(each)) for each in opened]
     make(cli, "out", ["cc", "dd"], "--eos-token", ".")
     cli("export", "out", "--output", "nano", "--format", "nanogpt")
-    for each in opened + copies:
-        with pytest.raises(tokcore.TokcoreError, match=r"[Oo]pen it again"):
-            each[0]
+    assert [each[0]["input_ids"].tolist() for each in opened + copies] == [[98, 98, 47]] * 4
+    copy = pickle.loads(pickle.dumps(opened[0]))
+    shutil.rmtree("out")
+    make(cli, "out", ["ee", "ff"], "--eos-token", ".")  # It is a version 1 too.
+    with pytest.raises(tokcore.TokcoreError, match="Open it again"):
+        copy[0]
 
 
 def test_batches_run_across_shards(data):

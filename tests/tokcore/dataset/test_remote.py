@@ -113,21 +113,6 @@ def test_workers_share_a_cache(s3, tmp_path, start):
     assert s3.fetched("part-") < ids.values.nbytes / 10  # Two workers can take one slot, though seldom.
 
 
-def test_a_file_with_a_fixed_name_is_never_mixed_up_with_its_successor(store, tmp_path):
-    how = {"format": "nanogpt", "dtype": "uint16"}
-    first, second = (write_dataset(tmp_path / str(n), [{"input_ids": [n] * 40_000}] * 3, **how) for n in (1, 2))
-    url, cache = upload(store, first), tmp_path / "cache"
-    early = [tokcore.open_dataset(url), tokcore.open_dataset(url, cache=cache)]
-    assert [data[0]["input_ids"][0] for data in early] == [1, 1]
-    store.put("out/train.bin", (second / "train.bin").read_bytes())
-    for data in early:
-        with pytest.raises(tokcore.TokcoreError, match="has been replaced"):
-            data[2]
-    list(tokcore.open_dataset(url, cache=cache))  # As after an export that crashed just before its manifest.
-    for number, folder in ((1, first), (2, second)):
-        assert ids_of(tokcore.open_dataset(upload(store, folder), cache=cache)) == [[number] * 40_000] * 3
-
-
 @pytest.mark.parametrize("pattern", ["train/*.bin", "train/*.idx", "_tokcore/sidecars/*/*"])
 def test_a_file_that_is_cut_short_or_gone_is_named(gcs, tmp_path, pattern):
     url = upload(gcs, write_dataset(tmp_path, [{"input_ids": [1, 2, 3]}] * 2))

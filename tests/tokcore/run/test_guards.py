@@ -88,7 +88,7 @@ def test_an_export_stays_current_while_its_shards_would_be_the_same_and_inspect_
     assert not cli(*export).json["up_to_date"]
 
 
-def test_an_interruption_while_nanogpts_files_are_swapped_says_so(cli, monkeypatch):
+def test_an_interruption_leaves_nanogpts_export_whole(cli, monkeypatch):
     export = ("export", make(cli, "a", ["old"]), "--output", "out", "--format", "nanogpt", "--no-eos")
     cli(*export)
     make(cli, "a", ["newer"])
@@ -96,12 +96,14 @@ def test_an_interruption_while_nanogpts_files_are_swapped_says_so(cli, monkeypat
     def interrupt(*_):
         raise Terminated
 
-    for place, is_whole in (("dataset.commit.Commit.propose", True), ("dataset.commit._write_manifest", False)):
+    for place, text in (("commit._write_manifest", "old"), ("fixed_names.put_in_place", "newer")):
         with monkeypatch.context() as patched:
-            patched.setattr(f"tokcore.{place}", interrupt)
-            assert ("is whole" in cli(*export, code=143).err) == bool(tokcore.verify("out")) == is_whole
+            patched.setattr(f"tokcore.dataset.{place}", interrupt)
+            assert "is whole" in cli(*export, code=143).err
+        assert "unfinished run" in cli("verify", "out").err
+        assert (texts_in("out"), Path("out/train.bin").stat().st_size) == ([text], 2 * len("old"))
     cli(*export)
-    assert texts_in("out") == ["newer"]
+    assert (texts_in("out"), Path("out/train.bin").stat().st_size) == (["newer"], 2 * len("newer"))
 
 
 KILLED_AFTER_THE_MANIFEST = """

@@ -267,7 +267,7 @@ def test_a_folder_that_is_not_tokcores_is_refused_and_untouched(cli, name):
 
 def test_only_tokcores_own_files_are_swept(cli, night):
     shard = next(Path("out/train").glob("0*.bin"))
-    theirs = ["train/mine.bin", f"train/{shard.name}.bak", f"backup/{shard.name}", "_tokcore/work/note.tmp", "README"]
+    theirs = ["train/mine.txt", f"train/{shard.name}.bak", f"backup/{shard.name}", "_tokcore/work/note.tmp", "README"]
     content = shard.read_bytes()
     for name in theirs:
         write(f"out/{name}", content)
@@ -277,6 +277,17 @@ def test_only_tokcores_own_files_are_swept(cli, night):
     assert night() == (0, 2, 0)
     assert not shard.exists()
     assert all(Path("out", name).exists() for name in theirs)
+
+
+@pytest.mark.parametrize("name", ["train/mine.bin", "train/mine.idx"])
+def test_somebody_elses_file_that_would_pass_for_a_shard_is_refused(cli, night, name):
+    cli("export", "out", "--output", "exported")
+    for folder, command in (("out", RUN), ("exported", ("export", "out", "--output", "exported"))):
+        write(f"{folder}/{name}", "mine")
+        before = files_in(folder)
+        for call in (command, (*command, "--overwrite"), ("versions", "rollback", folder, 1)):
+            assert f"{folder}/{name}, which a trainer would read" in cli(*call, code=1).err
+        assert files_in(folder) == before
 
 
 @pytest.mark.parametrize("path", ["../in/0.txt", "/etc/hostname", "train/../../in/0.txt", "s3://bucket/key", "..\\x"])
@@ -306,10 +317,10 @@ def test_a_deleted_manifest_is_rebuilt_from_the_receipts(cli, night):
 
 @pytest.mark.slow
 def test_kills_at_random_moments(tmp_path):
-    command = [sys.executable, "-m", "tests.benchmarks.kills", "--kills", "4", "--scratch", tmp_path]
+    command = [sys.executable, "-m", "tests.benchmarks.kills", "--kills", "16", "--lanes", "1", "--scratch", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("4 kills")
+    assert int(done.stdout.split()[0]) >= 16
 
 
 def test_overwriting_a_nanogpt_export_removes_its_files(cli, night):

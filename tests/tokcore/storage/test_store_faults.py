@@ -1,12 +1,15 @@
 """Where a store's behaviour could cost records, or leave wrong ones."""
 
 import gzip
+import os
 from pathlib import Path
 
 import pytest
 
 from tests.support import files_in, sentences, texts_in, write
 from tokcore import storage
+from tokcore.dataset import lease
+from tokcore.shards.folder import Folder
 from tokcore.sources import files
 
 pytestmark = pytest.mark.slow
@@ -76,7 +79,7 @@ def test_an_object_that_changes_after_the_plan_fails_the_run(cli, store, monkeyp
     assert not Path("out/manifest.json").exists()
 
 
-def test_a_shard_that_s3_does_not_delete_fails_the_run_and_verify(cli, s3):
+def test_a_shard_that_s3_does_not_delete_fails_the_run(cli, s3):
     run = (*RUN, "--input", write("a.txt", "old"), "--output", f"{s3.url}/out")
     cli(*run)
     (stale,) = (name for name in s3.files("out/train") if name.endswith(".bin"))
@@ -84,8 +87,7 @@ def test_a_shard_that_s3_does_not_delete_fails_the_run_and_verify(cli, s3):
     s3.undeletable = lambda key: key == f"out/train/{stale}"
     assert f"Cannot delete {s3.url}/out/train/{stale}" in cli(*run, code=1).err
     assert texts_in(f"{s3.url}/out") == ["newer"]
-    (fault,) = cli("verify", f"{s3.url}/out", "--json", code=1).json["faults"]
-    assert fault.startswith(f"train/{stale}: it is stale")
+    assert f"train/{stale}" in cli("verify", f"{s3.url}/out", "--json").json["warnings"][0]
     s3.undeletable = lambda key: False
     cli(*run)
     cli("verify", f"{s3.url}/out")
@@ -101,13 +103,16 @@ def test_a_run_stopped_in_its_sweep_has_published_and_the_next_one_sweeps(cli, m
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("tokcore.dataset.commit.Commit._delete_retired", interrupt)
+        patch.setattr("tokcore.dataset.commit.Commit._take_away", interrupt)
         cli(*run, code=130)
     assert texts_in("out") == ["newer"]
-    faults = cli("verify", "out", "--json", code=1).json["faults"]
-    assert [fault.partition(": it is stale")[0] for fault in faults] == sorted(old)
-    cli(*run)
+    assert min(old) in cli("verify", "out", "--json").json["warnings"][0]
+    with monkeypatch.context() as patch:  # The next one is stopped before its own commit has begun.
+        patch.setattr("tokcore.dataset.commit.Commit.begin", interrupt)
+        cli(*run, code=130)
     cli("verify", "out")
+    cli(*run)
+    assert (cli("verify", "out").err, old.keys() & files_in("out").keys()) == ("", set())
 
 
 def test_verify_tells_a_stale_shard_from_a_users_file_and_from_an_unfinished_runs(cli):
@@ -121,8 +126,8 @@ def test_verify_tells_a_stale_shard_from_a_users_file_and_from_an_unfinished_run
     ((name, content),) = old.items()
     write(f"out/{name}", content)
     assert name in cli("verify", "out", "--json", code=1).json["faults"][0]
-    write("out/_tokcore/lease.json", "")
-    assert name in cli("verify", "out", "--json").json["warnings"][0]
+    with lease.hold(Folder(os.path.abspath("out"))):
+        assert name in cli("verify", "out", "--json").json["warnings"][0]
 
 
 @pytest.mark.parametrize(
