@@ -206,10 +206,23 @@ class Schema(Struct, frozen=True, omit_defaults=True, dict=True):
             records = records.rename_columns({TEXT: self.text})
         return records.append_column(LENGTH, pc.binary_length(self.content_of(records)))
 
+    @cached_property
+    def trained_columns(self) -> list[str]:
+        """Those that say which tokens have a loss."""
+        learnt = (each for each in self.sequences if each.labels or each.loss_mask)
+        return [each.loss_mask or each.column_for("tags") or each.name for each in learnt]
+
+    def trained_in_each(self, records: pa.RecordBatch) -> np.ndarray:
+        """How many of each record's tokens have a loss."""
+        counts = np.zeros(len(records), np.int64)
+        for name in self.trained_columns:
+            column = Ragged.from_arrow(records[name])
+            counts += column.sums(column.values != (0 if name in self.loss_masks else NO_LOSS))
+        return counts
+
     def trained_tokens(self, records: pa.RecordBatch) -> int | None:
-        """How many tokens have a loss. None if the records do not say."""
-        learnt = [each for each in self.sequences if each.labels or each.loss_mask]
-        return sum(_trained_tokens(records, each) for each in learnt) if learnt else None
+        """None if the records do not say."""
+        return int(self.trained_in_each(records).sum()) if self.trained_columns else None
 
 
 def _strings_in(values: pa.Array) -> pa.Array:
@@ -232,11 +245,6 @@ def unpadded_tokens(records: pa.RecordBatch, sequence: TokenSequence, name: str 
     if sequence.attention_mask:
         return values.head(ids.sums(Ragged.from_arrow(records[sequence.attention_mask]).values > 0))
     return values if sequence.padding is None else values.head(ids.sums(ids.values != sequence.padding))
-
-
-def _trained_tokens(records: pa.RecordBatch, sequence: TokenSequence) -> int:
-    values = Ragged.from_arrow(records[sequence.loss_mask or sequence.column_for("tags") or sequence.name]).values
-    return int(np.count_nonzero(values if sequence.loss_mask else values != NO_LOSS))
 
 
 def is_shape(kind: str) -> bool:

@@ -17,39 +17,40 @@ _ROUNDS = 6
 
 
 class Passes(NamedTuple):
-    """How often a mix goes through one source."""
+    """How often a mix goes through one of its parts, whose documents lie among `records` from the number `first`."""
 
+    first: int
     records: int
     whole: int
-    cutoff: int  # One more pass takes the documents whose sampling keys are below this.
+    more: float  # The share of its documents that one more pass takes.
 
 
 class EpochOrder:
-    """Orders the copies of each source's documents so that none comes again before all have come once."""
+    """Orders the copies of each part's documents so that none comes again before all have come once."""
 
-    def __init__(self, passes: Sequence[Passes]) -> None:
-        self._records, self._whole = (np.array(each) for each in list(zip(*passes, strict=True))[:2])
-        self._part = np.array([each.cutoff / _KEYS for each in passes])
-        self._firsts = offsets_of(self._records)
+    def __init__(self, passes: Sequence[Passes], first: int, parts: np.ndarray) -> None:
+        """`parts` has the part of each document of a piece, which starts at the number `first`."""
+        self._firsts, self._records, self._whole, self._more = map(np.array, zip(*passes, strict=True))
+        self._first, self._parts = first, parts
 
     def _unpacked(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each one's source, its number there, and its epoch."""
+        """Each one's part, its number there, and its epoch."""
         epochs, documents = np.divmod(numbers, 1 << COPY_SHIFT)
-        sources = np.searchsorted(self._firsts, documents, side="right") - 1
-        return sources, documents - self._firsts[sources], epochs
+        parts = self._parts[documents - self._first]
+        return parts, documents - self._firsts[parts], epochs
 
     def shuffled(self, numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """Squeezes random keys into their epoch's stretch of the output. Every source still spreads over all of it."""
-        sources, _, epochs = self._unpacked(numbers)
-        whole, part = self._whole[sources], self._part[sources]
-        places = (epochs + keys / _KEYS * np.where(epochs < whole, 1, part)) / (whole + part)
+        """Squeezes random keys into their epoch's stretch of the output. Every part still spreads over all of it."""
+        parts, _, epochs = self._unpacked(numbers)
+        whole, more = self._whole[parts], self._more[parts]
+        places = (epochs + keys / _KEYS * np.where(epochs < whole, 1, more)) / (whole + more)
         return (np.minimum(places, np.nextafter(1, 0)) * _KEYS).astype(np.uint64)
 
     def in_order(self, numbers: np.ndarray) -> np.ndarray:
-        """Keys for one source after the other, each an epoch at a time."""
-        sources, documents, epochs = self._unpacked(numbers)
-        starts = offsets_of(self._records * (self._whole + (self._part > 0)))
-        places = starts[sources] + epochs * self._records[sources] + documents
+        """Keys for one part after the other, each an epoch at a time."""
+        parts, documents, epochs = self._unpacked(numbers)
+        starts = offsets_of(self._records * (self._whole + (self._more > 0)))
+        places = starts[parts] + epochs * self._records[parts] + documents
         return places.astype(np.uint64) * ((2**64 - 1) // int(starts[-1]))
 
 

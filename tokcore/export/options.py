@@ -1,10 +1,12 @@
 """The options of an export."""
 
+import contextlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from fractions import Fraction
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 from msgspec.structs import force_setattr
@@ -14,41 +16,73 @@ from tokcore.core.errors import UsageError
 from tokcore.core.options import Name, Options, OutputFolder, Paths, Positive, flag, option
 from tokcore.run.options import MaxShrink, shrink_share
 from tokcore.shards import FORMATS, format_for, shard_format
+from tokcore.steps.options import Condition, read_condition
 
 if TYPE_CHECKING:
     from tokcore.shards.format import ShardFormat
 
 # An option on the left needs the one on its right.
-_NEEDS = {"near_dedup_threshold": "near_dedup"} | {
+_NEEDS = {"near_dedup_threshold": "near_dedup", "weights_by": "weights"} | {
     f"decontaminate_{name}": "decontaminate" for name in ("field", "ngram", "common")
 }
+_TOP = re.compile(r"([^=]+)= *(\d+\.?\d*|\.\d+) *(%?)", re.ASCII)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _COUNT = re.compile(r"(\d+(?:[_,]\d{3})*(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.IGNORECASE | re.ASCII)
 
 
-def read_token_count(given: str | float) -> int:
+def read_token_count(given: str | float, name: str = "--tokens") -> int:
     """Takes a count as people write it: 2000000, 2,000,000, 2e6 or 2M."""
     match = _COUNT.fullmatch(str(given).strip())
     count = Fraction(re.sub("[_,]", "", match[1])) * _UNITS[match[2].lower()] if match else Fraction(0)
     if count.denominator != 1 or not 0 < count < 2**63:
-        raise UsageError(f"--tokens cannot be {given!r}: give a whole number, such as 2000000, 2e6 or 2M.")
+        raise UsageError(f"{name} cannot be {given!r}: give a whole number, such as 2000000, 2e6 or 2M.")
     return int(count)
 
 
-def read_weights(given: str | Sequence[float]) -> tuple[float, ...]:
-    try:
-        parts = [each.strip().removesuffix("%") for each in given.split(",")] if isinstance(given, str) else given
-        weights = tuple(map(float, parts))
-        if not weights or (all(0 <= each < math.inf for each in weights) and any(weights)):
-            return weights
-    except ValueError:
-        pass
-    raise UsageError(f"--weights cannot be {given!r}: give a number for each dataset, such as 70,20,10 or 0.7,0.2,0.1.")
+def read_weights(given: str | Sequence[float] | Mapping[Any, Any]) -> tuple[float, ...] | dict[str, float]:
+    """Takes 70,30 for datasets, and en=80,de=20 for a field's values."""
+    parts: list[Any] = given.split(",") if isinstance(given, str) else list(given)
+    names: list[str] = []
+    if isinstance(given, Mapping):
+        names, parts = list(map(str, given)), list(given.values())
+    elif "=" in str(given):
+        names, parts = ([str(each).rpartition("=")[side].strip() for each in parts] for side in (0, 2))
+    with contextlib.suppress(ValueError):
+        weights = tuple(float(str(each).strip().removesuffix("%")) for each in parts)
+        are_distinct = all(names) and len(set(names)) == len(names)
+        if not weights or (all(0 <= each < math.inf for each in weights) and any(weights) and are_distinct):
+            return dict(sorted(zip(names, weights, strict=True))) if names else weights
+    raise UsageError(
+        f"--weights cannot be {given!r}: give a number for each dataset, such as 70,20,10 or 0.7,0.2,0.1, or with "
+        "--weights-by one for each value, such as en=80,de=20."
+    )
+
+
+def read_top(given: str | Mapping[str, Any]) -> tuple[str, Fraction]:
+    """The field and the share, of quality=30% or quality=0.3."""
+    text = given if isinstance(given, str) else ",".join(f"{name}={share}" for name, share in given.items())
+    if match := _TOP.fullmatch(text.strip()):
+        share = Fraction(match[2]) / (100 if match[3] else 1)
+        if 0 < share < 1 or (share == 1 and match[3]):  # A bare 1 might mean 1%.
+            return match[1].strip(), share
+    raise UsageError(f"--top cannot be {given!r}: give one field and the share to keep, such as quality=30%.")
 
 
 class ExportOptions(Options, frozen=True, kw_only=True):
     """Exporting"""
 
+    where: Annotated[
+        tuple[Condition, ...],
+        option(
+            "keep the documents whose stored field meets this, with the options of the step where; repeat it for more",
+            "'field=F min=0.5'",
+            each=("where", read_condition),
+        ),
+    ] = ()
+    top: Annotated[
+        str | dict[str, Any] | None,
+        option("keep this share of each dataset's documents, those with the highest values of a stored field", "F=30%"),
+    ] = None
     dedup: Annotated[bool, option("drop documents that repeat an earlier one of their split")] = False
     near_dedup: Annotated[bool, option("drop documents that are nearly the same as one that is kept")] = False
     near_dedup_threshold: Annotated[
@@ -72,9 +106,17 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         ),
     ] = None
     weights: Annotated[
-        str | tuple[float, ...],
-        option("each dataset's share of the tokens in train, or of the bytes of text", "70,20,10"),
+        str | tuple[float, ...] | dict[Any, Any],
+        option("each dataset's share of train, or with --weights-by each value's, as in en=80,de=20", "70,20,10"),
     ] = ()
+    weights_by: Annotated[Name | None, option("mix by this field's values, in place of the datasets", "F")] = None
+    weights_unit: Annotated[
+        Literal["tokens", "trained-tokens", "records", "bytes"] | None,
+        option("what the weights are shares of; tokens by default, or bytes for text"),
+    ] = None
+    budget: Annotated[
+        str | int | float | None, option("in place of --tokens: the size of train in the --weights-unit", "N")
+    ] = None
     tokens: Annotated[
         str | int | float | None,
         option(
@@ -114,8 +156,10 @@ class ExportOptions(Options, frozen=True, kw_only=True):
             if getattr(self, name) and not getattr(self, needed):
                 raise UsageError(f"{flag(name)} needs {flag(needed)}.")
         force_setattr(self, "decontaminate", tuple(map(storage.absolute, self.decontaminate)))
-        force_setattr(self, "weights", read_weights(self.weights))
-        force_setattr(self, "tokens", None if self.tokens is None else read_token_count(self.tokens))
+        if self.top is not None:
+            field, share = read_top(self.top)
+            force_setattr(self, "top", f"{field}={Decimal(100 * share.numerator) / share.denominator:f}%")
+        self._settle_mix()
         if not self.pack and (self.pack_mode or self.pad_token):
             raise UsageError(f"{'--pack-mode' if self.pack_mode else '--pad-token'} needs --pack, a row's length.")
         if self.target.is_packed_sft:
@@ -133,6 +177,21 @@ class ExportOptions(Options, frozen=True, kw_only=True):
             raise UsageError(f"--format {self.format} is one file a split. Leave out --shard-tokens.")
         if (most := self.target.most_shard_tokens) and (self.shard_tokens or 0) > most:
             raise UsageError(f"--format {self.format} takes a --shard-tokens of at most {most:,}.")
+
+    def _settle_mix(self) -> None:
+        force_setattr(self, "weights", read_weights(self.weights))
+        for name in ("tokens", "budget"):
+            if (given := getattr(self, name)) is not None:
+                force_setattr(self, name, read_token_count(given, flag(name)))
+        if isinstance(self.weights, dict) != bool(self.weights_by):
+            raise UsageError(
+                "To mix by a field, give both the field and its values, as in --weights-by language --weights "
+                "en=80,de=20. To mix datasets, give only their numbers, as in --weights 80,20."
+            )
+        if self.tokens and (self.budget or not self.weighs_lengths):
+            raise UsageError("--tokens is for a mix by tokens. Give only --budget, which counts in the --weights-unit.")
+        if self.weights_unit and not self.mixes:
+            raise UsageError("--weights-unit needs --weights or --budget.")
 
     def _settle_packed_sft(self) -> None:
         if not self.pack:
@@ -183,11 +242,28 @@ class ExportOptions(Options, frozen=True, kw_only=True):
 
     @property
     def cleans(self) -> bool:
-        return self.dedup or self.near_dedup or bool(self.decontaminate)
+        return self.dedup or self.near_dedup or bool(self.where or self.top or self.decontaminate)
 
     @property
     def mixes(self) -> bool:
-        return bool(self.weights or self.tokens or self.max_epochs)
+        return bool(self.weights or self.mix_size or self.max_epochs)
+
+    @property
+    def mix_size(self) -> int:
+        """0 for the most that the weights allow."""
+        return int(self.tokens or self.budget or 0)
+
+    @property
+    def weighs_lengths(self) -> bool:
+        return self.weights_unit in (None, "tokens", "bytes")
+
+    @property
+    def budget_flag(self) -> str:
+        return "--budget" if self.budget or not self.weighs_lengths else "--tokens"
+
+    @property
+    def epochs(self) -> Fraction:
+        return Fraction(str(self.max_epochs or 1))
 
     @property
     def repeats(self) -> bool:

@@ -83,10 +83,8 @@ def _tokens(plan: ExportPlan, spans: Iterable[ShardSlice]) -> float:
 def _copies(plan: ExportPlan, spans: Sequence[ShardSlice]) -> dict[str, float]:
     """By split, the most that is written of it, as a share."""
     options, train = plan.options, _tokens(plan, (span for span in spans if span.shard.split == TRAIN))
-    most = options.max_epochs or 1
-    return dict.fromkeys(plan.pieces, 1.0) | {
-        TRAIN: min(most, int(options.tokens) / train) if options.tokens and train else most
-    }
+    most, tokens = options.max_epochs or 1, options.mix_size if options.weighs_lengths else 0
+    return dict.fromkeys(plan.pieces, 1.0) | {TRAIN: min(most, tokens / train) if tokens and train else most}
 
 
 def _field_bytes(plan: ExportPlan, source: SourceDataset) -> float:

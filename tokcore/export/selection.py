@@ -8,23 +8,23 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import plural
 from tokcore.core.ragged import places_in_rows
 from tokcore.core.stage import Scratch, Tick
-from tokcore.dataset.drop_lists import DropList, DropListWriter, drops
+from tokcore.dataset.drop_lists import DropList, DropListWriter, drops, reasons_in
 from tokcore.dataset.manifest import Manifest
 from tokcore.export.documents import NUMBER, batch_edges, lengths_of, read_piece, sizes_of, with_column
 from tokcore.export.epochs import COPY_SHIFT
 from tokcore.export.plan import ExportPlan, Piece, ShardSlice
-from tokcore.export.selectors import selectors_of
-from tokcore.export.selectors.selector import survivors_before
+from tokcore.export.selectors import selectors_of, selectors_with_messages
+from tokcore.export.selectors.cuts import was_asked_for
+from tokcore.export.selectors.selector import epochs_of, survivors_before
 from tokcore.export.standing import VERDICTS, dropped_earlier, members
 from tokcore.run.splits import TRAIN
-
-_SHARE_TOLERANCE = 0.01
 
 _COPIES = Scratch("copies", np.ndarray)  # How many the export takes of each of a piece's documents.
 _LISTS = Scratch("lists", list[DropList])
@@ -66,12 +66,17 @@ def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int,
         wanted = selector.copies(plan, split, number).astype(np.uint32)
         is_dropped = (copies > 0) & (wanted == 0)
         copies *= wanted
-        if not selector.samples:
-            losses[selector.reason] = is_dropped
         if len(rows := np.flatnonzero(is_dropped)):
-            dropped += Counts(dropped={selector.reason: len(rows)})
+            reasons = (
+                selector.reasons(plan, split, number, rows)
+                if selector.reasons
+                else pa.repeat(selector.reason, len(rows))
+            )
             evidence = {"evidence": selector.evidence(plan, split, number, rows)} if selector.evidence else {}
-            verdicts.append(drops(len(rows), place=rows, reason=pa.repeat(selector.reason, len(rows)), **evidence))
+            verdicts.append(drops(len(rows), place=rows, reason=reasons, **evidence))
+            dropped += Counts(dropped=reasons_in(verdicts[-1]))
+            for reason in () if selector.samples else reasons.unique().to_pylist():
+                losses[reason] = np.bincount(rows[np.asarray(pc.equal(reasons, reason))], minlength=len(piece)) > 0
     if selectors:
         VERDICTS.save(plan, pa.concat_batches([drops(0), *verdicts]).sort_by("place"), split, number)
     _COPIES.save(plan, copies.astype(np.min_scalar_type(copies.max())), split, number)
@@ -200,44 +205,25 @@ def source_summaries(manifest: Manifest) -> Iterator[tuple[str, str]]:
     sources = figured_sources(manifest)
     for each in sources if len(sources) > 1 or "wanted_shares" in (manifest.export or {}) else ():
         lost = Counts(dropped=each["dropped"]).losses()
-        taken = f"{plural(each['tokens'], 'token')}, {each['share']:.1%} of train, {epochs_of(each)}"
+        taken = f"{plural(each['tokens'], manifest.unit)}, {each['share']:.1%} of train, {epochs_of(each)}"
         yield each["path"], taken + (f"; {lost}" if lost else "")
 
 
-def epochs_of(source: Mapping[str, Any]) -> str:
-    return "1 epoch" if source["epochs"] == 1 else f"{source['epochs']:.{3 if source['epochs'] < 0.1 else 2}f} epochs"
+def selector_summaries(manifest: Manifest, shown: Callable[[str], str] = str) -> Iterator[tuple[str, str]]:
+    """Lines with a label. `shown` shortens a source's path."""
+    for selector in selectors_with_messages(manifest.export) if manifest.export else ():
+        yield from selector.summary(manifest.export or {}, shown) if selector.summary else ()
 
 
 def export_warnings(manifest: Manifest, shown: Callable[[str], str] = str) -> Iterator[str]:
-    export = manifest.export or {}
-    for number, source in enumerate(figured_sources(manifest)):
-        losses = Counts(dropped=source["dropped"])
-        if 2 * losses.total_dropped > source["documents"]:
+    for source in figured_sources(manifest):
+        losses = Counts(dropped={reason: n for reason, n in source["dropped"].items() if not was_asked_for(reason)})
+        documents = source["documents"] - sum(source["dropped"].values()) + losses.total_dropped
+        if 2 * losses.total_dropped > documents:
+            left = " that were not cut" if documents < source["documents"] else ""
             yield (
-                f"Warning: {shown(source['path'])} lost over half of its {source['documents']:,} documents: "
+                f"Warning: {shown(source['path'])} lost over half of its {documents:,} documents{left}: "
                 f"{losses.losses()}. tokcore inspect --dropped shows them."
             )
-        wanted = export["wanted_shares"][number] if "wanted_shares" in export else source["share"]
-        if abs(source["share"] - wanted) > _SHARE_TOLERANCE or (wanted and not source["tokens"]):
-            yield (
-                f"Warning: {shown(source['path'])} has {source['share']:.1%} of the tokens, not {wanted:.1%}. A mix "
-                "takes whole documents, and these are long for its size. Give more --tokens, or shorter documents."
-            )
-    if (found := export.get("decontamination") or {}).get("wordless"):
-        yield (
-            f"Warning: --decontaminate found no word to look for in {found['wordless']:,} of "
-            f"{plural(found['items'], 'item')}. The first is {found['first_wordless']}."
-        )
-
-
-def decontamination_note(manifest: Manifest) -> str | None:
-    found = (manifest.export or {}).get("decontamination")
-    if not found:
-        return None
-    parts = {
-        "short": "with a short question, found beside its answer or as a whole message",
-        "wordless": "with no words",
-        "partly_common": "with common phrases that did not count",
-    }
-    head = f"against {plural(found['items'], 'item')}, by runs of {plural(found['ngram'], 'word')}"
-    return "; ".join([head, *(f"{found[key]:,} {name}" for key, name in parts.items() if found.get(key))])
+    for selector in selectors_with_messages(manifest.export or ()):
+        yield from selector.warnings(manifest.export or {}) if selector.warnings else ()

@@ -29,7 +29,7 @@ def scatter_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
     keyed = (
         _in_best_fit_rows(plan, split, number, documents)
         if plan.options.best_fit
-        else _reordered(plan, split, documents)
+        else _reordered(plan, split, number, documents)
     )
 
     def weighed() -> Iterator[pa.RecordBatch]:
@@ -41,8 +41,8 @@ def scatter_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
     exchange.write(number, weighed(), place, weights)
 
 
-def _reordered(plan: ExportPlan, split: str, batches: Iterator[pa.RecordBatch]) -> Weighed:
-    seed, epochs = plan.options.shuffle, EpochOrder(_passes(plan, split)) if plan.options.repeats else None
+def _reordered(plan: ExportPlan, split: str, number: int, batches: Iterator[pa.RecordBatch]) -> Weighed:
+    seed, epochs = plan.options.shuffle, _epoch_order(plan, split, number) if plan.options.repeats else None
     for documents in batches:
         numbers = documents[NUMBER].to_numpy()
         keys = random_keys(numbers, salt_of(seed, split))
@@ -53,12 +53,13 @@ def _reordered(plan: ExportPlan, split: str, batches: Iterator[pa.RecordBatch]) 
         yield documents.append_column(KEY, pa.array(keys)), sizes_of(documents, plan.shape)
 
 
-def _passes(plan: ExportPlan, split: str) -> list[Passes]:
+def _epoch_order(plan: ExportPlan, split: str, number: int) -> EpochOrder:
     """As the selector that repeats train says. Any other split is gone through once."""
     for selector in selectors_of(plan.options, plan.pieces):
-        if split == TRAIN and selector.passes:
-            return selector.passes(plan)
-    return [Passes(sum(plan.sizes[split]), 1, 0)]
+        if split == TRAIN and selector.epoch_order:
+            return selector.epoch_order(plan, number)
+    sizes = plan.sizes[split]
+    return EpochOrder([Passes(0, sum(sizes), 1, 0)], sum(sizes[:number]), np.zeros(sizes[number], np.int8))
 
 
 def _in_best_fit_rows(plan: ExportPlan, split: str, number: int, batches: Iterator[pa.RecordBatch]) -> Weighed:

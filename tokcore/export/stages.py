@@ -4,6 +4,7 @@ import inspect
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,7 +118,9 @@ def stages_of(plan: ExportPlan) -> list[Stage]:
         Stage("CheckSources", check_piece, tasks=ExportPlan.all_tasks, reads_tokens=True),
         *stages_of_append(plan),
     ]
-    stages += dict.fromkeys(stage for each in selectors for stage in _stages_of(each))  # Two selectors can share one.
+    for stage in (stage for each in selectors for stage in _stages_of(each)):
+        if all(stage.name != each.name for each in stages):  # Two selectors can share one.
+            stages.append(stage)
     if options.reorders:
         stages.append(Stage("Measure", measure_piece, plan_rows if options.best_fit else None))
         stages.append(Stage("Scatter", scatter_piece, lay_out, reads_tokens=True))
@@ -237,7 +240,9 @@ def _assemble(plan: ExportPlan) -> Manifest:
     export["sources"] = [each | more for each, more in zip(export["sources"], source_figures(taken), strict=True)]
     for selector in selectors_of(options, plan.pieces):
         if selector.findings:
-            export |= selector.findings(plan)
+            found = selector.findings(plan)
+            of_sources = zip(export["sources"], found.get("sources", repeat({})), strict=False)
+            export |= found | {"sources": [each | more for each, more in of_sources]}
     if name_of := options.target.fixed_name:
         names = outline.fixed_names | {name_of(shard.split): shard.files[0] for shard in shards}
         outline = msgspec.structs.replace(outline, fixed_names=names)

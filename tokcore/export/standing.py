@@ -70,7 +70,8 @@ def dropped_earlier(plan: ExportPlan, split: str, number: int, reasons: Collecti
     if plan.is_earlier(split, number):
         verdicts = VERDICTS.load(plan, split, number)
         if reasons is not None:
-            verdicts = verdicts.filter(pc.is_in(verdicts["reason"], pa.array(reasons, pa.string())))
+            selectors = pc.replace_substring_regex(verdicts["reason"], ":.*", "")  # A finer reason starts with theirs.
+            verdicts = verdicts.filter(pc.is_in(selectors, pa.array(reasons, pa.string())))
         is_dropped[verdicts["place"].to_numpy()] = True
     return is_dropped
 

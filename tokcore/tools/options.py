@@ -1,6 +1,8 @@
 """The options of `tokcore elmo`, `preview`, `verify` and `vocab`."""
 
-from typing import Annotated
+import contextlib
+import math
+from typing import Annotated, Any
 
 import msgspec
 
@@ -11,6 +13,26 @@ from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.run.options import MaxRejects, RejectLimit, RunRequest, TokenizeOptions
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.options import StepOptions
+
+
+def read_threshold(given: Any, folder: str = "") -> tuple[str, float]:
+    if isinstance(given, tuple):
+        return given
+    field, _, number = str(given).rpartition("=")
+    with contextlib.suppress(ValueError):
+        if field and math.isfinite(float(number)):
+            return field, float(number)
+    raise UsageError(f"--near cannot be {given!r}: give a field and a number, such as quality=0.5.")
+
+
+Thresholds = Annotated[
+    tuple[tuple[str, float], ...],
+    option(
+        "show the records around this value of a stored field; by default, around the thresholds that were used",
+        "F=NUMBER",
+        each=("near", read_threshold),
+    ),
+]
 
 
 class ElmoRequest(Options, frozen=True, kw_only=True):
@@ -46,6 +68,7 @@ class PreviewRequest(RunRequest, frozen=True, kw_only=True):
     ] = None  # type: ignore[assignment]
     tokenizing: Tokenizers
     sample_bytes: Annotated[int, msgspec.Meta(ge=1024), option("how much text to sample", "N")] = 16 << 20
+    near: Thresholds = ()
 
     @property
     def tokenizes(self) -> bool:

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import msgspec
@@ -16,10 +16,11 @@ import pyarrow.compute as pc
 from tokcore import storage
 from tokcore.chat.settings import settle_tuning
 from tokcore.core.blocks import BLOCK_BYTES, Block
-from tokcore.core.columns import LENGTH, PAIR, TEXT
+from tokcore.core.columns import LENGTH, LINE, PAIR, TEXT
 from tokcore.core.counts import Counts, in_job
 from tokcore.core.errors import StepError
 from tokcore.core.runtime import EngineThreads
+from tokcore.core.schema import Schema
 from tokcore.core.units import Unit
 from tokcore.core.words import count_words
 from tokcore.encoders.encoder import FramedEncoder
@@ -38,6 +39,18 @@ from tokcore.sources.files import find_files
 from tokcore.sources.reader import Reading, plan_units, read_unit, settle_crawl
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
+from tokcore.steps.step import StepRecord
+from tokcore.steps.where import values_in
+from tokcore.tools.distributions import (
+    NEIGHBOUR_CHARS,
+    Fields,
+    FieldSample,
+    Near,
+    Neighbour,
+    Threshold,
+    nearest,
+    thresholds_of_steps,
+)
 from tokcore.tools.inspection import spread
 from tokcore.tools.options import PreviewRequest
 from tokcore.tools.sample import EXAMPLES, Example, Sample, SampleBatch, batches_of, example_in, take_sample
@@ -148,6 +161,39 @@ class _Trial:
         self._shards.abandon()
 
 
+class _FieldTrial:
+    """Gathers the fields of the records that the steps keep, and all records that come close to a threshold."""
+
+    def __init__(self, schema: Schema, asked: Sequence[tuple[str, float]], steps: Sequence[StepRecord]) -> None:
+        self._sample, self._asked = FieldSample(schema), asked
+        thresholds = self._sample.thresholds(asked, thresholds_of_steps(steps))
+        self._found: dict[Threshold, list[Neighbour]] = {each: [] for each in thresholds}
+
+    def add(self, batch: SampleBatch, block: Block) -> None:
+        kept = self._sample.shortened(block.records)
+        self._sample.add(kept, batch.weight)
+        groups = [
+            ("", block.records[LINE].to_numpy(), kept),
+            *((e.reason, e.rows, e.numbers) for e in block.trail.dropped),
+        ]
+        for (threshold, found), (reason, rows, fields) in product(self._found.items(), groups):
+            if threshold.field in fields.schema.names:
+                values = values_in(fields[threshold.field])
+                for place in nearest(values.numbers, threshold.value):
+                    read = batch.example(int(rows[row := values.rows[place]]), reason)
+                    text = read.text if reason else block.texts[row].as_py()
+                    found.append(Neighbour(float(values.numbers[place]), read.source, read.line, text, reason or None))
+
+    def finish(self, discretion: Discretion) -> Fields:
+        def shown(each: Neighbour) -> Neighbour:
+            text = _masked(discretion, each.dropped, each.text) if each.dropped else each.text
+            return msgspec.structs.replace(each, text=text and text[:NEIGHBOUR_CHARS])
+
+        thresholds = self._sample.thresholds(self._asked, self._found)  # Now that the strings are known.
+        near = [Near.among(each, list(map(shown, self._found[each]))) for each in thresholds]
+        return Fields(self._sample.distributions(), near)
+
+
 class Sampled(msgspec.Struct, frozen=True):
     records: int
     is_whole: bool  # Then the counts are exact.
@@ -182,6 +228,7 @@ class Preview(msgspec.Struct, frozen=True):
     workers: int  # Those that would have a unit to work on.
     tokenizers: list[Estimate]
     examples: list[Example]
+    fields: Fields
 
 
 def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None) -> Preview:
@@ -203,7 +250,8 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
                 encoder.warm_up(threads)
         records_of_steps = [step.record for step in steps]
         hides = hides_rejects(records_of_steps)
-        examples, step_seconds = _try_out(sample, [RunnableStep(step) for step in chain.steps], trials, hides)
+        fields = _FieldTrial(chain.schema, request.near, records_of_steps)
+        examples, step_seconds = _try_out(sample, [RunnableStep(step) for step in chain.steps], trials, fields, hides)
         shared_seconds = step_seconds + _reading_seconds(units, chain.reading, sample)
         workers = min(workers, len(units))
         estimates = [_estimate(trial, shared_seconds, workers) for trial in trials]
@@ -221,6 +269,7 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
         workers=workers,
         tokenizers=estimates,
         examples=[_quotable(each, discretion, hides) for each in examples],
+        fields=fields.finish(discretion),
     )
 
 
@@ -240,7 +289,7 @@ def _trial(encoder: FramedEncoder | None, chain: TextChain, size: int, stack: co
 
 
 def _try_out(
-    sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[_Trial], hides: bool
+    sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[_Trial], fields: _FieldTrial, hides: bool
 ) -> tuple[list[Example], float]:
     """Gives examples of what is lost with the first tokenizer, and the steps' CPU seconds for the whole input."""
     examples, stopwatch = [], _Stopwatch()
@@ -256,6 +305,7 @@ def _try_out(
         size = batch.block.records.nbytes
         with stopwatch.timing(size, batch.weight):
             block = _after_steps(batch, steps)
+        fields.add(batch, block)
         for trial in trials:
             results = trial.add(block, size, batch.weight)
             for result in results if trial is trials[0] else ():
@@ -264,12 +314,16 @@ def _try_out(
 
 
 def _quotable(example: Example, discretion: Discretion, hides_rejects: bool) -> Example:
-    text = None
-    if not (example.detail and hides_rejects):
-        with contextlib.suppress(NoText):
-            discretion.require_quotable(example.reason)
-            text = discretion.masked(example.text or "")[:_EXAMPLE_CHARS]
+    text = None if example.detail and hides_rejects else _masked(discretion, example.reason, example.text)
     return msgspec.structs.replace(example, text=text)
+
+
+def _masked(discretion: Discretion, reason: str, text: str | None) -> str | None:
+    """The start of a record as it was read, unless a step may mask or exclude it."""
+    with contextlib.suppress(NoText):
+        discretion.require_quotable(reason)
+        return discretion.masked(text or "")[:_EXAMPLE_CHARS]
+    return None
 
 
 def _after_steps(batch: SampleBatch, steps: Sequence[RunnableStep]) -> Block:

@@ -20,8 +20,10 @@ from tokcore.core.ragged import Ragged, even_runs
 from tokcore.dataset.manifest import Manifest, own_encoder, reader_of
 from tokcore.dataset.pages import size_of
 from tokcore.encoders.encoder import FramedEncoder
-from tokcore.export.selection import decontamination_note, epochs_of, export_warnings, figured_sources
+from tokcore.export.selection import export_warnings, figured_sources, selector_summaries
+from tokcore.export.selectors.selector import epochs_of
 from tokcore.shards.folder import Folder, Shard
+from tokcore.tools.distributions import Fields
 from tokcore.tools.dropped import Drop, find_drops, find_unlisted
 from tokcore.tools.inspection import Counted, Lengths, describe_record, input_totals, largest, spread, uncounted_note
 
@@ -40,14 +42,14 @@ _RUN_IDS = 100_000
 _MOST_RECORDS = 2 << 20  # Of one shard, since nanoGPT's holds a whole split.
 
 
-def write_report(path: str, folder: Folder, manifest: Manifest, split: str, lengths: Lengths) -> None:
+def write_report(path: str, folder: Folder, manifest: Manifest, split: str, lengths: Lengths, fields: Fields) -> None:
     found = storage.stat(path)
     if found and found.size and storage.read_bytes(path, 0, len(_HEAD)) != _HEAD.encode():
         raise UsageError(f"{path} is there already, and is no report of tokcore's. Give --html another name.")
-    storage.write_file(path, _render(folder, manifest, split, lengths).encode())
+    storage.write_file(path, _render(folder, manifest, split, lengths, fields).encode())
 
 
-def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths) -> str:
+def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths, fields: Fields) -> str:
     encoder = own_encoder(folder, manifest) if manifest.tokenizer and manifest.splits[split] else None
     sources = figured_sources(manifest)
     return _template().render(
@@ -62,6 +64,8 @@ def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths) ->
         percentiles=lengths.summary(),
         sources=[_Bar(posixpath.basename(each["path"]), each["tokens"], aside=epochs_of(each)) for each in sources],
         source_notes=_source_notes(manifest) if sources else [],
+        fields=fields,
+        field_bars=[[_Bar(bar.label, bar.records) for bar in each.bars] for each in fields.distributions],
         inputs=_inputs(manifest),
         uncounted=uncounted_note(manifest),
         verdicts=verdicts_in(folder, manifest),
@@ -78,7 +82,12 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, finalize=_as_shown, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"number": "{:,}".format, "plural": plural, "percent_of": _percent_of}
+    environment.filters |= {
+        "number": "{:,}".format,
+        "plural": plural,
+        "percent_of": _percent_of,
+        "basename": posixpath.basename,
+    }
     return environment.from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
 
 
@@ -141,8 +150,8 @@ def _classes(manifest: Manifest) -> list[_Bar]:
 
 
 def _source_notes(manifest: Manifest) -> list[str]:
-    warnings, checked = export_warnings(manifest, posixpath.basename), decontamination_note(manifest)
-    return [f"Checked {checked}.", *warnings] if checked else list(warnings)
+    notes = (f"{label.capitalize()} {text}." for label, text in selector_summaries(manifest, posixpath.basename))
+    return [*notes, *export_warnings(manifest, posixpath.basename)]
 
 
 def _inputs(manifest: Manifest) -> list[_InputTable]:

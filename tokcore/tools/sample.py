@@ -329,12 +329,12 @@ class SampleBatch:
             rows, reasons, _ = dropped_rows(result.trail)
             for reason in reasons.unique().to_pylist():
                 for row in rows[reasons.to_numpy(zero_copy_only=False) == reason][:EXAMPLES]:
-                    yield self._example(int(row), reason)
+                    yield self.example(int(row), reason)
 
     def rejected(self, reject: Reject) -> Example:
-        return self._example(reject.line, reject.reason, reject.detail)
+        return self.example(reject.line, reject.reason, reject.detail)
 
-    def _example(self, row: int, reason: str, detail: str | None = None) -> Example:
+    def example(self, row: int, reason: str, detail: str | None = None) -> Example:
         index = bisect_right(self._starts, row) - 1
         piece, row = self.pieces[index], row - self._starts[index]
         text = texts_as_read(piece.block.records)[row].as_py() or ""

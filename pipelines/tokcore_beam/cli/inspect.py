@@ -9,6 +9,8 @@ from msgspec import Meta
 
 from tokcore.core.errors import UsageError, plural
 from tokcore.core.options import Count, Name, Options, option
+from tokcore.tools.options import Thresholds
+from tokcore_beam.cli.fields import print_fields
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.terminal import (
     Row,
@@ -48,9 +50,11 @@ class InspectOptions(Options, frozen=True, kw_only=True):
     dropped: Annotated[str | None, option("list the dropped records, or those with this reason", "[REASON]")] = None
     limit: Annotated[Count, option("with --dropped: how many to list of each reason; 0 for all", "N")] = 10
     inputs: Annotated[bool, option("list the records and tokens of every input file")] = False
+    near: Thresholds = ()
 
     def __post_init__(self) -> None:
         views = {"--record": self.record is not None, "--dropped": self.dropped is not None, "--inputs": self.inputs}
+        views["--near"] = bool(self.near) and not self.inputs
         if len(given := [name for name, is_given in views.items() if is_given]) > 1:
             raise UsageError(f"{given[0]} and {given[1]} do not go together. Leave one of them out.")
         if self.html and self.dropped is not None:
@@ -62,6 +66,7 @@ def main(call: Call) -> None:
     from tokcore.chat.verdicts import verdicts_in
     from tokcore.dataset.pages import size_of
     from tokcore.dataset.versions import open_version
+    from tokcore.tools.distributions import Fields, fields_of
     from tokcore.tools.inspection import Lengths, describe_record, input_totals
 
     options: InspectOptions = call.options
@@ -76,11 +81,12 @@ def main(call: Call) -> None:
     record = describe_record(folder, manifest, split, options.record or 0) if whole or splits[split] else None
     tallied = Lengths(folder, manifest, () if whole and not options.html else splits[split])
     lengths = {} if whole else tallied.summary()
+    fields = Fields() if whole and not options.html else fields_of(folder, manifest, split, options.near)
     page = options.html and storage.absolute(options.html)
     if page:
         from tokcore.tools.report import write_report
 
-        write_report(page, folder, manifest, split, tallied)
+        write_report(page, folder, manifest, split, tallied, fields)
     if call.display.json:
         sizes = {name: size_of(shards) for name, shards in splits.items()}
         about = {key: getattr(manifest, key) for key in ("format_version", "format", "dtype", "width", "options")}
@@ -95,7 +101,7 @@ def main(call: Call) -> None:
         }
         extras = {"export": manifest.export, "verdicts": None if whole else verdicts_in(folder, manifest), "html": page}
         extras = {name: value for name, value in extras.items() if value}
-        print_json(about | extras | {"split": split, "lengths": lengths or None, "record": record})
+        print_json(about | extras | {"split": split, "lengths": lengths or None, "fields": fields, "record": record})
         return
     if not whole:
         rows = [
@@ -107,6 +113,7 @@ def main(call: Call) -> None:
             rows.append(("lengths", ", ".join(f"{name} {value:,}" for name, value in lengths.items())))
             rows += histogram_rows(tallied)
         print_rows(f"{short(folder.root)}: {contents(manifest)}", rows)
+        print_fields(fields, split)
     if record:
         print_rows(f"Record {record['number']} of {split}", _record_rows(record, whole))
     if page:

@@ -11,6 +11,7 @@ from tokcore.core.runtime import EngineThreads
 from tokcore.run.options import RejectLimit
 from tokcore.tools.options import PreviewRequest
 from tokcore_beam import process
+from tokcore_beam.cli.fields import print_fields
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.terminal import Row, duration, print_json, print_rows, quoted, short
 from tokcore_beam.jobs.call import Call
@@ -40,6 +41,7 @@ def main(call: Call) -> None:
     print_rows(f"Preview of {source}. {basis}.", [*_ledger_rows(found), *_output_rows(found), *notes])
     if len(found.tokenizers) > 1:
         print_rows("Tokenizers", _comparison(found))
+    print_fields(found.fields, "the written records")
     _print_examples(found)
 
 

@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -216,7 +217,8 @@ def _label_advice(manifest: "Manifest") -> list[Row]:
 
 
 def _repeats(manifest: "Manifest") -> bool:
-    return any(each.get("epochs", 0) > 1 for each in (manifest.export or {}).get("sources", ()))
+    export = manifest.export or {}
+    return any(each.get("epochs", 0) > 1 for each in export.get("mix", {}).get("parts") or export.get("sources", ()))
 
 
 def _why_empty(split: str, records: int) -> str:
@@ -228,15 +230,15 @@ def _why_empty(split: str, records: int) -> str:
 
 
 def _export_rows(manifest: "Manifest", export: Mapping[str, Any]) -> list[Row]:
-    from tokcore.export.selection import decontamination_note, source_summaries
+    from tokcore.export.selection import selector_summaries, source_summaries
 
     options = export["options"]
     rows: list[Row] = [
         ("" if n else "sources", f"{short(path)}: {summary}")
         for n, (path, summary) in enumerate(source_summaries(manifest))
     ]
-    if note := decontamination_note(manifest):
-        rows.append(("checked", note))
+    for label, lines in groupby(selector_summaries(manifest, short), lambda row: row[0]):
+        rows += [("" if n else label, text) for n, (_, text) in enumerate(lines)]
     if options["shuffle"] is not None:
         rows.append(("shuffled", f"with seed {options['shuffle']}"))
     if manifest.packed_to:
@@ -250,13 +252,16 @@ def _export_rows(manifest: "Manifest", export: Mapping[str, Any]) -> list[Row]:
 
 def histogram_rows(lengths: "Lengths") -> list[Row]:
     bins = lengths.histogram(_BINS)
-    if len(bins) < 2:
-        return []
+    return bar_rows([(each.label, each.records) for each in bins]) if len(bins) > 1 else []
+
+
+def bar_rows(bars: Sequence[tuple[str, int]]) -> list[Row]:
     cell = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
-    tallest, labels = max(each.records for each in bins), _aligned(tuple((each.label,) for each in bins), "right")
+    tallest = max([1, *(count for _, count in bars)])
+    labels = _aligned(tuple((printable(label),) for label, _ in bars), "right")
     return [
-        ("", f"{label} {cell * math.ceil(_BAR_CELLS * each.records / tallest)} {each.records:,}")
-        for label, each in zip(labels, bins, strict=True)
+        ("", f"{label} {cell * math.ceil(_BAR_CELLS * count / tallest)} {count:,}")
+        for label, (_, count) in zip(labels, bars, strict=True)
     ]
 
 

@@ -3,11 +3,13 @@
 import random
 import re
 from collections import Counter
+from itertools import combinations, cycle, product
 from pathlib import Path
 
 import pytest
 
-from tests.exporting import make, shrink, texts_of_lengths
+import tokcore
+from tests.exporting import make, make_of_records, shrink, texts_of_lengths
 from tests.support import files_in, manifest_of, texts_in
 from tokcore.export.options import read_token_count
 
@@ -25,8 +27,8 @@ def sources(cli):
     return found
 
 
-def mix(cli, *options, output="out", code=0):
-    return cli("export", *NAMES, "--weights", "70,20,10", *options, "--output", output, code=code)
+def mix(cli, *options, output="out", code=0, weights="70,20,10"):
+    return cli("export", *NAMES, "--weights", weights, *options, "--output", output, code=code)
 
 
 def taken(name, dataset="out"):
@@ -93,10 +95,85 @@ def test_the_largest_budget_is_the_default_and_one_more_is_refused(cli, sources,
     assert texts_in("out") == texts_in("named") and largest - 200 < size(texts_in("out")) <= largest
 
 
-def test_a_source_can_give_only_its_held_out_split_and_a_share_that_is_missed_is_said(cli, sources):
-    said = cli("export", *NAMES, "--weights", "0,1,1", "--tokens", 30, "--output", "out").err
+def test_a_source_can_give_only_its_held_out_split(cli, sources):
+    cli("export", *NAMES, "--weights", "0,1,1", "--tokens", 3000, "--output", "out")
     assert not taken("web") and set(texts_in("web", "val")) < set(texts_in("out", "val"))
-    assert "books has 0.0% of the tokens, not 50.0%" in said
+
+
+def can_be_met(lengths, shares, smallest, budget):
+    """By trying every choice of documents."""
+    sums = [{sum(some) for count in range(1, len(own) + 1) for some in combinations(own, count)} for own in lengths]
+    mixes = (mix for mix in product(*sums) if smallest <= sum(mix) <= budget)
+    return any(
+        all(abs(amount / sum(mix) - share) <= 0.01 for amount, share in zip(mix, shares, strict=True)) for mix in mixes
+    )
+
+
+def test_long_documents_meet_their_shares_wherever_they_can_and_are_refused_elsewhere(cli):
+    rng, outcomes = random.Random(5), set()
+    lengths = [[rng.randint(20, 200) for _ in range(5)] for _ in "ab"]
+    for name, own in zip("ab", lengths, strict=True):
+        make(cli, name, [name * length for length in own])
+    for first, budget in [(70, None), (97, None), (50, 300), (30, 420), (10, 250), (60, 100), (45, 500)]:
+        shares = first / 100, 1 - first / 100
+        largest = int(min(sum(own) / share for own, share in zip(lengths, shares, strict=True)))
+        options = ("--weights", f"{first},{100 - first}", *(("--tokens", budget) if budget else ()))
+        done = cli("export", "a", "b", *options, "--output", f"out{first}", code=None)
+        outcomes.add(is_possible := can_be_met(lengths, shares, 0.9 * (budget or 0), budget or largest))
+        if is_possible:
+            text = "".join(texts_in(f"out{first}"))
+            assert abs(text.count("a") / len(text) - shares[0]) <= 0.01 and len(text) <= (budget or largest)
+        else:
+            assert done.code == 2 and "cannot be met with whole documents" in done.err
+            assert not Path(f"out{first}/manifest.json").exists()
+    assert outcomes == {True, False}
+
+
+def test_a_mix_shrinks_to_fit_a_few_huge_documents_and_gives_a_small_weight_something(cli, monkeypatch):
+    make(cli, "web", ["w" + each for each in texts_of_lengths([9] * 7000)])
+    make(cli, "books", ["b" * 20_000, "b" * 20_001, "b" * 20_002])
+    make(cli, "code", ["c" * 900, "c" * 600, "c" * 3000])
+    mix(cli, "--workers", 1, output="whole", weights="69.9,0.1,30")
+    shrink(monkeypatch)
+    mix(cli, weights="69.9,0.1,30")
+    assert files_in("out", "train/*") == files_in("whole", "train/*")
+    assert len(taken("books")) == len(taken("code")) == 1
+    assert size(taken("books")) / size(texts_in("out")) == pytest.approx(0.3, abs=0.01)
+
+
+@pytest.mark.parametrize("how", [("--shuffle", 2), ("--tokenizer", "none")])
+def test_a_mix_by_a_fields_values(cli, monkeypatch, how):
+    languages = ["en"] * 12 + ["de", "fr", None]
+    as_text, order = (how, ()) if "none" in how else ((), how)
+    for seed, name in enumerate("ab"):
+        texts = texts_of_lengths([10] * 600, seed)
+        records = [{"text": f"{(kind or '?')[0]}{text}", "lang": kind} for text, kind in zip(texts, cycle(languages))]
+        make_of_records(cli, name, records, "--keep-field", "lang", *as_text)
+    shrink(monkeypatch)
+    options = ("--weights-by", "lang", "--weights", "en=75,de=25", "--tokens", 8800, "--max-epochs", 3, *order)
+    said = cli("export", "a", "b", *options, "--output", "out").out
+    records = list(tokcore.open_dataset("out"))
+    assert Counter(each["lang"] for each in records) == {"en": 600, "de": 200}
+    german = [each.get("text") or each["input_ids"].tobytes() for each in records if each["lang"] == "de"]
+    assert [len(set(german[start : start + 80])) for start in (0, 80, 160)] == [80, 80, 40]
+    dropped = {"not_sampled": 360, "weights_by:lang:missing": 80, "weights_by:lang:unlisted": 80}
+    assert manifest_of("out")["counts"]["dropped"] == dropped
+    assert f"lang=de: 2,200 {'bytes' if as_text else 'tokens'}, 25.0% of those in train, 2.50 epochs" in said
+    refusal = cli("export", "a", "--weights-by", "lang", "--weights", "en=1,german=1", "--output", "x", code=2).err
+    assert "lang=german has no" in refusal
+
+
+@pytest.mark.parametrize(("unit", "amounts"), [("records", (140, 60)), ("trained-tokens", (700, 300))])
+def test_a_mix_by_records_or_by_trained_tokens(cli, unit, amounts):
+    for name, prompt, answer in (("a", 40, 4), ("b", 5, 19)):
+        records = [{"q": name + text, "a": "x" * answer} for text in texts_of_lengths([prompt] * 200)]
+        make_of_records(cli, name, records, "--prompt-field", "q", "--completion-field", "a", "--eos-token", "!")
+    options = ("--weights", "70,30", "--weights-unit", unit, "--budget", sum(amounts))
+    cli("export", "a", "b", *options, "--output", "out")
+    found = Counter()
+    for each in tokcore.open_dataset("out"):
+        found[chr(each["input_ids"][0] - 1)] += 1 if unit == "records" else int((each["labels"] != -100).sum())
+    assert (found["a"], found["b"]) == amounts
 
 
 @pytest.mark.parametrize(
@@ -106,6 +183,13 @@ def test_a_source_can_give_only_its_held_out_split_and_a_share_that_is_missed_is
         (("--weights", "a"), "--weights cannot be"),
         (("--weights", "0"), "--weights cannot be"),
         (("--weights", "nan"), "--weights cannot be"),
+        (("--weights", "en=1,en=2"), "--weights cannot be"),
+        (("--weights", "en=1,2"), "--weights cannot be"),
+        (("--weights", "en=1"), "give both the field and its values"),
+        (("--weights", "1", "--weights-by", "a"), "give both the field and its values"),
+        (("--weights-unit", "records", "--tokens", "5"), "Give only --budget"),
+        (("--weights-unit", "trained-tokens", "--budget", "5"), "needs labels"),
+        (("--weights-unit", "bytes", "--budget", "5"), "does not fit datasets of tokens"),
         (("--tokens", "1.5"), "--tokens cannot be"),
         (("--tokens", "0"), "--tokens cannot be"),
         (("--max-epochs", "0"), "--max-epochs cannot be"),

@@ -1,11 +1,11 @@
 """Selectors choose an export's documents. Each is a `Selector` in a module, and a line in the table here."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from pkgutil import resolve_name
 from typing import NamedTuple
 
 from tokcore.export.options import ExportOptions
-from tokcore.export.selectors import dedup, lengths, mixing
+from tokcore.export.selectors import cuts, dedup, lengths, mixing
 from tokcore.export.selectors.selector import Selector, can_leak
 
 
@@ -15,10 +15,16 @@ class Compiled(NamedTuple):
     module: str
     is_wanted: Callable[[ExportOptions], bool]
 
+    def load(self) -> Selector:
+        return resolve_name(f"{__name__}.{self.module}:SELECTOR")
 
-# A document that several would drop counts under the first one's reason. A near-duplicate's twin must be sure to stay,
-# and a mix must weigh only what is left, so those two come last.
+
+# A document that several would drop counts under the first one's reason. The cuts come first, so that no document is
+# dropped as the copy of one that they drop. A near-duplicate's twin must be sure to stay, and a mix must weigh only
+# what is left, so those two come last.
 SELECTORS: list[Selector | Compiled] = [
+    cuts.WHERE,
+    cuts.TOP,
     dedup.HELD_OUT,
     dedup.DUPLICATE,
     lengths.NO_TOKENS,
@@ -31,9 +37,11 @@ SELECTORS: list[Selector | Compiled] = [
 
 def selectors_of(options: ExportOptions, splits: Collection[str]) -> list[Selector]:
     """The selectors that an export with these options uses, in order. `splits` are those that have documents."""
-    wanted = [
-        resolve_name(f"{__name__}.{each.module}:SELECTOR") if isinstance(each, Compiled) else each
-        for each in SELECTORS
-        if each.is_wanted(options)
-    ]
+    wanted = [each.load() if isinstance(each, Compiled) else each for each in SELECTORS if each.is_wanted(options)]
     return [each for each in wanted if can_leak(splits) or not each.needs_held_out]
+
+
+def selectors_with_messages(findings: Container[str]) -> list[Selector]:
+    """For a finished export. A compiled selector has its findings under its module's name."""
+    wanted = (each for each in SELECTORS if not isinstance(each, Compiled) or each.module in findings)
+    return [each.load() if isinstance(each, Compiled) else each for each in wanted]

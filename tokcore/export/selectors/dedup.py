@@ -22,12 +22,12 @@ from tokcore.export.exchange import KEY, RANK, Exchange, Ranking, by_key
 from tokcore.export.facts import Fact, facts_of, numbered
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Piece
-from tokcore.export.selectors.selector import Load, ScratchUse, Selector, can_leak, prepared
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, can_leak, prepared, survivors
 from tokcore.export.sources import Shape, SourceDataset
-from tokcore.export.standing import dropped_earlier, members, published
+from tokcore.export.standing import dropped_earlier, published
 from tokcore.run.splits import TRAIN
 
-_HELD_OUT_REASON = "held_out"
+_HELD_OUT_REASON, _DUPLICATE_REASON = "held_out", "duplicate"
 _DIGEST, _REST, _SPLIT, _DATASET = "_digest", "_rest", "_split", "_dataset"
 _ORIGIN, _TWIN, _KIND, _IS_NEW = "_origin", "_twin", "_kind", "_is_new"
 _CLAIMS = "_claims"  # Whether a document keeps its repeats out of the other side: train, or the held-out splits.
@@ -55,7 +55,8 @@ def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
         others = [name for name in plan.shape.columns if name in plan.shape.schema.token_columns]
         if plan.shape.has_label:
             others.append(LABEL)
-    rows = np.flatnonzero(members(plan, split, number))
+    first_reason = _HELD_OUT_REASON if can_leak(plan.pieces) else _DUPLICATE_REASON
+    rows = np.flatnonzero(survivors(plan, first_reason, split, number))
     fact = Fact(_DIGESTS.name, _WORDS * (2 if others else 1), partial(_digests, plan.shape, others), others)
     send(_DIGESTS, _keyed(plan, split, number, facts_of(plan, fact, split, number, rows, tick)))
     if sources := _split_by_prompt(plan):
@@ -280,7 +281,12 @@ def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
     return ScratchUse(load.documents * digests * 40 + repeats, load.documents * digests * (60 + load.name_bytes), 3)
 
 
-_SHARED: dict[str, Any] = {"facts": (_DIGESTS.name, _PROMPTS.name), "scratch": _scratch, "appends": True}
+_SHARED: dict[str, Any] = {
+    "facts": (_DIGESTS.name, _PROMPTS.name),
+    "scratch": _scratch,
+    "appends": True,
+    "sees_survivors": True,
+}
 
 # Even one source can leak, since truncation, a step or the tokenizer can make two texts equal.
 HELD_OUT = Selector(
@@ -294,7 +300,7 @@ HELD_OUT = Selector(
     **_SHARED,
 )
 DUPLICATE = Selector(
-    "duplicate",
+    _DUPLICATE_REASON,
     lambda options: options.dedup,
     partial(_all_but_repeats, of_held_out=False),
     STAGES,

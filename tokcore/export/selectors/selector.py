@@ -1,6 +1,6 @@
 """What a selector provides, and what its stages can ask of the export."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokcore import storage
 from tokcore.core.stage import Scratch, Stage, Value
-from tokcore.export.epochs import Passes
+from tokcore.export.epochs import EpochOrder
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan
 from tokcore.export.sources import Shape, SourceDataset
@@ -44,21 +44,30 @@ class Selector(NamedTuple):
     stages: Sequence[Stage] = ()  # The work on the whole dataset that must come before `copies`.
     # Given also the rows of the piece that it drops: a string for each that says why, for the list of drops.
     evidence: Callable[[ExportPlan, str, int, np.ndarray], pa.Array] | None = None
+    reasons: Callable[[ExportPlan, str, int, np.ndarray], pa.Array] | None = None  # Likewise, if it has finer ones.
     # Runs on the launcher before any work, and may refuse. What it gives counts in the export's fingerprint, and the
     # stages get it from `prepared`.
     prepare: Callable[[Sequence[SourceDataset], ExportOptions, Shape], Any] | None = None
-    findings: Callable[[ExportPlan], dict[str, Any]] | None = None  # For `export` in the manifest.
+    # For `export` in the manifest. Under the key `sources`, it can add to what that says of each source.
+    findings: Callable[[ExportPlan], dict[str, Any]] | None = None
+    # Its messages, from the `export` of any manifest, which may lack its findings. The summary's lines have a label.
+    summary: Callable[[Mapping[str, Any], Callable[[str], str]], Iterable[tuple[str, str]]] | None = None
+    warnings: Callable[[Mapping[str, Any]], Iterable[str]] | None = None
     sees_survivors: bool = False  # Whether its stages call `survivors`.
     samples: bool = False  # Whether it only draws a sample, so that its drops are no loss to warn of.
     needs_held_out: bool = False  # Whether it is left out of an export that cannot leak.
-    # If it takes several copies of train: how often it goes through each source, so that they can be ordered by epoch.
-    passes: Callable[[ExportPlan], list[Passes]] | None = None
+    # If it takes several copies of train: given the number of a piece, how to order them by epoch.
+    epoch_order: Callable[[ExportPlan, int], EpochOrder] | None = None
     facts: Sequence[str] = ()  # The names of those that its stages get from `facts_of`, which the export then keeps.
     scratch: Callable[[ExportPlan, Load], ScratchUse] | None = None  # Needed if its stages write much.
     # With --append, `copies` is asked only about new documents. That is enough for a selector with no stages. One that
     # has stages is refused, unless they judge new documents against `plan.all_tasks()` and it says so here.
     appends: bool = False
     why_no_append: str = ""  # The cause, for that refusal.
+
+
+def epochs_of(taken: Mapping[str, Any]) -> str:
+    return "1 epoch" if taken["epochs"] == 1 else f"{taken['epochs']:.{3 if taken['epochs'] < 0.1 else 2}f} epochs"
 
 
 def can_leak(splits: Collection[str]) -> bool:

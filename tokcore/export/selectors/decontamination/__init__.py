@@ -5,7 +5,7 @@ them. The stages here find the matches, count the documents that have each doubt
 An append counts among all documents, and judges the published ones again. What was dropped stays dropped.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -176,6 +176,27 @@ _STAGES = [
     Stage("CountMatches", count_bucket, find_stock_phrases, frees=(_HITS,)),
     Stage("JudgeMatches", judge_piece, refuse_published_leaks),
 ]
+
+
+def _summary(export: Mapping[str, Any], shown: Callable[[str], str]) -> Iterator[tuple[str, str]]:
+    found = export["decontamination"]
+    parts = {
+        "short": "with a short question, found beside its answer or as a whole message",
+        "wordless": "with no words",
+        "partly_common": "with common phrases that did not count",
+    }
+    head = f"against {plural(found['items'], 'item')}, by runs of {plural(found['ngram'], 'word')}"
+    yield "checked", "; ".join([head, *(f"{found[key]:,} {name}" for key, name in parts.items() if found.get(key))])
+
+
+def _warnings(export: Mapping[str, Any]) -> Iterator[str]:
+    if (found := export["decontamination"]).get("wordless"):
+        yield (
+            f"Warning: --decontaminate found no word to look for in {found['wordless']:,} of "
+            f"{plural(found['items'], 'item')}. The first is {found['first_wordless']}."
+        )
+
+
 SELECTOR = Selector(
     REASON,
     lambda options: bool(options.decontaminate),
@@ -184,6 +205,8 @@ SELECTOR = Selector(
     evidence=_evidence,
     prepare=read_items,
     findings=_findings,
+    summary=_summary,
+    warnings=_warnings,
     sees_survivors=True,
     facts=[_SUSPECTS.name],
     scratch=_scratch,
