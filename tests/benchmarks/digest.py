@@ -1,4 +1,7 @@
-"""Prints the count and a hash of the ids in some files, without tokcore. Usage: GLOB DTYPE, or GLOB unordered"""
+"""Prints the count and a hash of the ids in some files, without tokcore.
+
+Usage: GLOB DTYPE, GLOB unordered, or GLOB COLUMN,COLUMN for rows of several lists in any order
+"""
 
 import glob
 import hashlib
@@ -8,13 +11,13 @@ import numpy as np
 import pyarrow.parquet as pq
 
 
-def columns(path):
-    return (batch[0] for batch in pq.ParquetFile(path).iter_batches(columns=["input_ids"]))
+def batches(path, names=("input_ids",)):
+    return (batch.select(names) for batch in pq.ParquetFile(path).iter_batches(1024, columns=names))
 
 
 def pieces(path, dtype):
     if path.endswith(".parquet"):
-        yield from (column.flatten().to_numpy() for column in columns(path))
+        yield from (batch[0].flatten().to_numpy() for batch in batches(path))
     else:
         with open(path, "rb") as file:
             while data := file.read(1 << 24):
@@ -29,15 +32,17 @@ def in_order(paths, dtype):
     return count, digest.hexdigest()
 
 
-def in_any_order(paths):
+def in_any_order(paths, names):
     """The sum of the rows' hashes. The hash of a tuple of ints is the same in every process."""
     total = count = 0
-    for rows in (column.to_pylist() for path in paths for column in columns(path)):
-        total += sum(map(hash, map(tuple, rows)))
-        count += sum(map(len, rows))
+    for batch in (batch for path in paths for batch in batches(path, names)):
+        columns = [list(map(tuple, column.to_pylist())) for column in batch.columns]
+        total += sum(map(hash, zip(*columns, strict=True)))
+        count += sum(len(ids) for column in columns for ids in column)
     return count, total
 
 
 if __name__ == "__main__":
     found, how = sorted(glob.glob(sys.argv[1])), sys.argv[2]
-    print(*(in_any_order(found) if how == "unordered" else in_order(found, how)))
+    names = ["input_ids"] if how == "unordered" else how.split(",") if "," in how else None
+    print(*(in_any_order(found, names) if names else in_order(found, how)))

@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +18,7 @@ import pyarrow.compute as pc
 from tokcore import storage
 from tokcore.core.blocks import Block
 from tokcore.core.columns import LABEL, VERDICT
+from tokcore.core.counts import Verdicts
 from tokcore.dataset.manifest import Manifest, reader_of
 from tokcore.shards.folder import Folder, Shard
 
@@ -41,12 +41,6 @@ def with_verdicts(block: Block, parts: Sequence[pa.Array], lengths: Sequence[np.
     hashes = np.frombuffer(b"".join([hashlib.sha256(each).digest() for each in judged.to_pylist()]), "<i8")[::4]
     numbers = hashes << 3 | verdicts.to_numpy(zero_copy_only=False).astype(np.int64) << 2 | longer
     return replace(block, records=block.records.append_column(VERDICT, pa.array(numbers, pa.int64())))
-
-
-class Verdicts(msgspec.Struct, frozen=True):
-    contradicted: int  # Records that another has too, with the opposite verdict.
-    chosen_is_longer: int  # Pairs. In tokens, or in bytes if the dataset has no tokenizer.
-    rejected_is_longer: int
 
 
 def verdicts_in(folder: Folder, manifest: Manifest) -> Verdicts | None:

@@ -94,6 +94,14 @@ def _merge(left: Mapping[str, int], right: Mapping[str, int]) -> dict[str, int]:
     return {key: total for key, total in totals if total}
 
 
+class Verdicts(msgspec.Struct, frozen=True):
+    """Figures of a whole dataset of pairs or labelled completions. Unlike counts, those of its units do not add up."""
+
+    contradicted: int  # Records that another has too, with the opposite verdict.
+    chosen_is_longer: int  # Pairs. In tokens, or in characters if the dataset has no tokenizer.
+    rejected_is_longer: int
+
+
 class Reject(msgspec.Struct, frozen=True, omit_defaults=True):
     """A record that could not be read."""
 

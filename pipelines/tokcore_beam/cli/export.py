@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from tokcore.shards.folder import Folder
     from tokcore_beam.jobs.export import ExportJob
 
+_UNCUT = ", max_length=None"  # By default TRL cuts or leaves out what is over 1,024 tokens.
+
 
 def main(call: Call) -> None:
     from tokcore_beam.jobs.export import ExportJob
@@ -59,6 +61,9 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
             rows.append(("resumed", f"after {plural(len(result.reused_stages), 'stage')} of an earlier attempt"))
         print_rows(f"{title}: {contents(manifest)}", rows)
         advice = _trainer_rows(folder, manifest) if manifest.tokenizer else _text_rows(output)
+        advice += _trl_rows(output, manifest)
+        if any("(model" in text for _, text in advice):
+            advice.append(("", "`model` is your transformers model"))
         options = job.request.exporting
         if options.mixes and options.shuffle is None and len(job.sources) > 1:
             advice.append(("note", "the sources follow one another: give --shuffle SEED, or shuffle when you read"))
@@ -107,8 +112,8 @@ def _trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
 
     format, source, counts = shard_format(manifest.format), SourceDataset.of(folder, manifest), manifest.counts
     schema, tokenizer = source.schema, manifest.own_tokenizer
-    has_labels = schema.has_labels or bool(schema.label and schema.label.type != "string")
-    is_causal = manifest.width == 1 and not (schema.label or schema.further or source.has_pairs)
+    has_labels = schema.has_labels or bool(schema.label and schema.label.type != "string" and not schema.parts)
+    is_causal = manifest.width == 1 and not (schema.label or schema.further or source.has_pairs or source.kind)
     is_bare = is_causal and not (has_labels or counts.padding or manifest.packed_to)
     smallest = {name: min(shard.tokens for shard in shards) for name, shards in manifest.splits.items() if shards}
     written = Written(
@@ -126,10 +131,30 @@ def _trainer_rows(folder: "Folder", manifest: "Manifest") -> list[Row]:
         is_causal=is_causal,
         index_path=format.index_among(manifest.other_files),
     )
-    rows: list[Row] = [*format.advice(written)]
-    if any("(model" in text for _, text in rows):
-        rows.append(("", "`model` is your transformers model"))
-    return rows
+    return [*format.advice(written)]
+
+
+def _trl_rows(output: str, manifest: "Manifest") -> list[Row]:
+    """For pairs, labelled completions and prompts. Each line can be pasted alone."""
+    parts = manifest.schema.parts if manifest.schema else ()
+    rows = f"tokcore.open_dataset({output!r}).to_hf()"
+
+    def line(name: str, trainer: str = "", dataset: str = rows, more: str = "") -> Row:
+        arguments = f"args=trl.{name}Config('runs', bf16=False{more}), train_dataset={dataset}"
+        return name, f"import tokcore, trl; {trainer or f'trl.{name}Trainer'}(model, {arguments}).train()"
+
+    if not parts or not manifest.splits["train"]:
+        return []
+    if "chosen" in parts and manifest.tokenizer:
+        as_it_is = "type('Prepared', (trl.DPOTrainer,), {'_prepare_dataset': lambda self, rows, *_: rows})"
+        # RewardTrainer would take the sides as they are, and never see a prompt.
+        joined = rows + ".map(lambda r: {side: r['prompt_ids'] + r[side] for side in ('chosen_ids', 'rejected_ids')})"
+        return [line("DPO", as_it_is, more=_UNCUT), line("Reward", dataset=joined, more=_UNCUT)]
+    if manifest.tokenizer:
+        return [("note", "TRL's trainer tokenizes these itself: for it, make the dataset with --tokenizer none")]
+    if "chosen" in parts:
+        return [line("DPO", more=_UNCUT), line("Reward", more=_UNCUT)]
+    return [line("KTO", more=_UNCUT) if "completion" in parts else line("GRPO", dataset=f"{rows}, reward_funcs=reward")]
 
 
 COMMAND = Command(ExportRequest, main, positional="datasets")

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
-from tokcore.core.counts import Counts, EngineUse
+from tokcore.core.counts import Counts, EngineUse, Verdicts
 from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Options, flag, option, options_of, overlaid, pick, read_job_file
 from tokcore_beam.runners.base import RunnerOptions
@@ -103,6 +103,7 @@ class RunResult:
     version: int | None = None  # The one that is published now.
     kept_versions: int = 0  # How many older ones are kept, and the disk that they take.
     kept_bytes: int = 0
+    verdicts: Verdicts | None = None  # Of pairs, or of labelled completions.
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tokcore import storage
 from tokcore.chat.settings import settle_tuning
+from tokcore.chat.verdicts import verdicts_in
 from tokcore.core.counts import EngineUse, in_job
 from tokcore.core.runtime import EngineThreads
 from tokcore.core.stage import Stage, Tick
@@ -165,6 +166,7 @@ class RunJob(DatasetJob[RunResult]):
             job=ending.job,
             seconds=ending.seconds,
             engines=self._engines,
+            verdicts=verdicts_in(self.folder, manifest) if manifest else None,
             **self.versions(ending),
             warnings=warnings_about(found.foreign_files),
         )

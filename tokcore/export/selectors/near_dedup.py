@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED, TYPE_IDS
+from tokcore.core.columns import IDS, LABEL, LENGTH, PART, TRAINED, TYPE_IDS
 from tokcore.core.errors import size as shown_size
 from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged, join_rows, marks_before, offsets_of, places_in_rows
@@ -83,7 +83,12 @@ class Shingler(msgspec.Struct, frozen=True):
     @property
     def columns(self) -> list[str]:
         parting = [name for name in self.shape.schema.token_columns if name != TRAINED or self.has_masks]
+        parting += self._parts_of_text
         return [IDS, *(name for name in self.shape.columns if name in parting)]
+
+    @property
+    def _parts_of_text(self) -> tuple[str, ...]:
+        return () if self.shape.schema.sequences else self.shape.schema.parts
 
     def parts_of(self, documents: pa.RecordBatch) -> list[Ragged]:
         """For each part, the hashes of each document's 5-grams. No row is empty."""
@@ -106,11 +111,16 @@ class Shingler(msgspec.Struct, frozen=True):
             is_second = Ragged.from_arrow(documents[TYPE_IDS]).head(lengths).values > 0
             is_second = is_second if is_second.any() else _after_first(ids, self.shape.eos_id)  # RoBERTa has no types.
             yield from (_only(ids, ~is_second), _only(ids, is_second))
+        elif self._parts_of_text:
+            yield from (Ragged.from_bytes(self.shape.schema.content_of(documents, [n])) for n in self._parts_of_text)
         else:
             yield ids
         if TRAINED in names and self.has_masks:
             is_answer = Ragged.from_arrow(documents[TRAINED]).head(lengths).values > 0
-            yield from (_only(ids, is_answer), _only(ids, _leading_to(ids, is_answer, _QUESTION_TOKENS)))
+            # Each side is a part, so that a pair does not repeat the one with the opposite verdict.
+            sides = Ragged.from_arrow(documents[PART]).values if PART in names else is_answer
+            yield from (_only(ids, sides == number) for number in range(1, max(len(self.shape.schema.parts), 2)))
+            yield _only(ids, _leading_to(ids, is_answer, _QUESTION_TOKENS))
         if self.has_bare_turns:
             is_end = self.lexicon.is_marker[ids.values] & np.repeat(_have_turns(ids, self.lexicon), ids.lengths)
             yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS if self.shape.schema.sequences else _TURN_BYTES))
@@ -319,8 +329,13 @@ def _shingled(plan: ExportPlan, split: str, number: int, tick: Tick, rows: np.nd
     shingler, labels = prepared(plan, REASON, Shingler), [LABEL] if plan.shape.has_label else []
     for documents in read_rows(plan.piece(split, number), plan.shape, [*shingler.columns, *labels], rows):
         sets = _sets_of(shingler.parts_of(documents)).to_arrow()
-        yield pa.record_batch({_SET: sets} | {name: documents[name] for name in labels})
+        yield pa.record_batch({_SET: sets} | {name: _comparable(documents[name]) for name in labels})
         tick(0)
+
+
+def _comparable(labels: pa.Array) -> pa.Array:
+    """Arrow does not compare lists, which a text with several classes has."""
+    return Ragged.from_arrow(labels).to_bytes() if pa.types.is_list(labels.type) else labels
 
 
 def send_shingles(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
