@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED
 from tokcore.core.ragged import Ragged, runs_of
+from tokcore.core.schema import END_OF_STRING, Schema
 from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.export.documents import ids_of, names_of, origin_columns, read_rows
 from tokcore.export.exchange import KEY, RANK, Exchange, Ranking, by_key
@@ -31,6 +32,7 @@ _HELD_OUT_REASON, _DUPLICATE_REASON = "held_out", "duplicate"
 _DIGEST, _REST, _SPLIT, _DATASET = "_digest", "_rest", "_split", "_dataset"
 _ORIGIN, _TWIN, _KIND, _IS_NEW = "_origin", "_twin", "_kind", "_is_new"
 _CLAIMS = "_claims"  # Whether a document keeps its repeats out of the other side: train, or the held-out splits.
+_SHOW_PROMPTS = (TRAINED, "prompt", "messages")
 _IN_TRAIN = 0  # The number of that split.
 _HELD_OUT_IDS, _HELD_OUT_PROMPT, _DUPLICATE = range(3)  # Of several kinds of repeat, the first is the evidence.
 _WORDS = 4  # Of 64 bits, in a digest.
@@ -75,12 +77,26 @@ def _digests(shape: Shape, others: list[str], piece: Piece, rows: np.ndarray) ->
 
 
 def _prompt_digests(shape: Shape, piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
-    """A prompt is what comes before the first trained token. A record that starts with one has none, and gets zeros."""
-    for documents in read_rows(piece, shape, [IDS, TRAINED], rows):
-        runs = runs_of(Ragged.from_arrow(documents[TRAINED]).head(documents[LENGTH].to_numpy()))
-        sizes = np.where(runs.lengths > 1, runs.values[runs.offsets[:-1]], 0)
+    """A record that has no prompt gets zeros."""
+    for documents in read_rows(piece, shape, [IDS, _prompt_column(shape.schema) or TRAINED], rows):
+        sizes = _prompt_sizes(documents, shape.schema)
         digests = _as_words(_sha256(ids_of(documents, shape).head(sizes).to_bytes()))
         yield numbered(documents, digests * (sizes > 0)[:, None])
+
+
+def _prompt_column(schema: Schema) -> str | None:
+    """The column that shows where a record's prompt ends."""
+    return next((name for name in (*schema.loss_masks, *schema.content_columns) if name in _SHOW_PROMPTS), None)
+
+
+def _prompt_sizes(documents: pa.RecordBatch, schema: Schema) -> np.ndarray:
+    """A prompt is what comes before the first trained token, or without tokens before the first answer."""
+    if schema.sequences:
+        runs = runs_of(Ragged.from_arrow(documents[TRAINED]).head(documents[LENGTH].to_numpy()))
+        return np.where(runs.lengths > 1, runs.values[runs.offsets[:-1]], 0)
+    if _prompt_column(schema) == "prompt":
+        return pc.binary_length(schema.content_of(documents, ["prompt"])).to_numpy()
+    return pc.find_substring(documents[IDS], f"{END_OF_STRING}assistant{END_OF_STRING}").to_numpy().clip(0)
 
 
 def _keyed(plan: ExportPlan, split: str, number: int, facts: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:
@@ -268,16 +284,17 @@ def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> 
 
 def _sources_split_by_prompt(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> list[int]:
     """The sources whose held-out prompts the others must not train on: those that were split by their prompts."""
-    if sum(each.has_loss_mask for each in sources) < 2:
+    if sum(bool(_prompt_column(each.schema)) for each in sources) < 2:
         return []
-    return [n for n, each in enumerate(sources) if each.has_loss_mask and not each.manifest.settings.split_by]
+    return [n for n, each in enumerate(sources) if _prompt_column(each.schema) and not each.manifest.settings.split_by]
 
 
 def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
     """A document has two digests at most, and one for its prompt. Each can make a repeat, which names its twin."""
     schema = plan.shape.schema
-    digests = 1 + (len(schema.token_columns) > 1 or plan.shape.has_label) + bool(schema.loss_masks)
-    repeats = load.new_documents * (1 + bool(schema.loss_masks) + plan.options.dedup) * (16 + load.name_bytes)
+    has_prompts = bool(_prompt_column(schema))
+    digests = 1 + (len(schema.token_columns) > 1 or plan.shape.has_label) + has_prompts
+    repeats = load.new_documents * (1 + has_prompts + plan.options.dedup) * (16 + load.name_bytes)
     return ScratchUse(load.documents * digests * 40 + repeats, load.documents * digests * (60 + load.name_bytes), 3)
 
 
