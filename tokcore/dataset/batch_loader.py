@@ -299,11 +299,13 @@ class Loader(Generic[Data]):
 
     def _checked_steps(self) -> _Steps:
         """Every rank refuses alike, and at the epoch's start rather than its end."""
-        label = self._maker.schema.label
-        if self._steps.leaves_a_rank_idle and self._maker.schema.sequences and label and label.type != "int":
+        schema = self._maker.schema
+        # A loss ignores the class -100, and has nothing to learn from a pair of equal sides.
+        learns_from_filler = (schema.label and schema.label.type != "int") or len(schema.parts) == 1
+        if self._steps.leaves_a_rank_idle and schema.sequences and learns_from_filler:
             raise UsageError(
-                f"The epoch's last step has fewer records than the {self._steps.world_size} ranks, and a loss cannot "
-                f"ignore a filler's label of the type {label.type}. Give a larger batch_size, or drop_last=True."
+                f"The epoch's last step has fewer records than the {self._steps.world_size} ranks, and a model would "
+                "learn from a filler of this kind of record. Give a larger batch_size, or drop_last=True."
             )
         return self._steps
 

@@ -27,6 +27,7 @@ from tokcore.core.errors import DatasetError, TokcoreError
 from tokcore.core.options import json_digest
 from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.dataset import fixed_names, lease, retention
+from tokcore.dataset.card import with_card
 from tokcore.dataset.history import record_published
 from tokcore.dataset.inventory import Extent, HashedSet, Inventory, PathRange, cut_spans, whole_folder
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest, manifest_digest
@@ -97,7 +98,7 @@ class Commit(msgspec.Struct, frozen=True):
         if storage.stat(folder.at(self._path(_SPANS.name))):
             return
         if json is None:
-            manifest = paged_if_large(folder, manifest)
+            manifest = with_card(folder, paged_if_large(folder, manifest))
             json = json_of(manifest)
         self._require_parent_or(_digest(json))
         fixed_names.require_room(folder, manifest)

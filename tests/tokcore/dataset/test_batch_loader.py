@@ -113,6 +113,21 @@ def test_a_filler_is_refused_if_no_loss_could_ignore_its_label(cli):
     assert [batch["label"].tolist() for batch in scores.loader(2, rank=1, world_size=2)] == [[0.5], [0.5]]
 
 
+def test_pairs_are_padded_side_by_side_and_text_comes_as_lists(cli):
+    records = [{"p": "a" * size, "c": "b" * (4 - size), "r": "c"} for size in (1, 2, 3)]
+    sides = ("--prompt-field", "p", "--chosen-field", "c", "--rejected-field", "r")
+    pairs = tokcore.open_dataset(make_of_records(cli, "pairs", records, *sides, "--eos-token", "|"))
+    [batch], [filler] = pairs.loader(3, shuffle=False), pairs.loader(1, rank=3, world_size=4)
+    assert batch["prompt_attention_mask"].tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+    assert batch["chosen_attention_mask"].sum(axis=1).tolist() == [4, 3, 2] and set(batch) == set(filler)
+    assert filler["chosen_ids"].tolist() == filler["rejected_ids"].tolist()
+    texts = tokcore.open_dataset(make(cli, "texts", ["a", "b", "c"], "--tokenizer", "none", "--format", "jsonl"))
+    assert [list(each) for each in ranks_of(texts, 2, 1, shuffle=False)] == [
+        [{"text": ["a"]}, {"text": ["c"]}],
+        [{"text": ["b"]}, {"text": []}],
+    ]
+
+
 def test_a_state_of_other_records_is_refused(cli):
     view = tokcore.open_dataset(make(cli, "a", sentences(40), "--split", "val=0.3"))
     state = view.loader(2, seed=1).state_dict()
