@@ -50,8 +50,8 @@ class _Draw(NamedTuple):
     more: float  # That one's share of an epoch.
 
 
-_PARTS = Scratch("parts", np.ndarray)  # For each of a piece's documents.
-_AMOUNTS = Scratch("amounts", np.ndarray)  # Likewise. A dropped one has none.
+# The part and the amount of each of a piece's documents. A dropped one has no amount.
+_DOCUMENTS = Scratch("weighed", tuple[np.ndarray, np.ndarray])
 _WEIGHTS = Scratch("weights", tuple[np.ndarray, np.ndarray])  # A piece's places in `_TOTALS`, and its amount in each.
 _TOTALS = Scratch("weights-in-all", np.ndarray)  # By part and range of keys.
 _QUOTAS = Scratch("quotas", list[_Quota])
@@ -159,8 +159,7 @@ def weigh_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     amounts = _amounts_of(plan, number) * (survivors(plan, REASON, TRAIN, number) & (parts >= 0))
     places = (parts.astype(np.int64) << _RANGE_BITS) + (_keys(plan, number) >> _KEY_SHIFT).view(np.int64)
     places, which = np.unique(places[amounts > 0], return_inverse=True)
-    _PARTS.save(plan, parts, split, number)
-    _AMOUNTS.save(plan, amounts.astype(np.min_scalar_type(amounts.max())), split, number)
+    _DOCUMENTS.save(plan, (parts, amounts.astype(np.min_scalar_type(amounts.max()))), split, number)
     _WEIGHTS.save(plan, (places, np.bincount(which, amounts[amounts > 0]).astype(np.int64)), split, number)
     tick(0)
 
@@ -181,7 +180,7 @@ def set_quotas(plan: ExportPlan, _: object) -> None:
 
 def list_last_range(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Lists the documents in the range where their part's share ends."""
-    parts, amounts, keys = _PARTS.load(plan, split, number), _AMOUNTS.load(plan, split, number), _keys(plan, number)
+    (parts, amounts), keys = _DOCUMENTS.load(plan, split, number), _keys(plan, number)
     lasts = np.array([quota.last_range for quota in _QUOTAS.load(plan)], np.uint64)
     inside = (amounts > 0) & (keys >> _KEY_SHIFT == lasts[np.maximum(parts, 0)])
     _LAST_RANGES.save(
@@ -255,7 +254,7 @@ def _balanced(
 def _copies(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     if split != TRAIN:
         return np.ones(plan.sizes[split][number], np.uint32)
-    parts, keys, draws = _PARTS.load(plan, split, number), _keys(plan, number), _DRAWS.load(plan)
+    (parts, _), keys, draws = _DOCUMENTS.load(plan, split, number), _keys(plan, number), _DRAWS.load(plan)
     copies = np.zeros(len(parts), np.uint32)
     for part in np.unique(parts[parts >= 0]).tolist():
         rows, (epochs, edges, _) = parts == part, draws[part]
@@ -266,7 +265,7 @@ def _copies(plan: ExportPlan, split: str, number: int) -> np.ndarray:
 def _reasons(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
     by_field = f"weights_by:{plan.options.weights_by}"
     reasons = {0: REASON, -_NO_VALUE: f"{by_field}:{MISSING}", -_UNLISTED: f"{by_field}:unlisted"}
-    return pa.array(reasons.values()).take(-np.minimum(_PARTS.load(plan, split, number)[rows], 0))
+    return pa.array(reasons.values()).take(-np.minimum(_DOCUMENTS.load(plan, split, number)[0][rows], 0))
 
 
 def _epoch_order(plan: ExportPlan, number: int) -> EpochOrder:
@@ -276,7 +275,7 @@ def _epoch_order(plan: ExportPlan, number: int) -> EpochOrder:
             (0, sum(records)) if plan.options.weights_by else (int(offsets_of(np.array(records))[part]), records[part])
         )
         passes.append(Passes(*among, draw.epochs, draw.more))
-    return EpochOrder(passes, plan.piece(TRAIN, number).first, _PARTS.load(plan, TRAIN, number))
+    return EpochOrder(passes, plan.piece(TRAIN, number).first, _DOCUMENTS.load(plan, TRAIN, number)[0])
 
 
 # What the manifest and the summary say.
