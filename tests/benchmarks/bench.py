@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.benchmarks.export_growth import EXPORT_ROWS
 from tests.benchmarks.families import FAMILY_ROWS
 from tests.benchmarks.filters import filters
 from tests.benchmarks.near_dedup import NEAR_DEDUP_ROWS
@@ -13,7 +14,7 @@ from tests.benchmarks.rows import ROWS, Bench
 from tests.benchmarks.timing import HERE
 
 ROWS |= {"filters": filters}
-ROWS |= FAMILY_ROWS | NEAR_DEDUP_ROWS
+ROWS |= FAMILY_ROWS | NEAR_DEDUP_ROWS | EXPORT_ROWS
 
 
 def main():

@@ -21,7 +21,7 @@ from tests.benchmarks.near_dedup import TOKCORE, call, memory_of
 from tests.benchmarks.rows import GPT2, Bench, model
 
 CLEANING = ("--dedup", "--near-dedup", "--shuffle", 1, "--workers", 2)
-ENDINGS = ("e ", "s ", "t ", "a ", "\n", "а ", "и ", "的", "，", "の")  # noqa: RUF001
+ENDINGS = ("e ", "s ", "t ", "a ", "\n", "а ", "и ", "的", "，", "の")
 
 
 class Cost(NamedTuple):
@@ -85,7 +85,9 @@ def export(source, output, *flags):
         if ended[1]:
             sys.exit("tokcore export failed.")
         printed.seek(0)
-        return Cost(json.load(printed), time.perf_counter() - start, ended[2].ru_utime + ended[2].ru_stime, memory, scratch)
+        return Cost(
+            json.load(printed), time.perf_counter() - start, ended[2].ru_utime + ended[2].ru_stime, memory, scratch
+        )
 
 
 def appending(bench, gigabytes=1):
@@ -100,7 +102,9 @@ def appending(bench, gigabytes=1):
         again = export(source, out)
     before, after = first.result["counts"], added.result["counts"]
     if after["read"] != documents or any(after["dropped"][each] <= n for each, n in before["dropped"].items()):
-        sys.exit(f"The append should count {documents:,} documents and drop some, but it went from {before} to {after}.")
+        sys.exit(
+            f"The append should count {documents:,} documents and drop some, but it went from {before} to {after}."
+        )
     beside = f"the first export: {first.cpu:.1f} CPU s"
     for work, cost in ((f"appending 1% to {gigabytes:g} GB", added), ("exporting all of that again", again)):
         yield f"{work}, with both kinds of dedup", f"{cost.cpu:.1f} CPU s", beside, f"{cost.cpu / first.cpu:.0%} of it"

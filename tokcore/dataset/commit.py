@@ -106,6 +106,11 @@ class Commit(msgspec.Struct, frozen=True):
         _PROPOSAL.save(self, json)
         _SPANS.save(self, spans)
 
+    def abandon(self) -> None:
+        """For a job that has proposed nothing, and whose working files no later attempt has a use for."""
+        storage.remove(self.folder.at(self._path(_RECORD.name)))
+        delete_leftovers(self.folder, [f"{WORK}/{name}" for name, _ in storage.iter_files(self.folder.at(WORK))])
+
     def is_published(self) -> bool:
         """A fingerprint alone cannot tell, because --rebuild and a repair publish the same one again."""
         folder = self.folder

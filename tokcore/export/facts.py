@@ -74,7 +74,7 @@ def facts_of_spans(
     with plan.folder.draft() as draft:
         for span in spans:
             is_checked = not span.is_known
-            for block, start, stop in _blocks_of(span):
+            for block, start, stop in blocks_of(span.start, span.stop):
                 stem, shift = _stem(plan, fact, span, block), before - span.start
                 places = rows[slice(*np.searchsorted(rows, [start + shift, stop + shift]))] - shift
                 facts, file = _recalled(plan.folder, span.kept, stem, fact.width, places)
@@ -98,10 +98,10 @@ def facts_of_spans(
     _PARTS.save(plan, parts, fact.name, split, number)
 
 
-def _blocks_of(span: ShardSlice) -> Iterator[tuple[int, int, int]]:
-    """The first record of each block that the span meets, and the records that they have in common."""
-    firsts = range(span.start - span.start % BLOCK_RECORDS, span.stop + BLOCK_RECORDS, BLOCK_RECORDS)
-    return ((first, max(first, span.start), min(end, span.stop)) for first, end in pairwise(firsts))
+def blocks_of(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """For each block that has some of these records of a shard: its first record, and where those start and stop."""
+    firsts = range(start - start % BLOCK_RECORDS, stop + BLOCK_RECORDS, BLOCK_RECORDS)
+    return ((first, max(first, start), min(end, stop)) for first, end in pairwise(firsts))
 
 
 def _stem(plan: ExportPlan, fact: Fact, span: ShardSlice, block: int) -> str:

@@ -19,7 +19,7 @@ from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.dataset.drop_lists import DropList, drops, read_list
 from tokcore.export.epochs import salt_of
 from tokcore.export.exchange import KEY, RANK, Exchange, Ranking, by_key
-from tokcore.export.facts import BLOCK_RECORDS, facts_again, read_kept, stem_of
+from tokcore.export.facts import blocks_of, facts_again, read_kept, stem_of
 from tokcore.export.identity import NAME, hashes_of_names, identity, mixed
 from tokcore.export.plan import ExportPlan
 from tokcore.shards.folder import Folder, StoredFile
@@ -116,7 +116,7 @@ def send_identities(plan: ExportPlan, split: str, number: int, tick: Tick) -> No
         blocks, first = facts_again(plan, NAME, split, number), ranking.first_of(split, number)
         side = _EARLIER if plan.is_earlier(split, number) else _NEW
         for span in piece.spans:
-            for _ in range(0, span.shard.records if span.start == 0 else 0, BLOCK_RECORDS):
+            for _ in blocks_of(0, span.shard.records) if span.start == 0 else ():
                 facts = next(blocks)
                 if not span.is_known:
                     ranks = facts[:, 0].view(np.int64) + first
@@ -129,7 +129,7 @@ def send_identities(plan: ExportPlan, split: str, number: int, tick: Tick) -> No
 
 def _gone_rows(plan: ExportPlan, shard: GoneShard) -> Iterator[pa.RecordBatch]:
     fact = identity(plan.shape)
-    for block in range(0, shard.records, BLOCK_RECORDS):
+    for block, _, _ in blocks_of(0, shard.records):
         file = next((each for each in shard.kept if each.path.startswith(stem_of(shard.key, fact, block))), None)
         if file is None or (facts := read_kept(plan.folder, file, fact.width)) is None:
             cause = (

@@ -8,7 +8,7 @@ import msgspec
 
 from tokcore import storage
 from tokcore.dataset import fixed_names
-from tokcore.dataset.commit import delete_leftovers
+from tokcore.dataset.commit import Commit, delete_leftovers
 from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.export import appending
@@ -40,6 +40,7 @@ class ExportJob(DatasetJob[ExportResult]):
         super().__init__(request.output, request.dry_run)
         self.request = request
         self._resumed: list[str] = []
+        self._commit: Commit | None = None
         self.need: Need | None = None  # None if there is nothing to do.
         self.appended_to: Manifest | None = None
 
@@ -64,10 +65,8 @@ class ExportJob(DatasetJob[ExportResult]):
             try:
                 yield
             except AppendRefused:
-                if not self.dry_run:  # No later attempt has a use for them.
-                    delete_leftovers(
-                        self.folder, (f"{WORK}/{name}" for name in storage.list_files(self.folder.at(WORK)))
-                    )
+                if self._commit:
+                    self._commit.abandon()
                 raise
 
     def plan(self, runner: Runner) -> Work | None:
@@ -114,8 +113,8 @@ class ExportJob(DatasetJob[ExportResult]):
         )
         passes = sum(stage.reads_tokens for stage in stages)
         size = Size(passes * plan.token_bytes * tokens, 1 if plan.is_small else len(plan.all_tasks()))
-        commit = self.begin_commit(plan.fingerprint, plan.files_to_commit if runner.is_cluster else None)
-        return self.held(Work(size, ready_to_run(plan, stages, commit)))
+        self._commit = self.begin_commit(plan.fingerprint, plan.files_to_commit if runner.is_cluster else None)
+        return self.held(Work(size, ready_to_run(plan, stages, self._commit)))
 
     def result(self, ending: Ending) -> ExportResult:
         manifest = self.published(ending)

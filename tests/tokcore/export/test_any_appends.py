@@ -116,7 +116,7 @@ def test_any_history_of_appends_is_what_the_rules_say(cli, monkeypatch, seed):
     if seed:
         shrink(monkeypatch, most_pieces=2)
     write_lines("items.txt", [ITEM])
-    model, corpus, texts, shards = Model(options), {}, dict.fromkeys(SPLITS, []), {}
+    model, corpus, texts, shards = Model(options), {}, {split: [] for split in SPLITS}, {}
     for night in range(4 if seed else 3):
         for name in list(SOURCES)[: 1 + (night >= seed % 3)]:  # The second source may come later.
             if name not in corpus or rng.random() < 0.8:

@@ -11,8 +11,8 @@ import tokcore_beam
 from tests.exporting import drops_of, make, make_of_records, packed_texts, pages, shrink
 from tests.support import files_in, ids_in, manifest_of, sentences, texts_in, write, write_jsonl, write_lines
 from tokcore import storage
-from tokcore.export import stages
 from tokcore.shards.folder import Folder
+from tokcore_beam.runners.local import LocalRunner
 
 APPEND = ("export", "a", "--output", "out", "--append")
 ITEM = "which of the seven moons was named after the ferryman of the old river"
@@ -229,23 +229,22 @@ def test_an_append_that_is_stopped_anywhere_ends_as_one_that_was_not(cli, monkey
     assert allowed > 30 and files_in("out") == files_in("clean")
 
 
+@pytest.mark.slow
 def test_a_stage_that_is_repeated_after_its_files_were_freed_changes_nothing(cli, monkeypatch):
-    call, done, finish = two_nights(cli), [], stages._finish
+    call, freed = two_nights(cli), []
+    shrink(monkeypatch, most_pieces=2)
     shutil.copytree("out", "clean")
     cli(*call, "--output", "clean")
 
-    def finish_and_repeat_all(stage, plan, results):
-        finish(stage, plan, results)
-        done.append(stage)
-        for earlier in done[1:-1]:
-            finish(
-                earlier, plan, [each for task in earlier.tasks(plan) for each in stages._do(earlier, plan, *task, int)]
-            )
-        assert not (stage.name == "Measure" and list(Path("out/_tokcore/work/export").glob("bands-*")))
+    def execute(_, work):
+        for count in range(1, len(work.stages) + 1):
+            for stage in work.stages[:count]:
+                stage.perform()
+            freed.append(not list(Path("out/_tokcore/work/export").glob("bands-*")))
 
-    monkeypatch.setattr(stages, "_finish", finish_and_repeat_all)
+    monkeypatch.setattr(LocalRunner, "execute", execute)
     cli(*call, "--output", "out")
-    assert len(done) > 10 and files_in("out") == files_in("clean")
+    assert freed.count(False) == 1 and files_in("out") == files_in("clean")
 
 
 @pytest.mark.slow
