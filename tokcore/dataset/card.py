@@ -41,25 +41,27 @@ def with_card(folder: Folder, manifest: Manifest) -> Manifest:
 
 def _card_files(manifest: Manifest, schema: Schema) -> dict[str, bytes]:
     """By their fixed names. They follow from the dataset's content and options, and not from where anything lies."""
+    description = "\n".join(_description(manifest, schema))
+    if not shard_format(manifest.format).loads_as:
+        # With no pattern, `datasets` would return the sidecars. This one finds nothing, and its error shows it.
+        config = f"configs:\n- config_name: default\n  data_files: {_yaml(_UNREADABLE)}"
+        return {CARD: f"---\n{config}\n---\n\n{description}\n".encode()}
     # `datasets` keys its cache by the folder's last name and by this metadata, and never looks at the files.
     key = f"dataset_info:\n  description: {_yaml(f'Made by tokcore. Content: {_content_digest(manifest)}')}\n"
-    lines = ["---", *_config(manifest, schema), key + "---", "", *_description(manifest, schema), ""]
-    return {CARD: "\n".join(lines).encode(), CACHE_KEY: key.encode()}
+    config = "\n".join(_config(manifest, schema))
+    return {CARD: f"---\n{config}\n{key}---\n\n{description}\n".encode(), CACHE_KEY: key.encode()}
 
 
 def _content_digest(manifest: Manifest) -> str:
-    """A fingerprint is not enough, since --rebuild keeps it even if a step now gives other results."""
-    shards = islice(manifest.shards, _MOST_HASHED) if shard_format(manifest.format).loads_as else ()
-    return json_digest((manifest.fingerprint, manifest.counts.tokens, [each.sha256 for each in shards]))[:32]
+    """The fingerprint alone will not do: --rebuild keeps it, even if a step now gives other results."""
+    hashes = [each.sha256 for each in islice(manifest.shards, _MOST_HASHED)]
+    rest = manifest.fingerprint if len(manifest.shards) > _MOST_HASHED else None
+    return json_digest((hashes, rest, manifest.counts.tokens))[:32]
 
 
 def _config(manifest: Manifest, schema: Schema) -> Iterator[str]:
     format = shard_format(manifest.format)
-    yield "configs:\n- config_name: default"
-    if not format.loads_as:  # With no pattern it would return the sidecars. This one finds nothing, and is shown.
-        yield f"  data_files: {_yaml(_UNREADABLE)}"
-        return
-    yield "  data_files:"
+    yield "configs:\n- config_name: default\n  data_files:"
     for split, name in _loaded_splits(manifest).items():
         yield f"  - split: {_yaml(name)}\n    path: {_yaml(f'{split}/*{format.writer.suffixes[0]}')}"
     if format.loads_as == "lines":  # Or it would guess the types from the first lines.
