@@ -226,7 +226,9 @@ class Block:
         if self.unit is None:
             return "the pipeline's strings", 0
         name = self.records[SOURCE][row].as_py()
-        return next(file.path for file in self.unit.files if file.name == name), self.records[LINE][row].as_py()
+        # A record of a text dataset has only the name of its first file here.
+        path = next((file.path for file in self.unit.files if file.name == name), name)
+        return path, self.records[LINE][row].as_py()
 
     def with_rejects(self, rejects: Sequence[Reject]) -> "Block":
         counts = self.counts + Counts(rejected=Counter(each.reason for each in rejects))

@@ -20,6 +20,20 @@ class UnitSizes(NamedTuple):
     group_files: int = 4096
 
 
+class TextShard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """What a dataset of text says of one of its shards, so that a worker can read it without the manifest."""
+
+    path: str  # Within the dataset's folder.
+    format: str
+    records: int
+    types: tuple[tuple[str, str], ...]  # Each column's name and type.
+    sidecar: tuple[str, int, str]  # Its path, bytes and SHA-256.
+    line_offset: int = 0
+    classes: tuple[str, ...] = ()  # The --label-names that its `label` is numbered by.
+    split: str | None = None  # None if the dataset has no held-out split, so that --split may still divide it.
+    prefix: str = ""  # Goes before the names of its records' first files.
+
+
 class InputFile(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     name: str  # Unique among the inputs, and the same wherever the input folder lies.
     path: str
@@ -31,6 +45,7 @@ class InputFile(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     checksum: str | None = None  # A hash from its store, which a copy may keep.
     stamp: str | None = None  # A local file's ctime and inode. No program can set those, as it can the other time.
     content: str | None = None  # See `content_from`. None until it is known.
+    shard: TextShard | None = None  # If it belongs to a dataset of text. A unit then has no other file.
 
     @property
     def changed_ns(self) -> int:
@@ -70,6 +85,11 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
     def size(self) -> int:
         return sum(file.size for file in self.files) if self.end is None else self.end - self.start
 
+    @property
+    def split(self) -> str | None:
+        """The one that all its records are in already."""
+        return self.files[0].shard.split if self.files[0].shard else None
+
     def span_of(self, file: InputFile) -> range:
         return range(self.start, file.size if self.end is None else self.end)
 
@@ -86,7 +106,7 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
 def cut_units(files: Iterable[InputFile], may_split: Callable[[str], bool], sizes: UnitSizes) -> Iterator[Unit]:
     group: list[InputFile] = []
     for file in files:
-        small = file.size < sizes.small_file
+        small = _is_small(file, sizes)
         if small:
             group.append(file)
         if group and (not small or _ends_group(file, sizes)):
@@ -94,9 +114,13 @@ def cut_units(files: Iterable[InputFile], may_split: Callable[[str], bool], size
             group = []
         if not small:
             splits = may_split(file.name) and not file.encoding and not file.version.startswith(BY_CONTENT)
-            yield from _ranges(file, sizes) if splits else [Unit((file,))]
+            yield from _ranges(file, sizes) if splits or file.shard else [Unit((file,))]
     if group:
         yield Unit(tuple(group))
+
+
+def _is_small(file: InputFile, sizes: UnitSizes) -> bool:
+    return file.size < sizes.small_file and not file.shard
 
 
 def _ends_group(file: InputFile, sizes: UnitSizes) -> bool:
@@ -107,7 +131,7 @@ def _ends_group(file: InputFile, sizes: UnitSizes) -> bool:
 
 def units_ended_by(file: InputFile, sizes: UnitSizes) -> int:
     """Roughly, and without making them. Where it is 0, the next file may be in the same unit."""
-    return int(_ends_group(file, sizes)) if file.size < sizes.small_file else _range_count(file, sizes)
+    return int(_ends_group(file, sizes)) if _is_small(file, sizes) else _range_count(file, sizes)
 
 
 def _range_count(file: InputFile, sizes: UnitSizes) -> int:

@@ -36,6 +36,7 @@ class DropList(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     end: int | None = None
     line_offset: int = 0
     # Of an export: the number of the source dataset, and the path of its shard.
+    # Of a run that read a dataset of text, `shard` is the name of that input.
     dataset: int | None = None
     shard: str | None = None
 

@@ -40,7 +40,7 @@ class CountedFile(InputFile, frozen=True, gc=False, omit_defaults=True):
     def of(cls, file: InputFile, figures: Sequence[int | None] = ()) -> "CountedFile":
         records, tokens = figures or (None, None)
         known = file.name, file.path, file.size, file.version, file.target, file.commit
-        return cls(*known, content=file.content, records=records, tokens=tokens)
+        return cls(*known, content=file.content, shard=file.shard, records=records, tokens=tokens)
 
 
 class InputTotal(msgspec.Struct, frozen=True):

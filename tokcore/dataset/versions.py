@@ -13,7 +13,7 @@ from tokcore import storage
 from tokcore.core.errors import DatasetError, StorageError, TokcoreError, UsageError, printable, suggestion
 from tokcore.dataset.history import Entry, History, kept_json, read_history, recorded_history
 from tokcore.dataset.manifest import MANIFEST, Manifest, parse_manifest
-from tokcore.shards.folder import Folder, aside, lasting_path
+from tokcore.shards.folder import PRIVATE, Folder, aside, lasting_path
 
 KEEP_DAYS = 7
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")  # Of a version: a tag, or if it is all digits a number.
@@ -96,6 +96,15 @@ class Version(NamedTuple):
     folder: PinnedFolder
     manifest: Manifest
     number: int
+
+    def covers(self, output: str) -> bool:
+        """Whether a dataset in the folder `output` would get in among this one's files."""
+        here, there = (
+            root if storage.is_remote(root) else os.path.realpath(root) for root in (self.folder.root, output)
+        )
+        return here == there or f"{there}/".startswith(
+            tuple(f"{here}/{name}/" for name in (PRIVATE, *self.manifest.splits))
+        )
 
     def entry(self) -> Entry:
         return find_entry(self.folder, read_history(self.folder)[0], self.number)

@@ -228,7 +228,7 @@ def _files_by_source(published: Manifest, sources: Sequence[SourceDataset]) -> l
 
 
 def _shrunken_file(published: Manifest, sources: Sequence[SourceDataset], dataset: int) -> str:
-    now = {file.name: file.size for file in sources[dataset].manifest.inputs}
+    now = {file.name: file.size for file in sources[dataset].first_files}
     for name, size in _files_by_source(published, sources)[dataset].items():
         if now.get(name, -1) < size:
             return f" ({name} is {'smaller than it was' if name in now else 'no longer among its input'})"

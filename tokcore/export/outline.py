@@ -70,6 +70,7 @@ def outline(
         *(hashlib.sha256(note).hexdigest() for note in notes.values()),
         *(options.target.other_files(first.tokenizer.vocab_size) if first.tokenizer else ()),
     )
+    files = [each.first_files for each in sources]
     return Manifest(
         format_version=format_version_of(shape.schema),
         made_by="export",
@@ -81,12 +82,12 @@ def outline(
         schema=shape.schema,
         options=_shared_options(manifests, shape) | {"format": options.format, "dtype": dtype},
         counts=Counts(),
-        by_input=[InputTotal(each.folder.root, len(each.manifest.inputs), None, None) for each in sources],
+        by_input=[InputTotal(each.folder.root, len(own), None, None) for each, own in zip(sources, files, strict=True)],
         export=about,
         inputs=[
             msgspec.structs.replace(file, name=name_prefix(number, sources) + file.name, records=None, tokens=None)
-            for number, each in enumerate(manifests)
-            for file in each.inputs
+            for number, own in enumerate(files)
+            for file in own
         ],
         shards=[],
     )

@@ -41,7 +41,7 @@ def need_of(
     shape, options = plan.shape, plan.options
     every = [span for split, number in plan.all_tasks() for span in pieces[split][number].spans]
     new = [span for split, number in plan.tasks() for span in pieces[split][number].spans]
-    file_name = max((len(file.name.encode()) for each in sources for file in each.manifest.inputs), default=0) + 8
+    file_name = max((len(file.name.encode()) for each in sources for file in each.first_files), default=0) + 8
     name = file_name + max(len(os.path.basename(root).encode()) for root in plan.sources) + _NAME
     load = Load(_documents(every), _documents(new), _tokens(plan, every), name)
 
@@ -65,7 +65,7 @@ def need_of(
     frames = count * (exchanges * count + 2 * passing // plan.limits.memory_bytes) * _FRAME
     # A worker's own files hold a piece, or a bucket, twice at most. One that fits in memory needs none.
     spilt = 2 * passing * min(1, (os.cpu_count() or 1) / count) * (passing > count * plan.limits.memory_bytes // 2)
-    listed = len(every) + sum(len(each.manifest.inputs) for each in sources)
+    listed = len(every) + sum(len(each.first_files) for each in sources)
     plans = sum(map(len, notes)) + listed * _LISTED + count * _PIECE
     return Need(int(lasting + passing + frames + spilt + plans), int(shards))
 

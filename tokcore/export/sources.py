@@ -1,6 +1,5 @@
 """The datasets that an export reads: whether they go together as asked, and what their documents look like."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore import storage
 from tokcore.core.columns import (
     FURTHER_TEXTS,
     INPUT,
@@ -27,8 +25,10 @@ from tokcore.core.errors import DatasetError, TokcoreError, UsageError
 from tokcore.core.options import flag, json_digest
 from tokcore.core.ragged import Ragged, join_padded, whole_answers
 from tokcore.core.schema import Field, Schema, is_shape
+from tokcore.dataset.first_files import first_files
 from tokcore.dataset.manifest import (
     TEXT_DTYPE,
+    CountedFile,
     Manifest,
     own_encoder,
     own_spec,
@@ -43,7 +43,7 @@ from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spelling import spellings
 from tokcore.export.options import ExportOptions
 from tokcore.shards import format_for, shard_format
-from tokcore.shards.folder import PRIVATE, Folder, Shard
+from tokcore.shards.folder import Folder, Shard
 from tokcore.sources.values import common_shape
 
 # One vocabulary can serve tokenizers that differ in how they treat case, accents, digits or spaces.
@@ -142,6 +142,10 @@ class SourceDataset(NamedTuple):
     @property
     def schema(self) -> Schema:
         return schema_of(self.folder, self.manifest)
+
+    @property
+    def first_files(self) -> list[CountedFile]:
+        return list(first_files(self.folder, self.manifest))
 
     @property
     def has_loss_mask(self) -> bool:
@@ -244,11 +248,8 @@ class Shape(msgspec.Struct, frozen=True):
 def open_sources(paths: Sequence[str], output: Folder) -> list[SourceDataset]:
     sources = []
     for path in paths:
-        folder, manifest, _ = open_version(path)
-        here, there = (
-            root if storage.is_remote(root) else os.path.realpath(root) for root in (folder.root, output.root)
-        )
-        if here == there or f"{there}/".startswith(tuple(f"{here}/{name}/" for name in (PRIVATE, *manifest.splits))):
+        folder, manifest, _ = version = open_version(path)
+        if version.covers(output.root):
             raise UsageError(f"--output would write into {folder.root}, which is being exported. Give another folder.")
         if manifest.packed_to or shard_format(manifest.format).is_stream:
             raise UsageError(f"{folder.root} is an export that joined its documents. Export its sources again instead.")

@@ -1,6 +1,7 @@
 """Assembles a run's manifest from the receipts of its units, and refuses one that is not fit to publish."""
 
 import hashlib
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -15,6 +16,7 @@ from tokcore.core.options import json_digest
 from tokcore.core.stage import Stage, Tick
 from tokcore.dataset import lease, pages
 from tokcore.dataset.commit import Commit, store_tokenizer
+from tokcore.dataset.first_files import read_first_files
 from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_version_of, joined_totals, manifest_digest
 from tokcore.dataset.manifest_writer import is_too_long
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
@@ -92,9 +94,8 @@ def _cuts_among_loose_receipts(plan: RunPlan) -> list[str]:
 
 
 def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
-    manifest = assemble(
-        plan.folder, plan.recipe, parts, RejectLimit(plan.max_rejects), plan.fingerprint, "run", plan.listed
-    )
+    limit = RejectLimit(plan.max_rejects)
+    manifest = assemble(plan.folder, plan.recipe, parts, limit, plan.fingerprint, "run", plan.listed, plan.first_files)
     plan.shrink.require_within(manifest.counts.read, manifest.counts.written, excluded_in(manifest.counts.dropped))
     save_beside_manifest(plan, (part.stamps for part in parts))
     by_input = joined_totals([path for path, _ in plan.given], chain.from_iterable(part.by_input for part in parts))
@@ -134,10 +135,14 @@ def assemble(
     fingerprint: str,
     made_by: str,
     listed: Sequence[tuple[str, int]] = (),
+    first_files: StoredFile | None = None,
 ) -> Manifest:
     """`parts` are in the order of the input. Raises if the result is not fit to publish."""
     counts = sum((part.counts for part in parts), Counts())
     logs = [log for part in parts for log in part.reject_logs]
+    if logs and first_files:
+        paths = {file.name: file.path for file in read_first_files(folder, first_files)}
+        logs = [log._replace(paths=ChainMap(log.paths, paths)) for log in logs]  # type: ignore[arg-type]
     log = write_log(folder, logs) if logs else None
     _require_fit(folder, counts, log, limit)
     parses = recipe.options.get("parse_special_tokens")
@@ -161,6 +166,7 @@ def assemble(
         inputs=[],
         shards=[],
     )
+    other_files += [first_files] if first_files else []
     shards = (shard for part in parts for shard in _list(folder, part, "shards"))
     other_files += shard_format(manifest.format).index_files(folder, shards)
     saved = Pages.joined(part.pages for part in parts if isinstance(part, SavedPart))

@@ -203,7 +203,8 @@ def require_fields(files: Sequence[InputFile], request: RunRequest, steps: Seque
     askers: dict[str, str] = {}
     for step, name in _input_fields(steps):
         askers.setdefault(name, f"the fields of the step {step.use}")
-    named = {request.writing.split_by: "--split-by", request.reading.tools_field: "--tools-field"}
+    is_split = all(file.shard and file.shard.split for file in files)
+    named = {None if is_split else request.writing.split_by: "--split-by", request.reading.tools_field: "--tools-field"}
     askers |= {name: flag for name, flag in named.items() if name}
     for name in missing_fields(files, request.reading, list(askers)):
         adder = next((step for step in steps if any(is_within(name, each) for each in step.adds)), None)

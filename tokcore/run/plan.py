@@ -19,7 +19,7 @@ from tokcore.run.recipe import Recipe, refuse_replacing
 from tokcore.run.recognition import STAMPS, Candidate, Recognizer, joined_stamps
 from tokcore.run.reuse import Survey, Wanted
 from tokcore.run.shrinkage import ShrinkGuard
-from tokcore.shards.folder import WORK, Folder, own_path
+from tokcore.shards.folder import WORK, Folder, StoredFile, own_path
 
 _FILES_A_UNIT = 4  # A shard, its index and its sidecar, and a receipt.
 
@@ -43,6 +43,7 @@ class RunPlan(msgspec.Struct, frozen=True):
     listed: Sequence[tuple[str, int]] = ()  # For each `exclude` step: its field, and how many ids its list has.
     lists: str | None = None  # The paths of what will become `EXCLUSIONS`, and of the stamps that are known.
     stamps: str | None = None
+    first_files: StoredFile | None = None  # If some of the inputs are datasets of text.
 
     @property
     def folder(self) -> Folder:

@@ -122,7 +122,8 @@ class Surveyor:
         self._is_thorough = not kept
         found = self._found = Survey(ReceiptPlaces(outlines, kept, recipe), id_lists_of(wanted.steps, folder))
         found.rejected = sum(part.counts.total_rejected for part in kept.values())
-        is_foreign = partial(is_foreign_file, {TRAIN, *(recipe.options.get("split") or ())})
+        kept_splits = (file.shard.split for file in files if file.shard and file.shard.split)
+        is_foreign = partial(is_foreign_file, {TRAIN, *(recipe.options.get("split") or ()), *kept_splits})
         homes = (PRIVATE, PAGES, WORK, LOOSE)
         self._inventory = inventory = Inventory(
             folder.listing() if self._is_thorough else chain(self._listing(PAGES), self._listing(WORK)),

@@ -12,6 +12,7 @@ from tokcore.core.blocks import Block, arrow_strings, reject_row
 from tokcore.core.columns import DRAW, PROMPT, TEXT, step_field
 from tokcore.core.errors import InputError, UsageError
 from tokcore.run.options import WriteOptions
+from tokcore.sources.files import FoundInputs
 from tokcore.sources.values import convert, is_absent
 from tokcore.steps.step import Apply, Step, field_values
 
@@ -30,7 +31,24 @@ class DrawSplits(Step):
         self._options, self.fields = options, [options.split_by] if options.split_by else []
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
-        return lambda block: with_draws(block, self._options)
+        return lambda block: block if kept_split(block) else with_draws(block, self._options)
+
+
+def kept_split(block: Block) -> str | None:
+    """Records from a dataset of text stay in their split."""
+    return block.unit.split if block.unit else None
+
+
+def require_something_to_split(inputs: FoundInputs, options: WriteOptions) -> None:
+    """Refuses a --split that would do nothing, unless it only repeats the one that the datasets were made with."""
+    if not options.split or not all(file.shard and file.shard.split for file in inputs.files):
+        return
+    for folder, manifest, _ in (each.version for each in inputs.datasets):
+        if any(manifest.options.get(name) != getattr(options, name) for name in ("split", "split_by", "split_seed")):
+            raise UsageError(
+                f"{folder.root} keeps its splits ({', '.join(manifest.splits)}), so --split has nothing to divide. "
+                "Leave it out here, or change it in the run that makes that dataset."
+            )
 
 
 def with_draws(block: Block, options: WriteOptions) -> Block:
@@ -63,10 +81,11 @@ def _groups_in(block: Block, field: str) -> tuple[Block, pa.Array]:
     return block, arrow_strings(list(filter(None, keys)))[0]
 
 
-def divide(records: pa.RecordBatch, shares: Mapping[str, float]) -> Iterator[tuple[str, pa.RecordBatch]]:
+def divide(block: Block, shares: Mapping[str, float]) -> Iterator[tuple[str, pa.RecordBatch]]:
     """The held-out splits take consecutive stretches of [0, 1), in the order of `shares`."""
-    if not shares:
-        yield TRAIN, records
+    records, kept = block.records, kept_split(block)
+    if kept or not shares:
+        yield kept or TRAIN, records
         return
     chosen = np.searchsorted(np.cumsum(list(shares.values())), records[DRAW].to_numpy() / 2.0**64, side="right")
     for index, name in enumerate([*shares, TRAIN]):
@@ -83,7 +102,7 @@ def spread_of(records: pa.RecordBatch) -> tuple[int, ...]:
 
 def require_likely_shares(sizes: Mapping[str, int], shares: Mapping[str, float], spread: tuple[int, ...]) -> None:
     total = sum(sizes.values())
-    if not shares or not total:
+    if not shares or not total or sum(spread) < total:  # Records that kept their split were not drawn.
         return
     squared_groups = max(total, float(np.var(spread, ddof=1)) * _BUCKETS)
     independent = total**2 / squared_groups

@@ -27,7 +27,7 @@ from tokcore.dataset.drop_lists import DropListWriter, drops
 from tokcore.dataset.id_lists import SeenIdsWriter
 from tokcore.run.options import RejectLimit, WriteOptions
 from tokcore.run.receipts import Receipt, save_receipt, stopped_by
-from tokcore.run.splits import TRAIN, divide, spread_of, with_draws
+from tokcore.run.splits import TRAIN, divide, kept_split, spread_of, with_draws
 from tokcore.shards import shard_format
 from tokcore.shards.folder import PRIVATE, Folder, own_path
 from tokcore.shards.format import ShardSeries, shard_stem
@@ -87,7 +87,8 @@ def dropped_rows(trail: Trail) -> tuple[np.ndarray, pa.Array, np.ndarray]:
 class _DropLister:
     """It sees all of a unit's blocks in order. A record's place is how many the unit read from its file before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_one_file: bool) -> None:
+        self._is_one_file = is_one_file  # Its records may still name several, if it is a shard of a text dataset.
         # The file that was being read, and how many records it had given, before this block and after it.
         self._before = self._after = ("", 0)
         self._lost_count = False
@@ -114,8 +115,10 @@ class _DropLister:
         )
 
     def _places(self, origins: Origins, rows: np.ndarray) -> np.ndarray:
-        files = origins.sources.indices.to_numpy()  # They only ever go up.
         name, count = self._before
+        if self._is_one_file:
+            return rows + count
+        files = origins.sources.indices.to_numpy()  # They only ever go up.
         carried = count if origins.sources[0].as_py() == name else 0
         return rows - np.searchsorted(files, files[rows]) + np.where(files[rows] == files[0], carried, 0)
 
@@ -133,11 +136,11 @@ class UnitWriter:
         self.key = unit.key(definition) if unit else uuid.uuid4().hex
         source = unit.files[0].name if unit else f"strings-{self.key[:12]}"
         self._stem = shard_stem(source, unit.start if unit else 0)
-        self._series = {
-            name: ShardSeries(self._new_shard, name, self._stem, source) for name in (TRAIN, *options.shares)
-        }
+        splits = [unit.split] if unit and unit.split else [TRAIN, *options.shares]
+        self._series = {name: ShardSeries(self._new_shard, name, self._stem, source) for name in splits}
+        self._input_shard = source if unit and unit.files[0].shard else None
         self._rejects: storage.Draft | None = None
-        self._lister, self._drops = _DropLister(), DropListWriter(folder)
+        self._lister, self._drops = _DropLister(is_one_file=bool(unit and len(unit.files) == 1)), DropListWriter(folder)
         self._seen = SeenIdsWriter(folder)
         # What is stored calls files by their names, so that it stays true when they move.
         self._names = {file.path: file.name for file in unit.files} if unit else {}
@@ -156,7 +159,7 @@ class UnitWriter:
             raise self.gap_error()
         is_whole = position.part == position.parts
         self._expected = (position.number + 1, 1) if is_whole else (position.number, position.part + 1)
-        for split, records in divide(block.records, self._options.shares):
+        for split, records in divide(block, self._options.shares):
             self._series[split].write(records)
         if block.rejects:
             self._rejects = self._rejects or self._folder.draft()
@@ -217,6 +220,7 @@ class UnitWriter:
             rejects = self._folder.stage(self._rejects, path)
         by_file = [self._by_file.of(file.name) for file in self._unit.files] if self._unit and self._by_file else []
         drops = self._drops.finish(self._stem)
+        drops = drops and msgspec.structs.replace(drops, shard=self._input_shard)
         notes = Notes.joined(self._notes)
         receipt = Receipt(
             self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file, notes, schema=self._found
@@ -291,7 +295,7 @@ class UnitWriters:
         if block.unit not in self._open:
             folder, options, definition, *_ = self._destination
             self._open[block.unit] = UnitWriter(folder, options, block.unit, definition, self._destination.schema)
-        if self._destination.options.split:
+        if self._destination.options.split and not kept_split(block):
             block = self._with_spread(block)
         if block.rejects:
             block = replace(block, rejects=[each.logged(self._destination.hides_rejects) for each in block.rejects])

@@ -14,6 +14,7 @@ class Batch(NamedTuple):
     lines: int = 0  # How many lines of the file it covers.
     repaired: int = 0  # How many of its records had a lone surrogate replaced.
     dropped: Mapping[int, str] = {}  # By line, the reason for each of its records that is to be dropped at once.
+    sources: pa.Array | None = None  # For a dataset of text: the name of each record's first file.
 
 
 class Unreadable(Exception):

@@ -13,6 +13,7 @@ from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.formats import FORMATS, text
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.streams import HEAD_BYTES, StoredInput, compression_of, require_unchanged
+from tokcore.sources.text_datasets import read_shard
 
 _USUAL_TEXT_FIELD = ReadOptions().text_field
 _COMPRESSED = ("gz", "bz2", "xz", "zst", "zstd")
@@ -48,6 +49,9 @@ def read_file(
     cores: int = 1,
 ) -> Generator[tuple[Batch, int], None, None]:
     """The records that begin in `span`, in batches of about `size` bytes, each with the position reached."""
+    if file.shard:
+        yield from read_shard(file, span, options, fields, size)
+        return
     stored = stored or StoredInput(file, span)
     try:
         with stored.open() as source:
@@ -69,6 +73,8 @@ def read_file(
 
 def field_names(file: InputFile, options: ReadOptions) -> list[str]:
     """Those that the file has, for a caller that wants them all."""
+    if file.shard:
+        return [name for name, _ in file.shard.types]
     try:
         with StoredInput(file, range(file.size)).open() as source:
             opened = OpenFile(source, file.name, range(file.size), options, Fields(options, {}), HEAD_BYTES)

@@ -21,6 +21,7 @@ from tokcore.core.units import InputFile
 from tokcore.shards.folder import PRIVATE
 from tokcore.sources.detection import format_with_suffix
 from tokcore.sources.streams import stamp_of, suffix_of
+from tokcore.sources.text_datasets import TextDataset, dataset_at
 from tokcore.storage import hub, web
 
 _TRAIN, _HELD_OUT = "train|training", "test|testing|eval|evaluation|validation|valid|val|dev"
@@ -49,6 +50,12 @@ _MARKERS = re.compile(
 class FoundInputs(NamedTuple):
     files: list[InputFile]
     skipped: list[str]  # Hidden and marker files, and those in a saved dataset that are not its data.
+    datasets: list[TextDataset]  # The inputs that are datasets of text. Their shards are among `files`.
+
+    def without_versions(self, given: Iterable[str]) -> list[str]:
+        """The inputs as they were `given`, but with each dataset's folder in place of any DIR@N."""
+        folders = {each.given: each.version.folder.root for each in self.datasets}
+        return [folders.get(storage.absolute(each), each) for each in given]
 
 
 class _Found(NamedTuple):
@@ -60,13 +67,19 @@ class _Found(NamedTuple):
 
 def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
     """In the order of `inputs`, and sorted within each. A file is listed once, and `output` is never entered."""
-    listing = FoundInputs([], [])
+    listing = FoundInputs([], [], [])
     seen: set[str] = set()
     names: set[str] = set()
     patterns = {storage.absolute(given): given for given in inputs}
     commits = _commits_for(patterns)
     named = {hub.at_commit(pattern, commits.get(pattern)) for pattern in patterns}
     for pattern, given in patterns.items():
+        if dataset := dataset_at(pattern, output, names):
+            shards = [file for file in dataset.shards() if file.path not in seen]
+            seen.update(file.path for file in shards)
+            listing.datasets.append(dataset)
+            listing.files.extend(shards)
+            continue
         search = _WebSearch if web.is_web(pattern) else _RemoteSearch if storage.is_remote(pattern) else _LocalSearch
         commit = commits.get(pattern)
         matches = search(output, listing.skipped).matches(hub.at_commit(pattern, commit))
@@ -132,6 +145,13 @@ def _unique_name(found: _Found, taken: set[str]) -> str:
 # Listing a disk, a web server or a store.
 
 
+def _dataset_inside(path: str) -> InputError:
+    return InputError(
+        f"{path} is a tokcore dataset, which is not read as a folder of files. Narrow --input so as to leave it out; "
+        "or, if it holds text, give it as an --input of its own."
+    )
+
+
 class _Search:
     def __init__(self, output: str | None, skipped: list[str]) -> None:
         self.output, self.skipped = output, skipped
@@ -181,7 +201,7 @@ class _LocalSearch(_Search):
         elif not is_folder:
             raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
         elif PRIVATE in names:
-            raise InputError(f"{path} is a tokcore dataset, not text. Move it out of the input, or narrow --input.")
+            raise _dataset_inside(path)
         elif (real := os.path.realpath(path)) not in above:  # A link may lead back to a folder above.
             for name in names:
                 if not self.is_skipped(child := os.path.join(path, name), [name]):
@@ -215,6 +235,8 @@ class _RemoteSearch(_Search):
             # A glob that matches a folder takes what is in it.
             wanted = matcher is None or any(matcher.match("/".join(parts[: i + 1])) for i in range(len(parts)))
             if wanted and not path.startswith(f"{self.output}/") and not self.is_skipped(path, parts):
+                if PRIVATE in parts:
+                    raise _dataset_inside("/".join([root, *parts[: parts.index(PRIVATE)]]))
                 yield _Found(path, root, found)
 
 

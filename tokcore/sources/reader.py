@@ -83,13 +83,15 @@ def read_unit(unit: Unit, reading: Reading, block_bytes: int = BLOCK_BYTES) -> I
 
 
 def _block(batches: list[tuple[InputFile, Batch]], unit: Unit, reading: Reading, number: int, is_last: bool) -> Block:
-    filled = [(file, batch.records) for file, batch in batches if batch.records]
-    parts = [records for _, records in filled] or [pa.RecordBatch.from_pylist([], reading.schema)]
+    filled = [(file, batch) for file, batch in batches if batch.records]
+    parts: list[pa.RecordBatch] = [batch.records for _, batch in filled] or [
+        pa.RecordBatch.from_pylist([], reading.schema)
+    ]
     records = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
-    names = {name: i for i, name in enumerate(dict.fromkeys(file.name for file, _ in filled))}
-    indices = np.repeat(np.array([names[file.name] for file, _ in filled], np.int32), [len(r) for _, r in filled])
-    records = records.add_column(0, SOURCE, pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string())))
-    rejects = [msgspec.structs.replace(each, file=file.path) for file, batch in batches for each in batch.rejects]
+    records = records.add_column(0, SOURCE, _sources_of(filled))
+    rejects = [
+        msgspec.structs.replace(each, file=each.file or file.path) for file, batch in batches for each in batch.rejects
+    ]
     counts = Counts(read=len(records) + len(rejects), repaired=sum(batch.repaired for _, batch in batches))
     block = Block(
         records, counts, unit=unit, position=Position(number, is_last, sum(batch.lines for _, batch in batches))
@@ -101,9 +103,18 @@ def _block(batches: list[tuple[InputFile, Batch]], unit: Unit, reading: Reading,
     return block.with_rejects(rejects).made_with(reading=reading.options)
 
 
+def _sources_of(batches: list[tuple[InputFile, Batch]]) -> pa.DictionaryArray:
+    if batches and batches[0][1].sources:
+        return pa.concat_arrays([batch.sources for _, batch in batches]).dictionary_encode()
+    names = {name: i for i, name in enumerate(dict.fromkeys(file.name for file, _ in batches))}
+    numbers = np.array([names[file.name] for file, _ in batches], np.int32)
+    indices = np.repeat(numbers, [len(batch.records or ()) for _, batch in batches])
+    return pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()))
+
+
 def lines_before(unit: Unit) -> int:
     """How many lines of the file precede a unit's first. It reads them all, so it is for error messages only."""
-    if not unit.start:
+    if not unit.start or unit.files[0].shard:  # A dataset's records have their true lines.
         return 0
     with StoredInput(unit.files[0], range(unit.start)).open() as source:
         format = format_with_signature(source.read(HEAD_BYTES))
@@ -117,7 +128,7 @@ def settle_crawl(files: Sequence[InputFile], options: ReadOptions, keeps_text: b
     """The options, with an extractor if the input has a WARC. A dataset of text also keeps pages' URLs and dates."""
     by_suffix: dict[str, list[InputFile]] = {}
     for file in files:
-        if file.size:
+        if file.size and not file.shard:
             by_suffix.setdefault(suffix_of(file.name), [file])[1:] = [file]
     # Only files that may be a crawl's are opened, and of those the first and the last with each suffix.
     named = [suffix for suffix in by_suffix if format_with_suffix(suffix) is warc.FORMAT]
@@ -181,6 +192,8 @@ def missing_fields(files: Sequence[InputFile], options: ReadOptions, names: Sequ
 
 def none_has(files: Sequence[InputFile], name: str) -> str:
     """The sentence for a field that the sample lacks."""
+    if all(file.shard for file in files) and (shard := files[0].shard):
+        return f"No input has a field {name!r}; the first has {', '.join(dict(shard.types))}."
     first, *others = (file.path for file in files if file.size)
     return f"None of the first records in {first}{' or the other files' if others else ''} has a field {name!r}."
 
@@ -190,9 +203,18 @@ def _suggestions(
 ) -> dict[str, Counter[str]]:
     """The types that each column's values suggest. Empty if the sample has no record."""
     found: dict[str, Counter[str]] = {}
-    for records in first_records(files, options, fields):
-        for column in columns:
-            found.setdefault(column, Counter()).update(records[column].drop_null().to_pylist())
+    names = {field.column: field.name for field in fields.all}
+    by_types: dict[tuple[tuple[str, str], ...], list[InputFile]] = {}
+    for file in files:
+        by_types.setdefault(file.shard.types if file.shard else (), []).append(file)
+    for types, alike in by_types.items():
+        stored = dict(types)  # A dataset of text knows its own, even where a field's first values are null.
+        unknown = [column for column in columns if names[column] not in stored]
+        for column in set(columns).difference(unknown):
+            found.setdefault(column, Counter())[stored[names[column]]] += _SAMPLE_RECORDS
+        for records in first_records(alike, options, fields) if unknown else ():
+            for column in unknown:
+                found.setdefault(column, Counter()).update(records[column].drop_null().to_pylist())
     return found
 
 

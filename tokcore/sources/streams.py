@@ -23,6 +23,7 @@ from tokcore import storage
 from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import InputError, StorageError, cause_of
 from tokcore.core.units import InputFile, Unit
+from tokcore.shards.folder import aside
 from tokcore.sources.batch import Unreadable, damaged
 from tokcore.storage import hub
 
@@ -251,6 +252,9 @@ def stamp_of(found: os.stat_result) -> str:
 
 def as_it_is_now(file: InputFile) -> InputFile | None:
     """None if it is gone. A file on the Hub stays at its commit, unless the history has been rewritten."""
+    if file.shard:  # Its name is a hash of its content, and an older version's files are set aside.
+        places = (file.path, file.path.removesuffix(file.shard.path) + aside(file.shard.path))
+        return file if any(map(storage.stat, places)) else None
     for commit in dict.fromkeys((file.commit, None)):
         if now := storage.stat(hub.at_commit(file.path, commit)):
             stamp = None if storage.is_remote(file.path) else stamp_of(os.stat(file.path))

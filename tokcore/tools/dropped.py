@@ -21,6 +21,7 @@ from tokcore.core.columns import IDS, LENGTH, LINE
 from tokcore.core.errors import DatasetError, TokcoreError, UsageError, plural, suggestion
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.drop_lists import DropList, read_list
+from tokcore.dataset.first_files import first_files
 from tokcore.dataset.history import recorded_history
 from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, reader_of
 from tokcore.dataset.versions import open_in
@@ -63,7 +64,7 @@ def find_drops(
     folder: Folder, manifest: Manifest, reason: str | None, limit: int | None, reach: int | None = None
 ) -> Iterator[Drop]:
     """The first `limit` of each reason, in the input's order. No text is sought past `reach` bytes of a unit."""
-    paths = {file.name: file.path for file in manifest.inputs}
+    paths = {file.name: file.path for file in first_files(folder, manifest)}
     taken: Counter[str] = Counter()
     with closing(_ExportedTexts(manifest) if manifest.export else _SourceTexts(folder, manifest, reach)) as texts:
         for listed in manifest.drop_lists:
@@ -153,14 +154,14 @@ class _SourceTexts:
 
     def text_of(self, listed: DropList, row: Mapping[str, Any]) -> str:
         self._discretion.require_quotable(row["reason"])
-        if row["source"] not in self._files:
+        if (name := listed.shard or row["source"]) not in self._files:
             raise NoText("several input files have that name")
         if row["place"] is None:
             raise NoText("the list cannot tell it from other records that begin on its line")
-        if self._cursor is None or self._at != (listed.file.path, row["source"]):
+        if self._cursor is None or self._at != (listed.file.path, name):
             self.close()
-            self._at = listed.file.path, row["source"]
-            self._cursor = _Cursor(self._read(self._files[row["source"]], listed))
+            self._at = listed.file.path, name
+            self._cursor = _Cursor(self._read(self._files[name], listed))
         record = self._cursor.record(row["place"])
         text = texts_as_read(record)[0].as_py() or ""
         if (record[LINE][0].as_py() + listed.line_offset, len(text.encode())) != (row["line"], row["text_bytes"]):

@@ -15,6 +15,7 @@ from tokcore.core.columns import FURTHER_TEXTS, LENGTH, LINE, NO_LOSS, ORIGINS, 
 from tokcore.core.errors import TokcoreError, UsageError, plural
 from tokcore.core.schema import Schema, unpadded_tokens
 from tokcore.core.units import InputFile
+from tokcore.dataset.first_files import first_files
 from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_encoder, reader_of, totals_by_folder
 from tokcore.dataset.open_shards import ShardIndex
 from tokcore.encoders.encoder import FramedEncoder
@@ -118,7 +119,8 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
     reader = reader_of(folder, manifest, shard)
     stored, schema = reader.read(row, row + 1), reader.schema
     record = stored.to_pylist()[0]
-    paths = {file.name: file.path for file in manifest.inputs}
+    files = list(first_files(folder, manifest))
+    paths = {file.name: file.path for file in files}
     origins = record.pop(ORIGINS, ())
     packed = [each | {"source": paths.get(each["source"], each["source"])} for each in origins]
     named = {record.get(SOURCE), *(each["source"] for each in origins)}
@@ -130,7 +132,7 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
         "shard": shard.path,
         "source": paths.get(record.get(SOURCE), record.get(SOURCE)),
         "line": record.get(LINE),
-        "changed_sources": [file.path for file in manifest.inputs if file.name in named and _has_changed(file, stamps)],
+        "changed_sources": [file.path for file in files if file.name in named and _has_changed(file, stamps)],
         "length": record[LENGTH],
         "fields": {name: as_values(stored[name])[0] for name in record if name in fields},
     }

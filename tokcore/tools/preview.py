@@ -29,7 +29,7 @@ from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.discretion import Discretion, NoText, hides_rejects
 from tokcore.run.field_trial import settle_fields
-from tokcore.run.splits import TRAIN, divide
+from tokcore.run.splits import TRAIN, divide, require_something_to_split
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import counts_once_written
 from tokcore.shards import shard_format
@@ -37,6 +37,7 @@ from tokcore.shards.folder import Folder
 from tokcore.shards.format import ShardSeries
 from tokcore.sources.files import find_files
 from tokcore.sources.reader import Reading, plan_units, read_unit, settle_crawl
+from tokcore.sources.text_datasets import settle_datasets
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
 from tokcore.steps.step import StepRecord
@@ -132,8 +133,8 @@ class _Trial:
             for result in results:
                 self.tally.add(counts_once_written(result, self._schema), weight)
                 self._shards.write(result.records)
-                for split, records in divide(result.records, self._shares):
-                    self.splits[split] += len(records) * weight
+                for split, records in divide(result, self._shares):
+                    self.splits[split] = self.splits.get(split, 0) + len(records) * weight
         written = sum(result.records.nbytes for result in results)
         self._totals["written"] += written
         self._totals["to_write"] += written * weight
@@ -233,8 +234,11 @@ class Preview(msgspec.Struct, frozen=True):
 
 def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None) -> Preview:
     """`workers` are those of the run to be. `threads` is a limit for the tokenizers, if this process may have one."""
-    files = find_files(request.input, request.output and storage.absolute(request.output)).files
-    request = msgspec.structs.replace(request, reading=settle_crawl(files, request.reading, not request.tokenizes))
+    files, _, datasets = inputs = find_files(request.input, request.output and storage.absolute(request.output))
+    require_something_to_split(inputs, request.writing)
+    request = msgspec.structs.replace(
+        request, reading=settle_crawl(files, settle_datasets(files, datasets, request.reading), not request.tokenizes)
+    )
     units, size = plan_units(files), sum(file.size for file in files)
     steps = load_steps(request.stepping.steps)
     with contextlib.ExitStack() as stack:

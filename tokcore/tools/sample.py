@@ -21,6 +21,7 @@ from tokcore.core.blocks import BLOCK_BYTES, Block, texts_as_read
 from tokcore.core.columns import LINE
 from tokcore.core.counts import Counts, Reject
 from tokcore.core.units import InputFile, Unit
+from tokcore.run.splits import kept_split
 from tokcore.run.writer import dropped_rows
 from tokcore.sources.batch import Unreadable
 from tokcore.sources.detection import format_of, may_split
@@ -69,7 +70,7 @@ def _choose(units: Sequence[Unit], count: int, rng: random.Random) -> Iterator[t
 def _choose_files(files: Sequence[InputFile], spot_bytes: int) -> list[tuple[Unit, float]]:
     by_count: dict[int, list[Unit]] = defaultdict(list)
     for unit in _grouped(files, spot_bytes):
-        is_cheap = len(unit.files) > 1 or may_split(unit.files[0].name)
+        is_cheap = len(unit.files) > 1 or unit.files[0].shard or may_split(unit.files[0].name)
         by_count[SPOTS if is_cheap else _STREAMS // _slowness_of(unit.files[0])].append(unit)
     total, rng = sum(file.size for file in files), random.Random(0)
     chosen: list[tuple[Unit, float]] = []
@@ -86,7 +87,7 @@ def _grouped(files: Sequence[InputFile], spot_bytes: int) -> Iterator[Unit]:
     """Small files are taken several at a time."""
     group: list[InputFile] = []
     for file in files:
-        if file.size >= spot_bytes:
+        if file.size >= spot_bytes or file.shard:
             yield Unit((file,))
             continue
         group.append(file)
@@ -241,6 +242,9 @@ class _Sampler:
         number, (unit, weight) = numbered
         file, quota, rng = unit.files[0], self._quota(unit, weight), random.Random(number)
         whole = [_Spot(unit, weight)]
+        if file.shard and quota < file.size:  # Any of its bytes stand for some records, which have their true lines.
+            count = min(-(-quota // self._spot_bytes), _GROUPS_A_FILE)
+            return [each._replace(is_window=False) for each in _windows(file, weight, count, quota // count, rng)]
         if len(unit.files) == 1 and quota < file.size:
             # A file that cannot be read says why when it is scanned.
             with contextlib.suppress(Unreadable, FileNotFoundError), self._opened(file, range(file.size)) as opened:
@@ -342,10 +346,10 @@ class SampleBatch:
 
 
 def batches_of(pieces: Iterable[Excerpt]) -> Iterator[SampleBatch]:
-    alike: dict[int, list[Excerpt]] = defaultdict(list)
+    alike: dict[tuple[int, str | None], list[Excerpt]] = defaultdict(list)
     for piece in pieces:
         if len(piece.block.records):
-            alike[round(math.log(piece.weight, _ALIKE))] += _cut(piece)
+            alike[round(math.log(piece.weight, _ALIKE)), kept_split(piece.block)] += _cut(piece)
     for group in alike.values():
         start = size = 0
         for stop, piece in enumerate(group, 1):

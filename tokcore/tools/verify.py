@@ -344,7 +344,7 @@ def _compare(
     paths = {file.name: file.path for file in files}
     for (source, line), left in wanted.items():
         if left:
-            place = f"{paths[source]}, line {line + reader.shard.line_offset}"
+            place = f"{paths.get(source, source)}, line {line + reader.shard.line_offset}"
             yield f"its record from {place} is not what that source gives now"
 
 

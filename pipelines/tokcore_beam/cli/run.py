@@ -43,9 +43,10 @@ def main(call: Call) -> None:
 
 def _print_summary(job: "RunJob", result: RunResult) -> None:
     found, manifest, output = job.survey, job.manifest, short(job.folder.root)
-    files, skipped = job.inputs
+    files, skipped, datasets = job.inputs
     passed_over = f"; skipped {plural(len(skipped), 'hidden or marker file')}" if skipped else ""
-    source = ("input", f"{plural(len(files), 'file')}, {size(sum(file.size for file in files))}{passed_over}")
+    read = "".join(f"; version {each.version.number} of {short(each.version.folder.root)}" for each in datasets)
+    source = ("input", f"{plural(len(files), 'file')}, {size(sum(file.size for file in files))}{passed_over}{read}")
     todo, seconds = result.bytes_processed, result.seconds
     if manifest:
         title = f"Wrote {output}" if found.pending or found.removed else f"{output} is up to date"

@@ -13,6 +13,7 @@ from tokcore.core.counts import EngineUse, in_job
 from tokcore.core.runtime import EngineThreads
 from tokcore.core.stage import Stage, Tick
 from tokcore.core.units import Unit
+from tokcore.dataset.first_files import store_first_files
 from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
@@ -33,11 +34,13 @@ from tokcore.run.receipts import engines_in
 from tokcore.run.recipe import list_hashes, steps_in
 from tokcore.run.reuse import Published, Surveyor, Wanted
 from tokcore.run.shrinkage import Input, foresee, guard_for
+from tokcore.run.splits import require_something_to_split
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import files_by_path
 from tokcore.sources.extraction import extras_of
 from tokcore.sources.files import find_files
 from tokcore.sources.reader import plan_units, settle_crawl
+from tokcore.sources.text_datasets import settle_datasets
 from tokcore.steps import BUILT_IN
 from tokcore.steps.loader import load_steps
 from tokcore_beam.jobs.call import RunResult, Units
@@ -61,7 +64,9 @@ class RunJob(DatasetJob[RunResult]):
     def check(self, runner: Runner) -> None:
         request = self.request
         self.inputs = find_files(request.input, self.folder.root)
-        reading = settle_crawl(self.inputs.files, request.reading, keeps_text=not request.tokenizes)
+        require_something_to_split(self.inputs, request.writing)
+        reading = settle_datasets(self.inputs.files, self.inputs.datasets, request.reading)
+        reading = settle_crawl(self.inputs.files, reading, keeps_text=not request.tokenizes)
         self.request = request = replace(request, reading=reading)
         runner.require(extras_of(reading.extractor))
         is_new = self.check_output()
@@ -97,20 +102,24 @@ class RunJob(DatasetJob[RunResult]):
         if not request.overwrite:
             require_same_recipe(self.folder, published, recipe)
         same_recipe = bool(published and published.made_by == "run" and not recipe.differences(published))
-        now = Input(self.inputs.files, request.reading, request.input, list_hashes(recipe.options))
+        given = self.inputs.without_versions(request.input)
+        now = Input(self.inputs.files, request.reading, given, list_hashes(recipe.options))
         shrink = guard_for(published, now, request.max_shrink, request.overwrite, same_recipe)
         if self.dry_run and published:
             foresee(shrink, self.folder, published, self.inputs.files, chain.reading)
         folder = self.folder if published else self.folder.for_first_run()
         surveyor = Surveyor(self.folder, Published.of(published), not request.rebuild, self.dry_run, runner.is_cluster)
         del published  # It can take gigabytes.
-        wanted = Wanted(self.inputs.files, recipe, self._steps, files_by_path(request.input, self.inputs.files))
+        wanted = Wanted(self.inputs.files, recipe, self._steps, files_by_path(given, self.inputs.files))
         self.survey = surveyor.survey(wanted)
         require_no_foreign_shards(self.folder, recipe.options["format"], self.survey.foreign_files)
         if self.dry_run:
             return None
         require_rejects_within(self.folder, self.survey, RejectLimit(request.max_rejects))
         plan = write_plan(folder, wanted, self.survey, request.max_rejects, shrink)
+        if datasets := self.inputs.datasets:
+            files = (file for dataset in datasets for file in dataset.first_files())
+            plan = replace(plan, first_files=store_first_files(folder, files))
         if not self.survey.pending:
             commit = self.begin_commit(plan.fingerprint)
             return Work(NO_TASKS, stages_of_run(plan, commit, Stage.without_tasks("Units")))

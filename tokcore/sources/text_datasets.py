@@ -1,0 +1,196 @@
+"""A dataset of text as an input: exactly the shards of one version, whose records keep their first file and line."""
+
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore import storage
+from tokcore.core.columns import LABEL, LENGTH, LINE, SOURCE
+from tokcore.core.errors import DatasetError, InputError, UsageError, cause_of
+from tokcore.core.ragged import even_runs
+from tokcore.core.schema import Field, Schema, stored_type
+from tokcore.core.units import InputFile, TextShard
+from tokcore.dataset.first_files import first_files
+from tokcore.dataset.lease import LOCK
+from tokcore.dataset.manifest import TEXT_DTYPE, CountedFile
+from tokcore.dataset.versions import NAME, PinnedFolder, Version, open_version
+from tokcore.shards import shard_format
+from tokcore.shards.folder import PRIVATE, Shard, StoredFile
+from tokcore.shards.reader import Contents, ShardReader
+from tokcore.sources.batch import Batch, Unreadable
+from tokcore.sources.fields import Fields
+from tokcore.sources.formats.columnar import Columns
+from tokcore.sources.options import ReadOptions
+from tokcore.storage import hub, web
+
+_TEXT = ReadOptions().text_field
+_RECORD_BYTES = 64  # What a record weighs in a batch beside its text.
+
+
+class TextDataset(NamedTuple):
+    given: str  # As an absolute path, with any @N.
+    version: Version
+    prefix: str  # Keeps the names of its first files apart from those of the other inputs.
+
+    @property
+    def has_splits(self) -> bool:
+        return len(self.version.manifest.splits) > 1
+
+    def first_files(self) -> Iterator[CountedFile]:
+        for file in first_files(*self.version[:2]):
+            yield msgspec.structs.replace(file, name=self.prefix + file.name, records=None, tokens=None)
+
+    def shards(self) -> Iterator[InputFile]:
+        folder, manifest, _ = self.version
+        assert manifest.schema
+        types, has_splits = tuple(manifest.schema.value_types.items()), self.has_splits
+        classes = tuple(manifest.settings.label_names) if (LABEL, "int") in types else ()
+        for shard in manifest.shards:
+            assert shard.sidecar
+            about = TextShard(
+                path=shard.path,
+                format=manifest.format,
+                records=shard.records,
+                types=types,
+                sidecar=msgspec.structs.astuple(shard.sidecar),
+                line_offset=shard.line_offset,
+                classes=classes,
+                split=shard.split if has_splits else None,
+                prefix=self.prefix,
+            )
+            name, sha256 = self.prefix + posixpath.basename(shard.path), shard.sha256
+            yield InputFile(name, folder.at(shard.path), shard.bytes, sha256, content=sha256, shard=about)
+
+
+def dataset_at(pattern: str, output: str | None, names: set[str]) -> TextDataset | None:
+    """None unless the --input `pattern` is a dataset. The `names` that are taken gain those of its first files."""
+    folder, _, version = pattern.rpartition("@")
+    if not (_is_dataset(pattern) or (folder and NAME.fullmatch(version) and _is_dataset(folder))):
+        return None
+    opened = open_version(pattern)
+    _require_readable(opened, output)
+    own = [file.name for file in first_files(*opened[:2])]
+    prefix = ""
+    while any(prefix + name in names for name in own):
+        prefix = f"{posixpath.basename(opened.folder.root)}/{prefix}"
+    names.update(prefix + name for name in own)
+    return TextDataset(pattern, opened, prefix)
+
+
+def _is_dataset(path: str) -> bool:
+    if not storage.is_remote(path):
+        return os.path.isdir(os.path.join(path, PRIVATE))
+    return not (web.is_web(path) or hub.split_url(path) or "*" in path) and bool(storage.stat(f"{path}/{LOCK}"))
+
+
+def _require_readable(version: Version, output: str | None) -> None:
+    folder, manifest, _ = version
+    if manifest.tokenizer:
+        raise UsageError(
+            f"{folder.root} is a dataset of tokens, and --input takes text. Give the files that it was made from, or "
+            "a dataset that was made with --tokenizer none. To shuffle, mix or pack its tokens, use tokcore export."
+        )
+    if output and version.covers(output):
+        raise UsageError(f"--output would write into {folder.root}, which is an input. Give another folder.")
+
+
+def settle_datasets(files: Sequence[InputFile], datasets: Sequence[TextDataset], options: ReadOptions) -> ReadOptions:
+    """The options, with what follows from the datasets among the inputs."""
+    if all(file.shard for file in files):  # No other file would show that --text-field is misspelt.
+        for each in datasets:
+            _require_text_field(each, options.text_field)
+    if options.label_field != LABEL or options.label_names or options.label_type:
+        return options
+    classes = {file.shard.classes for file in files if file.shard}
+    if len(classes) > 1:
+        raise UsageError("The datasets in --input number their classes differently. List them all with --label-names.")
+    return msgspec.structs.replace(options, label_names=next(iter(classes), ()))
+
+
+def _require_text_field(dataset: TextDataset, name: str) -> None:
+    folder, manifest, _ = dataset.version
+    assert manifest.schema
+    columns = list(manifest.schema.value_types)
+    if _stands_for_text(name, columns) and name != manifest.options.get("text_field"):
+        raise UsageError(f"{folder.root} has no field {name!r}; it has {', '.join(columns)}. Check --text-field.")
+
+
+def _stands_for_text(name: str, columns: list[str]) -> bool:
+    """Whatever the files beside it call their text, or the files that it was made from did, a dataset has `text`."""
+    return _TEXT in columns and name not in columns and name.partition(".")[0] not in columns
+
+
+def read_shard(
+    file: InputFile, span: range, options: ReadOptions, fields: Fields, size: int
+) -> Iterator[tuple[Batch, int]]:
+    """As `read_file`. A part of the file's bytes stands for the same part of its records."""
+    assert file.shard
+    folder = PinnedFolder(file.path.removesuffix(f"/{file.shard.path}"))
+    try:
+        reader = _open(folder, file, file.shard)
+        for batch, row in _batches(reader, file.shard, span, options, fields, size):
+            yield batch, file.size * row // file.shard.records
+        # Damage that got into the new dataset would verify as whole. This comes last, since a sample stops early.
+        for each in () if span.start else reader.shard.files:
+            if fault := folder.fault_of(each):
+                raise DatasetError(f"{each.path}: {fault}")
+    except Unreadable as error:
+        raise InputError(f"{folder.root} {error}") from error
+    except (DatasetError, FileNotFoundError, pa.ArrowException) as error:
+        raise InputError(
+            f"{file.path} is damaged or gone ({cause_of(error)}). Check that dataset with tokcore verify."
+        ) from error
+
+
+def _open(folder: PinnedFolder, file: InputFile, about: TextShard) -> ShardReader:
+    sidecar = StoredFile(*about.sidecar)
+    shard = Shard(
+        about.path, "", about.records, 0, file.size, file.version, sidecar=sidecar, line_offset=about.line_offset
+    )
+    schema = Schema(fields=tuple(Field(*each) for each in about.types))
+    return shard_format(about.format).reader(folder, shard, Contents(schema, TEXT_DTYPE, 1))
+
+
+def _batches(
+    reader: ShardReader, about: TextShard, span: range, options: ReadOptions, fields: Fields, size: int
+) -> Iterator[tuple[Batch, int]]:
+    """Each with the row after its last."""
+    first, last = (about.records * edge // reader.shard.bytes for edge in (span.start, span.stop))
+    if first == last:
+        return
+    types = {name: stored_type(kind) for name, kind in about.types}
+    stored_as = {name: name for name in types}
+    if _stands_for_text(options.text_field, list(types)):
+        stored_as[options.text_field] = _TEXT
+    # Ids go back to their classes' names, since --label-names may list those in another order, or be numbers.
+    has_classes = about.classes and options.label_names and options.label_field == LABEL
+    if has_classes:
+        types[LABEL] = pa.string()
+    columns = Columns(pa.schema({name: types[stored] for name, stored in stored_as.items()}), fields)
+    lengths = reader.read(first, last, [LENGTH])[LENGTH].to_numpy()
+    for start, stop in even_runs(lengths + _RECORD_BYTES, size):
+        rows = reader.read(first + start, first + stop, [SOURCE, LINE, *(stored_as[name] for name in columns.outer)])
+        wanted = {name: rows[stored_as[name]] for name in columns.outer} | {LINE: rows[LINE]}
+        if has_classes and LABEL in wanted:
+            wanted[LABEL] = pa.array(about.classes).take(wanted[LABEL])
+        batch = columns.records(pa.record_batch(wanted), 0, options.max_record_bytes)
+        yield _with_origins(batch, rows, about.prefix), first + stop
+
+
+def _with_origins(batch: Batch, rows: pa.RecordBatch, prefix: str) -> Batch:
+    """The lines of `batch` are its records' places among `rows`."""
+    sources = pc.binary_join_element_wise(prefix, rows[SOURCE].cast(pa.string()), "")
+    rejects = [
+        msgspec.structs.replace(each, file=sources[each.line].as_py(), line=rows[LINE][each.line].as_py())
+        for each in batch.rejects
+    ]
+    if not batch.records:
+        return batch._replace(rejects=rejects, lines=0)
+    places = batch.records[LINE]
+    records = batch.records.set_column(batch.records.schema.get_field_index(LINE), LINE, rows[LINE].take(places))
+    return batch._replace(records=records, rejects=rejects, lines=0, sources=sources.take(places))
