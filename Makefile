@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CLUSTERS := .venv-clusters
 TRAINERS := .venv-trainers
+# Only their data readers run. Those are plain Python, and work on 3.11 although two of the packages ask for 3.12.
+READERS := ai2-olmo-core==3.0.0 maxtext==0.2.7 megatron-bridge==0.8.0 torchtitan==0.4.0
 FLINK_JAR := build/flink/beam-flink.jar
 ON_TOKENIZERS := $(patsubst %,tests/tokcore/encoders/%.py,test_gpt2 test_hf test_labelled test_models test_vocab_files \
 	kernels/test_choosing kernels/test_exactness)
@@ -101,6 +103,7 @@ $(TRAINERS)/installed: pyproject.toml tests/trainers/requirements.txt tests/judg
 	$(@D)/bin/python $(PIP) -c constraints.txt uv
 	$(@D)/bin/uv pip install --quiet --python $(@D) -e . -r tests/trainers/requirements.txt
 	$(@D)/bin/uv pip install --quiet --python $(@D) --no-deps megatron-core==0.16.1
+	$(@D)/bin/uv pip install --quiet --python $(@D) --no-deps --python-version 3.12 --target $(@D)/readers $(READERS)
 	touch $@
 
 $(FLINK_JAR): configs/flink/pom.xml
