@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import cache
 from itertools import cycle
 from pathlib import Path
 from unittest import mock
@@ -27,6 +28,7 @@ DELAY = 0.03
 RECORDS, LENGTH = 8000, 1000  # Of each shard.
 
 
+@cache
 def recipe():
     from tokcore.run.options import WriteOptions
     from tokcore.run.recipe import Recipe
@@ -41,25 +43,32 @@ def made_up_files(count):
     def listing(root):
         SimulatedStore.requests["list"] += count // PAGE + 1
         names = (f"crawl-{i // 10000:03d}/part-{i:07d}.jsonl" for i in range(count))
-        return ((name, storage.Stat(100_000_000, f'"{i:032x}"')) for i, name in enumerate(names))
+        etags = (f'"{i + 1:032x}"' for i in range(count))
+        return ((name, storage.Stat(100_000_000, etag, None, etag)) for name, etag in zip(names, etags, strict=True))
 
     with mock.patch.object(storage, "list_files", lambda root: dict(listing(root))):
         return find_files([CORPUS]).files
 
 
-def plan(options, more=0):
+def plan(options, more=0, files=None):
+    """As `RunJob.plan`, from the listing of the input to the plan's files."""
     from tokcore.dataset import lease
     from tokcore.dataset.manifest import find_manifest
-    from tokcore.run.plan import survey, write_plan
-    from tokcore.run.shrinkage import ShrinkGuard
-    from tokcore.sources.reader import plan_units
+    from tokcore.run import reuse
+    from tokcore.run.plan import write_plan
+    from tokcore.run.shrinkage import Input, guard_for
+    from tokcore.run.writer import files_by_path
+    from tokcore.sources.options import ReadOptions
 
-    files = made_up_files(options.files + more)
+    reuse.MOST_CHECKED_SHARDS = 0  # So that a small simulation takes the path of a large one.
+    files = files or made_up_files(options.files + more)
     with lease.hold(OUTPUT):
         published = find_manifest(OUTPUT)
-        found = survey(OUTPUT, plan_units(files), recipe(), published.receipt_files if published else [])
+        shrink = guard_for(published, Input(files, ReadOptions(), [CORPUS]), None, overwrite=False, same_recipe=True)
+        wanted = reuse.Wanted(files, recipe(), given=files_by_path([CORPUS], files))
+        found = reuse.Surveyor(OUTPUT, reuse.Published.of(published), shares=True).survey(wanted)
         folder = OUTPUT if published or options.staged else OUTPUT.for_first_run()
-        made = write_plan(folder, recipe(), found, 0, ShrinkGuard(), [(CORPUS, len(files))])
+        made = write_plan(folder, wanted, found, 0, shrink)
     (options.home / "plan").write_bytes(msgspec.json.encode(made))
     return f"{len(found.pending):,} units to do, {found.reused:,} reused; {SimulatedStore.requests.total():,} requests"
 
@@ -87,7 +96,7 @@ def real_shard(options):
 
 
 def work(options):
-    """Stands in for the workers. Only the dataset's last shard gets any content."""
+    """Stands in for the workers. Only each version's last shard gets any content."""
     from tokcore.core.counts import Counts
     from tokcore.run.plan import pending_units
     from tokcore.run.receipts import Receipt, loose_path
@@ -95,8 +104,8 @@ def work(options):
     from tokcore.shards.format import shard_stem
 
     made, contents = saved_plan(options), real_shard(options)
-    last = f"part-{options.files - 1:07d}.jsonl"
-    definition, counts = made.recipe.definition, Counts(RECORDS, RECORDS, RECORDS * LENGTH)
+    last = {f"part-{options.files + more:07d}.jsonl" for more in range(-1, options.versions)}
+    definition, counts = made.recipe.with_lists, Counts(RECORDS, RECORDS, RECORDS * LENGTH)
     for unit in pending_units(made):
         key = unit.key(definition)
         stem, digest = shard_stem(unit.files[0].name, unit.start) + "-0000", hashlib.sha256(key.encode()).hexdigest()
@@ -104,11 +113,11 @@ def work(options):
         index = StoredFile(f"{name}.idx", len(contents[1]), digest)
         sidecar = StoredFile(own_path(f"_tokcore/sidecars/train/{stem}", digest) + ".parquet", len(contents[2]), digest)
         shard = Shard(f"{name}.bin", "train", RECORDS, counts.tokens, len(contents[0]), digest, index, sidecar)
-        is_last = unit.files[0].name.endswith(last) and unit.end == unit.files[0].size
+        is_last = unit.files[0].name.rpartition("/")[2] in last and unit.end == unit.files[0].size
         for file, content in zip(shard.files, contents, strict=True):
             path = file.path if made.skips_staging else staged(file.path)
             SimulatedStore.add(OUTPUT.at(path), file.bytes, content if is_last else None)
-        receipt = msgspec.json.encode(Receipt(key, unit, counts, RECORDS, [shard]))
+        receipt = msgspec.json.encode(Receipt(key, unit, counts, RECORDS, [shard], digests=[digest]))
         SimulatedStore.add(OUTPUT.at(loose_path(key)), len(receipt), receipt)
 
 
@@ -138,12 +147,13 @@ def commit(options):
     """The stages that a cluster's job has after its units."""
     from tokcore.core.stage import Stage
     from tokcore.dataset import lease
-    from tokcore.dataset.commit import Commit, version_of
+    from tokcore.dataset.commit import Commit
+    from tokcore.dataset.manifest import manifest_digest
     from tokcore.run.assembly import stages_of_run
 
     workers, made = Workers(options.workers), saved_plan(options)
     with lease.hold(OUTPUT) as run:
-        shared = Commit.begin(OUTPUT, run, version_of(OUTPUT), made.fingerprint, is_shared=True)
+        shared = Commit.begin(OUTPUT, run, manifest_digest(OUTPUT), made.fingerprint, is_shared=True)
         for stage in stages_of_run(made, shared, Stage.without_tasks("Units")):
             workers.perform(stage)
     requests, size = SimulatedStore.requests, storage.stat(OUTPUT.at("manifest.json")).size
@@ -154,9 +164,32 @@ def commit(options):
     )
 
 
-def open_and_read(options):
+def add_versions(options):
+    """Nights with one more file each. To save hours, their commits survey only the paths that can change."""
+    from tokcore.dataset.commit import Commit
+
+    def changing_spans(commit, all_spans=Commit._spans):
+        spans = [span for (span,) in all_spans(commit)]
+        # The new shards sort last, and the spans of the pages are those that list files of their own.
+        return [(span,) for span in spans if span is spans[-1] or span.files]
+
+    files = made_up_files(options.files + options.versions)
+    with mock.patch.object(Commit, "_spans", changing_spans):
+        for more in range(1, options.versions):
+            plan(options, files=files[: options.files + more])
+            work(options)
+            commit(options)
+    return f"{tokcore.open_dataset(OUTPUT.root).version} versions"
+
+
+def clear(options):
+    cleared = tokcore.gc_versions(OUTPUT.root, keep_days=0)
+    return f"{len(cleared.removed)} versions removed; {SimulatedStore.requests.total():,} requests"
+
+
+def open_and_read(options, version=None):
     open_dataset, SimulatedStore.delay, began = tokcore.open_dataset, DELAY, time.perf_counter()
-    dataset = open_dataset(OUTPUT.root)
+    dataset = open_dataset(OUTPUT.root, version=version)
     assert dataset[-1]["input_ids"].tolist() == [1] * LENGTH
     return (
         f"{len(dataset):,} records; {time.perf_counter() - began:.2f} s by the clock, "
@@ -168,14 +201,20 @@ PHASES = {
     "plan": plan,
     "work": work,
     "commit": commit,
-    "plan with one more file": lambda options: plan(options, more=1),
+    "add versions": add_versions,
+    "plan with one more file": lambda options: plan(options, more=options.versions),
+    "work on it": work,
+    "commit it": commit,
     "open and read one record": open_and_read,
+    "the same of version 1": lambda options: open_and_read(options, version=1),
+    "clear all older versions": clear,
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=1_000_000)
+    parser.add_argument("--versions", type=int, default=30, help="how many there are before the night that is timed")
     parser.add_argument("--workers", type=int, default=256)
     parser.add_argument("--staged", action="store_true", help="stage the shards, as a run with --overwrite does")
     parser.add_argument("--scratch", type=Path, default=Path("build"))

@@ -16,10 +16,11 @@ import pyarrow.parquet as pq
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, StorageError, cause_of
-from tokcore.shards.folder import PRIVATE, Folder, StoredFile, own_path
+from tokcore.shards.folder import PRIVATE, VERSIONS, Folder, StoredFile, own_path
 
 # It is beside the manifest, so that a rollback to a version with a shorter list leaves it as it is.
 EXCLUSIONS = f"{PRIVATE}/exclusions"
+CHECKED_OUT_FROM = f"{VERSIONS}/origin"  # In a checkout: the path of the dataset whose lists count for it.
 # `step` counts the job's `exclude` steps from 0, and `line` counts from the unit's start.
 SEEN = pa.schema({"step": pa.int32(), "source": pa.string(), "line": pa.int64(), "id": pa.uint64()})
 _SPELLING_BYTES = 2

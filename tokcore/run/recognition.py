@@ -29,6 +29,7 @@ _ENTRY = np.dtype([("stamp", "S32"), ("content", "S64")])
 # Seconds in which a disk may give two changes the same time. FAT, HFS+ and some mounts count whole seconds.
 _FINE_TICK, _COARSE_TICK = 0.02, 2.0
 _CLOCK_SKEW = 60  # Of a file server.
+_FIRST_REAL_TIME = 10**18  # In 2001. A disk image may give all its files one time before that, whatever they hold.
 _THREADS = min(32, 2 * (os.cpu_count() or 1))
 
 
@@ -40,7 +41,8 @@ def _stamp_key(file: InputFile) -> bytes:
 
 def stamp_entries(files: Iterable[InputFile]) -> bytes:
     """For those that are local, and whose content is known."""
-    return b"".join(_stamp_key(file) + file.content.encode() for file in files if file.stamp and file.content)
+    dated = (file for file in files if file.changed_ns >= _FIRST_REAL_TIME)
+    return b"".join(_stamp_key(file) + file.content.encode() for file in dated if file.content)
 
 
 def joined_stamps(entries: Iterable[bytes]) -> bytes:
@@ -81,13 +83,10 @@ def wait_for_the_clock(files: Iterable[InputFile]) -> None:
 def contents_of(files: Sequence[InputFile]) -> list[str | None]:
     """Reads the files, several ranges at a time. Hashing releases the GIL."""
     cuts = [plan_units([file]) for file in files]
+    spans = [(file, unit.span_of(file)) for file, units in zip(files, cuts, strict=True) for unit in units]
     with ThreadPoolExecutor(_THREADS) as pool:
-        digests = pool.map(lambda unit: digest_of(unit.files[0], unit.span_of(unit.files[0])), _joined(cuts))
+        digests = pool.map(lambda each: digest_of(*each), spans)
         return [content_from([next(digests) for _ in units]) for units in cuts]
-
-
-def _joined(cuts: Iterable[Sequence[Unit]]) -> list[Unit]:
-    return [unit for units in cuts for unit in units]
 
 
 def _is_same_content(old: InputFile, new: InputFile) -> bool | None:
