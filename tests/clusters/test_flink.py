@@ -14,7 +14,7 @@ from tests.clusters.conftest import UNITS
 from tests.clusters.flink_cluster import IS_FLINK_2, JAR, Cluster
 from tests.clusters.processes import finish, started, until
 from tests.exporting import EVERY_SELECTOR, make_mixable, shrink
-from tests.support import ROOT, TOKCORE, files_in, manifest_of, spawn, texts_in, write
+from tests.support import ROOT, TOKCORE, files_in, ids_in, manifest_of, spawn, texts_in, write
 from tokcore_beam.runners.flink import counters_in
 
 RUN = ["run", ROOT / "configs/flink/job.toml", "--flink_job_server_jar", JAR]
@@ -200,3 +200,17 @@ def test_an_export_with_every_selector_survives_a_killed_worker(cli, flink, shar
     assert flink.failures()
     assert_same(out, Path("local"))
     assert files_in(out, "_tokcore/dropped/*") == files_in("local", "_tokcore/dropped/*") != {}
+
+
+def test_text_and_then_tokens_equals_a_direct_local_run(flink, corpus, tokenizer, tmp_path, out):
+    flink.resize(1)
+    text, cleaning = tmp_path / "text", ["--no-eos", "--split", "val=0.1"]
+    jobs = (
+        ["--input", corpus.folder, *cleaning, "--tokenizer", "none", "--format", "jsonl.zst", "--output", text],
+        ["--input", text, "--tokenizer", tokenizer, "--eos", "--output", out],
+    )
+    for arguments in jobs:
+        done = spawn(*RUN, *flink.own_workers, *arguments)
+        assert done.returncode == 0, done.stderr
+    for split in ("train", "val"):
+        assert ids_in(out, split) == ids_in(corpus.local, split) != []

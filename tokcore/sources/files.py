@@ -173,8 +173,11 @@ class _LocalSearch(_Search):
             yield from self._visit(pattern, pattern if os.path.isdir(pattern) else os.path.dirname(pattern), ())
             return
         for match in glob.iglob(os.path.relpath(pattern, root), root_dir=root, recursive=True):
-            path = os.path.join(root, match)
-            if not self.is_skipped(path, [name for name in match.split(os.sep) if not name.startswith(".")]):
+            path, parts = os.path.join(root, match), match.split(os.sep)
+            # A glob would also find a dataset's older shards there.
+            if PRIVATE in parts and not self._is_output(path):
+                raise _dataset_inside(os.path.normpath(os.path.join(root, *parts[: parts.index(PRIVATE)])))
+            if not self.is_skipped(path, [name for name in parts if not name.startswith(".")]):
                 yield from self._visit(os.path.normpath(path), root, ())
 
     def _is_output(self, path: str) -> bool:

@@ -142,6 +142,7 @@ def test_what_cannot_be_read_is_refused_with_the_cure(cli):
         "--input ids --output out": "--tokenizer none",
         "--input all/text --output all/text --overwrite": "which is an input",
         "--input all --output out": "an --input of its own",
+        "--input all/text/**/*.jsonl --output out": "an --input of its own",
         "--input all/text@7 --output out": "no version 7",
         "--input all/text --text-field txet --output out": "no field 'txet'; it has text",
         "--input all/text --keep-field url --output out": "No input has a field 'url'; the first has text",
