@@ -240,7 +240,14 @@ def write_earlier(plan: ExportPlan, earlier: Earlier, sources: Sequence[SourceDa
     published = earlier.manifest
     by_file = {file.name: (file.records, file.tokens or 0) for file in published.inputs if file.records}
     by_source = [
-        Taken(each["documents"], Counts(dropped=each["dropped"]), each["tokens"], each["tokens"])
+        Taken(
+            each["documents"],
+            Counts(dropped=each["dropped"]),
+            each["tokens"],
+            each["tokens"],
+            each.get("cut_lines", 0),
+            each.get("cut_bytes", 0),
+        )
         for each in (published.export or {})["sources"]
     ]
     TOTALS.save(plan, Totals(published.counts, list(published.shards), by_file, by_source))

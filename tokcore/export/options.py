@@ -89,6 +89,9 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         Annotated[float, Meta(gt=0, le=1)] | None,
         option("the share of word 5-grams that near-duplicates have in common; 0.8 by default", "0..1"),
     ] = None
+    dedup_lines: Annotated[
+        bool, option("take out of each text the lines that an earlier one has, but not short lines, code or tables")
+    ] = False
     decontaminate: Annotated[
         tuple[Name, ...],
         option(
@@ -242,7 +245,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
 
     @property
     def cleans(self) -> bool:
-        return self.dedup or self.near_dedup or bool(self.where or self.top or self.decontaminate)
+        return self.dedup or self.near_dedup or self.dedup_lines or bool(self.where or self.top or self.decontaminate)
 
     @property
     def mixes(self) -> bool:

@@ -17,8 +17,9 @@ from tokcore.core.ragged import places_in_rows
 from tokcore.core.stage import Scratch, Tick
 from tokcore.dataset.drop_lists import DropList, DropListWriter, drops, reasons_in
 from tokcore.dataset.manifest import Manifest
-from tokcore.export.documents import NUMBER, batch_edges, lengths_of, read_piece, sizes_of, with_column
+from tokcore.export.documents import NUMBER, batch_edges, read_piece, sizes_of, with_column
 from tokcore.export.epochs import COPY_SHIFT
+from tokcore.export.line_cuts import LineCuts, cuts_of, lengths_left, without_cut_lines
 from tokcore.export.plan import ExportPlan, Piece, ShardSlice
 from tokcore.export.selectors import selectors_of, selectors_with_messages
 from tokcore.export.selectors.cuts import was_asked_for
@@ -37,6 +38,8 @@ class Taken(msgspec.Struct, frozen=True):
     losses: Counts = Counts()  # The drops, but for those of sampling.
     available: int = 0  # Tokens of train that were left after the losses.
     tokens: int = 0  # Those of train that were written.
+    cut_lines: int = 0  # What --dedup-lines took out of the documents that were left after the losses.
+    cut_bytes: int = 0
 
     def __add__(self, other: "Taken") -> "Taken":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
@@ -80,15 +83,16 @@ def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int,
     if selectors:
         VERDICTS.save(plan, pa.concat_batches([drops(0), *verdicts]).sort_by("place"), split, number)
     _COPIES.save(plan, copies.astype(np.min_scalar_type(copies.max())), split, number)
-    tokens = lengths_of(piece, plan.shape) * (split == TRAIN) * is_own
-    counts = dropped + Counts(read=int(copies.sum()) + dropped.total_dropped)
-    return counts, _taken_from(piece, is_own, tokens, copies, losses)
+    tokens, cuts = lengths_left(plan, split, number) * (split == TRAIN) * is_own, cuts_of(plan, split, number)
+    changed = {"dedup_lines": int(copies[cuts.lines > 0].sum())}
+    counts = dropped + Counts(read=int(copies.sum()) + dropped.total_dropped, changed=changed)
+    return counts, _taken_from(piece, is_own, tokens, copies, losses, cuts)
 
 
 def selected_documents(plan: ExportPlan, split: str, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
     """A piece as `select` left it, in its order."""
     piece, copies = plan.piece(split, number), _COPIES.load(plan, split, number)
-    for documents in read_piece(piece, plan.shape, columns):
+    for documents in without_cut_lines(plan, split, number, read_piece(piece, plan.shape, columns)):
         wanted = copies[documents[NUMBER].to_numpy() - piece.first]
         if wanted.max() > 1:
             yield from _repeated(plan, documents, wanted)
@@ -104,16 +108,23 @@ def _repeated(plan: ExportPlan, documents: pa.RecordBatch, copies: np.ndarray) -
 
 
 def _taken_from(
-    piece: Piece, is_own: np.ndarray, tokens: np.ndarray, copies: np.ndarray, losses: Mapping[str, np.ndarray]
+    piece: Piece,
+    is_own: np.ndarray,
+    tokens: np.ndarray,
+    copies: np.ndarray,
+    losses: Mapping[str, np.ndarray],
+    cuts: LineCuts,
 ) -> dict[int, Taken]:
     """By source. Each array has an entry for each of the piece's documents."""
-    available = tokens * ~np.any([np.zeros(len(tokens), bool), *losses.values()], axis=0)
+    is_left = ~np.any([np.zeros(len(tokens), bool), *losses.values()], axis=0)
     return {
         source: Taken(
             int(is_own[rows].sum()),
             Counts(dropped={reason: int(is_lost[rows].sum()) for reason, is_lost in losses.items()}),
-            int(available[rows].sum()),
+            int(tokens[rows][is_left[rows]].sum()),
             int((tokens[rows] * copies[rows]).sum()),
+            int(cuts.lines[rows][is_left[rows]].sum()),
+            int(cuts.sizes[rows][is_left[rows]].sum()),
         )
         for source, rows, _ in piece.by_dataset()
     }
@@ -191,6 +202,7 @@ def source_figures(taken: Sequence[Taken]) -> list[dict[str, Any]]:
             "share": round(each.tokens / max(total, 1), 6),
             "epochs": round(each.tokens / max(each.available, 1), 6),
         }
+        | ({"cut_lines": each.cut_lines, "cut_bytes": each.cut_bytes} if each.cut_lines else {})
         for each in taken
     ]
 

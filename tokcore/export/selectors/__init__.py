@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from tokcore.export.options import ExportOptions
-from tokcore.export.selectors import cuts, dedup, lengths, mixing
+from tokcore.export.selectors import cuts, dedup, lengths, mixing, repeated_lines
 from tokcore.export.selectors.selector import Selector, can_leak
 
 
@@ -20,8 +20,8 @@ class Compiled(NamedTuple):
 
 
 # A document that several would drop counts under the first one's reason. The cuts come first, so that no document is
-# dropped as the copy of one that they drop. A near-duplicate's twin must be sure to stay, and a mix must weigh only
-# what is left, so those two come last.
+# dropped as the copy of one that they drop. A near-duplicate's twin and a line's first copy must be sure to stay,
+# and a mix must weigh only what is left, so those three come last.
 SELECTORS: list[Selector | Compiled] = [
     cuts.WHERE,
     cuts.TOP,
@@ -31,6 +31,7 @@ SELECTORS: list[Selector | Compiled] = [
     lengths.TOO_LONG,
     Compiled("decontamination", lambda options: bool(options.decontaminate)),
     Compiled("near_dedup", lambda options: options.near_dedup),
+    repeated_lines.SELECTOR,
     mixing.SELECTOR,
 ]
 

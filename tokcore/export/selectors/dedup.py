@@ -70,17 +70,17 @@ def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
 def _digests(shape: Shape, others: list[str], piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
     for documents in read_rows(piece, shape, [IDS, *others], rows):
-        digests = [_sha256(_joined(documents[LENGTH].cast(pa.string()), documents[IDS]))]
+        digests = [sha256_of_each(_joined(documents[LENGTH].cast(pa.string()), documents[IDS]))]
         if others:
-            digests.append(_sha256(_joined(digests[0], *(_as_bytes(documents, name) for name in others))))
-        yield numbered(documents, *map(_as_words, digests))
+            digests.append(sha256_of_each(_joined(digests[0], *(_as_bytes(documents, name) for name in others))))
+        yield numbered(documents, *map(as_words, digests))
 
 
 def _prompt_digests(shape: Shape, piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
     """A record that has no prompt gets zeros."""
     for documents in read_rows(piece, shape, [IDS, _prompt_column(shape.schema) or TRAINED], rows):
         sizes = _prompt_sizes(documents, shape.schema)
-        digests = _as_words(_sha256(ids_of(documents, shape).head(sizes).to_bytes()))
+        digests = as_words(sha256_of_each(ids_of(documents, shape).head(sizes).to_bytes()))
         yield numbered(documents, digests * (sizes > 0)[:, None])
 
 
@@ -133,7 +133,7 @@ def _keyed(plan: ExportPlan, split: str, number: int, facts: Iterable[np.ndarray
         yield pa.record_batch(columns | {_REST: _from_words(rest)} if rest.size else columns)
 
 
-def _as_words(digests: pa.Array) -> np.ndarray:
+def as_words(digests: pa.Array) -> np.ndarray:
     words = np.frombuffer(digests.buffers()[1], "<u8", _WORDS * len(digests), 8 * _WORDS * digests.offset)
     return words.reshape(-1, _WORDS)
 
@@ -156,7 +156,7 @@ def _joined(*parts: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(*(part.cast(binary) for part in parts), pa.scalar(b":", binary))
 
 
-def _sha256(contents: pa.Array) -> pa.Array:
+def sha256_of_each(contents: pa.Array) -> pa.Array:
     # Arrow has no cryptographic hash, and a weaker one would let different documents pass as equal.
     data = b"".join([hashlib.sha256(each).digest() for each in contents.to_pylist()])
     return pa.Array.from_buffers(pa.binary(32), len(contents), [None, pa.py_buffer(data)])
@@ -187,7 +187,7 @@ def _are_train(rows: pa.RecordBatch) -> np.ndarray:
 
 def _repeated_ids(plan: ExportPlan, exchange: Exchange, bucket: int, tick: Tick) -> Iterator[pa.RecordBatch]:
     for batches in exchange.key_ranges(bucket):
-        seen, claimed, is_trains = _Firsts(), _Firsts(), np.zeros(0, bool)
+        seen, claimed, is_trains = Firsts(), Firsts(), np.zeros(0, bool)
         for rows in exchange.coalesced(batches):
             if can_leak(plan.pieces):
                 claims, new = rows.filter(rows[_CLAIMS]), rows.filter(rows[_IS_NEW])
@@ -197,7 +197,7 @@ def _repeated_ids(plan: ExportPlan, exchange: Exchange, bucket: int, tick: Tick)
                 leaks = pc.not_equal(pa.array(is_trains).take(places), _are_train(new))
                 yield _repeats(new.filter(leaks), claimed.origins.take(places.filter(leaks)), _HELD_OUT_IDS)
             if plan.options.dedup:
-                words = _as_words(rows[_REST if _REST in rows.schema.names else _DIGEST]).copy()
+                words = as_words(rows[_REST if _REST in rows.schema.names else _DIGEST]).copy()
                 words[:, -1] ^= rows[_SPLIT].to_numpy()  # So that only those of one split are equal.
                 is_repeat, in_seen = seen.add(_from_words(words), rows[_ORIGIN])
                 yield _repeats(rows.filter(is_repeat), seen.origins.take(in_seen[is_repeat]), _DUPLICATE)
@@ -210,7 +210,7 @@ def _repeated_prompts(exchange: Exchange, bucket: int, tick: Tick) -> Iterator[p
     Otherwise all conversations that open with the assistant's greeting would go: their prompt is just the system's.
     """
     for first, second, third in zip(*(exchange.key_ranges(bucket) for _ in range(3)), strict=True):
-        held_out, in_shards, owners = _Firsts(), _Firsts(), np.zeros(0, np.int32)
+        held_out, in_shards, owners = Firsts(), Firsts(), np.zeros(0, np.int32)
         for rows in exchange.coalesced(first):
             claims = rows.filter(pc.and_(rows[_CLAIMS], ~_are_train(rows)))
             is_repeat, _ = held_out.add(claims[_DIGEST], claims[_ORIGIN])
@@ -236,11 +236,11 @@ def _repeated_prompts(exchange: Exchange, bucket: int, tick: Tick) -> Iterator[p
             tick(0)
 
 
-class _Firsts:
+class Firsts:
     """Each distinct digest so far, with the origin of the first document that had it."""
 
-    def __init__(self) -> None:
-        self.digests, self.origins = pa.array([], pa.binary(32)), pa.array([], pa.string())
+    def __init__(self, origin_type: pa.DataType | None = None) -> None:
+        self.digests, self.origins = pa.array([], pa.binary(32)), pa.array([], origin_type or pa.string())
 
     def add(self, digests: pa.Array, origins: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """Gives whether each was seen before, and its place among the distinct ones."""

@@ -17,9 +17,10 @@ from tokcore.core.errors import UsageError, plural
 from tokcore.core.ragged import offsets_of
 from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.dataset.pages import size_of
-from tokcore.export.documents import lengths_of, read_piece
+from tokcore.export.documents import read_piece
 from tokcore.export.epochs import EpochOrder, Passes, random_keys, salt_of
 from tokcore.export.field_values import MISSING, require_field, values_by_shard
+from tokcore.export.line_cuts import lengths_left
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Task
 from tokcore.export.selectors.balance import TOLERANCE, Part, balanced, miss_of
@@ -134,12 +135,21 @@ def _parts_of(plan: ExportPlan, number: int) -> np.ndarray:
     return parts
 
 
+def has_weight(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    """For each document of a piece, whether the mix may take it, if there is one."""
+    given = plan.options.weights
+    if split != TRAIN or not given:
+        return np.ones(plan.sizes[split][number], bool)
+    weights = list(given.values() if isinstance(given, dict) else given)
+    return np.isin(_parts_of(plan, number), np.flatnonzero(weights))
+
+
 def _amounts_of(plan: ExportPlan, number: int) -> np.ndarray:
     piece, schema, unit = plan.piece(TRAIN, number), plan.shape.schema, _unit(plan.options, plan.shape)
     if unit == "trained token":
         batches = read_piece(piece, plan.shape, schema.trained_columns)
         return np.concatenate([schema.trained_in_each(documents) for documents in batches])
-    return np.ones(len(piece), np.int64) if unit == "record" else lengths_of(piece, plan.shape)
+    return np.ones(len(piece), np.int64) if unit == "record" else lengths_left(plan, TRAIN, number)
 
 
 def _keys(plan: ExportPlan, number: int) -> np.ndarray:

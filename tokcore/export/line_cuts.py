@@ -1,0 +1,60 @@
+"""The lines that --dedup-lines takes out of a piece's documents. A mix and the shards see the texts without them."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokcore.core.columns import LENGTH
+from tokcore.core.ragged import offsets_of
+from tokcore.core.stage import Scratch
+from tokcore.export.documents import NUMBER, lengths_of, with_column
+from tokcore.export.plan import ExportPlan
+
+
+class LineCuts(msgspec.Struct, frozen=True):
+    lines: np.ndarray  # For each document, how many it loses.
+    sizes: np.ndarray  # Likewise in bytes, with a line end for each line.
+    places: np.ndarray  # For each lost line, in the order of the documents, its number in its document.
+
+
+LINE_CUTS = Scratch("line-cuts", LineCuts)
+
+
+def cuts_of(plan: ExportPlan, split: str, number: int) -> LineCuts:
+    if plan.options.dedup_lines:
+        return LINE_CUTS.load(plan, split, number)
+    nothing = np.zeros(plan.sizes[split][number], np.int8)
+    return LineCuts(nothing, nothing, nothing[:0])
+
+
+def lengths_left(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    return np.maximum(lengths_of(plan.piece(split, number), plan.shape) - cuts_of(plan, split, number).sizes, 0)
+
+
+def without_cut_lines(
+    plan: ExportPlan, split: str, number: int, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    """`batches` have consecutive documents of the piece, with or without their texts."""
+    cuts, first, name = cuts_of(plan, split, number), plan.piece(split, number).first, plan.shape.main.name
+    edges = offsets_of(cuts.lines)
+    for documents in batches:
+        start = documents[NUMBER][0].as_py() - first
+        stop = start + len(documents)
+        if edges[start] < edges[stop]:
+            lengths = np.maximum(documents[LENGTH].to_numpy() - cuts.sizes[start:stop], 0)
+            documents = with_column(documents, LENGTH, pa.array(lengths, documents[LENGTH].type))
+            if name in documents.schema.names:
+                texts = _without(documents[name], cuts.lines[start:stop], cuts.places[edges[start] : edges[stop]])
+                documents = with_column(documents, name, texts)
+        yield documents
+
+
+def _without(texts: pa.Array, counts: np.ndarray, places: np.ndarray) -> pa.Array:
+    lines = pc.split_pattern(texts, "\n")
+    offsets, stays = lines.offsets.to_numpy(), np.ones(len(lines.values), bool)
+    stays[np.repeat(offsets[:-1], counts) + places] = False
+    left = pa.LargeListArray.from_arrays(offsets - offsets_of(counts), lines.values.filter(stays))
+    return pc.binary_join(left, pa.scalar(b"\n", texts.type))
