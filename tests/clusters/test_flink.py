@@ -13,6 +13,7 @@ import pytest
 from tests.clusters.conftest import UNITS
 from tests.clusters.flink_cluster import IS_FLINK_2, JAR, Cluster
 from tests.clusters.processes import finish, started, until
+from tests.crawls import compressed, response
 from tests.exporting import EVERY_SELECTOR, make_mixable, shrink
 from tests.support import ROOT, TOKCORE, files_in, ids_in, manifest_of, spawn, texts_in, write
 from tokcore_beam.runners.flink import counters_in
@@ -214,3 +215,20 @@ def test_text_and_then_tokens_equals_a_direct_local_run(flink, corpus, tokenizer
         assert done.returncode == 0, done.stderr
     for split in ("train", "val"):
         assert ids_in(out, split) == ids_in(corpus.local, split) != []
+
+
+def test_from_a_crawl_to_tokens(cli, flink, shared_commit, monkeypatch, tmp_path):
+    sample = (ROOT / "configs/sample/crawl.warc").read_bytes()
+    write("crawl/a.warc", sample + response("<div>" * 5000))
+    write("crawl/b.warc.gz", compressed([sample.replace(b"The mill at", b"The barn at")]))
+    shrink(monkeypatch, most_pieces=3)
+    for home, runner in ((tmp_path / "local", []), (tmp_path / "flink", shared_commit)):
+        cli("run", ROOT / "configs/crawl.toml", "--input", "crawl", "--output", home / "text", *runner)
+        cli("export", home / "text", "--dedup", "--dedup-lines", "--output", home / "pages", *runner)
+        cli("run", "--input", home / "pages", "--tokenizer", "bytes", "--output", home / "tokens", *runner)
+    for name in ("text", "pages", "tokens"):
+        assert_same(tmp_path / "flink" / name, tmp_path / "local" / name)
+    assert manifest_of(tmp_path / "flink/text")["counts"]["dropped"]["page_too_deep"] == 1
+    texts = texts_in(tmp_path / "flink/tokens")
+    assert ["Our newsletter" in text for text in texts] == [True, False, False, False]
+    assert texts[3].startswith("The barn at") and "\n" not in texts[3]
