@@ -185,13 +185,13 @@ class NearMiss(msgspec.Struct, frozen=True, order=True):
     list_name: str
     file: str
     line: int
-    id: int  # The listed one's hash.
+    id: int = 0  # The listed one's hash.
 
 
 class ListMatches(msgspec.Struct, frozen=True, omit_defaults=True):
     """Which ids of a list were found. It holds their hashes, and never the ids."""
 
-    step: int  # Among the job's `exclude` steps, from 0.
+    step: int = 0  # Among the job's `exclude` steps, from 0.
     ids: tuple[int, ...] = ()
     near: tuple[NearMiss, ...] = ()
     has_urls: bool = False  # Whether the values of some block were mostly URLs, which no list of domains fits.

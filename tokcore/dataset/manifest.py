@@ -94,6 +94,16 @@ class ListUse(msgspec.Struct, frozen=True):
     matched: int
 
 
+class Upstream(msgspec.Struct, frozen=True):
+    """A run's dataset whose records this one took, directly or not. A later `exclude` list of that counts here too."""
+
+    path: str
+    prefix: str  # What the names of its files begin with here.
+    fingerprint: str
+    lists: list[tuple[str, str]]  # Each `exclude` step's field, and the SHA-256 of the list that it had.
+    excluded: int  # The records that they dropped.
+
+
 class Settings(msgspec.Struct, frozen=True):
     """The recorded options that matter after a dataset is made. An export has only those that its sources share."""
 
@@ -129,6 +139,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     options: dict[str, Any]
     counts: Counts
     excluded: list[ListUse] | msgspec.UnsetType = msgspec.UNSET
+    upstream: list[Upstream] | msgspec.UnsetType = msgspec.UNSET
     export: dict[str, Any] | None = None
     receipts: StoredFile | None = None
     rejected_log: StoredFile | None = None

@@ -16,6 +16,7 @@ from tokcore.export.options import ExportOptions, ExportRequest
 from tokcore.export.plan import UNGUARDED, name_prefix
 from tokcore.export.selectors import selectors_of
 from tokcore.export.sources import EVERY_FILE, Shape, SourceDataset, difference_in_meaning, end_id_of
+from tokcore.run.erasure import upstream_through
 from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.shards.folder import Folder
 
@@ -83,6 +84,11 @@ def outline(
         options=_shared_options(manifests, shape) | {"format": options.format, "dtype": dtype},
         counts=Counts(),
         by_input=[InputTotal(each.folder.root, len(own), None, None) for each, own in zip(sources, files, strict=True)],
+        upstream=[
+            further
+            for number, each in enumerate(sources)
+            for further in upstream_through(each.folder, each.manifest, name_prefix(number, sources))
+        ],
         export=about,
         inputs=[
             msgspec.structs.replace(file, name=name_prefix(number, sources) + file.name, records=None, tokens=None)
@@ -155,7 +161,8 @@ def shrink_guard(
     read = sum(each.get("documents", 0) for each in published.export["sources"]) or published.counts.read
     is_same = that_are_set(published.export["options"]) == that_are_set(wanted.export["options"])
     written = published.counts.written if is_same and not request.exporting.mixes else 0
-    return ShrinkGuard(read, written, request.max_shrink, hint if before[lost] > now.get(lost, 0) else "")
+    guard = ShrinkGuard(read, written, request.max_shrink, hint if before[lost] > now.get(lost, 0) else "")
+    return guard.without_erased(published, wanted.upstream or ())
 
 
 def still_current(
@@ -173,5 +180,10 @@ def still_current(
     figures = {file.name: (file.records, file.tokens) for file in published.inputs}
     renewed = with_figures(wanted, lambda name: figures.get(name, (0, 0)))
     return msgspec.structs.replace(
-        published, options=wanted.options, export=export, by_input=renewed.by_input, inputs=renewed.inputs
+        published,
+        upstream=wanted.upstream,
+        options=wanted.options,
+        export=export,
+        by_input=renewed.by_input,
+        inputs=renewed.inputs,
     )

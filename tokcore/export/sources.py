@@ -42,6 +42,7 @@ from tokcore.encoders.hf_json import numbered_pieces
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spelling import spellings
 from tokcore.export.options import ExportOptions
+from tokcore.run.erasure import require_unstained
 from tokcore.shards import format_for, shard_format
 from tokcore.shards.folder import Folder, Shard
 from tokcore.sources.values import common_shape
@@ -253,6 +254,7 @@ def open_sources(paths: Sequence[str], output: Folder) -> list[SourceDataset]:
             raise UsageError(f"--output would write into {folder.root}, which is being exported. Give another folder.")
         if manifest.packed_to or shard_format(manifest.format).is_stream:
             raise UsageError(f"{folder.root} is an export that joined its documents. Export its sources again instead.")
+        require_unstained(version, "Nothing was exported")
         sources.append(SourceDataset.of(folder, manifest))
     return sources
 

@@ -99,7 +99,7 @@ def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
     plan.shrink.require_within(manifest.counts.read, manifest.counts.written, excluded_in(manifest.counts.dropped))
     save_beside_manifest(plan, (part.stamps for part in parts))
     by_input = joined_totals([path for path, _ in plan.given], chain.from_iterable(part.by_input for part in parts))
-    return msgspec.structs.replace(manifest, by_input=by_input)
+    return msgspec.structs.replace(manifest, by_input=by_input, upstream=plan.upstream or msgspec.UNSET)
 
 
 def commit_unplanned(

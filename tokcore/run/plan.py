@@ -9,8 +9,8 @@ from tokcore import storage
 from tokcore.core.stage import Stage, Tick
 from tokcore.core.units import Unit
 from tokcore.dataset.commit import delete_leftovers
-from tokcore.dataset.id_lists import EXCLUSIONS, encode_lists, read_lists
-from tokcore.dataset.manifest import Manifest
+from tokcore.dataset.id_lists import CHECKED_OUT_FROM, EXCLUSIONS, encode_lists, read_lists
+from tokcore.dataset.manifest import Manifest, Upstream
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.options import RejectLimit
 from tokcore.run.parts import Section
@@ -44,6 +44,7 @@ class RunPlan(msgspec.Struct, frozen=True):
     lists: str | None = None  # The paths of what will become `EXCLUSIONS`, and of the stamps that are known.
     stamps: str | None = None
     first_files: StoredFile | None = None  # If some of the inputs are datasets of text.
+    upstream: list[Upstream] = []
 
     @property
     def folder(self) -> Folder:
@@ -129,7 +130,11 @@ def save_beside_manifest(plan: RunPlan, fresh_stamps: Iterable[bytes]) -> None:
     """For a run that is fit to publish. A list counts from here on, so that no crash can leave its records unknown."""
     folder = plan.folder
     lists, stamps = (storage.read_bytes(folder.at(path)) if path else b"" for path in (plan.lists, plan.stamps))
-    for path, data in {EXCLUSIONS: lists, STAMPS: joined_stamps([*fresh_stamps, stamps])}.items():
+    for path, data in {
+        EXCLUSIONS: lists,
+        CHECKED_OUT_FROM: b"",
+        STAMPS: joined_stamps([*fresh_stamps, stamps]),
+    }.items():
         if data != (storage.read_bytes(folder.at(path)) if storage.stat(folder.at(path)) else b""):
             if data:
                 folder.write(path, data)

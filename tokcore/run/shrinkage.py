@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokcore import storage
 from tokcore.core.errors import DatasetError, InputError, plural
 from tokcore.core.units import InputFile
-from tokcore.dataset.manifest import Manifest
+from tokcore.dataset.manifest import Manifest, Upstream
 from tokcore.run.options import DEFAULT_SHRINK, shrink_share
 from tokcore.run.receipts import receipts_of
 from tokcore.run.recipe import EXCLUDE, list_hashes
@@ -29,6 +29,13 @@ class ShrinkGuard(NamedTuple):
     limit: str | None = None  # --max-shrink
     hint: str = ""  # A sentence on what is missing, if that is known.
     excluded: int | None = None  # The records that `exclude` has dropped, if its list has changed since.
+
+    def without_erased(self, published: Manifest, upstream: Sequence[Upstream]) -> "ShrinkGuard":
+        """What a dataset upstream has since excluded is no loss. That dataset's own guard has judged its list."""
+        before = {(each.path, each.prefix): each for each in published.upstream or ()}
+        pairs = ((before.get((now.path, now.prefix), now), now) for now in upstream)
+        erased = 0 if self.limit else sum(max(b.excluded - a.excluded, 0) for a, b in pairs if a.lists != b.lists)
+        return self._replace(read=max(self.read - erased, 0), written=max(self.written - erased, 0))
 
     def allows_reading(self, read: int) -> bool:
         return self._allows(self.read, read)
@@ -65,6 +72,7 @@ class Input(NamedTuple):
     reading: ReadOptions
     given: Sequence[str] = ()  # The paths as the user named them.
     lists: Sequence[str] = ()  # The hash of each `exclude` step's list.
+    upstream: Sequence[Upstream] = ()
 
 
 def guard_for(
@@ -83,7 +91,7 @@ def guard_for(
     has_new_list = list_hashes(published.options) != list(now.lists)
     written = published.counts.written if limit or (same_recipe and not (overwrite and has_new_list)) else 0
     excluded = excluded_in(published.counts.dropped) if same_recipe and has_new_list else None
-    return ShrinkGuard(published.counts.read, written, limit, hint, excluded)
+    return ShrinkGuard(published.counts.read, written, limit, hint, excluded).without_erased(published, now.upstream)
 
 
 def _hint(published: Manifest, now: Input) -> str:

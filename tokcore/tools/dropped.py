@@ -27,6 +27,7 @@ from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, reader_of
 from tokcore.dataset.versions import open_in
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.run.discretion import Discretion, NoText
+from tokcore.run.erasure import newer_list
 from tokcore.run.receipts import receipts_of
 from tokcore.run.recipe import steps_in
 from tokcore.run.recognition import Stamps, unchanged_source
@@ -65,7 +66,7 @@ def find_drops(
 ) -> Iterator[Drop]:
     """The first `limit` of each reason, in the input's order. No text is sought past `reach` bytes of a unit."""
     paths = {file.name: file.path for file in first_files(folder, manifest)}
-    taken: Counter[str] = Counter()
+    taken, excluder = Counter[str](), newer_list(folder, manifest)
     with closing(_ExportedTexts(manifest) if manifest.export else _SourceTexts(folder, manifest, reach)) as texts:
         for listed in manifest.drop_lists:
             room = {
@@ -75,6 +76,8 @@ def find_drops(
             taken.update(room)
             for row in _first_rows(folder, listed, room):
                 try:
+                    if excluder:
+                        raise NoText(f"{excluder} has a newer exclude list, which may name it")
                     text, note = texts.text_of(listed, row), None
                 except NoText as why:
                     text, note = None, str(why)

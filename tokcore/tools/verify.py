@@ -37,9 +37,10 @@ from tokcore.dataset.drop_lists import DropList, read_list, reasons_in
 from tokcore.dataset.history import read_history
 from tokcore.dataset.inventory import HashedSet, Inventory
 from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, reader_of, schema_of
-from tokcore.dataset.versions import open_version
+from tokcore.dataset.versions import Version, open_version
 from tokcore.encoders.options import EncodeOptions
 from tokcore.run.chain import Chain, TextChain
+from tokcore.run.erasure import Stains, cure_for
 from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.receipts import receipts_of
@@ -95,12 +96,13 @@ def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> Ver
 
 def carry_out(request: VerifyRequest) -> Verified:
     dataset, given = _dataset_and_steps(request)
-    folder, manifest, _ = open_version(dataset)
+    folder, manifest, _ = version = open_version(dataset)
     faults, sampled, warnings = list(_find_faults(folder, manifest)), 0, list[str]()
     if request.sample and not faults:
         faults, sampled, warnings = _sample(folder, manifest, given, min(request.sample, manifest.counts.written))
     stale_faults, stale_warnings = _find_stale(folder, manifest, are_files_whole=not faults)
-    faults, warnings = faults + stale_faults, warnings + stale_warnings
+    erased_faults, erased_warnings = ([], []) if faults else _find_excluded(version)
+    faults, warnings = faults + stale_faults + erased_faults, warnings + stale_warnings + erased_warnings
     result = VerifyResult("failed" if faults else "verified", faults, sampled, manifest.counts, warnings)
     return Verified(result, folder, manifest)
 
@@ -124,6 +126,16 @@ def _sample(
     else:
         return faults, count, []
     return [], 0, [f"Skipped the sample: {why}"]
+
+
+def _find_excluded(version: Version) -> tuple[list[str], list[str]]:
+    """Faults and warnings. It is no fault that a dataset's older versions hold records which it has excluded."""
+    stains, root = Stains(), version.folder.root
+    stain = stains.of(version)
+    warnings = [f"Could not check what {path} has since excluded. {why}" for path, why in stains.unreachable.items()]
+    if stain and stain.excluder != root:
+        return [f"{MANIFEST}: the dataset {stain}. {cure_for(version, stain)}"], warnings
+    return [], [*warnings, *([f"This version {stain}. {cure_for(version, stain)}."] if stain else [])]
 
 
 def _dataset_and_steps(request: VerifyRequest) -> tuple[str, Sequence[StepCall] | None]:

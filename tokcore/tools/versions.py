@@ -22,6 +22,7 @@ from tokcore.dataset.history import (
     recorded_history,
     time_of,
 )
+from tokcore.dataset.id_lists import CHECKED_OUT_FROM
 from tokcore.dataset.inventory import HashedSet, Inventory, require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, manifest_digest, no_dataset, parse_manifest, read_manifest
 from tokcore.dataset.manifest_writer import json_of
@@ -35,7 +36,8 @@ from tokcore.dataset.versions import (
     output_folder,
     split_address,
 )
-from tokcore.shards.folder import Folder, StoredFile, is_foreign_file, is_own_path, lasting_path, staged
+from tokcore.run.erasure import Exclusions, require_unstained, stained_versions
+from tokcore.shards.folder import WORK, Folder, StoredFile, is_foreign_file, is_own_path, lasting_path, staged
 
 Address = str | os.PathLike[str]
 
@@ -54,6 +56,7 @@ class KeptVersion:
     shards: int
     bytes: int  # Of the newest, all its files. Of another, those that no later version has.
     kept_until: str | None  # None for the newest, and for one with a tag.
+    holds_excluded: bool  # Whether it holds records that an `exclude` list has named since, or may.
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Cleared:
     removed: list[int]
     kept: list[int]
     freed_bytes: int
+    untagged: list[str]  # The tags that went with their versions.
 
 
 @as_tokcore_errors()
@@ -77,12 +81,16 @@ def list_versions(dataset: Address) -> list[KeptVersion]:
         sizes[entry.version] += entry.bytes
     sizes[history.newest] += sum(file.bytes for file in open_in(folder, history.newest).manifest.files())
 
+    stained = stained_versions(folder)
+
     def described(entry: Entry) -> KeptVersion:
         tags = history.tags_of(entry.version)
         until = None if tags or not entry.replaced else _as_date(entry.replaced + KEEP_DAYS * retention.DAY)
         figures = entry.records, entry.tokens, entry.shards, sizes[entry.version]
         made = _as_date(time_of(folder, entry))
-        return KeptVersion(entry.version, made, entry.parent, entry.same_as, tags, *figures, until)
+        return KeptVersion(
+            entry.version, made, entry.parent, entry.same_as, tags, *figures, until, entry.version in stained
+        )
 
     return list(map(described, history.versions.values()))
 
@@ -100,6 +108,7 @@ def rollback(dataset: Address, version: int | str) -> int:
     with _holding(dataset) as (folder, run):
         old = open_in(folder, version)
         _require_restorable(folder, old)
+        require_unstained(old, "Nothing was changed")
         is_newest = old.number == read_history(folder)[0].newest
         json = old.json() if is_newest else _json_to_publish(old)
         commit = Commit.begin(folder, run, manifest_digest(folder), old.manifest.fingerprint)
@@ -170,6 +179,7 @@ def checkout(dataset: Address, output: Address, *, version: int | str | None = N
     )
     if f"{there}/".startswith(f"{here}/"):
         raise UsageError(f"--output would write into {source.folder.root}. Give a folder outside it.")
+    require_unstained(source, "Nothing was checked out")
     lease.require_ours(target)
     json = _json_to_publish(source)
     if not source.folder.renamed:  # A run may have amended the manifest just now.
@@ -185,6 +195,7 @@ def checkout(dataset: Address, output: Address, *, version: int | str | None = N
         # It keeps its number, so that a trainer's saved state fits both folders.
         entry.version, entry.time = source.number, time_of(source.folder, source.entry())
         History([entry]).save(target)
+        target.write(CHECKED_OUT_FROM, Exclusions(source.folder.root).folder.root.encode())
         for stage in commit.stages_for(parse_manifest(target, json), json):
             stage.perform()
     return source.number
@@ -208,23 +219,38 @@ def _copy(source: Folder, target: Folder, file: StoredFile) -> None:
 
 
 @as_tokcore_errors()
-def gc_versions(dataset: Address, *, keep_days: float = KEEP_DAYS) -> Cleared:
-    """Clears the versions that were replaced over `keep_days` ago, unless they have a tag."""
+def gc_versions(dataset: Address, *, keep_days: float | None = None, excluded: bool = False) -> Cleared:
+    """Clears the versions that were replaced over `keep_days` ago, 7 by default, unless they have a tag.
+
+    With `excluded` it clears instead all that hold excluded records, and whatever an unfinished job has left.
+    """
+    if excluded and keep_days is not None:
+        raise UsageError("--excluded clears versions whatever their age. Leave out --keep-days, or run gc twice.")
+    if excluded:
+        cleared = _clear_chosen(dataset, _stained_entries)
+        require_unstained(open_in(_whole(dataset)), "The newest version cannot be cleared, but the older ones were")
+        return cleared
+    keep_days = KEEP_DAYS if keep_days is None else keep_days
     if isinstance(keep_days, bool) or not isinstance(keep_days, int | float) or not keep_days >= 0:
         raise UsageError(f"--keep-days takes a number of days from 0 up, not {keep_days!r}.")
-    return clear_chosen(dataset, lambda _, history: retention.expired(history, keep_days))
+    return _clear_chosen(dataset, lambda _, history: retention.expired(history, keep_days))
 
 
-def remove_versions(dataset: Address, numbers: Collection[int]) -> Cleared:
-    """Clears these versions whatever their age, and their tags with them. The newest always stays."""
-    return clear_chosen(dataset, lambda _, history: [each for each in history.entries if each.version in numbers])
+def _stained_entries(folder: Folder, history: History) -> list[Entry]:
+    """It also retires what failed jobs have left, since no version says which records that holds."""
+    listed = HashedSet(file.path for file in read_manifest(folder).files())
+    left = [path for path, _ in folder.listing() if path not in listed and is_own_path(path)]
+    delete_leftovers(folder, left)
+    retire(folder, [path for path in left if not path.startswith(f"{WORK}/")])
+    stained = set(stained_versions(folder)) - {history.newest}
+    return [each for each in history.entries if each.version in stained]
 
 
-def clear_chosen(dataset: Address, choose: Callable[[Folder, History], Collection[Entry]]) -> Cleared:
+def _clear_chosen(dataset: Address, choose: Callable[[Folder, History], Collection[Entry]]) -> Cleared:
     """`choose` is called while the folder is held. What an interrupted run has finished stays, for its next attempt."""
     with _holding(dataset) as (folder, _):
         history = record_published(folder)
-        before = list(history.versions)
+        before, tags = list(history.versions), set(history.tags)
         fixed_names.put_in_place(folder, history)
         if has_unfinished_commit(folder):
             retire(folder, _not_yet_aside(folder, history))
@@ -232,7 +258,12 @@ def clear_chosen(dataset: Address, choose: Callable[[Folder, History], Collectio
         unneeded = retention.forget(folder, history, leaving)
         retire(folder, list(unneeded))
     kept = list(history.versions)
-    return Cleared([number for number in before if number not in kept], kept, sum(unneeded.values()))
+    return Cleared(
+        [number for number in before if number not in kept],
+        kept,
+        sum(unneeded.values()),
+        sorted(tags - history.tags.keys()),
+    )
 
 
 def _not_yet_aside(folder: Folder, history: History) -> list[str]:

@@ -19,7 +19,7 @@ from tokcore_beam.cli.terminal import (
     short,
     summary_length_rows,
 )
-from tokcore_beam.cli.versions import version_row
+from tokcore_beam.cli.versions import version_rows
 from tokcore_beam.jobs.call import Call, ExportResult
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _print_summary(job: "ExportJob", result: ExportResult) -> None:
             *ledger_rows(folder, manifest),
             *_fitting_rows(job, manifest),
             *lengths,
-            version_row(result),
+            *version_rows(result),
             ("time", duration(result.seconds)),
         ]
         if result.reused_stages:

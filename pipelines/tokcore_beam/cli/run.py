@@ -19,7 +19,7 @@ from tokcore_beam.cli.terminal import (
     summary_length_rows,
     tokenizer_row,
 )
-from tokcore_beam.cli.versions import version_row
+from tokcore_beam.cli.versions import version_rows
 from tokcore_beam.jobs.call import Call, RunResult
 
 if TYPE_CHECKING:
@@ -63,7 +63,8 @@ def _print_summary(job: "RunJob", result: RunResult) -> None:
         if found.pending:
             rows += summary_length_rows(job.folder, manifest)
         print_rows(
-            f"{title}: {contents(manifest)}", [tokenizer_row(manifest), *rows, source, units, version_row(result), pace]
+            f"{title}: {contents(manifest)}",
+            [tokenizer_row(manifest), *rows, source, units, *version_rows(result), pace],
         )
         return
     doing = f"{len(found.pending):,} to process ({size(todo)})"

@@ -1,5 +1,6 @@
 """`tokcore versions`, with its actions list, diff, rollback, tag, untag, checkout and gc."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -7,7 +8,7 @@ import tokcore
 from tokcore.core.errors import UsageError, plural, suggestion
 from tokcore.core.options import Name, Options, describe_change, flag, option
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.terminal import Row, print_json, print_rows, size
+from tokcore_beam.cli.terminal import Row, print_json, print_rows, short, size
 from tokcore_beam.jobs.call import Call, ExportResult, RunResult
 
 if TYPE_CHECKING:
@@ -17,10 +18,16 @@ if TYPE_CHECKING:
 _MOST_FILES_SHOWN = 20
 
 
-def version_row(result: RunResult | ExportResult) -> Row:
+def version_rows(result: RunResult | ExportResult) -> list[Row]:
     """For a job's summary."""
     kept = f"; keeping {plural(result.kept_versions, 'older version')} takes {size(result.kept_bytes)}"
-    return "version", f"{result.version}{kept if result.kept_versions else ''}"
+    rows: list[Row] = [("version", f"{result.version}{kept if result.kept_versions else ''}")]
+    if numbers := result.holding_excluded:
+        *first, last = map(str, numbers)
+        which = f"versions {', '.join(first)} and {last}" if first else f"version {last}"
+        cure = f"tokcore versions gc {shlex.quote(short(result.output))} --excluded"
+        rows.append(("to erase", f"excluded records remain in {which}; remove them with {cure}"))
+    return rows
 
 
 class Shown(NamedTuple):
@@ -44,6 +51,8 @@ def _row(each: "KeptVersion", newest: "KeptVersion") -> Row:
     notes = [f"tag {name}" for name in each.tags]
     if each.same_as:
         notes.append(f"same as {each.same_as}")
+    if each.holds_excluded:
+        notes.append("holds excluded records")
     if each is newest:
         notes.append("newest")
     elif each.kept_until:
@@ -111,9 +120,10 @@ def _checkout(dataset: str, output: str | None) -> Shown:
     return Shown({"status": "written", "version": number, "output": output}, title)
 
 
-def _gc(dataset: str, keep_days: float | None) -> Shown:
-    cleared = tokcore.gc_versions(dataset, **({} if keep_days is None else {"keep_days": keep_days}))
+def _gc(dataset: str, keep_days: float | None, excluded: bool) -> Shown:
+    cleared = tokcore.gc_versions(dataset, keep_days=keep_days, excluded=excluded)
     rows: list[Row] = [("removed", ", ".join(map(str, cleared.removed)))] if cleared.removed else []
+    rows += [("untagged", ", ".join(cleared.untagged))] if cleared.untagged else []
     title = f"Cleared {plural(len(cleared.removed), 'version')} of {dataset}, which freed {size(cleared.freed_bytes)}"
     return Shown(cleared, title, [*rows, ("kept", ", ".join(map(str, cleared.kept)))])
 
@@ -133,7 +143,7 @@ _ACTIONS = {
     "tag": Action(_tag, "tag DIR N NAME", range(3, 4), ("move",)),
     "untag": Action(_untag, "untag DIR NAME", range(2, 3)),
     "checkout": Action(_checkout, "checkout DIR@N --output FOLDER", range(1, 2), ("output",)),
-    "gc": Action(_gc, "gc DIR", range(1, 2), ("keep_days",)),
+    "gc": Action(_gc, "gc DIR", range(1, 2), ("keep_days", "excluded")),
 }
 
 
@@ -147,6 +157,9 @@ class VersionsOptions(Options, frozen=True, kw_only=True):
     keep_days: Annotated[
         float | None, option("for gc: keep the versions that were replaced in the last D days; 7 by default", "D")
     ] = None
+    excluded: Annotated[
+        bool, option("for gc: clear the versions that hold records which are now excluded, even those with a tag")
+    ] = False
     move: Annotated[bool, option("for tag: take the tag from the version that has it")] = False
 
 

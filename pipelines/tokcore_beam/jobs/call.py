@@ -103,6 +103,7 @@ class RunResult:
     version: int | None = None  # The one that is published now.
     kept_versions: int = 0  # How many older ones are kept, and the disk that they take.
     kept_bytes: int = 0
+    holding_excluded: list[int] = field(default_factory=list)  # Those of them that hold records since excluded.
     verdicts: Verdicts | None = None  # Of pairs, or of labelled completions.
 
 
@@ -127,3 +128,4 @@ class ExportResult:
     version: int | None = None  # The one that is published now.
     kept_versions: int = 0  # How many older ones are kept, and the disk that they take.
     kept_bytes: int = 0
+    holding_excluded: list[int] = field(default_factory=list)  # Those of them that hold records since excluded.

@@ -12,6 +12,7 @@ from tokcore.dataset import commit, lease
 from tokcore.dataset.history import recorded_history
 from tokcore.dataset.manifest import Manifest, find_manifest, manifest_digest, read_manifest
 from tokcore.dataset.versions import output_folder
+from tokcore.run.erasure import stained_versions
 from tokcore_beam.jobs.call import Status
 from tokcore_beam.runners.base import Runner
 from tokcore_beam.work import Hold, Work
@@ -112,7 +113,9 @@ class DatasetJob(Job[Result]):
             return {}
         history = recorded_history(self.folder)
         kept_bytes = sum(entry.bytes for entry in history.entries if entry.version != history.newest)
-        return {"version": history.newest, "kept_versions": len(history.versions) - 1, "kept_bytes": kept_bytes}
+        kept = {"kept_versions": len(history.versions) - 1, "kept_bytes": kept_bytes}
+        holding = stained_versions(self.folder) if kept["kept_versions"] else []
+        return {"version": history.newest, **kept, "holding_excluded": holding}
 
 
 def warnings_about(foreign_files: Sequence[str]) -> list[str]:

@@ -20,6 +20,7 @@ from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.run.assembly import stages_of_run
 from tokcore.run.chain import Chain, TextChain, require_fields
+from tokcore.run.erasure import require_unstained, upstream_through
 from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.plan import (
@@ -64,6 +65,8 @@ class RunJob(DatasetJob[RunResult]):
     def check(self, runner: Runner) -> None:
         request = self.request
         self.inputs = find_files(request.input, self.folder.root)
+        for dataset in self.inputs.datasets:
+            require_unstained(dataset.version, "Nothing was read")
         require_something_to_split(self.inputs, request.writing)
         reading = settle_datasets(self.inputs.files, self.inputs.datasets, request.reading)
         reading = settle_crawl(self.inputs.files, reading, keeps_text=not request.tokenizes)
@@ -103,7 +106,8 @@ class RunJob(DatasetJob[RunResult]):
             require_same_recipe(self.folder, published, recipe)
         same_recipe = bool(published and published.made_by == "run" and not recipe.differences(published))
         given = self.inputs.without_versions(request.input)
-        now = Input(self.inputs.files, request.reading, given, list_hashes(recipe.options))
+        upstream = [up for each in self.inputs.datasets for up in upstream_through(*each.version[:2], each.prefix)]
+        now = Input(self.inputs.files, request.reading, given, list_hashes(recipe.options), upstream)
         shrink = guard_for(published, now, request.max_shrink, request.overwrite, same_recipe)
         if self.dry_run and published:
             foresee(shrink, self.folder, published, self.inputs.files, chain.reading)
@@ -119,7 +123,7 @@ class RunJob(DatasetJob[RunResult]):
         plan = write_plan(folder, wanted, self.survey, request.max_rejects, shrink)
         if datasets := self.inputs.datasets:
             files = (file for dataset in datasets for file in dataset.first_files())
-            plan = replace(plan, first_files=store_first_files(folder, files))
+            plan = replace(plan, first_files=store_first_files(folder, files), upstream=upstream)
         if not self.survey.pending:
             commit = self.begin_commit(plan.fingerprint)
             return Work(NO_TASKS, stages_of_run(plan, commit, Stage.without_tasks("Units")))
