@@ -56,7 +56,7 @@ def write_night(folder, size):
     earlier = (line for path in sorted(folder.iterdir()) for line in islice(path.open("rb"), 0, None, 50))
     night = []
     for number, line in enumerate(cycle(earlier)):
-        night.append([line, line.replace(b'"}', b' more"}'), varied(line, f"n{number}")][min(number % 10, 2)])
+        night.append([line, line.removesuffix(b'"}\n') + b' more"}\n', varied(line, f"n{number}")][min(number % 10, 2)])
         if (size := size - len(night[-1])) <= 0:
             break
     (folder / "0-night.jsonl").write_bytes(b"".join(night))

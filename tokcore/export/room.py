@@ -11,6 +11,7 @@ from tokcore.export.selectors import selectors_of
 from tokcore.export.selectors.selector import Load
 from tokcore.export.sources import SourceDataset
 from tokcore.run.splits import TRAIN
+from tokcore.shards import shard_format
 from tokcore.shards.files import DTYPES
 
 # Bytes, each rounded up from the columns that are written.
@@ -96,5 +97,7 @@ def _field_bytes(plan: ExportPlan, source: SourceDataset) -> float:
         return 0
     in_tables = sum(file.bytes for shard in manifest.shards for file in shard.files if file.path.endswith(".parquet"))
     sampled = source.sample.select(names).nbytes / len(source.sample)
-    is_apart = manifest.format == "bin"  # Otherwise the tables hold the ids too, and say little of the fields.
+    is_apart = not shard_format(
+        manifest.format
+    ).loads_as  # Otherwise the tables hold the ids too, and say little of the fields.
     return max(2 * sampled, is_apart * _PACKED_FIELDS * in_tables / manifest.counts.written)

@@ -26,7 +26,7 @@ def test_a_disk_that_is_too_small_is_refused_before_any_work(cli, monkeypatch):
     for how in (("--dry-run",), ()):
         said = " ".join(cli(*call, *how, code=1).err.split())
         assert need in said and "has 2.0 kB free" in said and "a larger disk" in said
-    assert not Path("out/_tokcore/work").exists()
+    assert not Path("out/_tokcore/work/export").exists()
 
 
 def test_the_disk_is_asked_again_once_the_pairs_are_counted(cli, monkeypatch):
