@@ -29,7 +29,8 @@ class TextShard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     types: tuple[tuple[str, str], ...]  # Each column's name and type.
     sidecar: tuple[str, int, str]  # Its path, bytes and SHA-256.
     line_offset: int = 0
-    classes: tuple[str, ...] = ()  # The --label-names that its `label` is numbered by.
+    classes: tuple[str, ...] = ()  # The --label-names that its `label`, or its tags, are numbered by.
+    tags: str | None = None  # The column with its words' tags.
     split: str | None = None  # None if the dataset has no held-out split, so that --split may still divide it.
     prefix: str = ""  # Goes before the names of its records' first files.
 

@@ -115,6 +115,7 @@ class Settings(msgspec.Struct, frozen=True):
     max_target_length: int | None = None
     target_field: str | None = None
     label_field: str | None = None
+    word_label_field: str | None = None
     label_names: list[str] = []
     field_types: dict[str, str] = {}
     chat_field: str | None = None

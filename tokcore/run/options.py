@@ -3,7 +3,7 @@
 import math
 import re
 from fractions import Fraction
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from msgspec.structs import force_setattr, replace
 
@@ -152,12 +152,16 @@ class RunRequest(Options, frozen=True, kw_only=True):
         shrink_share(self.max_shrink)
         if not self.tokenizes:
             self._refuse_options_for_tokens()
-        self.tuning.require_fit(self.reading, self.tokenizing)
         force_setattr(self, "writing", replace(self.writing, format=format_for(self.writing.format, self.tokenizes)))
 
     @property
     def tokenizes(self) -> bool:
         return self.tokenizing.tokenizer != NO_TOKENIZER
+
+    def with_reading(self, reading: ReadOptions) -> Self:
+        """With what the input has settled. Only then is the kind of its records known, which tuning must fit."""
+        self.tuning.require_fit(reading, self.tokenizing)
+        return replace(self, reading=reading)
 
     def _refuse_options_for_tokens(self) -> None:
         given = that_are_set(flatten(self.tokenizing) | flatten(self.tuning)).keys() - _WITHOUT_A_TOKENIZER

@@ -3,16 +3,17 @@
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import LABEL, LENGTH, LINE, SOURCE
+from tokcore.core.columns import LABEL, LENGTH, LINE, NO_LOSS, SOURCE
 from tokcore.core.errors import DatasetError, InputError, UsageError, cause_of
-from tokcore.core.ragged import even_runs
+from tokcore.core.ragged import Ragged, even_runs, offsets_of, places_in_rows
 from tokcore.core.schema import Field, Schema, stored_type
 from tokcore.core.units import InputFile, TextShard
 from tokcore.dataset.first_files import first_files
@@ -26,9 +27,14 @@ from tokcore.sources.batch import Batch, Unreadable
 from tokcore.sources.fields import Fields
 from tokcore.sources.formats.columnar import Columns
 from tokcore.sources.options import ReadOptions
+from tokcore.sources.values import MULTI_HOT
 from tokcore.storage import hub, web
 
 _TEXT = ReadOptions().text_field
+# The option that reads each of TRL's columns.
+_OPTION_FOR = {"messages": "chat_field"} | {
+    name: f"{name}_field" for name in ("prompt", "completion", "chosen", "rejected")
+}
 _RECORD_BYTES = 64  # What a record weighs in a batch beside its text.
 
 
@@ -41,6 +47,17 @@ class TextDataset(NamedTuple):
     def has_splits(self) -> bool:
         return len(self.version.manifest.splits) > 1
 
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options that read its records, if they are messages, prompts or tagged words."""
+        manifest = self.version.manifest
+        assert manifest.schema
+        columns = [each.name for each in manifest.schema.fields if each.is_content]
+        if manifest.settings.word_label_field:
+            return dict(zip(("text_field", "word_label_field"), columns, strict=True))
+        options = {_OPTION_FOR[name]: name for name in columns if name in _OPTION_FOR}
+        return options | ({"label_field": LABEL} if "completion" in manifest.schema.parts else {})
+
     def first_files(self) -> Iterator[CountedFile]:
         for file in first_files(*self.version[:2]):
             yield msgspec.structs.replace(file, name=self.prefix + file.name, records=None, tokens=None)
@@ -49,7 +66,7 @@ class TextDataset(NamedTuple):
         folder, manifest, _ = self.version
         assert manifest.schema
         types, has_splits = tuple(manifest.schema.value_types.items()), self.has_splits
-        classes = tuple(manifest.settings.label_names) if (LABEL, "int") in types else ()
+        classes, tags = tuple(manifest.settings.label_names), self.reading.get("word_label_field")
         for shard in manifest.shards:
             assert shard.sidecar
             about = TextShard(
@@ -60,6 +77,7 @@ class TextDataset(NamedTuple):
                 sidecar=msgspec.structs.astuple(shard.sidecar),
                 line_offset=shard.line_offset,
                 classes=classes,
+                tags=tags,
                 split=shard.split if has_splits else None,
                 prefix=self.prefix,
             )
@@ -101,15 +119,31 @@ def _require_readable(version: Version, output: str | None) -> None:
 
 def settle_datasets(files: Sequence[InputFile], datasets: Sequence[TextDataset], options: ReadOptions) -> ReadOptions:
     """The options, with what follows from the datasets among the inputs."""
+    if not (options.reads_conversations or options.word_label_field or options.text_template):
+        options = _for_their_kind(datasets, options) if options.text_field == _TEXT else options
     if all(file.shard for file in files):  # No other file would show that --text-field is misspelt.
         for each in datasets:
             _require_text_field(each, options.text_field)
-    if options.label_field != LABEL or options.label_names or options.label_type:
+    if (options.label_field != LABEL and not options.word_label_field) or options.label_names or options.label_type:
         return options
     classes = {file.shard.classes for file in files if file.shard}
     if len(classes) > 1:
         raise UsageError("The datasets in --input number their classes differently. List them all with --label-names.")
     return msgspec.structs.replace(options, label_names=next(iter(classes), ()))
+
+
+def _for_their_kind(datasets: Sequence[TextDataset], options: ReadOptions) -> ReadOptions:
+    if not any(each.reading for each in datasets):
+        return options
+    first = datasets[0]
+    for other in (each for each in datasets if each.reading != first.reading):
+        raise UsageError(f"{first.given} and {other.given} hold different kinds of record. Give each a run of its own.")
+    options = ReadOptions(**msgspec.structs.asdict(options) | first.reading)
+    # A kept field such as `history` is in the messages already.
+    schemas = filter(None, (each.version.manifest.schema for each in datasets))
+    kept = {field.name for schema in schemas for field in schema.fields if not field.is_content}
+    ignored = sorted(kept.intersection(options.fields_beside.values()))
+    return msgspec.structs.replace(options, ignore_field=(*options.ignore_field, *ignored))
 
 
 def _require_text_field(dataset: TextDataset, name: str) -> None:
@@ -168,18 +202,31 @@ def _batches(
     if _stands_for_text(options.text_field, list(types)):
         stored_as[options.text_field] = _TEXT
     # Ids go back to their classes' names, since --label-names may list those in another order, or be numbers.
-    has_classes = about.classes and options.label_names and options.label_field == LABEL
+    numbered = about.tags or LABEL
+    has_classes = about.classes and options.label_names and numbered in (options.label_field, options.word_label_field)
     if has_classes:
-        types[LABEL] = pa.string()
+        types[numbered] = pa.list_(pa.string()) if pa.types.is_list(types[numbered]) else pa.string()
     columns = Columns(pa.schema({name: types[stored] for name, stored in stored_as.items()}), fields)
     lengths = reader.read(first, last, [LENGTH])[LENGTH].to_numpy()
     for start, stop in even_runs(lengths + _RECORD_BYTES, size):
         rows = reader.read(first + start, first + stop, [SOURCE, LINE, *(stored_as[name] for name in columns.outer)])
         wanted = {name: rows[stored_as[name]] for name in columns.outer} | {LINE: rows[LINE]}
-        if has_classes and LABEL in wanted:
-            wanted[LABEL] = pa.array(about.classes).take(wanted[LABEL])
+        if has_classes and numbered in wanted:
+            wanted[numbered] = _by_name(wanted[numbered], about.classes)
         batch = columns.records(pa.record_batch(wanted), 0, options.max_record_bytes)
         yield _with_origins(batch, rows, about.prefix), first + stop
+
+
+def _by_name(labels: pa.Array, classes: Sequence[str]) -> pa.Array:
+    """A label's id, a list of tags, or a mark for each class, with the classes' names in their place."""
+    if not pa.types.is_list(labels.type):
+        return pa.array(classes).take(labels)
+    rows = Ragged.from_arrow(labels)
+    if labels.type == stored_type(MULTI_HOT):
+        is_marked = rows.values > 0
+        rows = Ragged(places_in_rows(rows.lengths)[is_marked], offsets_of(rows.sums(is_marked)))
+    names = pa.array([*classes, str(NO_LOSS)]).take(np.where(rows.values == NO_LOSS, len(classes), rows.values))
+    return pa.ListArray.from_arrays(rows.offsets.astype(np.int32), names)
 
 
 def _with_origins(batch: Batch, rows: pa.RecordBatch, prefix: str) -> Batch:

@@ -236,8 +236,8 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
     """`workers` are those of the run to be. `threads` is a limit for the tokenizers, if this process may have one."""
     files, _, datasets = inputs = find_files(request.input, request.output and storage.absolute(request.output))
     require_something_to_split(inputs, request.writing)
-    request = msgspec.structs.replace(
-        request, reading=settle_crawl(files, settle_datasets(files, datasets, request.reading), not request.tokenizes)
+    request = request.with_reading(
+        settle_crawl(files, settle_datasets(files, datasets, request.reading), not request.tokenizes)
     )
     units, size = plan_units(files), sum(file.size for file in files)
     steps = load_steps(request.stepping.steps)

@@ -70,7 +70,7 @@ class RunJob(DatasetJob[RunResult]):
         require_something_to_split(self.inputs, request.writing)
         reading = settle_datasets(self.inputs.files, self.inputs.datasets, request.reading)
         reading = settle_crawl(self.inputs.files, reading, keeps_text=not request.tokenizes)
-        self.request = request = replace(request, reading=reading)
+        self.request = request = request.with_reading(reading)
         runner.require(extras_of(reading.extractor))
         is_new = self.check_output()
         self._steps = load_steps(request.stepping.steps)

@@ -488,7 +488,7 @@ def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Sh
 def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
     """Whether a source has conversations that were rendered beforehand and read as text, or that train every token."""
     if not source.schema.sequences:
-        return source.schema.text is None  # It has messages in place of a text.
+        return source.schema.text is None and not source.manifest.settings.word_label_field  # It has messages.
     if source.has_pairs or source.schema.further:
         return False
     if source.has_loss_mask and source.manifest.settings.train_on != "all":
