@@ -113,6 +113,8 @@ def _description(manifest: Manifest, schema: Schema) -> Iterator[str]:
     yield f"\nIn tokcore, a record has {', '.join(map(_code, schema.for_trainers))}."
     if schema.is_packed:
         yield "It is a row of several documents, which a model must keep apart, as `tokcore.Collator(model)` does."
+    if shard_format(manifest.format).is_packed_sft:
+        yield "The files have the trainer's own columns instead, with a loss mask that is shifted by one token."
     if len(schema.ids_of_parts) > 1:
         yield "The ids that follow `prompt_ids` do not repeat the prompt. A reward model needs them joined."
     yield "\n## How it was made\n"
@@ -171,6 +173,8 @@ def _set(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
 def _flags(options: Mapping[str, Any], mentions_hidden: bool) -> str:
     words = []
     for name, value in _set(options):
+        if (name, value) == ("text_field", "text"):  # Recorded even where the records have no such field.
+            continue
         if value is True:
             words.append(flag(name))
         elif (shown := _shown(name, value)) or mentions_hidden:

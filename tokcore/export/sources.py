@@ -487,7 +487,7 @@ def _require_fit(source: SourceDataset, options: ExportOptions) -> None:
         "has a label for each": source.schema.label and "Tokenize it without --label-field",
     }
     obstacles = {}
-    if options.labels:
+    if options.labels and not options.target.is_packed_sft:  # That format implies it, and --pack refuses the same.
         obstacles["--labels is for plain documents"] = is_more_than_text
     if options.joins:
         asked = "--pack" if options.pack else f"--format {options.format}"

@@ -159,6 +159,8 @@ def test_a_state_of_an_earlier_version_says_how_to_open_it(cli):
         tokcore.open_dataset("a").loader(2).load_state_dict(state)
     resumed = tokcore.open_dataset("a", version=state["version"]).loader(2)
     resumed.load_state_dict(state)
+    cli("versions", "rollback", "a", 1)
+    tokcore.open_dataset("a").loader(2).load_state_dict(state)  # Version 3 has the very records of version 1.
     assert [each["input_ids"].tolist() for each in resumed] == [each["input_ids"].tolist() for each in loader] != []
 
 

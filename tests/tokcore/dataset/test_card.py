@@ -104,6 +104,17 @@ def test_the_card_is_the_same_wherever_the_input_lies_and_follows_the_dataset(cl
     assert "7 read" in Path("b/out/README.md").read_text()
 
 
+def test_a_rollback_and_a_checkout_have_their_versions_card(cli):
+    first = Path(make(cli, "out", sentences(5), "--format", "parquet"), "README.md").read_text()
+    second = Path(make(cli, "out", sentences(7), "--format", "parquet"), "README.md").read_text()
+    cli("versions", "checkout", "out@1", "--output", "old")
+    assert Path("old/README.md").read_text() == first != second
+    cli("versions", "rollback", "out", 1)
+    assert Path("out/README.md").read_text() == first and Path("out/.huggingface.yaml").read_text() in first
+    Path("out/README.md").unlink()  # As a user does to have an edited card renewed.
+    assert Path(make(cli, "out", sentences(7), "--format", "parquet"), "README.md").read_text() == second
+
+
 def test_to_hf_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(UsageError, match="pip install datasets"):
