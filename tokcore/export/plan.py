@@ -236,7 +236,7 @@ def source_shards(sources: Sequence[SourceDataset], kept: Mapping[str, tuple[Sto
 
 def weight_of(shard: Shard, shape: Shape) -> int:
     tokens = shard.records * shape.padded_to if shape.padded_to else shard.tokens
-    return tokens * shape.width * 4 + shard.records * _RECORD_BYTES
+    return tokens * (shape.width * 4 if shape.schema.sequences else 1) + shard.records * _RECORD_BYTES
 
 
 def cut_pieces(

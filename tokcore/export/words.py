@@ -69,7 +69,7 @@ class HashedWords(NamedTuple):
     hashes: Ragged  # uint64, a row for each text.
     starts: np.ndarray  # The byte of `text.values` at which each word starts.
     text: Ragged
-    token_starts: np.ndarray  # The same for each token.
+    token_starts: np.ndarray  # The same for each token. Empty in a dataset without tokens.
 
     def written(self, rows: np.ndarray, places: np.ndarray) -> pa.Array:
         """The word at a place in each of these rows, with the punctuation after it. Empty if the row has none there."""
@@ -119,15 +119,15 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
     def words_of(self, ids: Ragged, with_signs: bool = False) -> HashedWords:
         """`with_signs` makes a word of each sign in a formula or in code."""
         if ids.values.dtype == np.uint8:  # They are text already.
-            spelt = Ragged(ids.values, np.arange(len(ids.values) + 1))
+            text, token_starts = Ragged(fixed(ids.values), ids.offsets.copy()), np.zeros(0, np.int64)
         else:
             spelt = Ragged.from_bytes(self._tokens.take(ids.values))
-        text = Ragged(fixed(spelt.values), spelt.offsets[ids.offsets])
+            text, token_starts = Ragged(fixed(spelt.values), spelt.offsets[ids.offsets]), spelt.offsets
         most = len(text.values)  # Each byte can be a word. What stays untouched of these arrays takes no memory.
         hashes, starts, offsets = np.empty(most, np.uint64), np.empty(most, np.int64), np.zeros(len(ids) + 1, np.int64)
         table = np.frombuffer(self.characters, np.uint64).reshape(-1, 3)
         _hash_words(text.values, text.offsets, table, with_signs, hashes, starts, offsets)
-        return HashedWords(Ragged(hashes[: offsets[-1]], offsets), starts[: offsets[-1]], text, spelt.offsets)
+        return HashedWords(Ragged(hashes[: offsets[-1]], offsets), starts[: offsets[-1]], text, token_starts)
 
 
 def engine_of(sources: Sequence[SourceDataset], flag: str) -> Engine | None:

@@ -3,6 +3,8 @@
 import random
 from pathlib import Path
 
+import pytest
+
 import tokcore
 from tests.exporting import shrink
 from tests.support import manifest_of, texts_in, write_jsonl
@@ -20,6 +22,7 @@ def make(cli, name, texts, *arguments):
     cli("run", "--input", source, "--keep-field", "n", "--tokenizer", "none", *arguments, "--output", name)
 
 
+@pytest.mark.slow
 def test_text_is_cleaned_shuffled_and_mixed_as_its_bytes_are(cli, monkeypatch):
     shrink(monkeypatch)
     web = [*map(prose, range(30)), prose(3), prose(4).upper() + " x", f"{prose(99)}. {QUESTION}"]
@@ -39,7 +42,7 @@ def test_text_is_cleaned_shuffled_and_mixed_as_its_bytes_are(cli, monkeypatch):
     assert (dropped["duplicate"], dropped["near_duplicate"], dropped["contaminated"]) == (2, 1, 1)
     assert 15_000 < sum(len(each["text"].encode()) for each in mix) == manifest["counts"]["tokens"] <= 16_000
     assert (manifest["format_version"], len(list(Path("mix/train").glob("*.jsonl.zst")))) == (3, 3)
-    assert "bytes of text" in summary
+    assert "bytes of text" in summary and " tokens" not in summary
     assert tokcore.verify("mix")
     (drop,) = cli("inspect", "mix", "--dropped", "near_duplicate", "--json").json["dropped"]
     assert (drop["text"], drop["line"]) == (web[31], 32)

@@ -85,13 +85,13 @@ def test_what_does_not_go_with_text_is_refused(cli, arguments, message):
 @pytest.mark.parametrize("format", ["parquet", "jsonl.gz"])
 def test_text_in_a_bucket_is_the_same_and_is_read_by_parts(cli, s3, monkeypatch, format):
     monkeypatch.setattr("tokcore.shards.jsonl._FRAME_BYTES", 2000)
-    texts, url = sentences(2000), f"{s3.url}/out"
+    texts, url = sentences(400), f"{s3.url}/out"
     for output in ("out", url):
         cli("run", "--input", write_lines("in.txt", texts), *TEXT, "--format", format, "--output", output)
     (shard,) = files_in("out", "train/*")
     assert json.loads(tokcore.storage.read_bytes(f"{url}/manifest.json"))["shards"][0]["path"] == shard
     data = tokcore.open_dataset(url)
-    assert data[1500] == {"text": texts[1500]}
+    assert data[300] == {"text": texts[300]}
     assert [each["text"] for each in data] == texts
     assert tokcore.verify(url, sample=5)
     cli("export", url, "--shuffle", 1, "--output", f"{s3.url}/mix")

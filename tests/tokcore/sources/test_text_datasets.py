@@ -10,6 +10,9 @@ import tokcore
 from tests.paging import lower_limits, shrink_units
 from tests.support import AS_CLUSTER, files_in, manifest_of, sentences, texts_in, write, write_jsonl, write_lines
 from tokcore.core.units import UnitSizes
+from tokcore.sources.files import find_files
+from tokcore.sources.options import ReadOptions
+from tokcore.sources.reader import Reading, plan_units, read_unit
 
 TEXT = ("--tokenizer", "none")
 
@@ -25,7 +28,7 @@ def as_lists(dataset, split):
     return [each | {"input_ids": each["input_ids"].tolist()} for each in tokcore.open_dataset(dataset, split)]
 
 
-@pytest.mark.parametrize("format", ["parquet", "jsonl.zst"])
+@pytest.mark.parametrize("format", ["parquet", pytest.param("jsonl.zst", marks=pytest.mark.slow)])
 def test_text_and_then_tokens_equals_one_direct_run(cli, monkeypatch, format):
     shrink_units(monkeypatch)
     records = [
@@ -95,6 +98,7 @@ def test_records_are_traced_to_their_first_files_through_exports_drops_and_rejec
     assert tokcore.verify("out") and tokcore.verify("unique")
 
 
+@pytest.mark.slow
 def test_a_night_costs_only_the_new_shards_and_a_version_can_be_named(cli, monkeypatch):
     shrink_units(monkeypatch)
     lower_limits(monkeypatch, shards=2, entries=2)
@@ -117,6 +121,17 @@ def test_a_night_costs_only_the_new_shards_and_a_version_can_be_named(cli, monke
     assert tokcore.verify("old", sample=3).status == "verified"
     write("text/train/stray.parquet", next(iter(files_in("text", "train/*").values())))
     assert cli("run", "--input", "text", "--output", "out", "--json").json["units"]["processed"] == 0
+
+
+def test_a_planned_shard_is_read_though_a_new_version_has_replaced_it(cli):
+    job = ["run", "--input", "in.txt", *TEXT, "--output", "text"]
+    write_lines("in.txt", ["old"])
+    cli(*job)
+    (unit,) = plan_units(find_files(["text"]).files)
+    write_lines("in.txt", ["new"])
+    cli(*job)
+    assert not Path(unit.files[0].path).exists()
+    assert [text.as_py() for block in read_unit(unit, Reading(ReadOptions())) for text in block.texts] == ["old"]
 
 
 def test_split_divides_only_what_is_not_split_yet(cli):
@@ -164,6 +179,7 @@ def test_classes_keep_their_names(cli):
     assert manifest_of("same")["options"]["label_names"] == ["1", "2"]
 
 
+@pytest.mark.slow
 def test_other_commands_read_it_too(cli):
     cli("run", "--input", write_lines("in.txt", ["b a", "b"]), *TEXT, "--output", "text")
     assert cli("vocab", "--input", "text", "--size", 5, "--output", "words", "--json").json["words"] == 3
