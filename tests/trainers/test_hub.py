@@ -11,7 +11,7 @@ import pytest
 import tokcore
 from tests.datasets import KINDS, plain, write_dataset
 from tests.exporting import make, make_of_records
-from tests.support import ROOT, ids_in, sentences, write
+from tests.support import ROOT, ids_in, sentences, write, write_jsonl
 
 ODD = 'a: "b" #\n---\n`<x>`|\u2028\x85🙂'
 
@@ -57,6 +57,22 @@ def test_text_keeps_its_fields_and_their_types(cli, format):
     assert rows["train"].features == rows["val"].features and rows["val"].features["score"].dtype == "float64"
     view = tokcore.open_dataset("out").shuffled(1)
     assert list(view.to_hf()) == list(view)
+
+
+def test_types_are_not_guessed_from_the_first_lines(cli):
+    write_jsonl("in/a.jsonl", [{"text": "a", "note": None, "tags": []}])
+    write_jsonl("in/b.jsonl", [{"text": "b", "note": "late", "tags": ["x"]}])
+    kept = ("--keep-field", "note", "--keep-field", "tags")
+    cli("run", "--input", "in", "--tokenizer", "none", "--format", "jsonl", *kept, "--output", "a")
+    cli("export", "a", "--format", "jsonl", "--shard-tokens", 1, "--output", "out")
+    assert len(list(Path("out/train").iterdir())) == 2 and loaded("out") == {"train": records_in("a")}
+
+
+def test_a_shard_of_many_frames_is_read_to_its_end(cli, monkeypatch):
+    monkeypatch.setattr("tokcore.shards.jsonl._FRAME_BYTES", 200)
+    for format in ("jsonl.gz", "jsonl.zst"):
+        make(cli, "out", sentences(90), "--tokenizer", "none", "--format", format, "--overwrite")
+        assert [each["text"] for each in loaded("out")["train"]] == sentences(90)
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

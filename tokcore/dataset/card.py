@@ -22,7 +22,7 @@ from tokcore.shards.folder import Folder
 from tokcore.shards.format import hub_split_names
 
 # `datasets` reads the second after the first. It has what must stay current even if a user has taken over the card.
-CARD, CACHE_KEY = "README.md", ".huggingface.yaml"
+CARD, INFO = "README.md", ".huggingface.yaml"
 
 _MOST_HASHED = 10_000  # Shards, so that a commit need not read all the pages of a huge dataset.
 _UNREADABLE = "load_dataset cannot read this format - use tokcore.open_dataset(folder).to_hf()"
@@ -46,10 +46,8 @@ def _card_files(manifest: Manifest, schema: Schema) -> dict[str, bytes]:
         # With no pattern, `datasets` would return the sidecars. This one finds nothing, and its error shows it.
         config = f"configs:\n- config_name: default\n  data_files: {_yaml(_UNREADABLE)}"
         return {CARD: f"---\n{config}\n---\n\n{description}\n".encode()}
-    # `datasets` keys its cache by the folder's last name and by this metadata, and never looks at the files.
-    key = f"dataset_info:\n  description: {_yaml(f'Made by tokcore. Content: {_content_digest(manifest)}')}\n"
-    config = "\n".join(_config(manifest, schema))
-    return {CARD: f"---\n{config}\n{key}---\n\n{description}\n".encode(), CACHE_KEY: key.encode()}
+    config, info = "\n".join(_config(manifest)), "\n".join(_info(manifest, schema))
+    return {CARD: f"---\n{config}\n{info}\n---\n\n{description}\n".encode(), INFO: f"{info}\n".encode()}
 
 
 def _content_digest(manifest: Manifest) -> str:
@@ -59,12 +57,17 @@ def _content_digest(manifest: Manifest) -> str:
     return json_digest((hashes, rest, manifest.counts.tokens))[:32]
 
 
-def _config(manifest: Manifest, schema: Schema) -> Iterator[str]:
+def _config(manifest: Manifest) -> Iterator[str]:
     format = shard_format(manifest.format)
     yield "configs:\n- config_name: default\n  data_files:"
     for split, name in _loaded_splits(manifest).items():
         yield f"  - split: {_yaml(name)}\n    path: {_yaml(f'{split}/*{format.writer.suffixes[0]}')}"
-    if format.loads_as == "lines":  # Or it would guess the types from the first lines.
+
+
+def _info(manifest: Manifest, schema: Schema) -> Iterator[str]:
+    # `datasets` keys its cache by the folder's last name and by this metadata, and never looks at the files.
+    yield f"dataset_info:\n  description: {_yaml(f'Made by tokcore. Content: {_content_digest(manifest)}')}"
+    if shard_format(manifest.format).loads_as == "lines":  # Or it would guess the types from the first lines.
         yield "  features:"
         for name, kind in schema.value_types.items():
             if name in schema.for_trainers:

@@ -80,7 +80,7 @@ def test_a_users_strings_stay_text(cli):
     how = ("--tokenizer", "none", "--format", "jsonl", "--keep-field", odd, "--keep-field", "`<b>|*x*")
     make_of_records(cli, "out", [{"text": "a", odd: [{"no": 1}], "`<b>|*x*": 2}], *how)
     card = DatasetCard.load("out/README.md")
-    features = {each.pop("name"): each for each in card.data["configs"][0]["features"]}
+    features = {each.pop("name"): each for each in card.data["dataset_info"]["features"]}
     assert features[odd] == {"list": {"struct": [{"name": "no", "dtype": "int64"}]}} and "`<b>|*x*" in features
     inline = [child for token in MarkdownIt().enable("table").parse(card.text) for child in token.children or ()]
     assert {each.type for each in inline} == {"text", "code_inline"}

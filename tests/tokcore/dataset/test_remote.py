@@ -58,6 +58,14 @@ def test_the_records_are_those_that_were_written(gcs, tmp_path, kind):
         ]
 
 
+def test_a_loader_goes_on_in_a_bucket_from_the_state_of_a_local_copy(gcs, tmp_path):
+    folder, _ = documents(tmp_path, 30, 4, shards=2)
+    local, remote = (tokcore.open_dataset(each).loader(4, seed=1) for each in (folder, upload(gcs, folder)))
+    next(iter(local))
+    remote.load_state_dict(local.state_dict())
+    assert plain(remote) == plain(local) != []
+
+
 @pytest.mark.parametrize(("format", "dtype", "most"), [("bin", "int32", 10_000), ("nanogpt", "uint16", 1_000_000)])
 def test_one_record_of_a_large_shard_fetches_little(store, tmp_path, format, dtype, most):
     folder, ids = documents(tmp_path, 400_000, 3, format=format, dtype=dtype)
