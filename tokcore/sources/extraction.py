@@ -22,8 +22,8 @@ Label = TypeVar("Label")
 
 USUAL_EXTRACTOR = "resiliparse"
 _MOST_HELPERS_A_FILE = 16  # One thread cannot unpack pages for more.
-# A page can have caused these. Any other signal, such as the one for a machine that is out of memory, is not its fault.
-_FAULTS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP", "SIGALRM")
+# These are no page's fault. The first is also what a machine sends when it is out of memory.
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGXCPU")
 
 
 def name_in(extractor: str) -> str:
@@ -101,7 +101,7 @@ class _Helper:
                 found.append(("extractor_stalled", f"it took over {EXTRACTORS[self._name].cpu_seconds} CPU seconds"))
             elif suspect != len(found):
                 suspect = len(found)
-            elif ending in _FAULTS:
+            elif ending not in _FROM_OUTSIDE:
                 found.append(("extractor_failed", f"the extractor ended with {ending}"))
             else:
                 raise TokcoreError(

@@ -24,8 +24,8 @@ _CONTAINER = re.compile(
     rb"(?=[\s>/])",
     re.IGNORECASE,
 )
-# The last guards, which are far beyond what any page within those limits is known to need.
-_MOST_MEMORY_BYTES = 4 << 30
+# The last guards, which are far beyond what an ordinary page needs.
+_MOST_MEMORY_BYTES = 1 << 30
 _MOST_IDLE_SECONDS = 600
 
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
