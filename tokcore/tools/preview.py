@@ -249,6 +249,8 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
         require_fields(files, request, steps)
         trials = [_trial(encoder, each, size, stack) for encoder, each in chains]
         sample = take_sample(files, chain.reading, request.sample_bytes)
+        paths = {file.name: file.path for each in datasets for file in each.first_files()}
+        sample = sample._replace(pieces=[piece._replace(paths=paths) for piece in sample.pieces])
         with in_job(size):
             for encoder in filter(None, (trial.encoder for trial in trials)):
                 encoder.warm_up(threads)

@@ -5,7 +5,7 @@ import math
 import random
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -185,6 +185,7 @@ class Excerpt(NamedTuple):
     # Where chance decided how much a piece got: the bytes of input that it is to stand for, and that it does.
     meant: float = 0
     got: float = 0
+    paths: Mapping[str, str] = {}  # By name, the first files of the datasets among the inputs.
 
 
 class Sample(NamedTuple):
@@ -312,7 +313,7 @@ def example_in(
 ) -> Example:
     assert piece.block.unit
     known_line, near_byte = (line, None) if piece.has_lines else (None, piece.block.unit.start)
-    return Example(path, known_line, near_byte, reason, text, detail)
+    return Example(piece.paths.get(path, path), known_line, near_byte, reason, text, detail)
 
 
 class SampleBatch:

@@ -88,6 +88,8 @@ def test_records_are_traced_to_their_first_files_through_exports_drops_and_rejec
     ]
     (drop,) = cli("inspect", "out", "--dropped", "--json").json["dropped"]
     assert (drop["source"], drop["line"], drop["text"]) == (str(Path("a/in.jsonl").absolute()), 3, "a low")
+    examples = cli("preview", *job, "--json").json["examples"]
+    assert {(each["source"], each["line"]) for each in examples} == {(drop["source"], 3), (drop["source"], 4)}
     for name in ("text-a", "text-b", "shuffled"):
         shutil.rmtree(name)
     cli("export", "out", "--dedup", "--output", "unique")
