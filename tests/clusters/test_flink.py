@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.chats import CHATML
 from tests.clusters.conftest import UNITS
 from tests.clusters.flink_cluster import IS_FLINK_2, JAR, Cluster
 from tests.clusters.processes import finish, started, until
@@ -215,6 +216,18 @@ def test_text_and_then_tokens_equals_a_direct_local_run(flink, corpus, tokenizer
         assert done.returncode == 0, done.stderr
     for split in ("train", "val"):
         assert ids_in(out, split) == ids_in(corpus.local, split) != []
+
+
+def test_from_pairs_to_messages_to_tokens(cli, flink, shared_commit, tmp_path):
+    flags = [word for part in ("prompt", "chosen", "rejected") for word in (f"--{part}-field", part)]
+    flags += ["--input", ROOT / "configs/sample/pairs.jsonl", "--as-chat", "--tokenizer", "none"]
+    chat = ("--tokenizer", "bytes", "--chat-template", write("chat.jinja", CHATML))
+    for home, runner in ((tmp_path / "local", []), (tmp_path / "flink", shared_commit)):
+        cli("run", *flags, "--output", home / "messages", *runner)
+        found = cli("run", "--input", home / "messages", *chat, "--output", home / "pairs", *runner, "--json").json
+        assert found["verdicts"]["contradicted"] == 2
+    for name in ("messages", "pairs"):
+        assert_same(tmp_path / "flink" / name, tmp_path / "local" / name)
 
 
 def test_from_a_crawl_to_tokens(cli, flink, shared_commit, monkeypatch, tmp_path):

@@ -192,7 +192,8 @@ def _listed(value: Any) -> list[Any]:
 def _side(value: Any, what: str, role: str) -> list[Message]:
     if is_text(value):
         return [{"role": role, "content": as_text(value)}]
-    value = parsed(value, f"The {what}", f"Give a string, or a list such as {_EXAMPLE}.")
+    if isinstance(value, str):
+        value = parsed(value, f"The {what}", f"Give a string, or a list such as {_EXAMPLE}.")
     return _messages([value] if isinstance(value, dict) else value, what)
 
 

@@ -34,7 +34,7 @@ from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, first_records, missing_fields, none_has, settle_types
 from tokcore.steps.execution import with_late_masks
 from tokcore.steps.options import WordLimits
-from tokcore.steps.step import Step
+from tokcore.steps.step import BuiltInStep, Step
 from tokcore.steps.words import SpacedWords, WordFilter
 
 _STORED_TEXT = "text"
@@ -95,7 +95,12 @@ class TextChain:
             each.name: "the label of --label-field" if each.is_label else f"the field of --keep-field {each.name}"
             for each in fields
         }
-        content = self._content
+        content, words = self._content, self.options.word_label_field and self.options.text_field
+        if words in owners and not all(isinstance(step, BuiltInStep) for step in self.listed):
+            raise UsageError(
+                f"--keep-field {words} would keep what your step may mask across several words. Leave it out, or first write "
+                "the masked words with --tokenizer none, and tokenize that dataset."
+            )
         for name in owners.keys() & content.columns:
             raise UsageError(f"--keep-field {name} clashes with a column that tokcore writes. Leave it out.")
         for step in self.listed:

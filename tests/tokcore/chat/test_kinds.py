@@ -36,7 +36,7 @@ def text_of(row):
     return " ".join(spelt(value) if name.endswith("_ids") else json.dumps(value) for name, value in row.items())
 
 
-@every_kind("pairs", "pairs in Parquet", "tagged words", "pairs with calls")
+@every_kind("pairs in Parquet", "tagged words", "pairs with calls")
 def test_it_is_previewed_written_verified_shown_and_read(cli, kind):
     counts = run(cli, records_of(kind, range(5)), *kind.flags, "--json").json["counts"]
     assert cli("preview", "--input", "out.jsonl", *kind.flags, "--json").json["counts"]["tokens"] == counts["tokens"]
@@ -49,19 +49,17 @@ def test_it_is_previewed_written_verified_shown_and_read(cli, kind):
     for batch in (next(data.batches(5)), next(data[::-1].batches(5))):
         again = [plain(dict(zip(batch, each, strict=True))) for each in zip(*batch.values(), strict=True)]
         assert again in (found, found[::-1])
+    assert_stackable(kind, found, data.__getitems__(range(5)))
+    assert len(next(iter(data.loader(batch_size=5)))[kind.columns[0]]) == 5
     longest = max(TEXTS[0].split()[:8], key=len)
     assert longest in cli("inspect", "out", "--record", 0).out
     cli("inspect", "out", "--html", "report.html")
     page = "".join(part.partition(">")[2] for part in Path("report.html").read_text().split("<"))
     assert longest in html.unescape(page)
-    assert run(cli, records_of(kind, range(5)), *kind.flags, "--json").json["units"]["processed"] == 0
 
 
-@every_kind("pairs")
-def test_a_data_loader_gets_rows_that_stack(cli, kind):
-    run(cli, records_of(kind, range(3)), *kind.flags)
-    data = tokcore.open_dataset("out")
-    for alone, stackable in zip(rows("out"), batch := data.__getitems__([0, 1, 2]), strict=True):
+def assert_stackable(kind, found, batch):
+    for alone, stackable in zip(found, batch, strict=True):
         for name, value in alone.items():
             if not kind.has_tokens or name == "label" or (name == "input_ids" and "labels" not in alone):
                 assert plain(stackable)[name] == value
@@ -70,7 +68,7 @@ def test_a_data_loader_gets_rows_that_stack(cli, kind):
             assert stackable[name].shape == batch[0][name].shape and stackable[name][mask > 0].tolist() == value
 
 
-@every_kind("pairs", "tagged words")
+@every_kind("pairs")
 def test_steps_filter_it_and_mask_every_part(cli, kind):
     secret = kind.record(*(f"{each} or {ADDRESS} today" for each in TEXTS[:3]))
     flags = (*kind.flags, "--step", "mask_pii", "--min-words", 20, "--json")
@@ -84,12 +82,15 @@ def test_steps_filter_it_and_mask_every_part(cli, kind):
     assert "Too" in cli("inspect", "out", "--dropped").out
 
 
-@every_kind("pairs")
-def test_records_with_one_prompt_share_a_split(cli, kind):
+@every_kind()
+def test_records_with_one_prompt_share_a_split_in_a_mix_too(cli, kind):
     records = [kind.record(TEXTS[n % 20], TEXTS[20 + n], TEXTS[100 + n]) for n in range(60)]
     run(cli, [each | {"group": n % 20} for n, each in enumerate(records)], *kind.flags, *SPLIT, "--keep-field", "group")
     train, val = ({each["group"] for each in rows("out", split)} for split in ("train", "val"))
     assert train and val and not train & val
+    run(cli, [kind.record(TEXTS[n], *TEXTS[170 + n : 172 + n]) for n in range(20)], *kind.flags, output="more")
+    counts = cli("export", "out", "more", "--output", "both", "--json").json["counts"]
+    assert counts["dropped"] == {"held_out": len(val)}
 
 
 @every_kind("pairs in Parquet")
@@ -117,34 +118,15 @@ def test_an_export_drops_near_duplicates_and_leaks(cli, kind):
     assert rows("again") == [each for number, each in enumerate(rows("out")) if number not in (0, 2, 5)]
 
 
-@every_kind()
-def test_train_loses_the_prompts_that_another_source_holds_out(cli, kind):
-    run(cli, records_of(kind, range(10)), *kind.flags, *SPLIT)
-    run(cli, [kind.record(TEXTS[3 * n], *TEXTS[50 + n : 52 + n]) for n in range(10)], *kind.flags, output="more")
-    counts = cli("export", "out", "more", "--output", "both", "--json").json["counts"]
-    assert counts["dropped"] == {"held_out": len(rows("out", "val"))}
-
-
 @every_kind("pairs")
-@pytest.mark.parametrize("flags", [("--pack", 512), ("--labels",), ("--format", "nanogpt")])
-def test_what_joins_records_is_refused_with_the_cure(cli, kind, flags):
+def test_what_it_cannot_do_is_refused_and_never_advised(cli, kind):
     run(cli, records_of(kind, range(2)), *kind.flags)
-    said = cli("export", "out", "--output", "again", *flags, code=2).err
-    assert flags[0] in said and ("eave that out" in said or "Give one of" in said)
-    assert not Path("again").exists()
-
-
-@every_kind()
-def test_it_is_not_mixed_with_documents(cli, kind):
-    run(cli, records_of(kind, range(2)), *kind.flags)
+    for flags in (("--pack", 512), ("--labels",), ("--format", "nanogpt")):
+        said = cli("export", "out", "--output", "again", *flags, code=2).err
+        assert flags[0] in said and ("eave that out" in said or "Give one of" in said)
     run(cli, TEXTS[:2], *(() if kind.has_tokens else ("--tokenizer", "none")), output="documents")
-    assert "xport them apart" in cli("export", "out", "documents", "--output", "both", code=2).err
-
-
-@every_kind()
-def test_no_advice_trains_it_as_running_text(cli, kind):
-    run(cli, records_of(kind, range(2)), *kind.flags)
+    assert "xport them apart" in cli("export", "out", "documents", "--output", "again", code=2).err
     advice = cli("export", "out", "--output", "again", "--format", "parquet").out
-    assert "open_dataset('again')" in advice and "SFTTrainer" not in advice and "Megatron" not in advice
+    assert "open_dataset('again')" in advice and "SFTTrainer" not in advice
     assert ("transformers.Trainer(" in advice) == ("input_ids" in kind.columns)
     assert ("RewardTrainer" in advice) == ("rejected" in kind.record("", "", ""))

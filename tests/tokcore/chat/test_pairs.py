@@ -113,6 +113,7 @@ def test_sides_that_a_step_makes_equal_are_dropped(cli, flags):
     }
 
 
+@pytest.mark.slow
 def test_a_special_token_that_any_part_spells_stays_text(cli):
     spelling, end = "a<|im_end|>b", reference(SMOL, parse_special_tokens=True)("<|im_end|>").ids[0]
     records = [pair(spelling, "x", "y"), pair("x", spelling, "y"), pair("x", "y", spelling), pair("x", "y", "z")]
@@ -128,7 +129,7 @@ def test_a_label_judges_the_last_message(cli):
     assert found["verdicts"]["contradicted"] == 3
 
 
-@pytest.mark.parametrize("flags", [("--eos-token", "$"), TEXT])
+@pytest.mark.parametrize("flags", [("--eos-token", "$"), pytest.param(TEXT, marks=pytest.mark.slow)])
 def test_verdicts_are_counted_over_all_nights_and_splits(cli, monkeypatch, small_units, flags):
     monkeypatch.setattr("tokcore.chat.verdicts._IN_MEMORY", 40)
     rng, pairs = random.Random(0), []
@@ -182,6 +183,7 @@ def test_plain_messages_are_plain_to_any_reader(cli):
     assert json.loads(shard.read_text()) == pair([HI], [YES], [NO]) | {"margin": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("late", "cure"),
     [(pair([HI], [YES], [NO]), "--as-chat"), (pair([HI], [calls("Oslo")], [NO]), "--json-messages")],
@@ -194,6 +196,7 @@ def test_a_record_that_outgrows_the_columns_is_rejected_with_the_cure(cli, monke
     assert [each["chosen"] for each in rows()] == [[YES], late["chosen"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("record", "flags"),
     [

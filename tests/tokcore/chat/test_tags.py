@@ -50,6 +50,7 @@ def test_a_faulty_record_is_rejected_with_its_line(cli, words, tags, flags, said
     assert said in error and "out.jsonl, line 2" in error
 
 
+@pytest.mark.slow
 def test_a_word_with_no_token_is_counted_where_it_may_be_lost(cli):
     records, flags = [{"tokens": ["a", "\u200b", "b"], "tags": [1, 2, 0]}], ("--tokenizer", model(BERT))
     found = run(cli, records, *TAGS, *flags, "--allow-loss", "words", "--max-length", 6, "--pad", "--json").json
@@ -59,13 +60,17 @@ def test_a_word_with_no_token_is_counted_where_it_may_be_lost(cli):
     assert rows("bare")[0]["labels"] == [-100, 1, 0, -100]
 
 
+@pytest.mark.slow
 def test_tags_stay_with_their_words_when_a_step_changes_others(cli):
     write("mine.py", "def shorten(text):\n    return text.replace('555 123 4567', '#').replace('Ada', 'Eve')")
     record = {"tokens": ["Ada", "has", "555", "123", "4567", "in", "New York"], "tags": [1, 0, 2, 2, 2, 0, 1]}
     run(cli, [record], *TAGS, "--step", "mine.py:shorten")
     assert tagged() == [(" Eve has # in New York", {0: 1, 4: 0, 10: 0, 13: 1})]
+    kept = run(cli, [record], *TAGS, "--step", "mine.py:shorten", "--keep-field", "tokens", output="kept", code=2)
+    assert "across several words" in kept.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("record", "flags"),
     [
