@@ -26,6 +26,7 @@ from tokcore.shards.reader import Contents, ShardReader
 NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
 BATCH_IDS = 1 << 19
 _GAP_BYTES = 1 << 20  # Of a shard. Reading less than this costs less than going round it.
+_LIGHTER = 64  # Batches without tokens hold this many times the documents.
 _RECORD_IDS = 32  # What a record counts for beside its ids, so that a batch of short ones stays small too.
 
 
@@ -61,14 +62,17 @@ def batch_edges(sizes: np.ndarray, shape: Shape) -> Iterator[tuple[int, int]]:
     return even_runs(sizes * shape.width + _RECORD_IDS, BATCH_IDS)
 
 
-def read_piece(piece: Piece, shape: Shape, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """Batches with `columns`, their lengths and their numbers."""
-    number = piece.first
+def read_piece(
+    piece: Piece, shape: Shape, columns: Sequence[str], wanted: np.ndarray | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Batches with `columns`, their lengths and their numbers. `wanted` says for each document whether to give it."""
+    before, wanted = 0, np.ones(len(piece), bool) if wanted is None else wanted
     for span in piece.spans:
+        own = wanted[before : before + span.stop - span.start]
         with reader_of_span(span, shape) as reader:
-            for documents in _read_span(reader, span, shape, [LENGTH, *columns]):
-                yield documents.append_column(NUMBER, pa.array(np.arange(number, number + len(documents))))
-                number += len(documents)
+            for rows, documents in _read_span(reader, span, shape, [LENGTH, *columns], own):
+                yield documents.append_column(NUMBER, pa.array(piece.first + before + rows))
+        before += len(own)
 
 
 @contextlib.contextmanager
@@ -136,7 +140,10 @@ def names_of(documents: pa.RecordBatch, piece: Piece, split: str) -> pa.Array:
     return pc.binary_join_element_wise(files, ", line ", documents[LINE].cast(pa.string()), " (", *record, ")", "")
 
 
-def _read_span(reader: ShardReader, span: ShardSlice, shape: Shape, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _read_span(
+    reader: ShardReader, span: ShardSlice, shape: Shape, names: list[str], wanted: np.ndarray
+) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
+    """Each batch comes with its rows in the span."""
     source = shape.source_schemas[span.dataset]
     sizes = sizes_of(reader.read(span.start, span.stop, [LENGTH]), shape)
     fitting = shape.fittings[span.dataset] if shape.fittings else None
@@ -145,8 +152,11 @@ def _read_span(reader: ShardReader, span: ShardSlice, shape: Shape, names: list[
     unpadded = [each for each in source.further if each.attention_mask and each.attention_mask not in shape.columns]
     needed = [*needed, *(each.attention_mask for each in unpadded if each.attention_mask and each.among(names))]
     needed = [*needed, *source.content_columns] if shape.main.name in names else needed
-    for start, stop in batch_edges(sizes, shape):
-        found = reader.read(span.start + start, span.start + stop, needed)
+    is_light = {*shape.main.names, *source.token_columns}.isdisjoint(needed)
+    for start, stop in batch_edges(sizes // _LIGHTER if is_light else sizes, shape):
+        if not len(rows := np.flatnonzero(wanted[start:stop])):
+            continue
+        found = _only(reader.read(span.start + start, span.start + stop, needed), rows, shape.main.name)
         found = fitting.applied_to(source.main, found, names) if fitting else found
         columns = {name: _tokens(found, name, shape) if name in shape.main.names else found[name] for name in names}
         for each in unpadded:
@@ -154,7 +164,18 @@ def _read_span(reader: ShardReader, span: ShardSlice, shape: Shape, names: list[
         columns |= {name: found[name].cast(stored_type(kind)) for name, kind in shape.widened.items() if name in names}
         if SOURCE in columns:
             columns[SOURCE] = pc.binary_join_element_wise(span.prefix, found[SOURCE].cast(pa.string()), "")
-        yield pa.record_batch(columns)
+        yield start + rows, pa.record_batch(columns)
+
+
+def _only(records: pa.RecordBatch, rows: np.ndarray, ids_name: str) -> pa.RecordBatch:
+    """Arrow would take the ids one by one."""
+    if len(rows) == len(records):
+        return records
+    columns = {name: records[name].take(rows) for name in records.schema.names if name != ids_name}
+    if ids_name in records.schema.names:
+        ids = Ragged.from_arrow(records[ids_name])
+        columns[ids_name] = ids.spans(ids.offsets[rows], ids.offsets[rows + 1]).to_arrow()
+    return pa.record_batch(columns)
 
 
 def _tokens(found: pa.RecordBatch, name: str, shape: Shape) -> pa.Array:

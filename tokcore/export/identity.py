@@ -1,6 +1,6 @@
 """A document's identity: its file, its line, and a hash of all that its source stores of it.
 
-Every export keeps these, so that an append can tell old documents from new ones in a shard that was written again.
+An export that can be appended to keeps these, to tell old documents from new ones in a shard that was written again.
 The hash must notice a change, not withstand an attack, so it is one that NumPy computes for a whole batch at once.
 """
 
@@ -37,8 +37,8 @@ def own_shards(piece: Piece) -> list[ShardSlice]:
     return [span.whole for span in piece.spans if span.start == 0]
 
 
-def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    """Checks the sources' shards against their hashes, and notes the identities of their documents.
+def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick, *, can_grow: bool) -> None:
+    """Checks the sources' shards against their hashes, and notes their documents' identities if the export can grow.
 
     Damage that got into an export would verify as whole, so a shard whose tokens may be written is always checked.
     """
@@ -46,7 +46,9 @@ def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     for span in shards:
         if not span.is_known:
             check_shard(span)
-        tick(0)
+        tick(0 if can_grow else span.shard.tokens)
+    if not can_grow:
+        return
     rows = np.arange(sum(span.stop for span in shards))
     for _ in facts_of_spans(plan, identity(plan.shape), split, number, shards, rows, tick):
         pass

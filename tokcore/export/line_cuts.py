@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.columns import LENGTH
-from tokcore.core.ragged import offsets_of
+from tokcore.core.ragged import offsets_of, places_in_rows
 from tokcore.core.stage import Scratch
 from tokcore.export.documents import NUMBER, lengths_of, with_column
 from tokcore.export.plan import ExportPlan
@@ -37,17 +37,17 @@ def lengths_left(plan: ExportPlan, split: str, number: int) -> np.ndarray:
 def without_cut_lines(
     plan: ExportPlan, split: str, number: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """`batches` have consecutive documents of the piece, with or without their texts."""
+    """`batches` have documents of the piece, with or without their texts."""
     cuts, first, name = cuts_of(plan, split, number), plan.piece(split, number).first, plan.shape.main.name
     edges = offsets_of(cuts.lines)
     for documents in batches:
-        start = documents[NUMBER][0].as_py() - first
-        stop = start + len(documents)
-        if edges[start] < edges[stop]:
-            lengths = np.maximum(documents[LENGTH].to_numpy() - cuts.sizes[start:stop], 0)
+        rows = documents[NUMBER].to_numpy() - first
+        if (counts := cuts.lines[rows].astype(np.int64)).any():
+            lengths = np.maximum(documents[LENGTH].to_numpy() - cuts.sizes[rows], 0)
             documents = with_column(documents, LENGTH, pa.array(lengths, documents[LENGTH].type))
             if name in documents.schema.names:
-                texts = _without(documents[name], cuts.lines[start:stop], cuts.places[edges[start] : edges[stop]])
+                places = cuts.places[np.repeat(edges[rows], counts) + places_in_rows(counts)]
+                texts = _without(documents[name], counts, places)
                 documents = with_column(documents, name, texts)
         yield documents
 

@@ -92,12 +92,9 @@ def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int,
 def selected_documents(plan: ExportPlan, split: str, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
     """A piece as `select` left it, in its order."""
     piece, copies = plan.piece(split, number), _COPIES.load(plan, split, number)
-    for documents in without_cut_lines(plan, split, number, read_piece(piece, plan.shape, columns)):
+    for documents in without_cut_lines(plan, split, number, read_piece(piece, plan.shape, columns, copies > 0)):
         wanted = copies[documents[NUMBER].to_numpy() - piece.first]
-        if wanted.max() > 1:
-            yield from _repeated(plan, documents, wanted)
-        elif wanted.any():
-            yield documents if wanted.all() else documents.filter(wanted > 0)
+        yield from _repeated(plan, documents, wanted) if wanted.max() > 1 else [documents]
 
 
 def _repeated(plan: ExportPlan, documents: pa.RecordBatch, copies: np.ndarray) -> Iterator[pa.RecordBatch]:

@@ -20,7 +20,7 @@ from tokcore.dataset import fixed_names
 from tokcore.dataset.commit import Commit, store_tokenizer
 from tokcore.dataset.manifest import Manifest, own_spec
 from tokcore.export import identity
-from tokcore.export.appending import TOTALS, Earlier, Totals, list_taken
+from tokcore.export.appending import TOTALS, Earlier, Totals, list_taken, obstacle_to_appending
 from tokcore.export.facts import keep_facts, kept_files
 from tokcore.export.identity import check_piece
 from tokcore.export.layout import MEASURES, lay_out, measure_piece, plan_rows, writer_tasks
@@ -115,7 +115,12 @@ def _with_tokenizer(plan: ExportPlan, wanted: Manifest, source: SourceDataset) -
 def stages_of(plan: ExportPlan) -> list[Stage]:
     options, selectors = plan.options, selectors_of(plan.options, plan.pieces)
     stages = [
-        Stage("CheckSources", check_piece, tasks=ExportPlan.all_tasks, reads_tokens=True),
+        Stage(
+            "CheckSources",
+            partial(check_piece, can_grow=not obstacle_to_appending(options)),
+            tasks=ExportPlan.all_tasks,
+            reads_tokens=True,
+        ),
         *stages_of_append(plan),
     ]
     for stage in (stage for each in selectors for stage in _stages_of(each)):

@@ -68,7 +68,7 @@ def test_every_stage_may_run_twice_and_on_any_number_of_pieces(source, tmp_path,
     most_files = export(source, tmp_path / "twice", times=2, dedup=True, no_eos=True, **options)
     assert files_in(tmp_path / "twice", "train*/*") == files_in(tmp_path / "once", "train*/*")
     assert ids_in(tmp_path / "twice") == ids_in(tmp_path / "once")
-    assert 10 < most_files <= 14 * TINY.most_pieces + 3
+    assert 10 < most_files <= 15 * TINY.most_pieces + 3
 
 
 def test_dedup_keeps_the_first_and_packing_loses_no_token(source, tmp_path):
