@@ -17,6 +17,7 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import filterfalse
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -29,12 +30,31 @@ from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.dataset import fixed_names, lease, retention
 from tokcore.dataset.card import with_card
 from tokcore.dataset.history import record_published
-from tokcore.dataset.inventory import Extent, HashedSet, Inventory, PathRange, cut_spans, whole_folder
+from tokcore.dataset.inventory import (
+    Extent,
+    HashedSet,
+    Inventory,
+    PathRange,
+    cut_spans,
+    require_no_foreign_shards,
+    whole_folder,
+)
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest, manifest_digest
 from tokcore.dataset.manifest_writer import json_of, paged_if_large
 from tokcore.dataset.versions import PinnedFolder
 from tokcore.encoders.spec import TokenizerFile, TokenizerRecord
-from tokcore.shards.folder import PRIVATE, VERSIONS, WORK, Folder, StoredFile, aside, is_own_path, own_path, staged
+from tokcore.shards.folder import (
+    PRIVATE,
+    VERSIONS,
+    WORK,
+    Folder,
+    StoredFile,
+    aside,
+    is_foreign_file,
+    is_own_path,
+    own_path,
+    staged,
+)
 
 COMMITS = f"{WORK}/commit"  # Each commit's scratch files are in a folder whose path begins with this.
 WORTH_SHARING = 4000  # Files. For fewer, the stages would cost a cluster more than they save.
@@ -45,6 +65,7 @@ _LARGER_ALONE = 20  # One worker has no use for small tasks, and each costs a st
 # The commit's first file and its last. It is empty until every file is in place, and then has the manifest's digest.
 _RECORD = Scratch("record", str)
 _PROPOSAL = Scratch("proposal", bytes)  # The new manifest.json.
+_GLOBS = Scratch("globs", tuple[str, list[str]])  # Its format and its splits.
 _SPANS = Scratch("spans", list[PathRange])
 _MOVES = Scratch("moves", list[StoredFile])  # This and the next two have a file for each task.
 _RETIRED = Scratch("retired", list[str])
@@ -104,6 +125,7 @@ class Commit(msgspec.Struct, frozen=True):
         fixed_names.require_room(folder, manifest)
         spans = cut_spans(folder, manifest, extents or {}, more_cuts) if self.is_shared else [whole_folder(manifest)]
         _PROPOSAL.save(self, json)
+        _GLOBS.save(self, (manifest.format, list(manifest.splits)))
         _SPANS.save(self, spans)
 
     def abandon(self) -> None:
@@ -180,13 +202,17 @@ class Commit(msgspec.Struct, frozen=True):
                 return is_stale and is_own_path(path)
 
             listing = storage.iter_files(self.root) if self.restores else span.listing_with_staged(folder)
-            inventory = Inventory(listing, is_unlisted)
+            format, splits = _GLOBS.load(self)
+            inventory = Inventory(listing, lambda path: is_unlisted(path) or is_foreign_file(splits, path))
+            # A job has refused these before its work, unless they came since or its dataset is too large to list.
+            require_no_foreign_shards(folder, format, filterfalse(is_unlisted, inventory.paths))
+            retired = list(filter(is_unlisted, inventory.paths))
             waiting = list(_find_waiting(folder, span.wanted(folder), inventory))
-            scratch = [path for path in inventory.paths if not _is_worth_keeping(path)]
+            scratch = list(filterfalse(_is_worth_keeping, retired))
             if self.restores:  # A store moves a file by copying it.
                 scratch += (aside(file.path) for file in waiting)
             self._save_batches(_MOVES, waiting, _MOVES_A_TASK)
-            self._save_batches(_RETIRED, list(filter(_is_worth_keeping, inventory.paths)), _MOVES_A_TASK)
+            self._save_batches(_RETIRED, list(filter(_is_worth_keeping, retired)), _MOVES_A_TASK)
             self._save_batches(_RETIRED, scratch, _DELETIONS_A_TASK)
 
     def _save_batches(self, scratch: Scratch[list[Any]], items: list[Any], size: int) -> None:

@@ -79,7 +79,7 @@ def require_no_foreign_shards(folder: Folder, format: str, foreign_files: Iterab
         others = f" and {plural(len(found) - 1, 'more file')}" if found[1:] else ""
         raise DatasetError(
             f"tokcore did not write {folder.at(found[0])}{others}, which a trainer would read along with the shards. "
-            f"Nothing was changed. Move {'them' if others else 'it'} out of that folder, and run the command again."
+            f"Nothing was published. Move {'them' if others else 'it'} out of that folder, and run the command again."
         )
 
 

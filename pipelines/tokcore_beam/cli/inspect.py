@@ -108,6 +108,7 @@ def main(call: Call) -> None:
             tokenizer_row(manifest),
             *ledger_rows(folder, manifest),
             *_input_rows(manifest, options.inputs),
+            ("version", str(version)),
         ]
         if lengths:
             rows.append(("lengths", ", ".join(f"{name} {value:,}" for name, value in lengths.items())))

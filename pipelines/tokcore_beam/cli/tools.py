@@ -29,6 +29,7 @@ _MOST_FAULTS_SHOWN = 20
 
 
 def _verify(call: Call) -> int:
+    from tokcore.dataset.history import recorded_history
     from tokcore.tools.verify import carry_out
 
     with contextlib.redirect_stdout(sys.stderr):  # A step's prints must not get into the result.
@@ -39,12 +40,14 @@ def _verify(call: Call) -> int:
     elif result and not call.display.quiet:
         same = "tokenized again gave the same ids" if manifest.tokenizer else "made again gave the same text"
         again = f"; {plural(result.sampled, 'record')} {same}" if result.sampled else ""
-        print_rows(f"{short(folder.root)} is whole: {contents(manifest)}{again}")
+        print_rows(f"{short(folder.root)} is whole: {contents(manifest)}{again}", [("version", str(folder.version))])
     if result:
         return 0
     cure = "Delete the files named above and run the job again, which rebuilds them."
     if result.sampled:
         cure = "Run the job again. If a source changed but kept its size and time, touch it first."
+    if (folder.version or 0) < recorded_history(folder).newest:
+        cure = f"They are of version {folder.version}, which has been replaced, so no run repairs them."
     summary = f"{short(folder.root)} has {plural(len(result.faults), 'fault')}. {cure}"
     print_warnings([*result.faults[:_MOST_FAULTS_SHOWN], summary])
     return 1

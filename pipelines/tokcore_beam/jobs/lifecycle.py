@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokcore import storage
-from tokcore.core.errors import plural
+from tokcore.core.errors import StorageError, plural
 from tokcore.dataset import commit, lease
 from tokcore.dataset.history import recorded_history
 from tokcore.dataset.manifest import Manifest, find_manifest, manifest_digest, read_manifest
@@ -91,7 +91,13 @@ class DatasetJob(Job[Result]):
             return
         with lease.hold(self.folder) as self.run:
             self._parent = manifest_digest(self.folder)
-            yield
+            try:
+                yield
+            except StorageError as error:
+                with contextlib.suppress(StorageError):
+                    if manifest_digest(self.folder) != self._parent:
+                        error.args = (f"{error} The new version is published, and only the tidying up is left.",)
+                raise
 
     def begin_commit(self, fingerprint: str, files_on_cluster: int | None = None) -> commit.Commit:
         """A job for a cluster says roughly how many files it has. The workers share the commit if those are many."""

@@ -44,7 +44,7 @@ def die(*_):
 def in_place_of_the_commit(monkeypatch, scenario, is_shared=True):
     """Once a run's units are done, `scenario` gets the stages that remain."""
 
-    def stages(plan, commit, units):
+    def stages(plan, commit, units, *_):
         rest = stages_of_run(plan, msgspec.structs.replace(commit, is_shared=is_shared), Stage.without_tasks("Units"))
         return [units._replace(finish=lambda _: scenario(rest))]
 
@@ -163,6 +163,16 @@ def test_nothing_is_published_if_work_is_lost(cli, change, monkeypatch, lost, sa
     assert texts_in("out") == change.old
 
 
+def test_a_strangers_shard_that_came_during_the_work_stops_the_commit(cli, change, monkeypatch):
+    def commit(stages):
+        write("out/train/mine.bin", "mine")
+        list(steps_of(stages))
+
+    in_place_of_the_commit(monkeypatch, commit)
+    assert "did not write" in cli(*change.run, code=1).err
+    assert (texts_in("out"), Path("out/train/mine.bin").read_text()) == (change.old, "mine")
+
+
 def test_one_workers_commit_that_died_in_its_sweep_sweeps_when_it_is_repeated(cli, change, monkeypatch):
     def commit(stages):
         with monkeypatch.context() as dying, pytest.raises(Crash):
@@ -264,7 +274,7 @@ def test_in_a_bucket_a_first_run_copies_nothing_and_workers_list_it_in_parts(cli
     def commit(stages):
         assert store.files("out/train") == before  # A rerun stages, so one that fails adds nothing that a glob finds.
         list(steps_of(stages, times=1))
-        everything = list(store.files("out"))
+        everything = [path for path, _ in storage.iter_files(folder.root) if "/versions/" not in path]
         spans = cut_spans(folder, read_manifest(folder), {})
         store.requests.clear()
         listed = [[path for path, _ in span.listing(folder)] for span in spans]

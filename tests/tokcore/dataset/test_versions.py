@@ -357,8 +357,7 @@ def test_in_a_bucket(cli, store, monkeypatch):
     cli("run", "--input", write("e.txt", "e one"), "--output", url, "--overwrite", *AS_CLUSTER)
     assert first + stream.read() == files[manifest.shards[0].path]
     assert [texts_of(data) for data in (*early, pickle.loads(pickle.dumps(early[1])))] == [TEXTS[2]] * 3
-    store.requests.clear()
-    assert [path for path, _ in Folder(url).listing()] == sorted(store.files("out"))
+    assert dict(Folder(url).listing()).keys() == {path for path in storage.list_files(url) if "/versions/" not in path}
     tokcore.checkout(f"{url}@1", "local")
     tokcore.checkout(f"{url}@1", f"{store.url}/still")
     assert tokcore.rollback(url, 1) == 3

@@ -231,7 +231,8 @@ def test_a_disk_that_fills_at_any_write(cli, small_units, monkeypatch, format):
         if result.code == 0:
             break
         assert "No space left" in result.err
-        assert len(texts_in("out")) == 5
+        assert len(texts_in("out")) == (10 if "The new version is published" in result.err else 5)
+        assert tokcore.verify("out")
         cli(*run)
         assert len(texts_in("out")) == 10
     assert room > 3000
@@ -303,9 +304,9 @@ def test_a_manifest_that_points_outside_is_refused(cli, night, path, place):
 
 
 def test_a_newer_format_is_refused(cli, night):
-    write("out/manifest.json", '{"format_version": 3, "shards": "of another shape"}')
+    write("out/manifest.json", '{"format_version": 99, "shards": "of another shape"}')
     assert "Upgrade tokcore" in cli(*RUN, "--overwrite", code=1).err
-    with pytest.raises(tokcore.TokcoreError, match="version 3"):
+    with pytest.raises(tokcore.TokcoreError, match="version 99"):
         tokcore.open_dataset("out")
 
 
