@@ -65,6 +65,11 @@ class Exchange:
         """In the order of the writers, and of each writer's rows."""
         return self._read(self._parts(bucket))
 
+    def written_by(self, writer: int) -> Iterator[pa.RecordBatch]:
+        """One writer's rows for all the buckets, which need not wait for the other writers."""
+        ends = np.frombuffer(storage.read_bytes(path := self._path(writer), 0, 16 * (self.count + 1)), "<i8")[::2]
+        return self._read([(path, int(ends[0]), int(ends[-1]))])
+
     def key_ranges(self, bucket: int) -> Iterator[Iterator[pa.RecordBatch]]:
         """A bucket that was filled `by_key`, as ascending ranges of keys that each fit in memory."""
         parts = self._parts(bucket)

@@ -173,6 +173,9 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
         earlier = self.appending.pieces if self.appending else {}
         return [(split, n) for split, count in self.pieces.items() for n in range(count + earlier.get(split, 0))]
 
+    def earlier_tasks(self) -> list[Task]:
+        return [task for task in self.all_tasks() if self.is_earlier(*task)]
+
     def is_earlier(self, split: str, number: int) -> bool:
         return number >= self.pieces[split]
 

@@ -18,6 +18,7 @@ from tokcore.shards.files import DTYPES
 _SORTED_DOCUMENT = 56  # Its key, number, length, line and offsets.
 _WRITTEN_DOCUMENT = 32  # Its entries in an index and a sidecar.
 _NOTED_DOCUMENT = 48  # Its identity, its copies and its marks.
+_SIFTED_DOCUMENT, _MOST_SIFTED = 288, 768 << 20  # Its keys in an append's sieves, and the largest those can be.
 _VERDICT = 64  # Without its evidence.
 _NAME = 64  # The words and numbers around the names of a document's file and source.
 _FRAME = 1024  # An Arrow batch with nothing in it.
@@ -68,7 +69,8 @@ def need_of(
     spilt = 2 * passing * min(1, (os.cpu_count() or 1) / count) * (passing > count * plan.limits.memory_bytes // 2)
     listed = len(every) + sum(len(each.first_files) for each in sources)
     plans = sum(map(len, notes)) + listed * _LISTED + count * _PIECE
-    return Need(int(lasting + passing + frames + spilt + plans), int(shards))
+    sieves = bool(plan.appending) * min(load.new_documents * _SIFTED_DOCUMENT, _MOST_SIFTED)
+    return Need(int(lasting + passing + frames + spilt + plans + sieves), int(shards))
 
 
 def _documents(spans: Iterable[ShardSlice]) -> int:

@@ -124,7 +124,8 @@ def stages_of(plan: ExportPlan) -> list[Stage]:
         *stages_of_append(plan),
     ]
     for stage in (stage for each in selectors for stage in _stages_of(each)):
-        if all(stage.name != each.name for each in stages):  # Two selectors can share one.
+        has_work = plan.appending or stage.tasks != ExportPlan.earlier_tasks
+        if has_work and all(stage.name != each.name for each in stages):  # Two selectors can share one.
             stages.append(stage)
     if options.reorders:
         stages.append(Stage("Measure", measure_piece, plan_rows if options.best_fit else None))
@@ -145,8 +146,9 @@ def write_lists(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 def _stages_of(selector: Selector) -> Sequence[Stage]:
     if not selector.sees_survivors:
         return selector.stages
-    first, *others = selector.stages
-    return [first._replace(do=partial(_after_earlier_selectors, selector.reason, first)), *others]
+    first = selector.stages[0]  # In an append, a second stage may do its work for the earlier pieces.
+    do = partial(_after_earlier_selectors, selector.reason, first)
+    return [each._replace(do=do) if each.do is first.do else each for each in selector.stages]
 
 
 def _after_earlier_selectors(

@@ -24,6 +24,7 @@ from tokcore.export.facts import Fact, facts_of, numbered
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Piece
 from tokcore.export.selectors.selector import Load, ScratchUse, Selector, can_leak, prepared, survivors
+from tokcore.export.sieve import Sieve, make_sieve, then_for_earlier
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.standing import dropped_earlier, published
 from tokcore.run.splits import TRAIN
@@ -48,6 +49,10 @@ def _split_by_prompt(plan: ExportPlan) -> list[int]:
 
 
 def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+    def keyed(files: Scratch[pa.RecordBatch], facts: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:
+        sieve = Sieve(plan, files, split, number)
+        return _keyed(plan, split, number, filter(len, (each[sieve.passes(each[:, 1])] for each in facts)))
+
     def send(files: Scratch[pa.RecordBatch], rows: Iterable[pa.RecordBatch]) -> None:
         exchange = Exchange(plan, files)
         exchange.write(Ranking(plan).place_of(split, number), rows, partial(by_key, exchange.count))
@@ -60,12 +65,17 @@ def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     first_reason = _HELD_OUT_REASON if can_leak(plan.pieces) else _DUPLICATE_REASON
     rows = np.flatnonzero(survivors(plan, first_reason, split, number))
     fact = Fact(_DIGESTS.name, _WORDS * (2 if others else 1), partial(_digests, plan.shape, others), others)
-    send(_DIGESTS, _keyed(plan, split, number, facts_of(plan, fact, split, number, rows, tick)))
+    send(_DIGESTS, keyed(_DIGESTS, facts_of(plan, fact, split, number, rows, tick)))
     if sources := _split_by_prompt(plan):
         fact = Fact(_PROMPTS.name, _WORDS, partial(_prompt_digests, plan.shape))
         found = (each[each[:, 1:].any(axis=1)] for each in facts_of(plan, fact, split, number, rows, lambda _: tick(0)))
-        prompts = _keyed(plan, split, number, filter(len, found))
+        prompts = keyed(_PROMPTS, found)
         send(_PROMPTS, (each.filter(np.isin(each[_DATASET], sources) | (split == TRAIN)) for each in prompts))
+
+
+def make_sieves(plan: ExportPlan, _: object) -> None:
+    for files in (_DIGESTS, _PROMPTS) if _split_by_prompt(plan) else (_DIGESTS,):
+        make_sieve(plan, files, 1)
 
 
 def _digests(shape: Shape, others: list[str], piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -253,7 +263,7 @@ class Firsts:
 
 
 STAGES = [
-    Stage("Digest", digest_piece, tasks=ExportPlan.all_tasks, reads_tokens=True),
+    *then_for_earlier(Stage("Digest", digest_piece, make_sieves, reads_tokens=True)),
     Stage("FindRepeats", find_repeats, tasks=ExportPlan.all_tasks, frees=(_DIGESTS, _PROMPTS)),
 ]
 

@@ -30,6 +30,7 @@ from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Piece
 from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared, survivors
 from tokcore.export.shuffle import edges_of_equals
+from tokcore.export.sieve import Sieve, make_sieve, then_for_earlier
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.standing import published
 from tokcore.export.words import Lexicon, distinct, engine_of, fixed, hashes_of_rows, runs_in
@@ -235,13 +236,17 @@ def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
     def keyed() -> Iterator[pa.RecordBatch]:
         about = shingler.lexicon.sha256, shingler.has_masks, shingler.has_bare_turns, threshold
-        fact = Fact(_BAND_KEYS.name, _BANDS, signed, about)
+        fact, sieve = Fact(_BAND_KEYS.name, _BANDS, signed, about), Sieve(plan, _BAND_KEYS, split, number)
         for facts in facts_of(plan, fact, split, number, np.flatnonzero(is_kept), tick):
-            found = facts[can_pair[facts[:, 0]]]
-            ranks = found[:, 0].view(np.int64) + ranking.first_of(split, number)
-            yield pa.record_batch({KEY: found[:, 1:].reshape(-1), RANK: np.repeat(ranks, _BANDS)})
+            rows, bands = np.nonzero(sieve.passes(facts[:, 1:]) & can_pair[facts[:, :1]])
+            ranks = facts[rows, 0].view(np.int64) + ranking.first_of(split, number)
+            yield pa.record_batch({KEY: facts[rows, 1 + bands], RANK: ranks})
 
     exchange.write(ranking.place_of(split, number), keyed(), partial(by_key, exchange.count))
+
+
+def sift_bands(plan: ExportPlan, _: object) -> None:
+    make_sieve(plan, _BAND_KEYS, _BANDS)
 
 
 def _band_keys(parts: Sequence[Ragged], threshold: float) -> np.ndarray:
@@ -504,8 +509,8 @@ def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
     return ScratchUse(load.documents * (1 + _BANDS) * 8 + pairs, max(keys + links, shingles + links), 6)
 
 
+_SIGN = Stage("Sign", sign_piece, sift_bands, reads_tokens=True)
 _STAGES = [
-    Stage("Sign", sign_piece, reads_tokens=True),
     Stage("LinkBands", link_bucket, frees=(_BAND_KEYS,)),
     Stage("GatherPairs", gather_pairs, require_room_for_pairs, frees=(_LINKS,)),
     Stage("SendShingles", send_shingles),
@@ -517,7 +522,7 @@ SELECTOR = Selector(
     REASON,
     lambda options: options.near_dedup,
     _all_but_near_duplicates,
-    stages=[each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES],
+    stages=[*then_for_earlier(_SIGN), *(each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES)],
     evidence=_kept_twins,
     prepare=_prepare,
     sees_survivors=True,
