@@ -26,7 +26,8 @@ from tokcore.shards.reader import Contents, ShardReader
 NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
 BATCH_IDS = 1 << 19
 _GAP_BYTES = 1 << 20  # Of a shard. Reading less than this costs less than going round it.
-_LIGHTER = 64  # Batches without tokens hold this many times the documents.
+# Documents count this many times less for a batch's size if their tokens are not read, or are read and left out.
+_LIGHTER, _LIGHTER_UNWANTED = 64, 8
 _RECORD_IDS = 32  # What a record counts for beside its ids, so that a batch of short ones stays small too.
 
 
@@ -153,7 +154,8 @@ def _read_span(
     needed = [*needed, *(each.attention_mask for each in unpadded if each.attention_mask and each.among(names))]
     needed = [*needed, *source.content_columns] if shape.main.name in names else needed
     is_light = {*shape.main.names, *source.token_columns}.isdisjoint(needed)
-    for start, stop in batch_edges(sizes // _LIGHTER if is_light else sizes, shape):
+    weights = sizes // _LIGHTER if is_light else np.where(wanted, sizes, sizes // _LIGHTER_UNWANTED)
+    for start, stop in batch_edges(weights, shape):
         if not len(rows := np.flatnonzero(wanted[start:stop])):
             continue
         found = _only(reader.read(span.start + start, span.start + stop, needed), rows, shape.main.name)

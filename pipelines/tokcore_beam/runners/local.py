@@ -414,7 +414,8 @@ def _run_share(stages: Sequence[Stage], lanes: int, threads_a_call: int, beam_ar
 
 def _do_task(do: Callable[..., Iterable[Any] | None], task: tuple[Any, ...]) -> list[Any]:
     cancellation, results = _Cancellation(_counters.stop), list[Any]()
-    with cancellation.watching():
+    # Such tasks run no code of a user's, and Arrow would take a third of a second to import pandas.
+    with cancellation.watching(), process.not_importing("pandas"):
         results += do(*task, _counters.supervision(cancellation, 1).tick) or ()
     cancellation.raise_first_error()
     return results
