@@ -96,6 +96,7 @@ def test_short_lines_code_and_tables_stay(cli):
     assert texts("out")[1:] == [first, "\n\n".join(["Two", *KEPT]) + "\n" * 5]
 
 
+@pytest.mark.slow
 def test_the_first_copy_is_in_a_document_that_stays(cli):
     twin = pages(1, 200, seed=3)[0]
     records = [
@@ -113,6 +114,7 @@ def test_the_first_copy_is_in_a_document_that_stays(cli):
     assert list(tokcore.open_dataset("out")) == [given[1], given[4]]
 
 
+@pytest.mark.slow
 def test_a_mix_weighs_what_is_left(cli, monkeypatch):
     shrink(monkeypatch)
     make_of_records(cli, "a", ["\n".join([f"a {line}", *COMMON[:5]]) for line in RARE[:150]], *AS_TEXT)
@@ -124,6 +126,7 @@ def test_a_mix_weighs_what_is_left(cli, monkeypatch):
     assert sizes == [each["tokens"] for each in manifest_of("out")["export"]["sources"]]
 
 
+@pytest.mark.slow
 def test_an_append_is_judged_against_the_published_lines(cli, monkeypatch, small_units):
     shrink(monkeypatch)
     run = "run", "--input", "in", *AS_TEXT, "--output", "a"
