@@ -77,6 +77,16 @@ def make_mixable(cli):
     make(cli, "books", texts[70:])
 
 
+def two_nights(cli, source="a", output="out"):
+    """Leaves the first night's export and the second night's source. Gives the call that appends, with no --output."""
+    texts, call = pages(30, 30), ("export", source, "--append", "--dedup", "--near-dedup", "--shuffle", 1)
+    first = texts[:20] + texts[:2]
+    cli("run", "--input", write_lines("a.txt", first), "--output", source)
+    cli(*call, "--output", output)
+    cli("run", "--input", write_lines("a.txt", [*first, *texts[15:], texts[3] + " more"]), "--output", source)
+    return call
+
+
 def advice_of(cli, *arguments):
     """What an export prints for trainers, by heading."""
     lines = cli("export", *arguments).out.partition("To train on it:\n")[2].splitlines()

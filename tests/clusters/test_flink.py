@@ -15,7 +15,7 @@ from tests.clusters.conftest import UNITS
 from tests.clusters.flink_cluster import IS_FLINK_2, JAR, Cluster
 from tests.clusters.processes import finish, started, until
 from tests.crawls import compressed, response
-from tests.exporting import EVERY_SELECTOR, make_mixable, shrink
+from tests.exporting import EVERY_SELECTOR, make_mixable, shrink, two_nights
 from tests.support import ROOT, TOKCORE, files_in, ids_in, manifest_of, spawn, texts_in, write
 from tokcore_beam.runners.flink import counters_in
 
@@ -184,6 +184,15 @@ def test_workers_share_a_commit_that_moves_and_sweeps(cli, flink, shared_commit,
     cli(*run, "local")
     assert cli(*run, out, *shared_commit, "--json").json["units"]["reused"] == 1
     assert "Sweep" in json.dumps(flink.get(f"jobs/{flink.newest_job()['jid']}"))
+    assert files_in(out) == files_in("local")
+
+
+def test_an_append_writes_what_a_local_one_does(cli, flink, shared_commit, monkeypatch, out):
+    call = two_nights(cli, output="local")
+    shutil.copytree("local", out)
+    cli(*call, "--output", "local")
+    shrink(monkeypatch, most_pieces=2)
+    assert cli(*call, "--output", out, *shared_commit, "--json").json["appended"] == 10
     assert files_in(out) == files_in("local")
 
 

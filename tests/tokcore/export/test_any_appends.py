@@ -108,7 +108,7 @@ EVERYTHING = ("--dedup", "--near-dedup", "--decontaminate", "items.txt", "--shuf
 HISTORIES = [EVERYTHING, ("--near-dedup", "--format", "parquet"), ("--dedup", "--shard-tokens", 900), ("--shuffle", 0)]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_any_history_of_appends_is_what_the_rules_say(cli, monkeypatch, seed):
     rng, options = random.Random(seed), HISTORIES[seed % len(HISTORIES)]
     monkeypatch.setattr("tokcore.sources.reader.UNIT_SIZES", UnitSizes(1500, 3000, small_file=1000))

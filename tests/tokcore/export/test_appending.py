@@ -8,7 +8,7 @@ import pytest
 
 import tokcore
 import tokcore_beam
-from tests.exporting import drops_of, make, make_of_records, packed_texts, pages, shrink
+from tests.exporting import drops_of, make, make_of_records, packed_texts, pages, shrink, two_nights
 from tests.support import files_in, ids_in, manifest_of, sentences, texts_in, write, write_jsonl, write_lines
 from tokcore import storage
 from tokcore.shards.folder import Folder
@@ -183,6 +183,48 @@ def test_new_documents_are_packed_into_rows_of_their_own(cli, mode):
     assert tokcore.verify("out")
 
 
+CHATS = [{"messages": [{"role": "user", "content": t}, {"role": "assistant", "content": t * 2}]} for t in sentences(6)]
+PAIRS = [{"prompt": text, "chosen": " yes", "rejected": " no"} for text in sentences(6)]
+SCORED = [{"text": text, "about": {"tags": [text]}, "score": 1} for text in pages(6, 20)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("records", "made_with", "options"),
+    [
+        (CHATS, ("--tokenizer", "none", "--chat-field", "messages", "--format", "jsonl"), ()),
+        (PAIRS, ("--prompt-field", "prompt", "--chosen-field", "chosen", "--rejected-field", "rejected"), ()),
+        (
+            SCORED,
+            ("--tokenizer", "none", "--keep-field", "score", "about"),
+            ("--dedup-lines", "--where", "field=score min=1"),
+        ),
+        (SCORED, ("--max-length", 200, "--pad", "--label-field", "score"), ("--format", "parquet")),
+        (SCORED, (), ("--format", "olmo", "--eos-token", "|")),
+    ],
+)
+def test_appends_in_the_order_of_the_source_hold_what_one_export_does(cli, records, made_with, options):
+    options = (*options, "--dedup", "--near-dedup")
+    for now in (records[:3] * 2, records[:3] * 2 + records):
+        make_of_records(cli, "a", now, *made_with, *(("--eos-token", "|") if records is PAIRS else ()))
+        cli(*APPEND, *options)
+    cli("export", "a", "--output", "once", *options)
+    assert repr(list(tokcore.open_dataset("out"))) == repr(list(tokcore.open_dataset("once")))
+    assert manifest_of("out")["counts"] == manifest_of("once")["counts"]
+    assert manifest_of("out")["export"]["sources"] == manifest_of("once")["export"]["sources"]
+    assert len(manifest_of("out")["shards"]) == 2 and tokcore.verify("out")
+
+
+def test_an_append_goes_on_from_a_version_that_was_rolled_back_to(cli):
+    for texts in (["one"], ["one", "bad"]):
+        remake(cli, texts)
+        cli(*APPEND, "--dedup")
+    cli("versions", "rollback", "out", 1)
+    remake(cli, ["one", "two", "one"])
+    cli(*APPEND, "--dedup")
+    assert (texts_in("out"), texts_in("out@2")) == (["one", "two"], ["one", "bad"])
+
+
 def test_a_stream_grows_but_not_by_a_shard_that_its_trainer_fails_on(cli):
     texts, options = pages(20), ("--format", "llmc", "--eos-token", "|")
     remake(cli, texts[:10])
@@ -193,16 +235,6 @@ def test_a_stream_grows_but_not_by_a_shard_that_its_trainer_fails_on(cli):
     cli(*APPEND, *options)
     assert texts_in("out") == [f"|{text}" for text in texts]
     assert tokcore.verify("out")
-
-
-def two_nights(cli, home="."):
-    """Leaves the second night's source, and the first night's export."""
-    texts, call = pages(30, 30), ("export", f"{home}/a", "--append", "--dedup", "--near-dedup", "--shuffle", 1)
-    for lines in (texts[:20] + texts[:2], texts[:20] + texts[:2] + texts[15:] + [texts[3] + " more"]):
-        if len(lines) > 22:
-            cli(*call, "--output", f"{home}/out")
-        cli("run", "--input", write_lines("a.txt", lines), "--output", f"{home}/a")
-    return call
 
 
 @pytest.mark.slow
@@ -251,7 +283,7 @@ def test_a_stage_that_is_repeated_after_its_files_were_freed_changes_nothing(cli
 @pytest.mark.parametrize("store", ["s3", "gcs"], indirect=True)
 def test_an_append_in_a_bucket_writes_what_one_on_a_disk_does(cli, store):
     for home in (".", store.url):
-        cli(*two_nights(cli, home), "--output", f"{home}/out")
+        cli(*two_nights(cli, f"{home}/a", f"{home}/out"), "--output", f"{home}/out")
     stored = {name for name in storage.list_files(f"{store.url}/out") if not name.startswith("_tokcore/versions/")}
     assert stored == files_in("out").keys()
     assert ids_in(f"{store.url}/out") == ids_in("out")

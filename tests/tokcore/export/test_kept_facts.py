@@ -43,6 +43,7 @@ def rows_read(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_a_repeated_export_reuses_facts_and_equals_a_clean_one(cli, night, monkeypatch, rows_read):
     night(b=[TEXTS[12], *TEXTS[20:]])
     cli("export", "a", "--output", "out", *CLEANING)
@@ -65,6 +66,7 @@ def test_an_append_reads_only_the_earlier_documents_that_it_must_compare(cli, ni
     assert [Path(path).name[0] for path in checked] == ["b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [(), ("--append",)])
 def test_damaged_facts_are_made_again(cli, night, how):
     shutil.copytree("out", "whole")
@@ -76,6 +78,7 @@ def test_damaged_facts_are_made_again(cli, night, how):
     assert files_in("out") == files_in("whole")
 
 
+@pytest.mark.slow
 def test_no_fact_is_made_of_a_damaged_shard(cli, night):
     night(b=TEXTS[20:])
     path = Path("a", manifest_of("a")["shards"][-1]["path"])
