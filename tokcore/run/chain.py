@@ -98,8 +98,8 @@ class TextChain:
         content, words = self._content, self.options.word_label_field and self.options.text_field
         if words in owners and not all(isinstance(step, BuiltInStep) for step in self.listed):
             raise UsageError(
-                f"--keep-field {words} would keep what your step may mask across several words. Leave it out, or first write "
-                "the masked words with --tokenizer none, and tokenize that dataset."
+                f"--keep-field {words} would keep what your step may mask across several words. Leave it out, "
+                "or first write the masked words with --tokenizer none, and tokenize that dataset."
             )
         for name in owners.keys() & content.columns:
             raise UsageError(f"--keep-field {name} clashes with a column that tokcore writes. Leave it out.")

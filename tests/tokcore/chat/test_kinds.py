@@ -118,7 +118,7 @@ def test_an_export_drops_near_duplicates_and_leaks(cli, kind):
     assert rows("again") == [each for number, each in enumerate(rows("out")) if number not in (0, 2, 5)]
 
 
-@every_kind("pairs")
+@every_kind()
 def test_what_it_cannot_do_is_refused_and_never_advised(cli, kind):
     run(cli, records_of(kind, range(2)), *kind.flags)
     for flags in (("--pack", 512), ("--labels",), ("--format", "nanogpt")):
