@@ -62,7 +62,7 @@ def test_charsets(tmp_path):
         response(page(text, meta).encode(codec), f"Content-Type: text/html; charset={named}\n" if named else HTML)
         for text, codec, named, meta in cases
     ]
-    cut_in_a_character = (page(RUSSIAN) + "<!-- я").encode()[:-1]
+    cut_in_a_character = (page(RUSSIAN, '<meta charset="iso-8859-1">') + "<!-- я").encode()[:-1]
     found = read(write(tmp_path / "a.warc", b"".join([*records, response(cut_in_a_character)])))
     assert found.texts == [*(case[0] for case in cases), RUSSIAN]
 
