@@ -13,6 +13,7 @@ from tokcore.chat.conversation import PART_LOST, Conversation, Refused, is_plain
 from tokcore.chat.messages import as_text, is_text, read_conversation, read_exchange, read_parts, system_prompts
 from tokcore.core.blocks import Block, arrow_strings, mend_surrogates, reject_row
 from tokcore.core.columns import ASIDES, CHAT, COMPLETION, PROMPT, REJECTED, TEXT, beside, names_beside
+from tokcore.sources.options import LIKELY_PROMPTS
 from tokcore.sources.values import ANY, convert_column, is_absent, strings_in, values_of_any, with_strings
 from tokcore.steps.step import Apply, Step
 
@@ -161,8 +162,8 @@ def _fields_beside(records: pa.RecordBatch) -> list[dict[str, Any]]:
 
 
 def _exchange(parts: dict[str, Any], fields: dict[str, Any], kind: Kind) -> Exchange:
-    if "prompt" in fields and not all(_holds(side, fields["prompt"]) for side in parts.values()):
-        parts = {"prompt": fields["prompt"], **parts}
+    if fields and "prompt" not in parts:
+        parts, fields = _with_prompt_beside(parts, fields), {k: v for k, v in fields.items() if k not in LIKELY_PROMPTS}
     if fields and is_text(parts.get("prompt")):
         parts["prompt"] = _whole_prompt(as_text(parts["prompt"]), fields)
     elif fields and _whole_prompt("", fields):
@@ -180,8 +181,19 @@ def _exchange(parts: dict[str, Any], fields: dict[str, Any], kind: Kind) -> Exch
     return Completion(_BETWEEN_FIELDS.join([*system, texts[0]]), tuple(texts[1:]))
 
 
-def _holds(side: Any, prompt: Any) -> bool:
-    return isinstance(side, str) and isinstance(prompt, str) and prompt.strip() in side
+def _with_prompt_beside(sides: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """For a pair that was given no prompt. A model must not learn to judge answers without their questions."""
+
+    def is_lacking(name: str) -> bool:
+        said = as_text(fields.get(name)).strip()
+        return bool(said) and not all(isinstance(each, str) and said in each for each in sides.values())
+
+    if is_lacking("prompt"):
+        return {"prompt": fields["prompt"], **sides}
+    if all(map(is_text, sides.values())) and (name := next(filter(is_lacking, LIKELY_PROMPTS), None)):
+        cure = f"Give --prompt-field {name}, or --ignore-field {name}"
+        raise Refused(PART_LOST, f"The record has the field {name}, which its two sides do not hold. {cure}.")
+    return sides
 
 
 def _whole_prompt(prompt: str, fields: dict[str, Any]) -> str:

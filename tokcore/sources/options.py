@@ -40,6 +40,7 @@ _EXCLUDES = {
     "label_names": ("label_type",),
 }
 _BESIDE_CONVERSATIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+LIKELY_PROMPTS = ("question", "instruction", "query")  # Beside a pair for which no prompt was named.
 # Alpaca's and Dolly's records divide a prompt between two fields.
 _BESIDE_PROMPTS = {"instruction": ("input", "context"), "input": ("instruction",)}
 
@@ -180,7 +181,7 @@ class ReadOptions(Options, frozen=True, kw_only=True):
         keys = [
             *(_BESIDE_CONVERSATIONS if self.reads_conversations else ()),
             *(["history"] if self.reads_conversations and not self.chat_field else ()),
-            *(["prompt"] if lacks_prompt else ()),
+            *(("prompt", *LIKELY_PROMPTS) if lacks_prompt else ()),
         ]
         names = {key: key if own.lstrip("-").isdecimal() else outer + dot + key for key in keys}
         for key in () if self.chat_field else _BESIDE_PROMPTS.get(own.lower(), ()):

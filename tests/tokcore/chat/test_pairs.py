@@ -39,7 +39,7 @@ def test_every_layout_gives_the_same_parts(cli):
     expected = [ASKED, "Yes<|im_end|>\n", "No<|im_end|>\n"]
     run(cli, layouts, *PAIR, *CHAT)
     assert parts_in() == [expected] * len(layouts)
-    wholes = [{"chosen": [HI, YES], "rejected": [HI, NO]}, pair("Hi", "Yes", "No")]
+    wholes = [{"instruction": "Hi", "chosen": [HI, YES], "rejected": [HI, NO]}, pair("Hi", "Yes", "No")]
     wholes.append({"chosen": "\n\nHuman: Hi\n\nAssistant: Yes", "rejected": "\n\nHuman: Hi\n\nAssistant: No"})
     run(cli, wholes, *SIDES, *CHAT, output="wholes")
     assert parts_in("wholes") == [expected] * 3
@@ -73,6 +73,7 @@ def test_whole_texts_with_one_question_share_a_split_however_their_answers_begin
     [
         ({"chosen": [HI, YES], "rejected": [user("Ho"), NO]}, SIDES, "do not answer one prompt"),
         ({"chosen": "Yes", "rejected": "No"}, SIDES, "do not answer one prompt"),
+        ({"question": "Hi", "chosen": "Yes", "rejected": "No"}, SIDES, "Give --prompt-field question"),
         (pair("Another", [HI, YES], [HI, NO]), PAIR, "do not hold the prompt"),
         (pair("Hi", None, "No"), PAIR, "The chosen is empty"),
         (pair("Hi", [answer("Yes", weight=0)], [NO]), PAIR, "weight 0"),
