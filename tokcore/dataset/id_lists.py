@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokcore import storage
-from tokcore.core.errors import DatasetError, StorageError, cause_of
+from tokcore.core.errors import DatasetError, cause_of
 from tokcore.shards.folder import PRIVATE, VERSIONS, Folder, StoredFile, own_path
 
 # It is beside the manifest, so that a rollback to a version with a shorter list leaves it as it is.
@@ -63,16 +63,16 @@ def encode_lists(lists: Sequence[IdList]) -> bytes:
     return msgspec.msgpack.encode(lists) if lists else b""
 
 
-def read_lists(folder: Folder, path: str = EXCLUSIONS) -> list[IdList]:
+def decode_lists(data: bytes) -> list[IdList]:
+    return msgspec.msgpack.decode(data, type=list[IdList]) if data else []
+
+
+def read_lists(folder: Folder) -> list[IdList]:
     try:
-        return msgspec.msgpack.decode(storage.read_bytes(folder.at(path)), type=list[IdList])
-    except (FileNotFoundError, StorageError) as error:
-        if storage.may_be_missing(error):
-            return []
-        raise
+        return decode_lists(folder.read_if_there(EXCLUSIONS))
     except ValueError as error:
         raise DatasetError(
-            f"{folder.at(path)} is damaged: {cause_of(error)}. Delete that file and run the job again."
+            f"{folder.at(EXCLUSIONS)} is damaged: {cause_of(error)}. Delete that file and run the job again."
         ) from error
 
 

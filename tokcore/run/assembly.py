@@ -22,7 +22,7 @@ from tokcore.dataset.manifest_writer import is_too_long
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.run.options import RejectLimit
 from tokcore.run.parts import Part, SavedPart, Section, SectionTotals, gather, hash_sum, write_index
-from tokcore.run.plan import RunPlan, recognizing, save_beside_manifest, sections_of
+from tokcore.run.plan import RunPlan, recognizing, save_beside_manifest, save_what_is_known, sections_of
 from tokcore.run.receipts import GATHERED, LOOSE, Receipt, by_key, read_log, write_log
 from tokcore.run.recipe import Recipe
 from tokcore.run.shrinkage import Input, excluded_in, guard_for
@@ -97,7 +97,7 @@ def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
     limit = RejectLimit(plan.max_rejects)
     manifest = assemble(plan.folder, plan.recipe, parts, limit, plan.fingerprint, "run", plan.listed, plan.first_files)
     plan.shrink.require_within(manifest.counts.read, manifest.counts.written, excluded_in(manifest.counts.dropped))
-    save_beside_manifest(plan, (part.stamps for part in parts))
+    save_what_is_known(plan, (part.stamps for part in parts))
     by_input = joined_totals([path for path, _ in plan.given], chain.from_iterable(part.by_input for part in parts))
     return msgspec.structs.replace(manifest, by_input=by_input, upstream=plan.upstream or msgspec.UNSET)
 
@@ -123,6 +123,7 @@ def commit_unplanned(
         now = Input(manifest.inputs, manifest.recorded(ReadOptions))
         shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_recipe=False)
         shrink.require_within(manifest.counts.read, manifest.counts.written)
+        save_beside_manifest(folder, lists=b"", stamps=b"")
         for stage in Commit.begin(folder, run, parent, manifest.fingerprint).stages_for(manifest):
             stage.perform()
 

@@ -22,7 +22,7 @@ from tokcore.core.errors import DatasetError, TokcoreError
 from tokcore.core.units import InputFile
 from tokcore.dataset.drop_lists import read_list
 from tokcore.dataset.first_files import first_files
-from tokcore.dataset.id_lists import CHECKED_OUT_FROM, IdList, read_lists, read_seen
+from tokcore.dataset.id_lists import CHECKED_OUT_FROM, EXCLUSIONS, IdList, read_lists, read_seen
 from tokcore.dataset.manifest import MANIFEST, Manifest, Upstream, reader_of
 from tokcore.dataset.versions import PinnedFolder, Version, kept_versions, open_in
 from tokcore.run.discretion import hides_rejects
@@ -32,6 +32,7 @@ from tokcore.run.shrinkage import excluded_in
 from tokcore.shards.folder import Folder, Shard, StoredFile
 
 _ROWS_AT_ONCE = 1 << 16
+_QUOTING_REASONS = ("contaminated", "where")  # Of an export's drops, whose evidence has a record's words or values.
 
 
 def _lists_of(manifest: Manifest) -> list[tuple[str, str]]:
@@ -82,12 +83,16 @@ def _by_source(sources: pa.Array, lines: pa.Array) -> Iterator[tuple[str, np.nda
         yield name, own.values.to_numpy()
 
 
+def _origin_of(root: str) -> str:
+    """Empty unless it is a checkout."""
+    return Folder(root).read_if_there(CHECKED_OUT_FROM).decode()
+
+
 class Exclusions:
     """What the latest run in one folder excludes. A checkout answers to the dataset that it came from."""
 
     def __init__(self, root: str) -> None:
-        note = Folder(root).at(CHECKED_OUT_FROM)
-        self.folder = Folder(storage.read_bytes(note).decode() if storage.stat(note) else root)
+        self.folder = Folder(_origin_of(root) or root)
         self._lists = read_lists(self.folder)
         self._listed_rows = cache(self._find_listed_rows)
 
@@ -100,9 +105,10 @@ class Exclusions:
 
     @cached_property
     def _newest(self) -> Version | None:
-        """None unless it was made with the lists, which after a rollback or a crash it need not be."""
-        newest = open_in(self.folder)
-        return None if newest.manifest.export or self.is_newer_than(newest.manifest) else newest
+        """Of those that were made with the lists. After a rollback or a crash, the very newest was not."""
+        versions = kept_versions(self.folder)
+        made_so = (each for each in versions if not (each.manifest.export or self.is_newer_than(each.manifest)))
+        return max(made_so, key=lambda each: each.number, default=None)
 
     def version_with(self, fingerprint: str) -> Version | None:
         return next((each for each in kept_versions(self.folder) if each.manifest.fingerprint == fingerprint), None)
@@ -173,8 +179,11 @@ class Stain(NamedTuple):
     excluder: str  # The dataset whose list names them.
     file: str
     line: int | None  # None if the file's records cannot be judged.
+    is_only_quoted: bool = False  # Then no shard has them.
 
     def __str__(self) -> str:
+        if self.is_only_quoted:
+            return f"may quote records that {self.excluder} has since excluded, in {self.file}"
         if self.line is not None:
             return f"holds records that {self.excluder} has since excluded, such as {self.file}, line {self.line}"
         return f"may hold records that {self.excluder} has since excluded, since those of {self.file} cannot be checked"
@@ -184,43 +193,47 @@ class Stains:
     """Judges any number of versions, and reads each dataset's lists once."""
 
     def __init__(self) -> None:
-        self.exclusions = cache(Exclusions)
+        self._exclusions = cache(Exclusions)
+        self.gone: list[str] = []  # Sources that had a list, and are no longer where they were.
         self.unreachable: dict[str, str] = {}  # Why a dataset's lists could not be read, by its path.
 
     def of(self, version: Version) -> Stain | None:
-        own = self.exclusions(version.folder.root)
+        quoted = None
         try:
-            return self._by_upstream(version) or self._by_own_list(version, own)
+            for excluder, erased, prefix, shards in self._erased_from(version):
+                if stain := _first_held(version, excluder, erased, prefix, shards):
+                    return stain
+                quoted = quoted or _first_quoted(version, excluder, erased, prefix)
         except (DatasetError, FileNotFoundError, pa.ArrowException):  # Nothing is read unless some list is newer.
-            return Stain(own.folder.root, "its damaged files", None)
+            return Stain(version.folder.root, "its damaged files", None)
+        return quoted
 
-    def _by_own_list(self, version: Version, own: Exclusions) -> Stain | None:
+    def _erased_from(self, version: Version) -> Iterator[tuple[str, Erased, str, Iterable[Shard]]]:
+        """For each dataset with a newer list: its path, its records, their names' prefix, and the shards to search."""
         folder, manifest, _ = version
-        if not own.is_newer_than(manifest):
-            return None
-        erased = own.erased(_lists_of(manifest), version, first_files(folder, manifest))
-        stain = _first_held(version, own.folder.root, erased, "", _shards_for(version, erased))
-        if not stain and manifest.rejected_log and not hides_rejects(steps_in(manifest.options)):
-            return Stain(own.folder.root, "its log of rejects", None)  # It quotes them.
-        return stain
+        for source in _upstream_of(manifest):
+            with self._reaching(source.path):
+                theirs = self._exclusions(source.path)
+                if theirs.beyond(source.lists):
+                    then = theirs.version_with(source.fingerprint)
+                    files = first_files(*then[:2]) if then else _files_from(version, source.prefix)
+                    yield theirs.folder.root, theirs.erased(source.lists, then, files), source.prefix, manifest.shards
+                elif source.lists and not storage.stat(theirs.folder.at(MANIFEST)):
+                    self.gone.append(source.path)
+        own = None
+        with self._reaching(folder.root):
+            own = self._exclusions(folder.root)
+        if own and own.is_newer_than(manifest):
+            erased = own.erased(_lists_of(manifest), version, first_files(folder, manifest))
+            yield own.folder.root, erased, "", _shards_for(version, erased)
 
-    def _by_upstream(self, version: Version) -> Stain | None:
-        for source in _upstream_of(version.manifest):
-            try:
-                theirs = self.exclusions(source.path)
-                if not theirs.beyond(source.lists):
-                    if source.lists and not storage.stat(theirs.folder.at(MANIFEST)):
-                        self.unreachable[source.path] = "It is gone."
-                    continue
-                then = theirs.version_with(source.fingerprint)
-                files = first_files(*then[:2]) if then else _files_from(version, source.prefix)
-                erased = theirs.erased(source.lists, then, files)
-            except TokcoreError as error:  # A reader of the dataset may have no access to its sources.
-                self.unreachable[source.path] = str(error)
-                continue
-            if stain := _first_held(version, theirs.folder.root, erased, source.prefix, version.manifest.shards):
-                return stain
-        return None
+    @contextlib.contextmanager
+    def _reaching(self, root: str) -> Iterator[None]:
+        """A reader of a dataset may have no access to its sources."""
+        try:
+            yield
+        except TokcoreError as error:
+            self.unreachable[root] = str(error)
 
 
 def _files_from(version: Version, prefix: str) -> Iterator[InputFile]:
@@ -261,6 +274,22 @@ def _first_held(version: Version, excluder: str, erased: Erased, prefix: str, sh
     return doubt
 
 
+def _first_quoted(version: Version, excluder: str, erased: Erased, prefix: str) -> Stain | None:
+    """No step has seen a rejected record, so any may be a listed person's."""
+    folder, manifest, _ = version
+    if manifest.rejected_log and not hides_rejects(steps_in(manifest.options)):
+        return Stain(excluder, manifest.rejected_log.path, None, is_only_quoted=True)
+    for listed in manifest.drop_lists if manifest.export and erased else ():
+        reasons = [reason for reason in listed.reasons if reason.partition(":")[0] in _QUOTING_REASONS]
+        for rows in read_list(folder, listed) if reasons else ():
+            rows = rows.filter(pc.is_in(rows["reason"], pa.array(reasons)))
+            for name, lines in _by_source(rows["source"].fill_null(""), rows["line"].fill_null(0)):
+                name = name.removeprefix(prefix)
+                if name in erased.unknown or any(np.isin(lines, each).any() for each in erased.lines.get(name, ())):
+                    return Stain(excluder, listed.file.path, None, is_only_quoted=True)
+    return None
+
+
 def _origins_in(version: Version, shard: Shard) -> Iterator[pa.RecordBatch | None]:
     reader = reader_of(version.folder, version.manifest, shard)
     for start in range(0, shard.records, _ROWS_AT_ONCE):
@@ -283,16 +312,16 @@ def newer_list(folder: Folder, manifest: Manifest) -> str | None:
 
 def stained_versions(folder: Folder) -> list[int]:
     """The kept versions that hold excluded records, or may."""
-    stains, newest = Stains(), open_in(folder)
-    if not (newest.manifest.export or newest.manifest.upstream or stains.exclusions(folder.root).beyond(())):
-        return []
+    stains, newest = Stains(), open_in(folder).manifest
+    if not (newest.export or newest.upstream or _origin_of(folder.root) or folder.read_if_there(EXCLUSIONS)):
+        return []  # This spares most nights the reading of every kept manifest.
     return [each.number for each in kept_versions(folder) if stains.of(each)]
 
 
 def cure_for(version: Version, stain: Stain) -> str:
     """How to get a version that lacks the records."""
     root = version.folder.root
-    if storage.stat(version.folder.at(CHECKED_OUT_FROM)):
+    if _origin_of(root):
         return f"Delete {root}, and check out a newer version"
     if version.number != open_in(version.folder).number:
         return f"Use a version that tokcore versions list does not mark, and see tokcore versions gc {root} --excluded"
@@ -302,8 +331,13 @@ def cure_for(version: Version, stain: Stain) -> str:
     return f"{again}. Then tokcore versions gc {root} --excluded clears its older versions"
 
 
-def require_unstained(version: Version, consequence: str) -> None:
-    """Before anything new is made of a version."""
-    if stain := Stains().of(version):
+def require_unstained(version: Version, consequence: str, restores: bool = False) -> None:
+    """Before anything new is made of a version. What `restores` it brings back its logs too, and must be certain."""
+    stains = Stains()
+    stain = stains.of(version)
+    for path, why in stains.unreachable.items():
+        if restores or (path == version.folder.root and not _origin_of(path)):
+            raise DatasetError(f"Cannot check what {path} has since excluded. {consequence}. {why}")
+    if stain and (restores or not stain.is_only_quoted):
         cure = cure_for(version, stain)
         raise DatasetError(f"Version {version.number} of {version.folder.root} {stain}. {consequence}. {cure}.")

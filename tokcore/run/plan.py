@@ -9,7 +9,7 @@ from tokcore import storage
 from tokcore.core.stage import Stage, Tick
 from tokcore.core.units import Unit
 from tokcore.dataset.commit import delete_leftovers
-from tokcore.dataset.id_lists import CHECKED_OUT_FROM, EXCLUSIONS, encode_lists, read_lists
+from tokcore.dataset.id_lists import CHECKED_OUT_FROM, EXCLUSIONS, decode_lists, encode_lists
 from tokcore.dataset.manifest import Manifest, Upstream
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.options import RejectLimit
@@ -120,22 +120,26 @@ def recognizing(plan: RunPlan, undecided: Sequence[str]) -> Stage:
 def _recognize(plan: RunPlan, path: str, tick: Tick) -> None:
     folder = plan.folder
     candidates = msgspec.json.Decoder(Candidate).decode_lines(storage.read_bytes(folder.at(path)))
-    verdicts = Recognizer(folder, read_lists(folder, plan.lists) if plan.lists else []).still_valid(candidates)
+    tick(0)
+    verdicts = Recognizer(folder, decode_lists(_read(plan, plan.lists))).still_valid(candidates)
     valid = (each for each, is_valid in zip(candidates, verdicts, strict=True) if is_valid)
     receipts = (each.renewed(each.unit.key(plan.recipe.with_lists)) for each in valid)
     list(storage.for_each(plan.root, lambda receipt: save_receipt(folder, receipt), receipts))
 
 
-def save_beside_manifest(plan: RunPlan, fresh_stamps: Iterable[bytes]) -> None:
+def _read(plan: RunPlan, path: str | None) -> bytes:
+    return storage.read_bytes(plan.folder.at(path)) if path else b""
+
+
+def save_what_is_known(plan: RunPlan, fresh_stamps: Iterable[bytes]) -> None:
     """For a run that is fit to publish. A list counts from here on, so that no crash can leave its records unknown."""
-    folder = plan.folder
-    lists, stamps = (storage.read_bytes(folder.at(path)) if path else b"" for path in (plan.lists, plan.stamps))
-    for path, data in {
-        EXCLUSIONS: lists,
-        CHECKED_OUT_FROM: b"",
-        STAMPS: joined_stamps([*fresh_stamps, stamps]),
-    }.items():
-        if data != (storage.read_bytes(folder.at(path)) if storage.stat(folder.at(path)) else b""):
+    save_beside_manifest(plan.folder, _read(plan, plan.lists), joined_stamps([*fresh_stamps, _read(plan, plan.stamps)]))
+
+
+def save_beside_manifest(folder: Folder, lists: bytes, stamps: bytes) -> None:
+    """A checkout that a job writes to is one no more."""
+    for path, data in {EXCLUSIONS: lists, STAMPS: stamps, CHECKED_OUT_FROM: b""}.items():
+        if data != folder.read_if_there(path):
             if data:
                 folder.write(path, data)
             else:

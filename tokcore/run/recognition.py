@@ -55,8 +55,7 @@ class Stamps:
     """The content that each local file had under the stamp with which it was last read."""
 
     def __init__(self, folder: Folder) -> None:
-        path = folder.at(STAMPS)
-        data = storage.read_bytes(path) if storage.stat(path) else b""
+        data = folder.read_if_there(STAMPS)
         table = np.frombuffer(data if data.isalnum() and not len(data) % _ENTRY.itemsize else b"", _ENTRY)
         self._stamps, self._contents = table["stamp"].copy(), table["content"]
 

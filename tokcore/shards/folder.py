@@ -14,6 +14,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from tokcore import storage
+from tokcore.core.errors import StorageError
 
 PRIVATE = "_tokcore"
 WORK = f"{PRIVATE}/work"  # What only an unfinished run needs.
@@ -139,6 +140,15 @@ class Folder:
 
     def open(self, path: str) -> BinaryIO:
         return self.reach(path, storage.open_read)
+
+    def read_if_there(self, path: str) -> bytes:
+        """A file beside the manifest. Empty if there is none."""
+        try:
+            return storage.read_bytes(self.at(path))
+        except (FileNotFoundError, StorageError) as error:
+            if storage.may_be_missing(error):
+                return b""
+            raise
 
     def locate(self, path: str) -> str:
         """Where the file is just now, or else where it belongs."""

@@ -97,9 +97,10 @@ def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> Ver
 def carry_out(request: VerifyRequest) -> Verified:
     dataset, given = _dataset_and_steps(request)
     folder, manifest, _ = version = open_version(dataset)
+    steps = _steps_to_repeat(manifest, given) if request.sample and manifest.made_by == "run" else []
     faults, sampled, warnings = list(_find_faults(folder, manifest)), 0, list[str]()
     if request.sample and not faults:
-        faults, sampled, warnings = _sample(folder, manifest, given, min(request.sample, manifest.counts.written))
+        faults, sampled, warnings = _sample(folder, manifest, steps, min(request.sample, manifest.counts.written))
     stale_faults, stale_warnings = _find_stale(folder, manifest, are_files_whole=not faults)
     erased_faults, erased_warnings = ([], []) if faults else _find_excluded(version)
     faults, warnings = faults + stale_faults + erased_faults, warnings + stale_warnings + erased_warnings
@@ -107,18 +108,9 @@ def carry_out(request: VerifyRequest) -> Verified:
     return Verified(result, folder, manifest)
 
 
-def _sample(
-    folder: Folder, manifest: Manifest, given: Sequence[StepCall] | None, count: int
-) -> tuple[list[str], int, list[str]]:
+def _sample(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> tuple[list[str], int, list[str]]:
     """The faults, how many records were compared, and why none were."""
-    steps = _steps_to_repeat(manifest, given) if manifest.made_by == "run" else []
     edited = manifest.settings.edited if manifest.made_by == "pipeline" and manifest.inputs else False
-    if steps is None:
-        names = ", ".join(each.use for each in steps_in(manifest.options))
-        raise UsageError(
-            f"--sample must repeat the dataset's steps ({names}), and tokcore never runs code or opens a file because "
-            "a manifest names it. Give the job file with --job, or the steps with --step."
-        )
     if edited:
         why = "a transform of the pipeline's own changed the records, and tokcore cannot repeat that."
     elif (faults := list(_sample_faults(folder, manifest, steps, count))) and edited is None:
@@ -133,7 +125,8 @@ def _find_excluded(version: Version) -> tuple[list[str], list[str]]:
     stains, root = Stains(), version.folder.root
     stain = stains.of(version)
     warnings = [f"Could not check what {path} has since excluded. {why}" for path, why in stains.unreachable.items()]
-    if stain and stain.excluder != root:
+    warnings += [f"Could not check what {path} has since excluded, as it is gone." for path in stains.gone]
+    if stain and stain.excluder != root and not stain.is_only_quoted:
         return [f"{MANIFEST}: the dataset {stain}. {cure_for(version, stain)}"], warnings
     return [], [*warnings, *([f"This version {stain}. {cure_for(version, stain)}."] if stain else [])]
 
@@ -264,14 +257,20 @@ def _sequence_fault(records: pa.RecordBatch, sequence: TokenSequence, vocab_size
 # Random records, against what their sources give now.
 
 
-def _steps_to_repeat(manifest: Manifest, given: Sequence[StepCall] | None) -> list[Step] | None:
-    """None if the dataset has steps that only its job can supply. A manifest may come from anybody."""
+def _steps_to_repeat(manifest: Manifest, given: Sequence[StepCall] | None) -> list[Step]:
+    """Refuses steps that only the dataset's job can supply, unless it is `given`. A manifest may come from anybody."""
     recorded = steps_in(manifest.options)
     if given is None:
-        if not all(each.use in BUILT_IN and not each.files for each in recorded):
-            return None
+        own = [each.use for each in recorded if each.use not in BUILT_IN or each.files]
+        if own:
+            raise UsageError(
+                f"--sample must repeat the step {own[0]}, and tokcore never runs code or opens a file because a "
+                "manifest names it. Give the job file with --job, or all the steps with --step."
+            )
         steps = [built_in_step(StepCall(each.use, each.options, "")) for each in recorded]
-        return None if step_differences(recorded, [step.record for step in steps]) else steps
+        if differences := step_differences(recorded, [step.record for step in steps]):
+            raise UsageError(f"--sample cannot repeat the steps: {'; '.join(differences)}. Leave it out.")
+        return steps
     steps = load_steps(given)
     if differences := step_differences(recorded, [step.record for step in steps]):
         raise UsageError(f"This job did not make the dataset: {'; '.join(differences)}. Give the job as it was then.")

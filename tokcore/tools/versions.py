@@ -108,7 +108,7 @@ def rollback(dataset: Address, version: int | str) -> int:
     with _holding(dataset) as (folder, run):
         old = open_in(folder, version)
         _require_restorable(folder, old)
-        require_unstained(old, "Nothing was changed")
+        require_unstained(old, "Nothing was changed", restores=True)
         is_newest = old.number == read_history(folder)[0].newest
         json = old.json() if is_newest else _json_to_publish(old)
         commit = Commit.begin(folder, run, manifest_digest(folder), old.manifest.fingerprint)
@@ -228,7 +228,9 @@ def gc_versions(dataset: Address, *, keep_days: float | None = None, excluded: b
         raise UsageError("--excluded clears versions whatever their age. Leave out --keep-days, or run gc twice.")
     if excluded:
         cleared = _clear_chosen(dataset, _stained_entries)
-        require_unstained(open_in(_whole(dataset)), "The newest version cannot be cleared, but the older ones were")
+        require_unstained(
+            open_in(_whole(dataset)), "The newest version cannot be cleared, but the older ones were", restores=True
+        )
         return cleared
     keep_days = KEEP_DAYS if keep_days is None else keep_days
     if isinstance(keep_days, bool) or not isinstance(keep_days, int | float) or not keep_days >= 0:

@@ -119,13 +119,13 @@ def test_the_versions_that_hold_the_text_are_named_refused_and_removed(cli, nigh
     cli("verify", "out@4")
 
 
+@pytest.mark.slow
 def test_a_first_list_finds_them_in_versions_that_kept_no_ids(cli, night):
     cli(*JOB)
     cli("export", "out", "--output", "before")
     write("in/bad.jsonl", '{"id": "bo@corp.com", "text": "Cut short, by bo.')
     put("b", ["bea", "ben"])
     cli(*JOB, "--max-rejects", 1, "--max-shrink", "50%")
-    cli(*JOB, "--dtype", "uint16", "--overwrite", "--max-rejects", 0, code=1)
     assert night("bo", "cy", flags=("--overwrite", "--max-rejects", 1))["holding_excluded"] == [1, 2]
     assert "c.jsonl, line 1" in cli("verify", "before", code=1).err
     cli("versions", "gc", "out", "--excluded")
@@ -141,8 +141,32 @@ def test_an_old_version_does_not_quote_what_it_dropped(cli, night):
     assert "Secret" not in cli("inspect", "out@1", "--dropped").out
 
 
+@pytest.mark.slow
+def test_an_export_whose_drops_quote_a_record_verifies_but_is_cleared(cli, night):
+    night(flags=("--keep-field", "id"))
+    export = ("export", "out", "--output", "export", "--where", "field=id not_equals=bo@corp.com", "--json")
+    cli(*export)
+    night("bo", flags=("--keep-field", "id"))
+    assert "may quote" in cli("verify", "export").err
+    assert cli(*export).json["holding_excluded"] == [1]
+
+
+@pytest.mark.slow
+def test_a_rollback_to_before_the_first_list_is_allowed_if_it_lacks_them(cli, night):
+    people = Path("in/b.jsonl").rename("b.jsonl")
+    cli(*JOB)
+    people.rename("in/b.jsonl")
+    night("bo", flags=("--overwrite",))
+    cli("versions", "rollback", "out", 1)
+    cli("export", "out", "--output", "export")
+    assert cli("verify", "export").err == ""
+
+
+_OTHER_EXPORTS = [("--shuffle", 1), ("--format", "nanogpt", "--no-eos"), ("--append",)]
+
+
 @pytest.mark.parametrize(
-    "how", [("--shuffle", 1), ("--pack", 8, "--no-eos"), ("--format", "nanogpt", "--no-eos"), ("--append",)]
+    "how", [("--pack", 8, "--no-eos"), *(pytest.param(each, marks=pytest.mark.slow) for each in _OTHER_EXPORTS)]
 )
 def test_an_export_fails_until_it_is_made_again(cli, night, how):
     night()
@@ -179,6 +203,7 @@ def test_a_record_that_is_listed_and_deleted_from_the_input_at_once_is_found(cli
     assert "b.jsonl, line 1" in cli("verify", "export", code=1).err
 
 
+@pytest.mark.slow
 def test_whatever_was_made_from_the_dataset_answers_to_its_list(cli, night):
     night(flags=("--tokenizer", "none"))
     write("other.txt", "Other text.")

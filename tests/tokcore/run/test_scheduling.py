@@ -59,7 +59,7 @@ def test_only_what_changed_is_done(cli, night):
     Path("in/2.txt").unlink()
     assert night() == (0, 3, 1)
     os.utime("in/0.txt", (1, 1))
-    assert night() == (1, 2, 0)
+    assert night() == (0, 3, 0)
     assert_as_if_clean(cli)
 
 

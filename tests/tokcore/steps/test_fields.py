@@ -121,14 +121,13 @@ def contents_of(folder):
 
 
 @pytest.mark.parametrize("runner", [(), AS_CLUSTER])
-def test_the_file_of_ids_counts_in_the_definition_and_stays_out_of_the_dataset(cli, runner, tmp_path):
+def test_the_file_of_ids_may_change_and_stays_out_of_the_dataset(cli, runner, tmp_path):
     write_jsonl("in/a.jsonl", [{"text": str(n), "id": f"person-{n}"} for n in range(4)])
     run = (*RUN, "--step", "exclude ids=ids.txt", *runner)
     write("ids.txt", "person-1\n")
     cli(*run)
     write("ids.txt", "person-1\nperson-2\n")
-    assert "of the step exclude has changed" in cli(*run, code=1).err
-    cli(*run, "--overwrite", "--max-shrink", "100%")
+    cli(*run)
     assert texts_in("out") == ["0", "3"] and manifest_of("out")["counts"]["dropped"] == {"exclude:id": 2}
     assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file() and b"person-" in path.read_bytes()]
 

@@ -354,8 +354,8 @@ def test_only_a_job_that_the_user_gives_has_its_code_run(cli):
     write_lines("in/a.txt", sentences(30))
     cli("run", "job.toml")
     os.remove("ran")
-    skipped = cli("verify", "out", "--sample", 30, "--json")
-    assert (skipped.json["sampled"], "Give the job file with --job" in skipped.err) == (0, True)
+    assert "Give the job file with --job" in cli("verify", "out", "--sample", 30, code=2).err
+    cli("verify", "out")
     cli("inspect", "out", "--html", "report.html")
     cli("export", "out", "--output", "again")
     assert not Path("ran").exists()
