@@ -254,3 +254,18 @@ def test_from_a_crawl_to_tokens(cli, flink, shared_commit, monkeypatch, tmp_path
     texts = texts_in(tmp_path / "flink/tokens")
     assert ["Our newsletter" in text for text in texts] == [True, False, False, False]
     assert texts[3].startswith("The barn at") and "\n" not in texts[3]
+
+
+def test_workers_recognize_a_copied_corpus_and_apply_a_longer_list(cli, flink, shared_commit, monkeypatch, out):
+    for name in "abc":
+        write(f"in/{name}.jsonl", "".join(f'{{"id": "{name}{n}", "text": "Text {n}."}}\n' for n in range(10_000)))
+    run = ("run", "--tokenizer", "bytes", "--step", f"exclude ids={write('ids.txt', 'a1').absolute()}", "--input")
+    cli(*run, "in", "--output", out)
+    shutil.copytree("in", "copy")
+    write("ids.txt", "a1\nb2\n")
+    monkeypatch.setattr("tokcore.run.reuse.MOST_BYTES_ALONE", 0)
+    assert cli(*run, "copy", "--output", out, *shared_commit, "--json").json["holding_excluded"] == [1]
+    accumulators = f"jobs/{flink.newest_job()['jid']}/accumulators"
+    until(lambda: counters_in(flink.get(accumulators)).get("read") == 10_000, "the count of one file's records")
+    cli(*run, "copy", "--output", "local")
+    assert files_in(out) == files_in("local")
