@@ -7,11 +7,12 @@ from pathlib import Path
 import fasttext
 import pytest
 
+import tokcore
 from tests.filtering import step, verdicts
 from tests.pages import PLAIN
 from tests.support import AS_CLUSTER, spawn, texts_in, write, write_jsonl, write_lines
 from tokcore.core.errors import UsageError
-from tokcore.steps.fasttext import labels_in
+from tokcore.steps.fasttext import _Classifier, labels_in
 
 RUN = ("run", "--input", "in.jsonl", "--output", "out")
 WORDS = {"good": PLAIN, "spam": ["buy", "cheap", "now", "free", "win"], "größe": ["der", "Fluss", "läuft", "über"]}
@@ -62,6 +63,29 @@ def test_it_keeps_what_fasttext_scores_highly_enough(tmp_path, loss, quantize):
     for size in (*range(4, 200, 7), *range(200, len(whole), 211), len(whole) - 1):
         with pytest.raises(UsageError, match="cut short"):
             labels_in(write(tmp_path / "cut.bin", whole[:size]), "cut.bin")
+
+
+def test_steps_store_fasttexts_own_scores_and_share_a_model(cli, monkeypatch):
+    loads, load = [], _Classifier.__init__
+    monkeypatch.setattr(_Classifier, "__init__", lambda *given: loads.append(load(*given)))
+    model = write("m.bin", Path(train(Path.cwd(), "ova")).read_bytes())
+    write_jsonl("in.jsonl", TEXTS[3:])
+    options = ("label=good field=quality", "label=spam min=0", "label=spam min=0 max_chars=9", "field=kind")
+    cli(*RUN, *(f"--step=fasttext model={model} {each}" for each in options))
+    judge = fasttext.load_model(str(model))
+
+    def scores(text):
+        labels, found = judge.predict(text.replace("\n", " "), k=-1)
+        return {label.removeprefix("__label__"): score for label, score in zip(labels, found, strict=True)}
+
+    for text, record in zip(TEXTS[3:], tokcore.open_dataset("out"), strict=True):
+        own = scores(text)
+        assert [record[name] for name in ("quality", "fasttext_spam")] == [own["good"], own["spam"]]
+        assert record["fasttext_spam_2"] == scores(text[:9])["spam"]
+        assert own[record["kind"]] == record["kind_score"] == max(own.values())
+    assert len(loads) == 1
+    cli("export", "out", "--top", "quality=30%", "--output", "best")
+    assert len(texts_in("best")) == 60
 
 
 def test_the_extra_gives_the_same_verdicts_as_the_whole_library(trained, tmp_path):

@@ -107,6 +107,7 @@ class History(NamedTuple):
     options: Mapping[str, Any] = {}
     unedited: pa.RecordBatch | None = None  # The block's records, for as long as only tokcore's code has made them.
     engines: Sequence[EngineUse] = ()  # Those that made its ids.
+    codes: tuple[str, ...] = ()  # Added fields that hold a classifier's own labels, which no mask is to change.
 
 
 _NEW, _ALONE, _NO_HISTORY = Trail(0), Position(), History()
@@ -236,6 +237,11 @@ class Block:
 
     def noting(self, notes: Notes) -> "Block":
         return replace(self, notes=Notes(self.notes.reads + notes.reads, self.notes.matches + notes.matches))
+
+    def with_codes(self, name: str, codes: Sequence[str | None]) -> "Block":
+        """`with_field`, for strings that quote nothing of the record."""
+        block = self.with_field(name, pa.array(codes, pa.string()))
+        return replace(block, history=block.history._replace(codes=(*block.history.codes, name)))
 
     def made_with(self, **options: Any) -> "Block":
         return replace(self, history=self.history._replace(options={**self.history.options, **options}))

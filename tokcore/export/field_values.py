@@ -15,8 +15,6 @@ from tokcore.export.sources import Shape, SourceDataset
 from tokcore.sources.fields import reach, type_inside
 from tokcore.steps.where import Values, values_in
 
-MISSING, NOT_A_NUMBER = "missing", "not_a_number"  # The last parts of reasons, as in the step `where`.
-
 
 def _located(schema: Schema, name: str) -> tuple[str, list[str], pa.DataType] | None:
     """The stored field that a dotted name lies in, the keys from there on, and the type that they lead to."""

@@ -162,7 +162,7 @@ def _with_others_masked(step: Step, apply: Apply, before: Block, after: Block) -
     """`after` is what the step has made of `before`."""
     texts = {ASIDES, *text_columns()} - {TEXT}
     names = [name for name in after.records.schema.names if name in texts or not is_reserved(name)]
-    return _masked(step, apply, before, after, names)
+    return _masked(step, apply, before, after, [name for name in names if name not in after.history.codes])
 
 
 def _masked(step: Step, apply: Apply, before: Block, after: Block, names: Sequence[str]) -> Block:

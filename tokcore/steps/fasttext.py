@@ -110,9 +110,7 @@ class FastText(BuiltInStep[FastTextOptions]):
             best.append(max((each for each in found if not self._labels or each[1] in self._labels), default=none))
         scores, (*label_field, score_field) = np.array([score for score, _ in best], float), self.adds
         for name in label_field:
-            block = block.with_field(
-                name, pa.array([each and each.removeprefix(_PREFIX) for _, each in best], pa.string())
-            )
+            block = block.with_codes(name, [each and each.removeprefix(_PREFIX) for _, each in best])
         is_low = np.nan_to_num(scores) < least
         return self.drop(block.with_field(score_field, scores), {",".join(self.options.label) or score_field: is_low})
 

@@ -82,9 +82,7 @@ class Language(BuiltInStep[LanguageOptions]):
             codes.append(_STORED_CODES.get(code, code))
             shares.append(found[0][2] / 100 if codes[-1] else None)
         language, score = self.adds
-        block = block.with_field(language, pa.array(codes, pa.string())).with_field(
-            score, pa.array(shares, pa.float64())
-        )
+        block = block.with_codes(language, codes).with_field(score, pa.array(shares, pa.float64()))
         rules = np.array(faults, str)
         return self.drop(block, {rule: rules == rule for rule in ("unknown", "other", "mixed")})
 

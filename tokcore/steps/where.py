@@ -106,10 +106,10 @@ class Values:
         """NaN for an item that is no number."""
         return self.items.to_numpy().astype(np.float64) if _is_numeric(self.items) else _numbers(self.items)
 
-    def places_among(self, listed: Sequence[str], otherwise: int) -> np.ndarray:
-        """For each item, the place of the first listed value that it equals."""
+    def places_among(self, listed: Sequence[str]) -> np.ndarray:
+        """For each item, the place of the first listed value that it equals, and 0 if there is none."""
         distinct = self.texts.dictionary_encode()
-        places = np.full(len(distinct.dictionary), otherwise)
+        places = np.zeros(len(distinct.dictionary), np.int64)
         for place in reversed(range(len(listed))):
             places[_are_among(distinct.dictionary, (listed[place],))] = place
         return places[distinct.indices.to_numpy()]

@@ -25,7 +25,7 @@ def print_fields(fields: "Fields", of: str) -> None:
 
 
 def _neighbour_rows(near: "Near") -> Iterator[Row]:
-    for side, neighbours in (("below", near.below), ("from it", near.above)):
+    for side, neighbours in (("below", near.below), ("at or above", near.above)):
         for each in neighbours:
             place = short(each.source or "") + (f", line {each.line}" if each.line else "")
             text = "not quoted, since a step may mask or exclude it"

@@ -48,6 +48,7 @@ def test_where_gives_the_verdicts_and_reasons_of_the_step(cli, monkeypatch, toke
     cli("verify", "out")
 
 
+@pytest.mark.slow
 def test_top_is_exact_for_each_source_on_any_runner_and_can_be_frozen(cli, monkeypatch):
     rng = random.Random(1)
     values = {"web": [rng.gauss(0, 1) for _ in range(700)] + [None, math.nan] * 5, "wiki": rng.choices(range(5), k=400)}
@@ -98,8 +99,10 @@ def test_top_ranks_what_where_has_left_and_a_csv_files_numbers(cli):
     assert result.counts.dropped == {"where:lang": 1, "top:q": 2, "top:q:missing": 1, "top:q:not_a_number": 1}
 
 
-@pytest.mark.parametrize("cut", [("--where", "field=q min=0.5"), ("--top", "q=50%")])
-@pytest.mark.parametrize("cleaning", ["--dedup", "--near-dedup"])
+@pytest.mark.parametrize(
+    "cut", [("--where", "field=q min=0.5"), ("--top", "q=50%"), ("--weights-by", "q", "--weights", "0.9=1")]
+)
+@pytest.mark.parametrize("cleaning", ["--dedup", pytest.param("--near-dedup", marks=pytest.mark.slow)])
 def test_a_document_that_is_cut_does_not_knock_out_its_copy(cli, cut, cleaning):
     make_of_records(
         cli, "a", [{"text": "one two three four five six", "q": q} for q in (0.1, 0.2, 0.9, 0.8)], "--keep-field", "q"

@@ -109,6 +109,7 @@ def can_be_met(lengths, shares, smallest, budget):
     )
 
 
+@pytest.mark.slow
 def test_long_documents_meet_their_shares_wherever_they_can_and_are_refused_elsewhere(cli):
     rng, outcomes = random.Random(5), set()
     lengths = [[rng.randint(20, 200) for _ in range(5)] for _ in "ab"]
@@ -156,7 +157,7 @@ def test_a_mix_by_a_fields_values(cli, monkeypatch, how):
     assert Counter(each["lang"] for each in records) == {"en": 600, "de": 200}
     german = [each.get("text") or each["input_ids"].tobytes() for each in records if each["lang"] == "de"]
     assert [len(set(german[start : start + 80])) for start in (0, 80, 160)] == [80, 80, 40]
-    dropped = {"not_sampled": 360, "weights_by:lang:missing": 80, "weights_by:lang:unlisted": 80}
+    dropped = {"not_sampled": 360, "weights_by:lang:missing": 80, "weights_by:lang": 80}
     assert manifest_of("out")["counts"]["dropped"] == dropped
     assert f"lang=de: 2,200 {'bytes' if as_text else 'tokens'}, 25.0% of those in train, 2.50 epochs" in said
     refusal = cli("export", "a", "--weights-by", "lang", "--weights", "en=1,german=1", "--output", "x", code=2).err

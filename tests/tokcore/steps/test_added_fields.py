@@ -65,6 +65,9 @@ def scrub(text):
 def scrub_and_list(text):
     return {{"text": scrub(text), "found": re.findall(r"\\w+@\\w+\\.org", text), "before": text}}
 
+def no_codes(text):
+    return re.sub(r"\\b(en|de)\\b", "?", text)
+
 def copy(text, author):
     return {{"found": [author], "before": text}}
 '''
@@ -95,6 +98,7 @@ def test_every_kind_of_step_stores_the_same_typed_fields(cli, small_units, step)
     assert cli("verify", "out", "--sample", 20, *job, "--json").json["sampled"] == 20
 
 
+@pytest.mark.slow
 def test_the_schema_is_that_of_the_first_night_on_any_runner(cli, small_units):
     job = ("run", "--input", "in", "--step", "s.py:parsed", "--format", "parquet", "--json", "--output")
     write_lines("in/b.txt", ['{"p": 1, "n": 7, "tag": "x"}', "true"] * 150)
@@ -154,6 +158,7 @@ def test_a_wrong_result_is_refused_with_its_cure(cli, step, said):
     assert done.code and said in done.err and SECRET not in done.err
 
 
+@pytest.mark.slow
 def test_a_step_that_works_only_on_a_clusters_workers_declares_its_fields(cli, monkeypatch):
     from tokcore_beam.runners.cluster import ClusterRunner
 
@@ -198,7 +203,7 @@ def test_what_a_step_masks_is_in_no_added_field(cli, steps):
 
 def test_language_stores_what_it_finds_and_drops_only_when_asked(cli):
     write_lines("in/a.txt", [*TEXTS.values(), "12 34"])
-    cli(*RUN, "--step", "language")
+    cli(*RUN, "--step", "language", "--step", "s.py:no_codes")
     *known, unknown = fields_of("out")
     assert [each["language"] for each in known] == list(TEXTS)
     assert all(0.9 < each["language_score"] <= 1 for each in known)

@@ -9,6 +9,9 @@ import pytest
 
 import tokcore_beam
 from tests.support import GPT2, files_in, model, sentences, texts_in, write, write_lines
+from tokcore_beam.runners.base import no_progress
+from tokcore_beam.runners.local import LocalRunner
+from tokcore_beam.work import Size
 
 pytestmark = pytest.mark.slow
 
@@ -113,3 +116,10 @@ def test_workers_end_when_their_launcher_is_killed_and_do_not_run_its_script_aga
         assert launcher.stderr.readline().startswith(b"working")
         launcher.kill()
         assert b"still here" not in launcher.stderr.read()  # The workers share this pipe, so it ends when they have.
+
+
+def test_a_run_starts_no_more_processes_than_have_room_for_a_steps_model(monkeypatch):
+    monkeypatch.setattr("tokcore_beam.runners.local.usable_memory", lambda: 16 << 30)
+    runner = LocalRunner(8, [], no_progress)
+    lanes = [runner._lanes(Size(1 << 40, 100, True, True, model << 30)) for model in (0, 4, 20)]
+    assert lanes == [[1] * 8, [4, 4], [8]]

@@ -15,15 +15,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.field_values import MISSING, NOT_A_NUMBER, require_field, values_by_shard
+from tokcore.export.field_values import require_field, values_by_shard
 from tokcore.export.options import ExportOptions, read_top
 from tokcore.export.plan import ExportPlan, Task
 from tokcore.export.selectors.selector import Selector, survivors
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.run.splits import TRAIN
+from tokcore.steps.options import Condition
 from tokcore.steps.where import faults_in
 
-_WHERE, _TOP = "where", "top"
+_WHERE, _WEIGHTS_BY, _TOP = "where", "weights_by", "top"
 _EVIDENCE_CHARS = 80
 # Multiples of this, an odd number near 2**53 over the golden ratio, never repeat below 2**53 and spread evenly.
 _SPREADER, _EXACT_FLOATS = 5_566_755_282_872_655, 1 << 53
@@ -31,10 +32,12 @@ _SPREADER, _EXACT_FLOATS = 5_566_755_282_872_655, 1 << 53
 
 def was_asked_for(reason: str) -> bool:
     """Whether documents with this reason failed a cut, as opposed to having no value for it."""
-    return reason.startswith((f"{_WHERE}:", f"{_TOP}:")) and not reason.endswith((f":{MISSING}", f":{NOT_A_NUMBER}"))
+    return reason.partition(":")[0] in (_WHERE, _WEIGHTS_BY, _TOP) and not reason.endswith(
+        (":missing", ":not_a_number")
+    )
 
 
-# --where. It judges each document alone, and so has no stage.
+# --where, and the values that --weights-by leaves out. Each document is judged alone, so there is no stage.
 
 _FAILURES = Scratch("where-failures", pa.RecordBatch)
 
@@ -45,19 +48,25 @@ def _require_conditions(sources: Sequence[SourceDataset], options: ExportOptions
         require_field("--where", each.field, sources, may_be_list=True, **how)
 
 
+def _conditions(options: ExportOptions) -> Iterator[tuple[str, Condition]]:
+    yield from ((_WHERE, each) for each in options.where)
+    if options.weights_by:
+        yield _WEIGHTS_BY, Condition(field=options.weights_by, equals=tuple(options.weights))
+
+
 def _failures(plan: ExportPlan, split: str, number: int) -> pa.RecordBatch:
     """The rows of a piece that fail a condition, with their reasons and evidence. Later calls find them saved."""
     with contextlib.suppress(FileNotFoundError):
         return _FAILURES.load(plan, split, number)
     piece, found = plan.piece(split, number), []
     passes = np.ones(len(piece), bool)
-    for condition in plan.options.where:
+    for option, condition in _conditions(plan.options):
         for place, values in values_by_shard(piece, plan.shape, condition.field):
             for rule, fault in faults_in(condition, values).items():
                 rows = np.flatnonzero(fault & passes[place])
                 passes[place][rows] = False
                 firsts = values.texts.take(pc.index_in(pa.array(rows), pa.array(values.rows)))
-                columns = rows + place.start, pa.repeat(f"{_WHERE}:{rule}", len(rows)), _has(condition.field, firsts)
+                columns = rows + place.start, pa.repeat(f"{option}:{rule}", len(rows)), _has(condition.field, firsts)
                 found.append(pa.record_batch(list(columns), ["row", "reason", "evidence"]))
     _FAILURES.save(plan, failures := pa.concat_batches(found), split, number)
     return failures
@@ -84,7 +93,7 @@ def _of_failures(column: str) -> Callable[[ExportPlan, str, int, np.ndarray], pa
 
 WHERE = Selector(
     _WHERE,
-    lambda options: bool(options.where),
+    lambda options: bool(options.where or options.weights_by),
     _meets_conditions,
     evidence=_of_failures("evidence"),
     reasons=_of_failures("reason"),
@@ -214,7 +223,7 @@ def _is_in_top(plan: ExportPlan, split: str, number: int) -> np.ndarray:
 
 def _reasons(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
     numbers = _NUMBERS.load(plan, split, number)[rows]
-    reasons = [f"{_TOP}:{_top(plan)}{ending}" for ending in ("", f":{MISSING}", f":{NOT_A_NUMBER}")]
+    reasons = [f"{_TOP}:{_top(plan)}{ending}" for ending in ("", ":missing", ":not_a_number")]
     return pa.array(reasons).take(np.isnan(numbers) + 2 * np.isinf(numbers))
 
 

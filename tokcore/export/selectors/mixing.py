@@ -11,7 +11,6 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from tokcore.core.errors import UsageError, plural
 from tokcore.core.ragged import offsets_of
@@ -19,7 +18,7 @@ from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.dataset.pages import size_of
 from tokcore.export.documents import read_piece
 from tokcore.export.epochs import EpochOrder, Passes, random_keys, salt_of
-from tokcore.export.field_values import MISSING, require_field, values_by_shard
+from tokcore.export.field_values import require_field, values_by_shard
 from tokcore.export.line_cuts import lengths_left
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Task
@@ -31,7 +30,6 @@ from tokcore.run.splits import TRAIN
 REASON = "not_sampled"
 _RANGE_BITS = 12
 _KEY_SHIFT = 64 - _RANGE_BITS
-_NO_VALUE, _UNLISTED = -1, -2  # In place of a part's number.
 _LOTS = 128  # `balance` gets this many documents on each side of a share's end, and as many runs of the others.
 _LEAST_OF_BUDGET = (
     0.9  # A mix that falls further short of a budget that the user gave is not the one that was asked for.
@@ -124,11 +122,12 @@ def _budget(available: Sequence[int], options: ExportOptions, names: Sequence[st
 
 
 def _parts_of(plan: ExportPlan, number: int) -> np.ndarray:
+    """A document whose value has no weight was dropped with the cuts, so its part does not matter."""
     piece, options = plan.piece(TRAIN, number), plan.options
-    parts = np.full(len(piece), _NO_VALUE, np.int32)
+    parts = np.zeros(len(piece), np.int32)
     if options.weights_by:
         for rows, values in values_by_shard(piece, plan.shape, options.weights_by):
-            parts[rows][values.rows] = values.places_among(list(map(str, options.weights)), _UNLISTED)
+            parts[rows][values.rows] = values.places_among(list(map(str, options.weights)))
     else:
         for source, rows, _ in piece.by_dataset():
             parts[rows] = source
@@ -166,7 +165,7 @@ def _train_tasks(plan: ExportPlan) -> list[Task]:
 def weigh_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Adds up each part's amounts by ranges of keys."""
     parts = _parts_of(plan, number)
-    amounts = _amounts_of(plan, number) * (survivors(plan, REASON, TRAIN, number) & (parts >= 0))
+    amounts = _amounts_of(plan, number) * survivors(plan, REASON, TRAIN, number)
     places = (parts.astype(np.int64) << _RANGE_BITS) + (_keys(plan, number) >> _KEY_SHIFT).view(np.int64)
     places, which = np.unique(places[amounts > 0], return_inverse=True)
     _DOCUMENTS.save(plan, (parts, amounts.astype(np.min_scalar_type(amounts.max()))), split, number)
@@ -192,7 +191,7 @@ def list_last_range(plan: ExportPlan, split: str, number: int, tick: Tick) -> No
     """Lists the documents in the range where their part's share ends."""
     (parts, amounts), keys = _DOCUMENTS.load(plan, split, number), _keys(plan, number)
     lasts = np.array([quota.last_range for quota in _QUOTAS.load(plan)], np.uint64)
-    inside = (amounts > 0) & (keys >> _KEY_SHIFT == lasts[np.maximum(parts, 0)])
+    inside = (amounts > 0) & (keys >> _KEY_SHIFT == lasts[parts])
     _LAST_RANGES.save(
         plan, np.array([each[inside].astype(np.uint64) for each in (parts, keys, amounts)]), split, number
     )
@@ -247,7 +246,7 @@ def _balanced(
         worst = int(np.argmax(np.array([each.share for each in parts]) * budget - plain))
         worst = next((number for number, each in enumerate(parts) if plain[number] < each.least), worst)
         larger = f"a larger {options.budget_flag}" if options.mix_size else "more documents"
-        shorter = "" if unit == "record" else ", or make the documents shorter, as with --max-length"
+        shorter = "" if unit == "record" else ", or use shorter documents"
         raise UsageError(
             f"The mix cannot be met with whole documents: {names[worst]} would have "
             f"{plain[worst] / max(sum(plain), 1):.1%} of the {unit}s, not {parts[worst].share:.1%}, since too few of "
@@ -266,16 +265,10 @@ def _copies(plan: ExportPlan, split: str, number: int) -> np.ndarray:
         return np.ones(plan.sizes[split][number], np.uint32)
     (parts, _), keys, draws = _DOCUMENTS.load(plan, split, number), _keys(plan, number), _DRAWS.load(plan)
     copies = np.zeros(len(parts), np.uint32)
-    for part in np.unique(parts[parts >= 0]).tolist():
+    for part in np.unique(parts).tolist():
         rows, (epochs, edges, _) = parts == part, draws[part]
         copies[rows] = epochs + np.searchsorted(np.array(edges, np.uint64), keys[rows], side="right") % 2
     return copies
-
-
-def _reasons(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    by_field = f"weights_by:{plan.options.weights_by}"
-    reasons = {0: REASON, -_NO_VALUE: f"{by_field}:{MISSING}", -_UNLISTED: f"{by_field}:unlisted"}
-    return pa.array(reasons.values()).take(-np.minimum(_DOCUMENTS.load(plan, split, number)[0][rows], 0))
 
 
 def _epoch_order(plan: ExportPlan, number: int) -> EpochOrder:
@@ -326,7 +319,6 @@ SELECTOR = Selector(
         Stage("Weigh", weigh_piece, set_quotas, _train_tasks),
         Stage("ListLastRange", list_last_range, set_draws, _train_tasks),
     ],
-    reasons=_reasons,
     prepare=_prepare,
     findings=_FINDINGS.load,
     summary=_summary,
