@@ -89,6 +89,7 @@ def test_what_cannot_grow_is_refused_once_there_is_more(cli, options, cause):
     assert cause in refusal(cli, *options)
 
 
+@pytest.mark.slow
 def test_an_export_that_lacks_what_is_needed_is_refused_and_can_be_made_again(cli):
     remake(cli, ["one", "one"])
     cli(*APPEND, "--dedup")
@@ -121,6 +122,7 @@ def test_a_new_item_is_refused_only_if_a_published_document_has_it(cli):
     assert "would now drop 1 published document, such as a.txt, line 2" in refusal(cli, *options)
 
 
+@pytest.mark.slow
 def test_a_phrase_is_common_by_the_documents_of_every_night(cli):
     [item, *others] = pages(5, 40)
     texts = [f"{other} {' '.join(item.split()[:14])}" for other in others]
@@ -150,6 +152,7 @@ def test_evidence_names_no_record_that_has_moved(cli):
     assert evidence == ["repeats m.txt, line 1", "repeats a.txt, line 1 (train record 0 of a)"]
 
 
+@pytest.mark.slow
 def test_a_new_held_out_prompt_loses_to_a_published_one_of_another_source(cli):
     def make_of(name, prompts, *options):
         records = [{"prompt": prompt, "completion": f" by {name}"} for prompt in prompts]
@@ -215,6 +218,7 @@ def test_appends_in_the_order_of_the_source_hold_what_one_export_does(cli, recor
     assert len(manifest_of("out")["shards"]) == 2 and tokcore.verify("out")
 
 
+@pytest.mark.slow
 def test_an_append_goes_on_from_a_version_that_was_rolled_back_to(cli):
     for texts in (["one"], ["one", "bad"]):
         remake(cli, texts)
@@ -225,6 +229,7 @@ def test_an_append_goes_on_from_a_version_that_was_rolled_back_to(cli):
     assert (texts_in("out"), texts_in("out@2")) == (["one", "two"], ["one", "bad"])
 
 
+@pytest.mark.slow
 def test_a_stream_grows_but_not_by_a_shard_that_its_trainer_fails_on(cli):
     texts, options = pages(20), ("--format", "llmc", "--eos-token", "|")
     remake(cli, texts[:10])
@@ -263,7 +268,7 @@ def test_an_append_that_is_stopped_anywhere_ends_as_one_that_was_not(cli, monkey
 
 @pytest.mark.slow
 def test_a_stage_that_is_repeated_after_its_files_were_freed_changes_nothing(cli, monkeypatch):
-    call, freed = two_nights(cli), []
+    call, with_bands = two_nights(cli), []
     shrink(monkeypatch, most_pieces=2)
     shutil.copytree("out", "clean")
     cli(*call, "--output", "clean")
@@ -272,11 +277,12 @@ def test_a_stage_that_is_repeated_after_its_files_were_freed_changes_nothing(cli
         for count in range(1, len(work.stages) + 1):
             for stage in work.stages[:count]:
                 stage.perform()
-            freed.append(not list(Path("out/_tokcore/work/export").glob("bands-*")))
+            if list(Path("out/_tokcore/work/export").glob("bands-*")):
+                with_bands.append(stage.name)
 
     monkeypatch.setattr(LocalRunner, "execute", execute)
     cli(*call, "--output", "out")
-    assert freed.count(False) == 1 and files_in("out") == files_in("clean")
+    assert with_bands == ["Sign", "SignEarlier"] and files_in("out") == files_in("clean")
 
 
 @pytest.mark.slow

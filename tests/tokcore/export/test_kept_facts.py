@@ -35,9 +35,9 @@ def rows_read(monkeypatch):
     """By input file, how many records' ids are read."""
     counts, read_span = Counter(), documents._read_span
 
-    def counted(reader, span, shape, names):
+    def counted(reader, span, shape, names, *more):
         counts[Path(span.shard.path).name[0]] += (span.stop - span.start) * ("input_ids" in names)
-        return read_span(reader, span, shape, names)
+        return read_span(reader, span, shape, names, *more)
 
     monkeypatch.setattr(documents, "_read_span", counted)
     return counts
