@@ -222,9 +222,10 @@ def test_nanogpt_is_told_of_a_vocabulary_beyond_its_default(cli):
     assert pickle.loads(Path("out/meta.pkl").read_bytes()) == {"vocab_size": 50305}
     assert tokcore.verify("out") and "up to date" in cli("export", large, *nanogpt).out
     Path("out/meta.pkl").unlink()
-    assert "Wrote out" in cli("export", large, *nanogpt).out and Path("out/meta.pkl").exists()
+    cli("export", large, *nanogpt)
+    assert pickle.loads(Path("out/meta.pkl").read_bytes()) == {"vocab_size": 50305}
     cli("export", usual, *nanogpt)
-    assert files_in("out", "*").keys() == {"manifest.json", "train.bin"}
+    assert files_in("out", "*").keys() == {"manifest.json", "README.md", "train.bin"}
     write("out/meta.pkl", "mine")
     assert "Move it away" in cli("export", large, *nanogpt, code=1).err
     cli("export", usual, "--output", "out", "--overwrite")
