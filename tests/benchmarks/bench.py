@@ -12,8 +12,9 @@ from tests.benchmarks.filters import filters
 from tests.benchmarks.near_dedup import NEAR_DEDUP_ROWS
 from tests.benchmarks.rows import ROWS, Bench
 from tests.benchmarks.timing import HERE
+from tests.benchmarks.top import top
 
-ROWS |= {"filters": filters}
+ROWS |= {"top": top, "filters": filters}
 ROWS |= FAMILY_ROWS | NEAR_DEDUP_ROWS | EXPORT_ROWS
 
 

@@ -16,7 +16,7 @@ from tests.clusters.flink_cluster import IS_FLINK_2, JAR, Cluster
 from tests.clusters.processes import finish, started, until
 from tests.crawls import compressed, response
 from tests.exporting import EVERY_SELECTOR, make_mixable, shrink, two_nights
-from tests.support import ROOT, TOKCORE, files_in, ids_in, manifest_of, spawn, texts_in, write
+from tests.support import ROOT, TOKCORE, files_in, ids_in, manifest_of, sentences, spawn, texts_in, write, write_lines
 from tokcore_beam.runners.flink import counters_in
 
 RUN = ["run", ROOT / "configs/flink/job.toml", "--flink_job_server_jar", JAR]
@@ -269,3 +269,16 @@ def test_workers_recognize_a_copied_corpus_and_apply_a_longer_list(cli, flink, s
     until(lambda: counters_in(flink.get(accumulators)).get("read") == 10_000, "the count of one file's records")
     cli(*run, "copy", "--output", "local")
     assert files_in(out) == files_in("local")
+
+
+def test_scores_are_stored_cut_and_mixed_as_in_a_local_run(cli, flink, shared_commit, monkeypatch, tmp_path):
+    write("score.py", "def score(texts: list[str]):\n    return [{'q': len(t), 'odd': len(t) % 2 == 1} for t in texts]")
+    write_lines("a.txt", sentences(600))
+    shrink(monkeypatch, most_pieces=3)
+    cuts = ("--where", "field=q max=60", "--top", "q=70%", "--weights-by", "odd", "--weights", "true=70,false=30")
+    for home, runner in ((tmp_path / "local", []), (tmp_path / "flink", shared_commit)):
+        cli("run", "--input", "a.txt", "--step", "score.py:score", "--output", home / "scored", *runner)
+        cli("export", home / "scored", *cuts, "--output", home / "cut", *runner)
+    for name in ("scored", "cut"):
+        assert_same(tmp_path / "flink" / name, tmp_path / "local" / name)
+    assert manifest_of(tmp_path / "flink/cut")["counts"]["dropped"]["top:q"] > 0
