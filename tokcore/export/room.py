@@ -59,14 +59,15 @@ def need_of(
 
     selectors = selectors_of(options, plan.pieces)
     wants = [scratch(plan, load) for scratch in {each.scratch for each in selectors if each.scratch}]
-    lasting: float = load.documents * (_NOTED_DOCUMENT + bool(selectors) * (_VERDICT + 2 * name))
-    lasting += sum(each.lasting for each in wants)
+    lasting: float = load.documents * (_NOTED_DOCUMENT + bool(selectors) * (_VERDICT + name))
+    lasting += sum(each.lasting for each in wants) + max((each.on_drops for each in wants), default=0)
     passing = max([sorting, *(each.passing for each in wants)])  # Each is deleted before the next is written.
     count = len(plan.all_tasks())
     exchanges = options.reorders + sum(each.exchanges for each in wants) + 2 * bool(plan.appending)
     frames = count * (exchanges * count + 2 * passing // plan.limits.memory_bytes) * _FRAME
-    # A worker's own files hold a piece, or a bucket, twice at most. One that fits in memory needs none.
-    spilt = 2 * passing * min(1, (os.cpu_count() or 1) / count) * (passing > count * plan.limits.memory_bytes // 2)
+    # Each worker has a piece or a bucket in a file of its own, unless that fits in memory.
+    spilt = max([passing * (passing > count * plan.limits.memory_bytes // 2), *(each.in_workers for each in wants)])
+    spilt *= min(1, (os.cpu_count() or 1) / count)
     listed = len(every) + sum(len(each.first_files) for each in sources)
     plans = sum(map(len, notes)) + listed * _LISTED + count * _PIECE
     sieves = bool(plan.appending) * min(load.new_documents * _SIFTED_DOCUMENT, _MOST_SIFTED)

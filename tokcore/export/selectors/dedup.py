@@ -305,7 +305,8 @@ def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
     has_prompts = bool(_prompt_column(schema))
     digests = 1 + (len(schema.token_columns) > 1 or plan.shape.has_label) + has_prompts
     repeats = load.new_documents * (1 + has_prompts + plan.options.dedup) * (16 + load.name_bytes)
-    return ScratchUse(load.documents * digests * 40 + repeats, load.documents * digests * (60 + load.name_bytes), 3)
+    sent = load.documents * digests * (60 + load.name_bytes)
+    return ScratchUse(load.documents * digests * 40, sent, 3, repeats)
 
 
 _SHARED: dict[str, Any] = {

@@ -53,7 +53,6 @@ _FIRST, _LATEST = 2, 4
 
 # Bytes of scratch space. A piece sends only so many for the shingles of each of its tokens, which bounds their files.
 _SENT_A_TOKEN = 4
-_LINK_BYTES = 8 * (1 + _FIRST + _LATEST)
 _PAIR_BYTES, _NAMES_A_PAIR, _USUAL_NAME = 120, 2, 100
 
 _TWINS, _SET, _IS_ORIGINAL, _NAME = "_twins", "_shingles", "is_original", "name"
@@ -265,13 +264,18 @@ def _band_keys(parts: Sequence[Ragged], threshold: float) -> np.ndarray:
     return random_keys(keys, 0)
 
 
+def _rank_type(documents: int) -> np.dtype:
+    """Links can be the largest of the scratch files, and hold only ranks."""
+    return np.dtype(np.int32 if documents < 2**31 else np.int64)
+
+
 def link_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     ranking, bands = Ranking(plan), Exchange(plan, _BAND_KEYS)
     bucket = ranking.place_of(split, number)
 
     def links() -> Iterator[pa.RecordBatch]:
         for batches in bands.key_ranges(bucket):
-            keys, ranks = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+            keys, ranks = np.zeros(0, np.uint64), np.zeros(0, _rank_type(ranking.firsts[-1]))
             for rows in bands.coalesced(batches):
                 keys, ranks, found = _linked(keys, ranks, rows)
                 yield found.filter(found[RANK].to_numpy() >= ranking.first_new)
@@ -283,7 +287,7 @@ def link_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 def _linked(keys: np.ndarray, ranks: np.ndarray, rows: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray, pa.RecordBatch]:
     """Gives `rows` their twins. `keys` and `ranks` are the earlier rows that later ones can still meet."""
     earlier = len(keys)
-    keys, ranks = np.append(keys, rows[KEY].to_numpy()), np.append(ranks, rows[RANK].to_numpy())
+    keys, ranks = np.append(keys, rows[KEY].to_numpy()), np.append(ranks, rows[RANK].to_numpy().astype(ranks.dtype))
     order = np.argsort(keys, kind="stable")
     keys, ranks = keys[order], ranks[order]
     sizes = np.diff(edges_of_equals(keys))
@@ -306,7 +310,7 @@ def gather_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> list[
         is_pair = twins < ranks
         if split != TRAIN:  # Held-out splits are not compared with each other. Train comes first only in an append.
             is_pair &= ranking.are_in(split, twins) | ranking.are_in(TRAIN, twins)
-        found.append(distinct((twins * size + ranks - first)[is_pair]))
+        found.append(distinct((twins.astype(np.int64) * size + ranks - first)[is_pair]))
         if sum(map(len, found)) > 2 * len(found[0]):
             found = [distinct(np.concatenate(found))]
         tick(0)
@@ -502,11 +506,11 @@ def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
 
 
 def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
-    """The band keys and the links are freed, and the shingles take their place."""
-    keys, links = load.documents * _BANDS * 16, load.new_documents * _BANDS * _LINK_BYTES
+    """The shingles take the place of the band keys. A word is at least a token, as a rule, and its shingle 8 bytes."""
+    keys, link = load.documents * _BANDS * 16, _rank_type(load.documents).itemsize * (1 + _FIRST + _LATEST)
+    passing = max(keys, load.tokens * _SENT_A_TOKEN) + load.new_documents * _BANDS * link
     pairs = load.new_documents * (_PAIR_BYTES + _NAMES_A_PAIR * load.name_bytes)
-    shingles = load.tokens * _SENT_A_TOKEN
-    return ScratchUse(load.documents * (1 + _BANDS) * 8 + pairs, max(keys + links, shingles + links), 6)
+    return ScratchUse(load.documents * (1 + _BANDS) * 8, passing, 6, pairs, in_workers=8 * load.tokens)
 
 
 _SIGN = Stage("Sign", sign_piece, sift_bands, reads_tokens=True)

@@ -32,6 +32,8 @@ class ScratchUse(NamedTuple):
     lasting: float  # Until the export ends.
     passing: float  # At any one time, of what its stages free.
     exchanges: int
+    on_drops: float = 0  # It lasts too, but a document that one selector drops is not another's.
+    in_workers: float = 0  # In the workers' own files for all the pieces, if that can be more than `passing`.
 
 
 class Selector(NamedTuple):

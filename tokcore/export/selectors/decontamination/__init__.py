@@ -168,7 +168,7 @@ def _findings(plan: ExportPlan) -> dict[str, Any]:
 
 def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
     """Evidence quotes an item, and is written twice. Few runs of words are doubtful matches, of 16 bytes each."""
-    return ScratchUse(load.documents * 20 + load.new_documents * 2 * _EVIDENCE_BYTES, load.tokens, 1)
+    return ScratchUse(load.documents * 20, load.tokens, 1, load.new_documents * 2 * _EVIDENCE_BYTES)
 
 
 _STAGES = [
