@@ -63,39 +63,27 @@ def reasons_in(rows: pa.RecordBatch | pa.Table) -> Counter[str]:
     return Counter({each["values"]: each["counts"] for each in pc.value_counts(rows["reason"]).to_pylist()})
 
 
-class DropListWriter:
-    """It makes no file until there is a drop. The bytes depend on the rows alone, and not on how they arrive."""
+class ParquetDraft:
+    """One of a dataset's private Parquet files while it is written. There is none until it has a row."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, schema: pa.Schema, **encodings: object) -> None:
+        self._folder, self._schema = folder, schema
+        self._how = {"compression": "zstd", "compression_level": 1, "write_statistics": False, **encodings}
         self._open: tuple[storage.Draft, pq.ParquetWriter] | None = None
-        self._waiting: list[pa.RecordBatch] = []
-        self._reasons: Counter[str] = Counter()
 
-    def write(self, rows: pa.RecordBatch) -> None:
-        self._waiting.append(rows)
-        waiting = sum(map(len, self._waiting))
-        if waiting >= _ROW_GROUP:
-            self._flush(waiting - waiting % _ROW_GROUP)
-
-    def _flush(self, count: int) -> None:
+    def write(self, rows: pa.Table | pa.RecordBatch) -> None:
         if self._open is None:
             draft = self._folder.draft()
-            self._open = draft, _parquet_writer(draft)
-        table = pa.Table.from_batches(self._waiting).combine_chunks()
-        ready, self._waiting = table.slice(0, count), table.slice(count).to_batches()
-        self._open[1].write_table(ready, _ROW_GROUP)
-        self._reasons += reasons_in(ready)
+            sink = pa.PythonFile(draft, mode="w")
+            self._open = draft, pq.ParquetWriter(sink, self._schema, store_schema=False, **self._how)
+        self._open[1].write(rows, _ROW_GROUP)
 
-    def finish(self, stem: str) -> DropList | None:
-        if waiting := sum(map(len, self._waiting)):
-            self._flush(waiting)
+    def finish(self, stem: str) -> StoredFile | None:
         if self._open is None:
             return None
         draft, writer = self._open
         writer.close()
-        file = self._folder.stage(draft, own_path(f"{PRIVATE}/dropped/{stem}", draft.sha256) + ".parquet")
-        return DropList(file, dict(sorted(self._reasons.items())))
+        return self._folder.stage(draft, own_path(f"{PRIVATE}/{stem}", draft.sha256) + ".parquet")
 
     def close(self) -> None:
         """Deletes whatever was not finished."""
@@ -107,17 +95,35 @@ class DropListWriter:
             draft.discard()
 
 
-def _parquet_writer(draft: storage.Draft) -> pq.ParquetWriter:
-    return pq.ParquetWriter(
-        pa.PythonFile(draft, mode="w"),
-        SCHEMA,
-        compression="zstd",
-        compression_level=1,
-        use_dictionary=["source", "reason"],
-        column_encoding={"line": "DELTA_BINARY_PACKED", "place": "DELTA_BINARY_PACKED", "text_bytes": "PLAIN"},
-        write_statistics=False,
-        store_schema=False,
-    )
+class DropListWriter:
+    """It makes no file until there is a drop. The bytes depend on the rows alone, and not on how they arrive."""
+
+    def __init__(self, folder: Folder) -> None:
+        numbers = {"line": "DELTA_BINARY_PACKED", "place": "DELTA_BINARY_PACKED", "text_bytes": "PLAIN"}
+        self._draft = ParquetDraft(folder, SCHEMA, use_dictionary=["source", "reason"], column_encoding=numbers)
+        self._waiting: list[pa.RecordBatch] = []
+        self._reasons: Counter[str] = Counter()
+
+    def write(self, rows: pa.RecordBatch) -> None:
+        self._waiting.append(rows)
+        waiting = sum(map(len, self._waiting))
+        if waiting >= _ROW_GROUP:
+            self._flush(waiting - waiting % _ROW_GROUP)
+
+    def _flush(self, count: int) -> None:
+        table = pa.Table.from_batches(self._waiting).combine_chunks()
+        ready, self._waiting = table.slice(0, count), table.slice(count).to_batches()
+        self._draft.write(ready)
+        self._reasons += reasons_in(ready)
+
+    def finish(self, stem: str) -> DropList | None:
+        if waiting := sum(map(len, self._waiting)):
+            self._flush(waiting)
+        file = self._draft.finish(f"dropped/{stem}")
+        return DropList(file, dict(sorted(self._reasons.items()))) if file else None
+
+    def close(self) -> None:
+        self._draft.close()
 
 
 def read_list(folder: Folder, listed: DropList) -> Iterator[pa.RecordBatch]:

@@ -4,7 +4,6 @@ Each unit has a Parquet file with a row for every value that was not listed, and
 latest run. Both hold hashes, and never an id.
 """
 
-import contextlib
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +15,8 @@ import pyarrow.parquet as pq
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, cause_of
-from tokcore.shards.folder import PRIVATE, VERSIONS, Folder, StoredFile, own_path
+from tokcore.dataset.drop_lists import ParquetDraft
+from tokcore.shards.folder import PRIVATE, VERSIONS, Folder, StoredFile
 
 # It is beside the manifest, so that a rollback to a version with a shorter list leaves it as it is.
 EXCLUSIONS = f"{PRIVATE}/exclusions"
@@ -76,36 +76,10 @@ def read_lists(folder: Folder) -> list[IdList]:
         ) from error
 
 
-class SeenIdsWriter:
-    """It makes no file until there is a row."""
-
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._open: tuple[storage.Draft, pq.ParquetWriter] | None = None
-
-    def write(self, rows: pa.RecordBatch) -> None:
-        if self._open is None:
-            draft = self._folder.draft()
-            encodings = {"use_dictionary": ["step", "source"], "column_encoding": {"line": "DELTA_BINARY_PACKED"}}
-            sink = pa.PythonFile(draft, mode="w")
-            self._open = draft, pq.ParquetWriter(sink, SEEN, write_statistics=False, store_schema=False, **encodings)
-        self._open[1].write_batch(rows)
-
-    def finish(self, stem: str) -> StoredFile | None:
-        if self._open is None:
-            return None
-        draft, writer = self._open
-        writer.close()
-        return self._folder.stage(draft, own_path(f"{PRIVATE}/ids/{stem}", draft.sha256) + ".parquet")
-
-    def close(self) -> None:
-        """Deletes whatever was not finished."""
-        if self._open:
-            draft, writer = self._open
-            with contextlib.suppress(Exception):
-                writer.close()
-            writer.is_open = False  # Or else it would try again when it is collected.
-            draft.discard()
+def draft_of_seen(folder: Folder) -> ParquetDraft:
+    return ParquetDraft(
+        folder, SEEN, use_dictionary=["step", "source"], column_encoding={"line": "DELTA_BINARY_PACKED"}
+    )
 
 
 def read_seen(folder: Folder, file: StoredFile, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:

@@ -326,8 +326,9 @@ def cure_for(version: Version, stain: Stain) -> str:
     if version.number != open_in(version.folder).number:
         return f"Use a version that tokcore versions list does not mark, and see tokcore versions gc {root} --excluded"
     again = "Run its export again, without --append" if version.manifest.export else "Run its job again"
-    if stain.excluder != root:
-        again += ", after any dataset that lies between the two"
+    direct = {each.path for each in version.manifest.by_input}
+    if stain.excluder not in (root, *direct):
+        again += ", once the datasets that lie between the two are made again"
     return f"{again}. Then tokcore versions gc {root} --excluded clears its older versions"
 
 

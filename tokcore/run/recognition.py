@@ -20,7 +20,7 @@ from tokcore.dataset.id_lists import IdList, read_seen
 from tokcore.run.receipts import Receipt
 from tokcore.shards.folder import PRIVATE, Folder
 from tokcore.sources.reader import plan_units
-from tokcore.sources.streams import as_it_is_now, digest_of, is_same
+from tokcore.sources.stored import as_it_is_now, digest_of, is_same
 
 # Stamps differ between equal copies of a corpus, so they are beside the manifest. Losing them only costs hashing.
 STAMPS = f"{PRIVATE}/stamps"

@@ -24,7 +24,7 @@ from tokcore.core.schema import Schema
 from tokcore.core.stage import decode_rows
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.drop_lists import DropListWriter, drops
-from tokcore.dataset.id_lists import SeenIdsWriter
+from tokcore.dataset.id_lists import draft_of_seen
 from tokcore.run.options import RejectLimit, WriteOptions
 from tokcore.run.receipts import Receipt, save_receipt, stopped_by
 from tokcore.run.splits import TRAIN, divide, kept_split, spread_of, with_draws
@@ -141,7 +141,7 @@ class UnitWriter:
         self._input_shard = source if unit and unit.files[0].shard else None
         self._rejects: storage.Draft | None = None
         self._lister, self._drops = _DropLister(is_one_file=bool(unit and len(unit.files) == 1)), DropListWriter(folder)
-        self._seen = SeenIdsWriter(folder)
+        self._seen = draft_of_seen(folder)
         # What is stored calls files by their names, so that it stays true when they move.
         self._names = {file.path: file.name for file in unit.files} if unit else {}
         self._digests: list[str] = []
@@ -225,7 +225,7 @@ class UnitWriter:
         receipt = Receipt(
             self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file, notes, schema=self._found
         )
-        receipt = msgspec.structs.replace(receipt, digests=self._digests, seen=self._seen.finish(self._stem))
+        receipt = msgspec.structs.replace(receipt, digests=self._digests, seen=self._seen.finish(f"ids/{self._stem}"))
         save_receipt(self._folder, receipt)
         return msgspec.structs.replace(receipt, engines=self._engines)
 

@@ -12,7 +12,8 @@ from tokcore.sources.fields import Fields
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.formats import FORMATS, text
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.streams import HEAD_BYTES, StoredInput, compression_of, require_unchanged
+from tokcore.sources.stored import StoredInput, require_unchanged
+from tokcore.sources.streams import HEAD_BYTES, compression_of
 from tokcore.sources.text_datasets import read_shard
 
 _USUAL_TEXT_FIELD = ReadOptions().text_field

@@ -20,7 +20,8 @@ from tokcore.core.errors import InputError, cause_of, plural
 from tokcore.core.units import InputFile
 from tokcore.shards.folder import PRIVATE
 from tokcore.sources.detection import format_with_suffix
-from tokcore.sources.streams import stamp_of, suffix_of
+from tokcore.sources.stored import stamp_of
+from tokcore.sources.streams import suffix_of
 from tokcore.sources.text_datasets import TextDataset, dataset_at
 from tokcore.storage import hub, web
 

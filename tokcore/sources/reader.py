@@ -22,7 +22,8 @@ from tokcore.sources.format import OpenFile
 from tokcore.sources.formats import warc
 from tokcore.sources.lines import count_lines
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.streams import HEAD_BYTES, StoredInput, inputs_of, suffix_of
+from tokcore.sources.stored import StoredInput, inputs_of
+from tokcore.sources.streams import HEAD_BYTES, suffix_of
 from tokcore.sources.values import MULTI_HOT, SUGGESTED, common_type, is_type
 
 UNIT_SIZES = UnitSizes()

@@ -35,7 +35,7 @@ from tokcore.shards.folder import Folder
 from tokcore.shards.reader import ShardReader
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, read_unit, settle_types
-from tokcore.sources.streams import as_it_is_now
+from tokcore.sources.stored import as_it_is_now
 
 _DIFFERS = "the source no longer gives that record, so it has changed since it was read"
 _FILES_NAMED = 3

@@ -27,7 +27,8 @@ from tokcore.sources.batch import Unreadable
 from tokcore.sources.detection import format_of, may_split
 from tokcore.sources.format import OpenFile
 from tokcore.sources.reader import Reading, read_unit
-from tokcore.sources.streams import HEAD_BYTES, StoredInput
+from tokcore.sources.stored import StoredInput
+from tokcore.sources.streams import HEAD_BYTES
 
 SPOTS = 256  # Places in the input that the sample comes from.
 _STREAMS = 64  # Fewer, for files that can only be read from their start, since each must be read further.

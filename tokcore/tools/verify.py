@@ -51,7 +51,7 @@ from tokcore.shards.reader import ShardReader
 from tokcore.shards.trainer_columns import as_values
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, read_unit, settle_types
-from tokcore.sources.streams import as_it_is_now
+from tokcore.sources.stored import as_it_is_now
 from tokcore.steps import BUILT_IN
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import built_in_step, load_steps
@@ -80,6 +80,7 @@ class Verified(NamedTuple):
     result: VerifyResult
     folder: Folder
     manifest: Manifest
+    holds_excluded: bool
 
 
 def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> VerifyResult:
@@ -105,7 +106,7 @@ def carry_out(request: VerifyRequest) -> Verified:
     erased_faults, erased_warnings = ([], []) if faults else _find_excluded(version)
     faults, warnings = faults + stale_faults + erased_faults, warnings + stale_warnings + erased_warnings
     result = VerifyResult("failed" if faults else "verified", faults, sampled, manifest.counts, warnings)
-    return Verified(result, folder, manifest)
+    return Verified(result, folder, manifest, bool(erased_faults))
 
 
 def _sample(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> tuple[list[str], int, list[str]]:

@@ -33,7 +33,7 @@ def _verify(call: Call) -> int:
     from tokcore.tools.verify import carry_out
 
     with contextlib.redirect_stdout(sys.stderr):  # A step's prints must not get into the result.
-        result, folder, manifest = carry_out(call.options)
+        result, folder, manifest, holds_excluded = carry_out(call.options)
     print_warnings(result.warnings)
     if call.display.json:
         print_json(result)
@@ -45,9 +45,11 @@ def _verify(call: Call) -> int:
         return 0
     cure = "Delete the files named above and run the job again, which rebuilds them."
     if result.sampled:
-        cure = "Run the job again. If a source changed but kept its size and time, touch it first."
+        cure = "Run the job again, and with --rebuild if it finds nothing to do."
     if (folder.version or 0) < recorded_history(folder).newest:
         cure = f"They are of version {folder.version}, which has been replaced, so no run repairs them."
+    if holds_excluded:
+        cure = "Do not train on it until it is mended."
     summary = f"{short(folder.root)} has {plural(len(result.faults), 'fault')}. {cure}"
     print_warnings([*result.faults[:_MOST_FAULTS_SHOWN], summary])
     return 1

@@ -174,7 +174,8 @@ def test_an_export_fails_until_it_is_made_again(cli, night, how):
     cli(*export)
     night("bo", "ben")
     said = cli("verify", "export", code=1).err
-    assert "b.jsonl, line 1" in said and "Run its export again" in said and "corp.com" not in said
+    assert "b.jsonl, line 1" in said and "Run its export again" in said
+    assert "corp.com" not in said and "Delete" not in said
     if "--append" in how:
         cli(*export, code=1)
     assert "gc export --excluded" in cli(*(each for each in export if each != "--append")).out

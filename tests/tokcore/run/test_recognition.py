@@ -14,7 +14,7 @@ from tests.paging import lower_limits
 from tests.support import AS_CLUSTER, files_in, manifest_of, sentences, texts_in, write, write_lines
 from tokcore.run import recognition, reuse
 from tokcore.run.writer import UnitWriter
-from tokcore.sources import reader, streams
+from tokcore.sources import reader, stored
 
 JOB = ("run", "--min-words", 2, "--max-rejects", 9, "--max-shrink", "100%", "--workers", 1, "--json")
 
@@ -38,8 +38,8 @@ def night(cli, monkeypatch, small_units):
 @pytest.fixture
 def opened(monkeypatch):
     """The names of the input files that are opened."""
-    names, real = [], streams.StoredInput.open
-    monkeypatch.setattr(streams.StoredInput, "open", lambda self: names.append(self.file.name) or real(self))
+    names, real = [], stored.StoredInput.open
+    monkeypatch.setattr(stored.StoredInput, "open", lambda self: names.append(self.file.name) or real(self))
     return names
 
 
@@ -102,7 +102,7 @@ def test_a_secret_change_during_the_read_fails_the_run_and_a_chmod_does_not(cli,
 
 @pytest.mark.parametrize("stamps", [(f"{2 * 10**18 + 1} {n}" for n in itertools.count()), itertools.repeat("1 1")])
 def test_a_disk_whose_stamps_prove_nothing_costs_only_reading(night, monkeypatch, stamps):
-    for module in ("files", "streams"):
+    for module in ("files", "stored"):
         monkeypatch.setattr(f"tokcore.sources.{module}.stamp_of", lambda _: next(stamps))
     assert night() == 0
     change_in_secret("in/small-a.txt", b"one", b"ONE")
@@ -111,7 +111,7 @@ def test_a_disk_whose_stamps_prove_nothing_costs_only_reading(night, monkeypatch
 
 def test_no_file_is_read_within_the_tick_of_a_coarse_clock(cli, monkeypatch, opened):
     write("in/a.txt", "one two")
-    for module in ("files", "streams"):
+    for module in ("files", "stored"):
         monkeypatch.setattr(f"tokcore.sources.{module}.stamp_of", lambda found: f"{int(found.st_ctime) * 10**9} 1")
     monkeypatch.setattr(recognition.time, "sleep", lambda seconds: seconds >= 2 and opened.append("waited"))
     cli(*JOB, "--input", "in", "--output", "out")
