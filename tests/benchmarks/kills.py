@@ -224,7 +224,8 @@ class Lane:
         require(wait(fork(verify, dataset)) == 0, f"{dataset} does not verify after {sent.name} in {command}")
         if code:
             has_proposed = any(Path(dataset, "_tokcore/work").glob("commit-*/proposal"))
-            when = "after the manifest" if manifest != manifests[0] else "in the commit" if has_proposed else "earlier"
+            when = "in the commit, before the manifest" if has_proposed else "before the commit"
+            when = when if manifest == manifests[0] else "in the commit or later, after the manifest"
             self.outcomes[command[0] if kind in DATASETS else kind, "at any time" if kind == "gc" else when] += 1
         return bool(code)
 

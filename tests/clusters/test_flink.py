@@ -185,6 +185,7 @@ def test_workers_share_a_commit_that_moves_and_sweeps(cli, flink, shared_commit,
     assert cli(*run, out, *shared_commit, "--json").json["units"]["reused"] == 1
     assert "Sweep" in json.dumps(flink.get(f"jobs/{flink.newest_job()['jid']}"))
     assert files_in(out) == files_in("local")
+    assert cli("verify", f"{out}@1", "--json").json["counts"]["written"] == 150_000
 
 
 def test_an_append_writes_what_a_local_one_does(cli, flink, shared_commit, monkeypatch, out):

@@ -271,7 +271,7 @@ class Commit(msgspec.Struct, frozen=True):
 
     def _expire(self, _: object) -> None:
         self._require_published()
-        if lease.is_held(folder := self.folder, self.run):
+        if lease.is_taken(folder := self.folder):  # Or else an earlier attempt has closed the commit.
             with self.leased():
                 history = record_published(folder)
                 fixed_names.put_in_place(folder, history)

@@ -69,13 +69,14 @@ class History(msgspec.Struct):
         storage.sync_folder(folder.at(VERSIONS))
 
 
-def recorded_history(folder: Folder) -> History:
+def recorded_history(folder: Folder, to_change: bool = False) -> History:
     """As the file has it, so perhaps without the newest version."""
     path = folder.at(HISTORY)
     try:
         return msgspec.json.decode(storage.read_bytes(path), type=History)
     except (FileNotFoundError, StorageError) as error:
-        if storage.may_be_missing(error):
+        # A writer who took a refusal for no history would clear every kept version.
+        if isinstance(error, FileNotFoundError) or (storage.may_be_missing(error) and not to_change):
             return History()
         raise
     except ValueError as error:
@@ -84,15 +85,15 @@ def recorded_history(folder: Folder) -> History:
         ) from error
 
 
-def read_history(folder: Folder) -> tuple[History, bytes]:
+def read_history(folder: Folder, to_change: bool = False) -> tuple[History, bytes]:
     """The history, whose last entry is the published manifest, and that manifest's JSON. It writes nothing."""
-    history = recorded_history(folder)
+    history = recorded_history(folder, to_change)
     while True:
         if (json := manifest_json(folder)) is None:
             raise no_dataset(folder)
         if history.entries and history.entries[-1].manifest == hashlib.sha256(json).hexdigest():
             return history, json
-        before, history = history, recorded_history(folder)
+        before, history = history, recorded_history(folder, to_change)
         if history == before:  # Or else a commit came between the two reads.
             history.entries.append(next_entry(folder, history, json))
             return history, json
@@ -143,7 +144,7 @@ def time_of(folder: Folder, entry: Entry) -> float:
 
 def record_published(folder: Folder, is_fresh: bool = False) -> History:
     """Adds the published manifest to the history, unless it is there. The caller holds the lease."""
-    history, json = read_history(folder)
+    history, json = read_history(folder, to_change=True)
     *earlier, entry = history.entries
     if not storage.stat(folder.at(aside(entry.manifest_name))):
         folder.write(aside(entry.manifest_name), json)

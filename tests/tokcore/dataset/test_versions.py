@@ -97,7 +97,7 @@ def test_the_list_has_counts_tags_and_all_the_disk(cli, three):
     assert [(each["version"], each["parent"], each["records"], each["tags"]) for each in listed] == expected
     assert [each["kept_until"] is None for each in listed] == [False, True, True]
     files = [path for path in Path("out").rglob("*") if path.is_file()]
-    unlisted = ("manifest.json", "history.json", "stamps")
+    unlisted = ("manifest.json", "history.json", "stamps", "README.md")
     assert sum(each["bytes"] for each in listed) == sum(p.stat().st_size for p in files if p.name not in unlisted)
     assert "tag paper" in cli("versions", "list", "out").out
 
@@ -274,9 +274,9 @@ def test_a_wrong_call_changes_nothing(cli, three, words, said):
 def test_an_export_holds_its_source_and_records_the_version(cli, three, monkeypatch):
     check = stages.check_piece
 
-    def roll_back_first(*arguments):
+    def roll_back_first(*arguments, **options):
         tokcore.rollback("out", 1)
-        check(*arguments)
+        check(*arguments, **options)
 
     monkeypatch.setattr(stages, "check_piece", roll_back_first)
     result = cli("export", "out", "--output", "exported", "--json").json
@@ -366,6 +366,16 @@ def test_in_a_bucket(cli, store, monkeypatch):
     assert tokcore.gc_versions(url, keep_days=0).removed == [1, 2]
     assert len(storage.list_files(f"{url}/_tokcore/versions")) == 2  # The history, and the newest manifest.
     assert tokcore.verify(url)
+
+
+@pytest.mark.slow
+def test_a_forbidden_history_stops_a_writer_and_no_reader(cli, s3):
+    """S3 forbids a missing file to a reader who may not list the bucket."""
+    for path, content in files_in(RELEASED / "format-1/bin").items():
+        s3.put(f"out/{path}", content)
+    s3.fault = lambda method, target, body: 403 if "history.json" in target and method != "PUT" else None
+    assert texts_in(f"{s3.url}/out") == texts_in(RELEASED / "format-1/bin")
+    assert "history.json" in cli("versions", "gc", f"{s3.url}/out", code=1).err
 
 
 @pytest.mark.slow
