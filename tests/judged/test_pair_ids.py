@@ -50,7 +50,7 @@ def theirs(judge, source):
     found = []
     for prompt, *sides in PAIRS:
         asked, wholes = ids_of(prompt, add_generation_prompt=True), [ids_of(prompt + each) for each in sides]
-        size = len(commonprefix([asked, *wholes]))
+        size = len(commonprefix([asked, *wholes]))  # noqa: RUF071
         found.append((asked[:size], *(each[size:] for each in wholes)))
     return found
 
