@@ -22,7 +22,7 @@ def values_in(dataset, split="train", name="q"):
     return [each[name] for each in tokcore.open_dataset(dataset, split)]
 
 
-@pytest.mark.parametrize("tokenizer", ["bytes", "none"])
+@pytest.mark.parametrize("tokenizer", [pytest.param("bytes", marks=pytest.mark.slow), "none"])
 def test_where_gives_the_verdicts_and_reasons_of_the_step(cli, monkeypatch, tokenizer):
     rng = random.Random(0)
     records = [
@@ -82,6 +82,7 @@ def test_top_is_exact_for_each_source_on_any_runner_and_can_be_frozen(cli, monke
 
 
 @pytest.mark.parametrize(("share", "count"), [("100%", 300), ("0.1%", 1), ("0.5", 150), ("99.5%", 299)])
+@pytest.mark.slow
 def test_ties_are_cut_evenly_all_over_a_source(cli, monkeypatch, share, count):
     make_of_records(cli, "a", scored("a", [7] * 300), "--keep-field", "q", "id")
     shrink(monkeypatch)
@@ -111,6 +112,7 @@ def test_a_document_that_is_cut_does_not_knock_out_its_copy(cli, cut, cleaning):
     assert values_in("out") == [0.9]
 
 
+@pytest.mark.slow
 def test_where_can_be_appended_to_and_top_cannot(cli):
     run = ("run", "--input", "in", "--keep-field", "q", "--output", "a")
     write_jsonl("in/1.jsonl", [{"text": "cut at first", "q": 0.1}, {"text": "kept", "q": 0.9}])

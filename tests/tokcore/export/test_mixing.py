@@ -130,6 +130,7 @@ def test_long_documents_meet_their_shares_wherever_they_can_and_are_refused_else
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 def test_a_mix_shrinks_to_fit_a_few_huge_documents_and_gives_a_small_weight_something(cli, monkeypatch):
     make(cli, "web", ["w" + each for each in texts_of_lengths([9] * 7000)])
     make(cli, "books", ["b" * 20_000, "b" * 20_001, "b" * 20_002])
@@ -143,6 +144,7 @@ def test_a_mix_shrinks_to_fit_a_few_huge_documents_and_gives_a_small_weight_some
 
 
 @pytest.mark.parametrize("how", [("--shuffle", 2), ("--tokenizer", "none")])
+@pytest.mark.slow
 def test_a_mix_by_a_fields_values(cli, monkeypatch, how):
     languages = ["en"] * 12 + ["de", "fr", None]
     as_text, order = (how, ()) if "none" in how else ((), how)

@@ -122,6 +122,7 @@ def test_the_schema_is_that_of_the_first_night_on_any_runner(cli, small_units):
         ('{"tags": ["a"]}', "added the field 'tags', which it did not add to the first records"),
     ],
 )
+@pytest.mark.slow
 def test_a_late_surprise_names_its_record_and_the_cure_works(cli, late, said):
     write_lines("in/a.txt", ['{"n": 7}'] * 200 + [late])
     error = cli(*RUN, "--step", "s.py:parsed", code=1).err
