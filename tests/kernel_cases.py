@@ -19,6 +19,7 @@ PUBLISHED |= {"gpt2": GPT2}
 # Letters, digits and marks of several scripts; what normalizers join, split or drop; and every kind of space.
 FRAGMENTS = [
     *"aaeestSTdDmlLrv019.,!?-_#<>|'''",
+    *"//`z{ʰ",
     *("the", "The", "ing", "'s", "'re", "'LL", "'ve", "##", "123456", "...", "====", "x" * 17, "ab" * 60),
     *(" ", " ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\r", "\t", "\x0b", "\x85", "\xa0", "\u2003", "\u3000"),
     *"▁▁\x00\x01\x1c\x7f\xad\u200b\u200d\ufeff\ufffd\ufe0f\ue000\U0010ffff\u0378",
@@ -39,6 +40,14 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": T
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _QWEN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_O200K = _TEKKEN.replace(r"|[^\r", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r").replace(
+    r"|\p{N}|", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|"
 )
 
 
@@ -64,6 +73,8 @@ BYTE_LEVEL_STEPS = {
     },
     "like-qwen": {"normalizer": {"type": "NFC"}, "pre_tokenizer": _split_by(_QWEN)},
     "like-llama3": {"pre_tokenizer": _split_by(_QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))},
+    "like-o200k": {"pre_tokenizer": _split_by(_O200K)},
+    "like-tekken": {"pre_tokenizer": _split_by(_TEKKEN)},
 }
 METASPACE_STEPS = {
     "like-llama2": {"normalizer": sequence("normalizers", {"type": "Prepend", "prepend": "▁"}, _MARK_SPACES)},

@@ -228,7 +228,8 @@ class Fastest:
         if not self.kernels.repays(max(self._seen, job_bytes())):
             return False
         plan = self.kernels.plan
-        if plan and plan.family == BYTE_LEVEL and not plan.most_digits and job_bytes() >= _BEYOND_FASTOKENS:
+        is_faster = plan and plan.family == BYTE_LEVEL and (plan.splits_at_case or not plan.most_digits)
+        if is_faster and job_bytes() >= _BEYOND_FASTOKENS:
             return True
         return _takes_slow_path(self._definition) or self.engine is self._reference
 

@@ -15,8 +15,10 @@ from tokcore.encoders.hf_accelerators import Fastest
 from tokcore.encoders.hf_json import (
     LLAMA3,
     METASPACE,
+    O200K,
     QWEN2,
     QWEN3_5,
+    TEKKEN,
     Json,
     byte_level_steps,
     has_several_splitters,
@@ -30,7 +32,7 @@ _UNICODE_STEPS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Be
 _WORD_SPLITTERS = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
 _OTHER_SPLITTERS = ("ByteLevel", "Metaspace", "Digits", "Punctuation")
 _OTHER_SPACES = (" {2,}", r"\s{2,}|[\n\r\t]", r"\A +| +\z", rf"\A{METASPACE}")
-_WORD_PATTERNS = (QWEN2, QWEN3_5, LLAMA3)
+_WORD_PATTERNS = (QWEN2, QWEN3_5, LLAMA3, O200K, TEKKEN)
 _ONLY_LITERALS = re.compile(r"(\\[^\w ]|[^\\.^$*+?{}\[\]() ▁])*")
 
 _FIRST, _SECOND = "the first of two a b", "and 1 2 3 then a second"  # Trial texts, which show the markers.

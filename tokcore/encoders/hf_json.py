@@ -21,6 +21,15 @@ QWEN2 = rf"(?i:{_CONTRACTIONS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}| ?[^\s\p{
 QWEN3_5 = QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 CLIP = rf"<\|startoftext\|>|<\|endoftext\|>|{_CONTRACTIONS}|[\p{{L}}]+|[\p{{N}}]|[^\s\p{{L}}\p{{N}}]+"
+GPT2 = rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+O200K = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+(?i:{_CONTRACTIONS})?|{_LEAD}{_UPPER}+{_LOWER}*(?i:{_CONTRACTIONS})?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+TEKKEN = O200K.replace(f"(?i:{_CONTRACTIONS})?", "").replace("{1,3}", "")
+# By the names that users give. A kernel takes each.
+SPLIT_PATTERNS = {"gpt2": GPT2, "cl100k": LLAMA3, "llama3": LLAMA3, "qwen2": QWEN2, "o200k": O200K, "tekken": TEKKEN}
 
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
@@ -118,6 +127,13 @@ def byte_level(add_prefix_space: bool | None, use_regex: bool = True) -> Json:
         "trim_offsets": True,
         "use_regex": use_regex,
     }
+
+
+def splitter_for(pattern: str) -> Json:
+    """The pre-tokenizer of a byte-level BPE that cuts text by this regular expression."""
+    if pattern == GPT2:
+        return byte_level(False)
+    return {"type": "Sequence", "pretokenizers": [split(pattern), byte_level(False, use_regex=False)]}
 
 
 def metaspace(prepend_scheme: str = "always", split: bool = True) -> Json:

@@ -7,12 +7,23 @@ import os
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from tokcore.encoders.hf_json import LLAMA3, METASPACE, QWEN2, Json, model_type_of, replace, steps_in, substitute
+from tokcore.encoders.hf_json import (
+    LLAMA3,
+    METASPACE,
+    O200K,
+    QWEN2,
+    TEKKEN,
+    Json,
+    model_type_of,
+    replace,
+    steps_in,
+    substitute,
+)
 
 SWITCH = "TOKCORE_NO_KERNELS"  # An environment variable.
 WORDPIECE, UNIGRAM, BYTE_LEVEL, METASPACE_BPE = "WordPiece", "Unigram", "byte-level BPE", "Metaspace BPE"
 
-_MOST_DIGITS = {LLAMA3: 3, QWEN2: 1}  # Both are cl100k's pattern, but for the digits that they put in one word.
+_MOST_DIGITS = {LLAMA3: 3, QWEN2: 1, O200K: 3, TEKKEN: 1}  # That each pattern puts in one word.
 _PREPEND = {"type": "Prepend", "prepend": METASPACE}
 _MARK_SPACES = replace(" ", METASPACE)
 _SQUEEZES = [substitute(" {2,}", " "), substitute(" {2,}", METASPACE)]
@@ -49,7 +60,9 @@ class Plan:
     drops_whitespace: bool = False
     splits_at_spaces: bool = False
     pattern: Json = field(default_factory=dict)  # The byte-level pre-tokenizer, with no prefix and no Digits step.
-    most_digits: int = 0  # In a word, by cl100k's pattern. It is 0 with GPT-2's.
+    most_digits: int = 0  # In a word, by cl100k's or o200k's pattern. It is 0 with GPT-2's.
+    splits_at_case: bool = False  # As o200k's and Tekken's patterns do, in camelCase.
+    joins_contractions: bool = False  # To the word before them, as o200k's does.
     digits_alone: bool = False
 
 
@@ -145,7 +158,9 @@ def _read_byte_level(plan: Plan, steps: list[Json]) -> None:
         return
     require(_types(before) == ["Split"], _describe(steps))
     split = before[0]
-    plan.most_digits = _MOST_DIGITS.get(split["pattern"].get("Regex"), 0)
+    pattern = split["pattern"].get("Regex")
+    plan.most_digits = _MOST_DIGITS.get(pattern, 0)
+    plan.splits_at_case, plan.joins_contractions = pattern in (O200K, TEKKEN), pattern == O200K
     keeps_matches = (split["behavior"], split["invert"]) in (("Isolated", False), ("Removed", True))
     require(plan.most_digits and keeps_matches, "this pattern for splitting")
     plan.pattern = {"type": "Sequence", "pretokenizers": steps}

@@ -14,14 +14,18 @@ from tokcore.encoders.kernels.pretokenizers import (
     ALONE,
     BLANK,
     LETTER,
+    LOWER,
+    MARK,
     NEWLINE,
     NO_CUTS,
     NUMBER,
     SPACE,
     SYMBOL,
+    UPPER,
     cut_by_kinds,
     cut_by_pairs,
     cut_like_cl100k,
+    cut_like_o200k,
     cut_with,
     rule_table,
 )
@@ -165,7 +169,7 @@ class ByteLevelBpe:
 
     def __init__(self, plan: Plan) -> None:
         model, vocab = plan.model, plan.model["vocab"]
-        self._merges, self._most_digits = _Merges(model), plan.most_digits
+        self._merges, self._plan = _Merges(model), plan
         # A byte that the vocabulary lacks is left out, as SmolLM2 leaves out some control characters.
         self._byte_ids = np.array([vocab.get(letter, NOTHING) for letter in BYTE_LETTERS], np.int32)
         require(not model.get("unk_token") or NOTHING not in self._byte_ids[_UTF8_BYTES], "unknown bytes")
@@ -178,21 +182,34 @@ class ByteLevelBpe:
             self._whole_words, self._is_cut = build_trie(tokens.slice(0, 0), numbers[:0]), is_cut.reshape(-1)
         self._probes = [JoinProbe(plan.pattern, before) for before in ("a", "?!", "\t")]
         self._digits = WordCounter({"type": "Digits", "individual_digits": True}) if plan.digits_alone else None
+        if plan.splits_at_case:
+            self._after_capital, self._words = (
+                JoinProbe(plan.pattern, "A"),
+                WordCounter(plan.pattern["pretokenizers"][0]),
+            )
         self._table = CharacterTable(self._learn)
         self._rule = rule_table(_starts_gpt2_word)
-        self._folds_long_s = not JoinProbe(plan.pattern, "'ſ").joins(["a"])[0]
+        self._folds_long_s = not JoinProbe(plan.pattern, "a'ſ").joins(["a"])[0]
 
     def _learn(self, characters: list[str]) -> ndarray:
         letter, symbol, blank = (probe.joins(characters) for probe in self._probes)
         alone = self._digits.count([f"a{each}" for each in characters]) == 2 if self._digits else False
         codes = np.array([ord(each) for each in characters])
         tests = [alone, codes == ord(" "), np.isin(codes, [*b"\r\n"]), letter, symbol, blank]
-        return np.select(tests, [ALONE, SPACE, NEWLINE, LETTER, SYMBOL, BLANK], NUMBER)
+        kinds = np.select(tests, [ALONE, SPACE, NEWLINE, LETTER, SYMBOL, BLANK], NUMBER)
+        if not self._plan.splits_at_case:
+            return kinds
+        upper = self._after_capital.joins(characters) & ~letter
+        lower = letter & (self._words.count([f"{each}Aa" for each in characters]) == 2)
+        return np.select([upper, lower, letter & symbol], [UPPER, LOWER, MARK], kinds)
 
     def cut(self, texts: Ragged) -> WordBounds:
-        table = self._table
-        if self._most_digits:
-            return cut_with(texts, table, cut_like_cl100k, table.kinds, self._most_digits, self._folds_long_s)
+        table, plan = self._table, self._plan
+        settings = (table.kinds, plan.most_digits, self._folds_long_s)
+        if plan.splits_at_case:
+            return cut_with(texts, table, cut_like_o200k, *settings, plan.joins_contractions)
+        if plan.most_digits:
+            return cut_with(texts, table, cut_like_cl100k, *settings)
         return cut_with(texts, table, cut_by_kinds, table.kinds, self._rule, True, self._is_cut)
 
     def encode(self, words: Ragged) -> Ragged:

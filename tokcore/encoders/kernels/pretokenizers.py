@@ -1,4 +1,4 @@
-"""Cuts text into words, which a model encodes one by one: by tables of characters or bytes, or by cl100k's pattern."""
+"""Cuts text into words, which a model encodes one by one: by tables of characters or bytes, or by a known pattern."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,14 +7,15 @@ from itertools import product
 import numpy as np
 from numpy import ndarray
 
-from tokcore.core.jit import TOP_BITS, inlined, kernel, load8, marks_at, u
+from tokcore.core.jit import TOP_BITS, bytes_before, inlined, kernel, load8, marks_at, u
 from tokcore.core.ragged import Ragged
 from tokcore.encoders.kernels.rows import MET_UNSEEN, UNSEEN, CharacterTable, WordBounds, character_at
 
-# The kinds of character. One that is ALONE is a word by itself. From BLANK on they are whitespace.
+# The kinds of character. One that is ALONE is a word by itself. BLANK, SPACE and NEWLINE are whitespace.
 LETTER, NUMBER, SYMBOL, ALONE, BLANK, SPACE, NEWLINE = range(1, 8)
+UPPER, LOWER, MARK = range(8, 11)  # Only for o200k's pattern, where a LETTER is one that has no case.
 NO_CUTS = np.zeros(256 * 256, np.uint8)
-_APOSTROPHE = ord("'")
+_APOSTROPHE, _SLASH, _CR, _LF = b"'/\r\n"
 _D, _E, _L, _M, _R, _S, _T, _V = b"delmrstv"
 
 _END = -1
@@ -112,6 +113,13 @@ def _contraction_at(text: ndarray, at: int, stop: int, case_bit: int) -> int:
     return 2 if ((first == _R or first == _V) and second == _E) or (first == _L and second == _L) else 0  # noqa: SIM109
 
 
+@inlined
+def _contraction_in_any_case(text: ndarray, at: int, stop: int, folds_long_s: bool) -> int:
+    if folds_long_s and at < stop and character_at(text, at)[0] == _LONG_S:
+        return 2
+    return _contraction_at(text, at, stop, 0x20)
+
+
 @kernel
 def cut_by_pairs(text: ndarray, offsets: ndarray, is_cut: ndarray, edges: ndarray, firsts: ndarray) -> int:
     """Cuts between the bytes a and b where `is_cut[a * 256 + b]` is 1."""
@@ -151,7 +159,7 @@ def _end_of_whitespace(text: ndarray, kinds: ndarray, start: int, stop: int) -> 
     r"""`\s*[\r\n]+|\s+(?!\S)|\s+`"""
     at = last = after_newline = start
     kind, end = _kind_at(text, kinds, at, stop)
-    while kind >= BLANK:
+    while BLANK <= kind <= NEWLINE:
         if kind == NEWLINE:
             after_newline = end
         last, at = at, end
@@ -181,10 +189,7 @@ def cut_like_cl100k(
             # A run also stops at an unseen character, which then is one of the next word's first two.
             if kind == UNSEEN or following == UNSEEN:
                 return MET_UNSEEN
-            letters = 0
-            if text[u(start)] == _APOSTROPHE and following == LETTER:
-                is_long_s = folds_long_s and character_at(text, end)[0] == _LONG_S
-                letters = 2 if is_long_s else _contraction_at(text, end, stop, 0x20)
+            letters = _contraction_in_any_case(text, end, stop, folds_long_s) if text[u(start)] == _APOSTROPHE else 0
             if letters:
                 end += letters
             elif following == LETTER and kind != NUMBER and kind != NEWLINE:
@@ -197,6 +202,102 @@ def cut_like_cl100k(
             elif kind == SYMBOL or (kind == SPACE and following == SYMBOL):
                 end = _end_of_run(text, kinds, NEWLINE, _end_of_run(text, kinds, SYMBOL, end, stop), stop)
             elif kind != LETTER:
+                end = _end_of_whitespace(text, kinds, start, stop)
+            count += 1
+            edges[u(count)] = start = end
+        firsts[row + 1] = count
+    return count
+
+
+@inlined
+def _small_letters_in(eight: int) -> int:
+    """How many of eight bytes, from the first on, are a to z."""
+    low = eight & ~TOP_BITS
+    others = (eight | ~(low + u(0x1F1F1F1F1F1F1F1F)) | (low + u(0x0505050505050505))) & TOP_BITS
+    return bytes_before(others)
+
+
+@inlined
+def _end_of_lower(text: ndarray, kinds: ndarray, at: int, stop: int) -> int:
+    r"""`[\p{Ll}\p{Lm}\p{Lo}\p{M}]*`"""
+    while at + 8 <= stop:
+        letters = _small_letters_in(load8(text, at))
+        at += letters
+        if letters < 8:
+            break
+    while at < stop:
+        code, size = character_at(text, at)
+        kind = kinds[u(code)]
+        if kind != LETTER and kind < LOWER:
+            break
+        at += size
+    return at
+
+
+@inlined
+def _end_of_cased_word(text: ndarray, kinds: ndarray, at: int, stop: int) -> int:
+    """Capitals and then small letters, where a character without case counts as either."""
+    after_caseless = 0
+    kind, end = _kind_at(text, kinds, at, stop)
+    while kind == UPPER or kind == LETTER or kind == MARK:  # noqa: SIM109
+        if kind != UPPER:
+            after_caseless = end
+        at = end
+        kind, end = _kind_at(text, kinds, at, stop)
+    if kind == LOWER:
+        return _end_of_lower(text, kinds, end, stop)
+    return after_caseless if after_caseless else at  # The pattern prefers a word that ends in a small letter.
+
+
+@inlined
+def _end_of_symbols(text: ndarray, kinds: ndarray, at: int, stop: int) -> int:
+    r"""`[^\s\p{L}\p{N}]*[\r\n/]*`"""
+    kind, end = _kind_at(text, kinds, at, stop)
+    while kind == SYMBOL or kind == MARK:  # noqa: SIM109
+        at = end
+        kind, end = _kind_at(text, kinds, at, stop)
+    while at < stop and (text[u(at)] == _LF or text[u(at)] == _CR or text[u(at)] == _SLASH):
+        at += 1
+    return at
+
+
+@kernel
+def cut_like_o200k(
+    text: ndarray,
+    offsets: ndarray,
+    kinds: ndarray,
+    most_digits: int,
+    folds_long_s: bool,
+    contractions: bool,
+    edges: ndarray,
+    firsts: ndarray,
+) -> int:
+    """The branches of `hf_json.O200K` in order. Without `contractions`, and with one digit, it is Tekken's pattern."""
+    count = 0
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        while start < stop:
+            kind, end = _kind_at(text, kinds, start, stop)
+            following, after = _kind_at(text, kinds, end, stop)
+            if kind == UNSEEN or following == UNSEEN:
+                return MET_UNSEEN
+            is_letter = kind == LETTER or kind >= UPPER
+            if is_letter or ((following == LETTER or following >= UPPER) and kind != NUMBER and kind != NEWLINE):
+                if following == LOWER:  # As in most words.
+                    end = _end_of_lower(text, kinds, after, stop)
+                else:
+                    end = _end_of_cased_word(text, kinds, start if is_letter else end, stop)
+                if contractions and end < stop and text[u(end)] == _APOSTROPHE:
+                    letters = _contraction_in_any_case(text, end + 1, stop, folds_long_s)
+                    end += letters + (letters > 0)
+            elif kind == NUMBER:
+                for _ in range(most_digits - 1):
+                    if following == NUMBER:
+                        end = after
+                        following, after = _kind_at(text, kinds, end, stop)
+            elif kind == SYMBOL or (kind == SPACE and following == SYMBOL):
+                end = _end_of_symbols(text, kinds, end, stop)
+            else:
                 end = _end_of_whitespace(text, kinds, start, stop)
             count += 1
             edges[u(count)] = start = end
