@@ -34,7 +34,7 @@ from tokcore.dataset.lease import require_ours
 from tokcore.dataset.manifest import find_manifest
 from tokcore.dataset.versions import output_folder
 from tokcore.encoders.encoder import FramedEncoder
-from tokcore.encoders.loader import resolve_tokenizer
+from tokcore.encoders.loader import spec_for
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
 from tokcore.run.assembly import commit_unplanned
@@ -215,7 +215,7 @@ class Tokenize(beam.PTransform):
     def __init__(self, tokenizer: str | os.PathLike[str], **options: str | int | bool | None) -> None:
         super().__init__()
         self.options = build(TokenizeOptions, {"tokenizer": tokenizer, **options})
-        self.tokenizer = FramedEncoder(resolve_tokenizer(self.options.tokenizer), self.options).record
+        self.tokenizer = FramedEncoder(spec_for(self.options), self.options).record
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         spec = self.tokenizer.spec

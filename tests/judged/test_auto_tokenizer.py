@@ -5,17 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
-from base64 import b64encode
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 
 import pytest
 
 from tests.model_folders import TEXTS, byte_bpe, configure, observed, pieces, token, word_end_bpe, word_pieces
-from tests.support import model, write, write_lines
+from tests.support import model, write
 from tokcore import TokcoreError, load_tokenizer
 from tokcore.chat.settings import chat_settings
 from tokcore.encoders.model_config.classes import CLASSES, model_types
@@ -240,27 +238,9 @@ def cured(path, monkeypatch):
         load_tokenizer(path)
     (empty := path.parent / "cured").mkdir()
     monkeypatch.chdir(empty)
-    given = {"FILE": str(path), "FOLDER": str(path if path.is_dir() else empty), "PATTERN": r"\S+|\s", "TOKENS": []}
+    given = {"FILE": str(path), "FOLDER": str(path if path.is_dir() else empty)}
     exec(str(caught.value).split("`")[1], given)
     return load_tokenizer(empty)
-
-
-RANKED = [*(bytes([byte]) for byte in range(256)), b"he", b"ll"]
-
-
-def test_the_cure_for_a_tiktoken_file(tmp_path, monkeypatch):
-    ranks = {piece: rank for rank, piece in enumerate(RANKED)}
-    monkeypatch.setitem(sys.modules, "tiktoken.load", SimpleNamespace(load_tiktoken_bpe=lambda path: ranks))
-    lines = [f"{b64encode(piece).decode()} {rank}" for piece, rank in ranks.items()]
-    assert cured(write_lines(tmp_path / "tokenizer.model", lines), monkeypatch).encode("hello") == [256, 257, 111]
-
-
-def test_the_cure_for_a_tekken_file(tmp_path, monkeypatch):
-    vocab = [{"rank": rank, "token_bytes": b64encode(piece).decode()} for rank, piece in enumerate(RANKED)]
-    markers = [{"rank": rank, "token_str": each} for rank, each in enumerate(["<unk>", "<s>", "</s>", "<pad>"])]
-    config = {"pattern": r"\S+|\s", "default_vocab_size": 358, "default_num_special_tokens": 100, "version": "v3"}
-    path = write(tmp_path / "tekken.json", json.dumps({"config": config, "vocab": vocab, "special_tokens": markers}))
-    assert cured(path, monkeypatch).encode("hello") == [356, 357, 211]
 
 
 def test_the_cure_for_a_class_that_tokcore_lacks(tmp_path, monkeypatch):

@@ -41,7 +41,20 @@ def load_tokenizer(tokenizer: str | os.PathLike[str] = "bytes", **options: str |
     [15496, 995, 50256]
     """
     chosen = build(EncodeOptions, {"tokenizer": tokenizer, **options})
-    return FramedEncoder(resolve_tokenizer(chosen.tokenizer), chosen)
+    return FramedEncoder(spec_for(chosen), chosen)
+
+
+def spec_for(options: EncodeOptions) -> TokenizerSpec:
+    """The spec of the options' tokenizer, with what they add to a rank file."""
+    spec = resolve_tokenizer(options.tokenizer)
+    if not options.rank_pattern and not options.rank_special_tokens:
+        return spec
+    if spec.family != "tiktoken":
+        raise UsageError(
+            f"--rank-pattern and --rank-special-tokens are for tiktoken files, and {spec.name} is none. Leave them out."
+        )
+    settings = {"pattern": options.rank_pattern, "special_tokens": list(options.rank_special_tokens)}
+    return msgspec.structs.replace(spec, settings=settings)
 
 
 def resolve_tokenizer(name: str | os.PathLike[str]) -> TokenizerSpec:
@@ -56,6 +69,11 @@ def resolve_tokenizer(name: str | os.PathLike[str]) -> TokenizerSpec:
 def read_model(name: str, place: Place) -> ConfiguredTokenizer:
     """The spec of the tokenizer at a place, as its configuration has it, or a refusal that says why."""
     family, paths = files_at(name, *place)
+    if family in ("tiktoken", "tekken"):
+        from tokcore.encoders.rank_files import named_tokens
+
+        spec = TokenizerSpec.of(name, family, paths, {})
+        return ConfiguredTokenizer(spec, None, named_tokens(spec.source()))
     if not FAMILIES[family].reads_config:
         return ConfiguredTokenizer(TokenizerSpec.of(name, family, paths, {}))
     config = ModelConfig.at(place)

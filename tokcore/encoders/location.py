@@ -30,9 +30,10 @@ _CONFIGS = ("tokenizer_config.json", "config.json")
 
 _PATTERNS = list(dict.fromkeys(pattern for family in FAMILIES.values() for pattern in family.files))
 _SAVED_BY_TFDS = ("*.tokens", "*.subwords", "*.bytes")  # TFDS refuses one of these that has another's content.
-_RARER_PATTERNS = ("*.model.v*", "tekken*.json", "*.tiktoken")  # Looked for only in a folder with none of the others.
+_RARER_PATTERNS = ("*.model.v*", "tekken*.json")  # Looked for only in a folder with none of the others.
 _HEAD_BYTES = 4096
 _BY_BEGINNING = {
+    "*.tiktoken": rb"([A-Za-z0-9+/]{2,}=* \d+\r?\n){2}",
     "*.model": rb"\n.\n[^\x15]{1,64}\x15",  # A first piece, and then its score.
     "*.bytes": rb"### ByteTextEncoder",
     "*.tokens": rb"### TokenTextEncoder",
@@ -40,8 +41,6 @@ _BY_BEGINNING = {
     "merges.txt": rb"#version",
     "vocab.txt": rb"(.*\n)?\[UNK\]\r?\n",
 }
-_TIKTOKEN = re.compile(rb"([A-Za-z0-9+/]{2,}=* \d+\r?\n){2}")
-_CONVERTING = "Give the model's tokenizer.json. If it has none, write one with transformers: "
 
 CONFIG_FILES = (
     "generation_config.json",
@@ -162,7 +161,7 @@ def _cached_folder(repository: str, revision: str, wanted: Callable[[Collection[
 
     if not any(try_to_load_from_cache(repository, file, revision=revision or None) for file in _CONFIGS):
         return None  # Another program fetched the vocabulary alone.
-    for file in ("tokenizer.json", "tokenizer_config.json", "config.json", "vocab.json", "vocab.txt"):
+    for file in ("tokenizer.json", "tokenizer_config.json", "config.json", "vocab.json", "vocab.txt", "tekken.json"):
         found = try_to_load_from_cache(repository, file, revision=revision or None)
         if isinstance(found, str) and wanted(os.listdir(os.path.dirname(found))):
             return os.path.dirname(found)
@@ -220,12 +219,6 @@ def _role_by_name(file: str) -> str | None:
 
 def _role_by_content(path: str) -> str | None:
     head = _head(path)
-    if _TIKTOKEN.match(head):
-        raise UsageError(
-            f"{path} is a tiktoken file, which lacks the model's split pattern and special tokens. {_CONVERTING}"
-            "`from transformers.convert_slow_tokenizer import TikTokenConverter; TikTokenConverter(FILE, "
-            'pattern=PATTERN, extra_special_tokens=TOKENS).converted().save("tokenizer.json")`. That needs tiktoken.'
-        )
     if head.lstrip().startswith(b"{") and (role := _role_of_json(path)):
         return role
     return next((role for role, start in _BY_BEGINNING.items() if re.match(start, head, re.DOTALL)), None)
@@ -239,11 +232,7 @@ def _role_of_json(path: str) -> str | None:
     if parts and all(bytes(part).isdigit() for part in parts.values()):
         return "vocab.json"
     if {"config", "vocab"} <= parts.keys():
-        raise UsageError(
-            f"{path} is in Mistral's tekken format, which tokcore does not read. {_CONVERTING}"
-            "`from transformers.integrations.mistral import convert_tekken_tokenizer; "
-            "convert_tekken_tokenizer(FILE).save_pretrained(FOLDER)`. An older file needs mistral-common for that."
-        )
+        return "tekken.json"
     if "model" not in parts and parts.keys() & {"tokenizer_class", "model_type", "eos_token", "added_tokens_decoder"}:
         raise UsageError(f"{path} is a model's configuration, and holds no vocabulary. Give its folder.")
     return "tokenizer.json" if "model" in parts else None

@@ -28,6 +28,12 @@ class EncodeOptions(Options, frozen=True, kw_only=True):
     ] = None
     pad: Annotated[bool, option("pad records on the right to --max-length")] = False
     pad_token: Annotated[Name | None, option("the token to pad with, in place of the model's own", "T")] = None
+    rank_pattern: Annotated[
+        Name | None, option("a tiktoken file's split pattern: a name such as o200k, or a regular expression", "PATTERN")
+    ] = None
+    rank_special_tokens: Annotated[
+        tuple[Name, ...], option("special tokens for a tiktoken file, which take the ids after its last", "T")
+    ] = ()
 
     def __post_init__(self) -> None:
         if self.eos_token:

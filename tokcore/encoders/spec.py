@@ -93,6 +93,8 @@ FAMILIES = {
         "sentencepiece", _sentencepiece_version, ("*.model",), loader="spm_engine:SentencePieceEngine"
     ),
     CONVERTED: Family(*_TOKENIZERS, ("*.model",), drafter="spm_model:draft"),
+    "tekken": Family(*_TOKENIZERS, ("tekken.json",), drafter="rank_files:draft_tekken", reads_config=False),
+    "tiktoken": Family(*_TOKENIZERS, ("*.tiktoken",), drafter="rank_files:draft_tiktoken", reads_config=False),
     "tfds-bytes": Family(*_OWN, ("*.bytes",), loader="tfds_engines:TfdsByteEngine", reads_config=False),
     "tfds-tokens": Family(
         *_UNICODE, ("*.tokens",), ("*.tokens.tokenizer",), loader="tfds_engines:TokenEngine", reads_config=False

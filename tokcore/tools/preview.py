@@ -24,7 +24,7 @@ from tokcore.core.schema import Schema
 from tokcore.core.units import Unit
 from tokcore.core.words import count_words
 from tokcore.encoders.encoder import FramedEncoder
-from tokcore.encoders.loader import resolve_tokenizer
+from tokcore.encoders.loader import spec_for
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.discretion import Discretion, NoText, hides_rejects
@@ -284,7 +284,7 @@ def _with_tokenizer(
 ) -> tuple[FramedEncoder | None, TextChain]:
     if not request.tokenizes:
         return None, texts
-    encoder = FramedEncoder(resolve_tokenizer(options.tokenizer), options)
+    encoder = FramedEncoder(spec_for(options), options)
     tuning = settle_tuning(request.tuning, request.reading, options.tokenizer)
     return encoder, Chain(**vars(texts), tokenizer=encoder.record, tokenizing=options, tuning=tuning)
 

@@ -17,7 +17,7 @@ from tokcore.dataset.first_files import store_first_files
 from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
-from tokcore.encoders.loader import resolve_tokenizer
+from tokcore.encoders.loader import spec_for
 from tokcore.run.assembly import stages_of_run
 from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.erasure import require_unstained, upstream_through
@@ -84,7 +84,7 @@ class RunJob(DatasetJob[RunResult]):
 
     def _load_tokenizer(self) -> None:
         request = self.request
-        self._encoder = FramedEncoder(resolve_tokenizer(request.tokenizing.tokenizer), request.tokenizing)
+        self._encoder = FramedEncoder(spec_for(request.tokenizing), request.tokenizing)
         self._tuning = settle_tuning(request.tuning, request.reading, request.tokenizing.tokenizer)
         BlockTokenizer(self._encoder, self._tuning).require_fit(request.reading)
 

@@ -85,7 +85,7 @@ def test_a_tokenizer_json_may_have_any_name(tmp_path):
     [
         ("tokenizer.model", "AA== 0\nAQ== 1\nAg== 2\n", "is a tiktoken file"),
         ("qwen.tiktoken", "IQ== 0\r\nIg== 1\r\n", "is a tiktoken file"),
-        ("tekken.json", json.dumps({"config": {"pattern": "."}, "vocab": []}), "Mistral's tekken format"),
+        ("tekken.json", json.dumps({"config": {"pattern": "."}, "vocab": []}), "is no tekken.json"),
         ("tokenizer.json", POINTER, "git lfs pull"),
         ("spiece.model", POINTER, "git lfs pull"),
         ("vocab.txt", POINTER, "git lfs pull"),
