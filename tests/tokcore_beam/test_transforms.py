@@ -70,3 +70,12 @@ def test_a_dataset_that_appears_before_the_pipeline_runs_is_not_replaced(tmp_pat
     with pytest.raises(Exception, match="has changed since this job began"):
         slower.run()
     assert texts_in(tmp_path / "out") == ["early"]
+
+
+def test_flattened_inputs_may_have_other_fields(cli):
+    write_lines("a.jsonl", ['{"text": "one", "n": 1}'])
+    write_lines("b.txt", ["two"])
+    with pipeline() as own:
+        both = own | "A" >> ReadBlocks("a.jsonl", keep_field=["n"]), own | "B" >> ReadBlocks("b.txt")
+        _ = both | beam.Flatten() | Tokenize("bytes") | WriteShards("out")
+    assert texts_in("out") == ["one", "two"]

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from tokcore.core.columns import IDS, INPUT
 from tokcore.core.errors import plural, printable
 from tokcore.core.options import flag, json_digest
 from tokcore.core.schema import JSON, Schema, TypeShape, parsed_shape
@@ -34,7 +35,11 @@ _NOT_OF_INTEREST = ("max_record_bytes", "rules", "edited", "steps", "split", "fi
 
 def with_card(folder: Folder, manifest: Manifest) -> Manifest:
     """Stores the card, for the commit to put in its place unless a user's file is there."""
-    files = _card_files(manifest, schema_of(folder, manifest))
+    # A pipeline's shards may differ in their fields. Then it has no schema, and they are not in their place yet.
+    is_known = manifest.schema or manifest.export
+    files = _card_files(
+        manifest, schema_of(folder, manifest) if is_known else Schema(sequences=(INPUT.with_only([IDS]),))
+    )
     stored = {name: fixed_names.store(folder, name, data) for name, data in files.items()}
     return msgspec.structs.replace(manifest, fixed_names=manifest.fixed_names | stored)
 
