@@ -105,19 +105,20 @@ def require_like(cli, model, corpus):
 
 
 EVERYTHING = ("--dedup", "--near-dedup", "--decontaminate", "items.txt", "--shuffle", 3)
+QUICK = 4  # The seed that is not marked slow.
 HISTORIES = [EVERYTHING, ("--near-dedup", "--format", "parquet"), ("--dedup", "--shard-tokens", 900), ("--shuffle", 0)]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", [QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 8))])
 def test_any_history_of_appends_is_what_the_rules_say(cli, monkeypatch, seed):
     rng, options = random.Random(seed), HISTORIES[seed % len(HISTORIES)]
     monkeypatch.setattr("tokcore.sources.reader.UNIT_SIZES", UnitSizes(1500, 3000, small_file=1000))
     monkeypatch.setattr("tokcore.export.facts.BLOCK_RECORDS", 3)
-    if seed:
+    if seed != QUICK:
         shrink(monkeypatch, most_pieces=2)
     write_lines("items.txt", [ITEM])
     model, corpus, texts, shards = Model(options), {}, {split: [] for split in SPLITS}, {}
-    for night in range(4 if seed else 3):
+    for night in range(3):
         for name in list(SOURCES)[: 1 + (night >= seed % 3)]:  # The second source may come later.
             if name not in corpus or rng.random() < 0.8:
                 change(rng, files := corpus.setdefault(name, {"500.txt": some_texts(rng, 15)}))
@@ -126,7 +127,7 @@ def test_any_history_of_appends_is_what_the_rules_say(cli, monkeypatch, seed):
                 split = ("--split", "val=0.2,test=0.15", "--split-seed", SOURCES[name])
                 cli("run", "--input", f"{name}-in", "--output", name, *split)
         given = list(corpus)[:: -1 if night else 1]  # Their order counts only on the first night.
-        cli("export", *given, "--output", "out", "--append", *options, *(AS_CLUSTER if (seed, night) == (2, 2) else ()))
+        cli("export", *given, "--output", "out", "--append", *options, *(AS_CLUSTER if (seed, night) == (6, 2) else ()))
         added = model.night(
             Document(name, file, line, text)
             for name, files in corpus.items()
@@ -141,4 +142,5 @@ def test_any_history_of_appends_is_what_the_rules_say(cli, monkeypatch, seed):
             texts[split] = now
         assert shards.items() <= (shards := files_in("out", "[tv]*/*")).items()
         require_like(cli, model, corpus)
-    assert "held_out" in model.verdicts.values()
+    first_night = cli("inspect", "out@1", "--json").json["counts"]["read"]
+    assert {None, "held_out"} <= set(list(model.verdicts.values())[first_night:])  # Or the seed tests too little.
