@@ -140,24 +140,12 @@ def _is_too_deep(html: bytes) -> bool:
 
 
 def _decoded(html: bytes, charset: str | None) -> str:
-    """Servers often name the wrong charset, so UTF-8 is known by its bytes, even if a few are damaged or cut off."""
     from resiliparse.parse.encoding import bytes_to_str, detect_encoding, map_encoding_to_html5
 
-    text = html.decode("utf-8-sig", "replace")
-    if text.isascii():
-        is_utf8 = "\x1b$" not in text  # That begins Japanese in ISO 2022.
-    else:
-        bad = text.count("\ufffd") - html.count("\ufffd".encode()) if "\ufffd" in text else 0
-        is_utf8 = not bad or len(text) - len(text.encode("ascii", "ignore")) > 3 * bad
-    if is_utf8:
-        return text
-    if html.startswith(_UTF16_MARKS):
-        return html.decode("utf-16", "replace")
-    encoding = map_encoding_to_html5(charset or "", fallback_utf8=False)
-    for from_html_meta in (True, False):
-        if encoding in (None, "utf-8"):
-            encoding = detect_encoding(html, from_html_meta=from_html_meta)
-    return bytes_to_str(html, encoding or "utf-8", errors="replace", fallback_encodings=())
+    named = map_encoding_to_html5(charset or "", fallback_utf8=False)
+    # The library's own fallbacks would read a whole page in another charset, if it is cut inside a character.
+    others = [] if named else [detect_encoding(html, from_html_meta=True) or "utf-8"]
+    return bytes_to_str(html, named or "utf-8", "replace", fallback_encodings=others)
 
 
 # The program. It reads lists of pages, and writes an answer for each page as soon as it has one.

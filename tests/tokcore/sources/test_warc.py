@@ -50,19 +50,19 @@ def test_charsets(tmp_path):
         (JAPANESE, "shift_jis", "Shift_JIS", ""),
         (JAPANESE, "iso2022_jp", "ISO-2022-JP", ""),
         (JAPANESE, "euc_jp", "", '<meta charset="euc-jp">'),
-        (JAPANESE, "utf-16", "iso-8859-1", ""),
+        (JAPANESE, "utf-16", "", ""),
         (JAPANESE, "utf-8-sig", "", ""),
         (RUSSIAN, "koi8-r", "koi8-r", '<meta charset="windows-1251">'),
-        (RUSSIAN, "cp1251", "utf-8", '<meta http-equiv="Content-Type" content="text/html; charset=windows-1251">'),
+        (RUSSIAN, "cp1251", "", '<meta http-equiv="Content-Type" content="text/html; charset=windows-1251">'),
         (RUSSIAN, "cp1251", "no-such", ""),
-        (RUSSIAN, "utf-8", "iso-8859-1", ""),
+        (RUSSIAN, "utf-8", "", ""),
         ("“Café” costs 5 €", "cp1252", "iso-8859-1", ""),
     ]
     records = [
         response(page(text, meta).encode(codec), f"Content-Type: text/html; charset={named}\n" if named else HTML)
         for text, codec, named, meta in cases
     ]
-    cut_in_a_character = (page(RUSSIAN, '<meta charset="iso-8859-1">') + "<!-- я").encode()[:-1]
+    cut_in_a_character = (page(RUSSIAN, '<meta charset="utf-8">') + "<!-- я").encode()[:-1]
     found = read(write(tmp_path / "a.warc", b"".join([*records, response(cut_in_a_character)])))
     assert found.texts == [*(case[0] for case in cases), RUSSIAN]
 
