@@ -30,10 +30,13 @@ RECORDS, LENGTH = 8000, 1000  # Of each shard.
 
 @cache
 def recipe():
+    from tokcore.core.columns import INPUT
+    from tokcore.core.schema import Schema
     from tokcore.run.options import WriteOptions
     from tokcore.run.recipe import Recipe
 
-    return Recipe.of(tokcore.load_tokenizer().record, WriteOptions())
+    schema = Schema(sequences=(INPUT.with_only([]),))
+    return msgspec.structs.replace(Recipe.of(tokcore.load_tokenizer().record, WriteOptions()), schema=schema)
 
 
 def made_up_files(count):
