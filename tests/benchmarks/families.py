@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tests import kernel_cases as cases
 from tests.benchmarks.rows import model, pace, peer, tokcore
 from tests.benchmarks.timing import require_same_tokens
+from tokcore.encoders.hf_json import SPLIT_PATTERNS
 
 OLD_TOKENIZERS = Path(sys.prefix, "tokenizers-0.2x")
 GIGATOKEN, TOKENIZERS = "gigatoken_script", "tokenizers_script"
@@ -104,6 +105,30 @@ def family(name, bench):
         yield "the same with tokenizers 0.2x", _figures(old, source), "itself with 1.x", slowdown
 
 
+def rank_file(name, bench, times=5):
+    """Llama 4's file has o200k's pattern. The scripts get Tekken's ranks ready cut out of its tekken.json."""
+    path = ranks = OLD_TOKENIZERS / "llama_models/llama4/tokenizer.model"
+    scheme, first, eos = "o200k", 0, 200001
+    if name == "tekken":
+        path, ranks = OLD_TOKENIZERS / "mistral_common/data/tekken_240911.json", bench.scratch / "tekken.tiktoken"
+        scheme, first, eos = "nemotron", 1000, 2
+        vocab = json.loads(path.read_bytes())["vocab"][: 131072 - first]
+        ranks.write_text("".join(f"{each['token_bytes']} {each['rank']}\n" for each in vocab))
+    subprocess.run([sys.executable, "-c", _LOAD_KERNEL, path], check=True)
+    source, others = bench.inputs.docs_over(times), []
+    ours = tokcore(source, "--tokenizer", path, "--no-special-tokens", "--eos")
+    for library in ("gigatoken", "fastokens", "tiktoken"):
+        python = bench.peers if library == "gigatoken" else sys.executable
+        arguments = (library, ranks, scheme, SPLIT_PATTERNS[name], first, eos, source)
+        others.append(peer(python, "ranks_script", *arguments, once=library == "tiktoken"))
+        others[-1].name = f"{library} script"
+    bench.race(ours, *others)
+    require_same_tokens(ours, *others)
+    best = min(others, key=lambda each: each.seconds)
+    beside, ratio = f"{best.name}: {_figures(best, source)}", ours.seconds / best.seconds
+    yield f"{name}'s pattern, 1 GB", _figures(ours, source), beside, f"{ratio:.2f}x its time"
+
+
 def kernel_workers(bench):
     """The row `workers` has the same for GPT-2. Start-up is that of a job just large enough for the kernel."""
     _compile("t5", bench)
@@ -117,3 +142,4 @@ def kernel_workers(bench):
 
 
 FAMILY_ROWS = {f"family-{name}": partial(family, name) for name in FAMILIES} | {"kernel-workers": kernel_workers}
+FAMILY_ROWS |= {f"ranks-{name}": partial(rank_file, name) for name in ("o200k", "tekken")}

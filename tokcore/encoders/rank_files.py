@@ -2,8 +2,9 @@
 
 import hashlib
 from binascii import a2b_base64
+from codecs import charmap_decode
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,6 +16,7 @@ from tokcore.encoders.hf_json import BYTE_CHARS, SPLIT_PATTERNS, Json
 from tokcore.encoders.rank_merges import last_pairs
 
 _BOM = b"\xef\xbb\xbf"
+_LETTERS: Any = "".join(BYTE_CHARS[byte] for byte in range(256))  # A string is the fastest table to decode by.
 _LONGEST_TOKEN = 1024  # Bytes. Finding a token's halves takes the square of its length.
 _MOST_IDS = 1 << 24
 _TEST_TEXT = "It's 12345, camelCase_x.\r\n\n\t  é 中文 \U0001f469  "
@@ -181,7 +183,7 @@ def _draft(name: str, ranks: dict[bytes, int], encoding: _Encoding) -> Uncorrect
         raise UsageError(f"{name} is cut short: it has no token for the byte {missing[0]}. Fetch or save it again.")
     if b"" in ranks or max(map(len, tokens)) > _LONGEST_TOKEN:
         raise UsageError(f"{name} has a token that is empty or over {_LONGEST_TOKEN:,} bytes. Train it without those.")
-    pieces = [token.decode("latin-1").translate(BYTE_CHARS) for token in tokens]
+    pieces = [charmap_decode(token, "strict", _LETTERS)[0] for token in tokens]
     vocab = dict(zip(pieces, ranks.values(), strict=True))
     if both := vocab.keys() & special_ids.keys():
         raise UsageError(f"{name} has {min(both)!r} as an ordinary token, so it cannot be special. Spell it otherwise.")

@@ -28,6 +28,8 @@ def last_pairs(tokens: list[bytes]) -> ndarray:
     while len(sizes):
         stale = np.flatnonzero(joined == _STALE)
         wanted = parts[stale] << 32 | parts.take(stale + 1, mode="wrap")
+        order = np.argsort(wanted)  # A search in order stays in the processor's cache.
+        wanted, stale = wanted[order], stale[order]
         found = np.searchsorted(pairs, wanted)
         joined[stale] = np.where(pairs[found] == wanted, results[found], none)
         best = np.minimum.reduceat(joined << 32 | np.arange(len(parts)), offsets_of(sizes)[:-1])
