@@ -362,7 +362,8 @@ def _commit(
 ) -> str:
     written = [msgspec.json.decode(each, type=tuple[Recipe, Receipt]) for each in elements]
     shaping = EncodeOptions.__struct_fields__
-    if len({(each.tokenizer and each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written}) > 1:
+    kinds = [(each.tokenizer and each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written]
+    if any(kind != kinds[0] for kind in kinds):
         raise _mixed_error()
     recipe = max((each for each, _ in written), key=lambda each: each.options["edited"], default=None)
     commit_unplanned(folder, recipe, [receipt for _, receipt in written], limit, max_shrink, overwrite)

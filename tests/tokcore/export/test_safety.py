@@ -144,10 +144,10 @@ def test_a_source_that_is_made_again_meanwhile_is_not_called_damaged(cli, monkey
     make(cli, "newer", ["two"])
     do = getattr(stages, stage)
 
-    def replace_and_do(*arguments):
+    def replace_and_do(*arguments, **options):
         shutil.rmtree("a")
         os.rename("newer", "a")
-        do(*arguments)
+        do(*arguments, **options)
 
     monkeypatch.setattr(stages, stage, replace_and_do)
     said = cli("export", "a", "--output", "out", code=1).err
