@@ -8,16 +8,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokcore_beam.api import export, run
+    from tokcore_beam.api import export, run, train_tokenizer
     from tokcore_beam.jobs.call import ExportResult, RunResult
     from tokcore_beam.transforms import FilterByWords, ReadBlocks, Tokenize, WriteShards
 
-__all__ = ["ExportResult", "FilterByWords", "ReadBlocks", "RunResult", "Tokenize", "WriteShards", "export", "run"]
+__all__ = [
+    "ExportResult",
+    "FilterByWords",
+    "ReadBlocks",
+    "RunResult",
+    "Tokenize",
+    "WriteShards",
+    "export",
+    "run",
+    "train_tokenizer",
+]
 
 # Imported on first use: the command line lives in this package, and often has no need of Beam.
 _HOMES = {
     "run": "api",
     "export": "api",
+    "train_tokenizer": "api",
     "RunResult": "jobs.call",
     "ExportResult": "jobs.call",
     "FilterByWords": "transforms",

@@ -1,4 +1,4 @@
-"""`run` and `export` for Python. The command line goes through `perform` as well."""
+"""`run`, `export` and `train_tokenizer` for Python. The command line goes through `perform` as well."""
 
 import logging
 import os
@@ -9,8 +9,9 @@ from tokcore.core.errors import UsageError, as_tokcore_errors
 from tokcore.core.options import Options
 from tokcore.export.options import ExportRequest
 from tokcore.run.options import RunRequest
+from tokcore.tools.options import TrainRequest
 from tokcore_beam import process
-from tokcore_beam.jobs.call import Call, ExportResult, RunResult, make_call
+from tokcore_beam.jobs.call import Call, ExportResult, RunResult, VocabularyResult, make_call
 from tokcore_beam.jobs.export import ExportJob
 from tokcore_beam.jobs.lifecycle import Job, Result, carry_out
 from tokcore_beam.jobs.run import RunJob
@@ -44,6 +45,18 @@ def export(job_file: str | os.PathLike[str] | None = None, /, **options: Any) ->
     result = perform(ExportJob(call.options), call)
     _log(result.warnings)
     return result
+
+
+def train_tokenizer(job_file: str | os.PathLike[str] | None = None, /, **options: Any) -> VocabularyResult:
+    """Does what `tokcore train-tokenizer` does. `options` are its flags, as for `run`.
+
+    >>> train_tokenizer(input="corpus", output="mine", vocab_size=300).summary.vocab_size
+    300
+    """
+    from tokcore_beam.jobs.tools import TrainJob
+
+    call = _call(TrainRequest, job_file, options)
+    return perform(TrainJob(call.options), call)
 
 
 def perform(job: Job[Result], call: Call, progress: Progress = no_progress) -> Result:

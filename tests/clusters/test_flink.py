@@ -283,3 +283,12 @@ def test_scores_are_stored_cut_and_mixed_as_in_a_local_run(cli, flink, shared_co
     for name in ("scored", "cut"):
         assert_same(tmp_path / "flink" / name, tmp_path / "local" / name)
     assert manifest_of(tmp_path / "flink/cut")["counts"]["dropped"]["top:q"] > 0
+
+
+@pytest.mark.parametrize("model", ["bpe", "unigram"])
+def test_a_trained_tokenizer_equals_a_local_one(cli, flink, shared_commit, tmp_path, model):
+    step = write("shout.py", "def shout(text):\n    return text.upper()\n")
+    flags = ["--input", ROOT / "configs/sample/posts.jsonl", "--step", f"{step}:shout", "--model", model]
+    for name, runner in (("local", []), ("flink", shared_commit)):
+        cli("train-tokenizer", *flags, "--vocab-size", 340, "--output", tmp_path / name, *runner)
+    assert files_in(tmp_path / "flink") == files_in(tmp_path / "local") != {}

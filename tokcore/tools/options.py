@@ -1,18 +1,19 @@
-"""The options of `tokcore elmo`, `preview`, `verify` and `vocab`."""
+"""The options of `tokcore elmo`, `preview`, `train-tokenizer`, `verify` and `vocab`."""
 
 import contextlib
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from tokcore import storage
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Count, Inputs, Name, Options, Paths, Positive, option, pick
+from tokcore.encoders.hf_json import SPLIT_PATTERNS
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.run.options import MaxRejects, RejectLimit, RunRequest, TokenizeOptions
 from tokcore.sources.options import ReadOptions
-from tokcore.steps.options import StepOptions
+from tokcore.steps.options import StepOptions, WordLimits
 
 
 def read_threshold(given: Any, folder: str = "") -> tuple[str, float]:
@@ -69,6 +70,9 @@ class PreviewRequest(RunRequest, frozen=True, kw_only=True):
     tokenizing: Tokenizers
     sample_bytes: Annotated[int, msgspec.Meta(ge=1024), option("how much text to sample", "N")] = 16 << 20
     near: Thresholds = ()
+    by: Annotated[
+        Name | None, option("give the bytes a token for each value of this field, not each file", "FIELD")
+    ] = None
 
     @property
     def tokenizes(self) -> bool:
@@ -105,3 +109,43 @@ class VocabRequest(Options, frozen=True, kw_only=True):
     @property
     def path(self) -> str:
         return storage.absolute(self.output).removesuffix(".tokens") + ".tokens"
+
+
+class TrainRequest(Options, frozen=True, kw_only=True):
+    """Training"""
+
+    input: Inputs
+    output: Annotated[Name, option("a new or empty folder; local, or a gs:// or s3:// URL", "DIR", path="always")]
+    vocab_size: Annotated[Positive, option("how many ids, with the 256 bytes and the special tokens", "N")]
+    model: Annotated[Literal["bpe", "unigram"], option("byte-level BPE, or Unigram with byte fallback")] = "bpe"
+    split_pattern: Annotated[str, option("whose pattern cuts the text into words", among=SPLIT_PATTERNS)] = "cl100k"
+    eos_token: Annotated[Name, option("the token that ends a document", "T")] = "<|endoftext|>"
+    bos_token: Annotated[Name | None, option("a token that the tokenizer puts before every text", "T")] = None
+    pad_token: Annotated[Name | None, option("a token to pad with", "T")] = None
+    special_tokens: Annotated[tuple[Name, ...], option("further special tokens", "T")] = ()
+    table_mib: Annotated[
+        int, msgspec.Meta(ge=1, le=512), option("learn from the commonest distinct words that fit in N MiB", "N")
+    ] = 32
+    overwrite: Annotated[bool, option("replace a tokenizer that this command has written")] = False
+    max_rejects: MaxRejects = 0
+    reading: ReadOptions
+    stepping: StepOptions
+    filtering: WordLimits
+
+    def __post_init__(self) -> None:
+        RejectLimit(self.max_rejects)
+        if self.vocab_size <= (taken := 256 + len(self.all_special_tokens)):
+            raise UsageError(f"The bytes and the special tokens take {taken} ids. Give a larger --vocab-size.")
+
+    @property
+    def path(self) -> str:
+        return storage.absolute(self.output)
+
+    @property
+    def table_bytes(self) -> int:
+        return self.table_mib << 20
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        """In the order of their ids."""
+        return [*dict.fromkeys(filter(None, (self.eos_token, self.bos_token, self.pad_token, *self.special_tokens)))]

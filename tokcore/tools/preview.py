@@ -6,22 +6,25 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice, product
 from typing import Any
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.chat.settings import settle_tuning
 from tokcore.core.blocks import BLOCK_BYTES, Block
-from tokcore.core.columns import LENGTH, LINE, PAIR, TEXT
+from tokcore.core.columns import LENGTH, LINE, PAIR, SOURCE, TEXT
 from tokcore.core.counts import Counts, in_job
-from tokcore.core.errors import StepError
+from tokcore.core.errors import StepError, UsageError
 from tokcore.core.runtime import EngineThreads
-from tokcore.core.schema import Schema
-from tokcore.core.units import Unit
+from tokcore.core.schema import Schema, stored_type
+from tokcore.core.units import InputFile, Unit
 from tokcore.core.words import count_words
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import spec_for
@@ -36,7 +39,7 @@ from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder
 from tokcore.shards.format import ShardSeries
 from tokcore.sources.files import find_files
-from tokcore.sources.reader import Reading, plan_units, read_unit, settle_crawl
+from tokcore.sources.reader import Reading, missing_fields, none_has, plan_units, read_unit, settle_crawl, settle_types
 from tokcore.sources.text_datasets import settle_datasets
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
@@ -108,8 +111,10 @@ class _Stopwatch:
 class _Trial:
     """Takes the sample, once the steps have seen it, through one tokenizer, if any, and into scratch shards."""
 
-    def __init__(self, encoder: FramedEncoder | None, chain: TextChain, scratch: Folder, job_bytes: int) -> None:
-        """`job_bytes` makes the tokenizer choose the engine that the run would."""
+    def __init__(
+        self, encoder: FramedEncoder | None, chain: TextChain, scratch: Folder, job_bytes: int, by: str
+    ) -> None:
+        """`job_bytes` makes the tokenizer choose the engine that the run would. `by` is the column to compare by."""
         self.encoder, self.chain, writing = encoder, chain, chain.writing
         self._shares, self._schema = writing.shares, chain.schema
         new_writer = partial(shard_format(writing.format).writer, scratch, self._schema, writing.dtype)
@@ -117,6 +122,7 @@ class _Trial:
         self.tally, self.stopwatch = _WeightedCounts(), _Stopwatch()
         self.splits: dict[str, float] = dict.fromkeys((TRAIN, *writing.shares), 0.0)
         self._totals: dict[str, float] = defaultdict(float)
+        self._by, self._groups = by, defaultdict[str, np.ndarray](lambda: np.zeros(2))  # Bytes and tokens.
         self._finish: Callable[[Block], Iterator[Block]] = chain.as_stored
         self._uncut = None
         if encoder and isinstance(chain, Chain):
@@ -148,6 +154,24 @@ class _Trial:
             self._totals["words"] += words * weight
             self._totals["tokens"] += pc.sum(records[LENGTH], min_count=0).as_py() * weight
             self._totals["unknown"] += result.counts.unknown * weight
+            if self.encoder and records:
+                self._count_bytes(records, weight)
+
+    def _count_bytes(self, records: pa.RecordBatch, weight: float) -> None:
+        texts = [records[name] for name in (TEXT, PAIR) if name in records.schema.names]
+        if self.chain.options.target_field:  # A record's length leaves its target out.
+            texts = texts[:1]
+        sizes = sum(pc.binary_length(each).to_numpy() for each in texts)
+        groups = records[self._by].cast(pa.string()).fill_null("").dictionary_encode()
+        sums = [np.bincount(groups.indices.to_numpy(), each) for each in (sizes, records[LENGTH].to_numpy())]
+        for name, both in zip(groups.dictionary.to_pylist(), np.transpose(sums), strict=True):
+            self._groups[name] += both * weight
+
+    def bytes_per_token(self) -> tuple[float | None, dict[str, float]]:
+        """In all, and for each group, the one with the most text first."""
+        groups = sorted(self._groups.items(), key=lambda each: (-each[1][0], each[0]))
+        size, tokens = sum(self._groups.values(), np.zeros(2)).tolist()
+        return size / tokens if tokens else None, {name: float(a / b) for name, (a, b) in groups if b}
 
     def _ratio(self, part: str, whole: str) -> float | None:
         return self._totals[part] / self._totals[whole] if self._totals[whole] else None
@@ -208,9 +232,11 @@ class Estimate(msgspec.Struct, frozen=True):
     vocab_size: int | None  # None without a tokenizer. The counts' `tokens` are then bytes of text.
     counts: Counts
     output_bytes: int
-    # These two are of the records before truncation, and None if there are none.
+    # These four are of the records before truncation, and None if there are none.
     tokens_per_word: float | None
     unknown_rate: float | None
+    bytes_per_token: float | None
+    bytes_per_token_by: dict[str, float]  # For each input file, or each value of the field in --by.
     cpu_seconds: float
     seconds: float
 
@@ -247,7 +273,12 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
         _, chain = chains[0]
         settle_fields(chain, files, [])
         require_fields(files, request, steps)
-        trials = [_trial(encoder, each, size, stack) for encoder, each in chains]
+        if request.by and request.by not in chain.schema.value_types:
+            chains = [(encoder, _keeping(request.by, each, files)) for encoder, each in chains]
+            _, chain = chains[0]
+        if request.by and pa.types.is_nested(stored_type(chain.schema.value_types[request.by])):
+            raise UsageError(f"--by {request.by} holds lists or objects. Name a field with one value a record.")
+        trials = [_trial(encoder, each, size, request.by or SOURCE, stack) for encoder, each in chains]
         sample = take_sample(files, chain.reading, request.sample_bytes)
         paths = {file.name: file.path for each in datasets for file in each.first_files()}
         sample = sample._replace(pieces=[piece._replace(paths=paths) for piece in sample.pieces])
@@ -289,9 +320,16 @@ def _with_tokenizer(
     return encoder, Chain(**vars(texts), tokenizer=encoder.record, tokenizing=options, tuning=tuning)
 
 
-def _trial(encoder: FramedEncoder | None, chain: TextChain, size: int, stack: contextlib.ExitStack) -> _Trial:
+def _keeping(name: str, chain: TextChain, files: Sequence[InputFile]) -> TextChain:
+    if missing_fields(files, chain.options, [name]):
+        raise UsageError(f"{none_has(files, name)} Check --by.")
+    options = msgspec.structs.replace(chain.options, keep_field=(*chain.options.keep_field, name))
+    return replace(chain, options=options, field_types=settle_types(files, options, chain.field_types))
+
+
+def _trial(encoder: FramedEncoder | None, chain: TextChain, size: int, by: str, stack: contextlib.ExitStack) -> _Trial:
     scratch = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokcore-")))
-    return stack.enter_context(contextlib.closing(_Trial(encoder, chain, scratch, size)))
+    return stack.enter_context(contextlib.closing(_Trial(encoder, chain, scratch, size, by)))
 
 
 def _try_out(
@@ -372,4 +410,4 @@ def _estimate(trial: _Trial, shared_seconds: float, workers: int) -> Estimate:
     cpu_seconds = shared_seconds + trial.stopwatch.seconds
     seconds = _START_SECONDS + cpu_seconds / workers
     name, ids = (trial.encoder.options.tokenizer, trial.encoder.vocab_size) if trial.encoder else (NO_TOKENIZER, None)
-    return Estimate(name, ids, *trial.finish(), cpu_seconds, seconds)
+    return Estimate(name, ids, *trial.finish(), *trial.bytes_per_token(), cpu_seconds, seconds)

@@ -1,10 +1,10 @@
-"""`tokcore vocab`: counts a corpus's words, and writes the commonest for TFDS's token encoder.
+"""Counts a corpus's words, for `tokcore train-tokenizer` and for `tokcore vocab`, which writes the commonest for TFDS.
 
-Words are counted within each block, into Arrow tables of `word` and `count`, and only those are shuffled. The words are
+Words are counted within each unit, into Arrow tables of `word` and `count`, and only those are shuffled. The words are
 divided into shares, each of which one worker adds up. The commonest words of all shares make the vocabulary.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.blocks import Block
+from tokcore.chat.exchanges import BETWEEN_MESSAGES
 from tokcore.core.columns import PAIR, TEXT
 from tokcore.core.counts import Counts, Reject
 from tokcore.core.errors import InputError
@@ -25,16 +25,24 @@ from tokcore.encoders.tfds_engines import Splitter, lowercased
 from tokcore.run.options import RejectLimit
 from tokcore.run.receipts import stopped_by
 from tokcore.sources.reader import Reading, read_unit
+from tokcore.steps.execution import RunnableStep
 from tokcore.tools.options import VocabRequest
 
 _SCHEMA = pa.schema([("word", pa.large_string()), ("count", pa.int64())])
-_SHARES = 16  # So many workers can add up counts at once, and each holds that part of the distinct words.
+SHARES = 16  # So many workers can add up counts at once, and each holds that part of the distinct words.
 _LEAST_ROWS_TO_ADD = 1 << 15
+_MOST_ROWS_HELD = 1 << 20  # By a task, before it hands them on.
+
+Choice = Callable[[pa.Table], pa.Table]  # Keeps some of the counted words.
 
 
-def _count_words_in(texts: pa.Array, lowercase: bool) -> pa.Table:
+def table_of(words: pa.Array, counts: pa.Array | np.ndarray) -> pa.Table:
+    return pa.table([words, counts], schema=_SCHEMA)
+
+
+def count_plain_words(lowercase: bool, texts: pa.Array) -> pa.Table:
     counted = Splitter(Tokenizer()).split(lowercased(texts) if lowercase else texts).strings().value_counts()
-    return pa.table(counted.flatten(), schema=_SCHEMA)
+    return table_of(*counted.flatten())
 
 
 def _divide(counts: pa.Table, shares: int) -> Iterator[pa.Table]:
@@ -49,10 +57,10 @@ def _summed(counts: Sequence[pa.Table]) -> pa.Table:
         return counts[0]
     groups = pa.concat_tables([_SCHEMA.empty_table(), *counts]).group_by("word", use_threads=False)
     totals = groups.aggregate([("count", "sum")])
-    return pa.table([totals["word"], totals["count_sum"]], schema=_SCHEMA)
+    return table_of(totals["word"], totals["count_sum"])
 
 
-def _commonest(counts: pa.Table, size: int) -> pa.Table:
+def commonest(size: int, counts: pa.Table) -> pa.Table:
     """Words that are equally common go in the order of their code points."""
     return counts.take(pc.sort_indices(counts, [("count", "descending"), ("word", "ascending")])[:size])
 
@@ -63,12 +71,13 @@ def _words_in(counts: pa.Table) -> int:
 
 class Summary(msgspec.Struct, frozen=True):
     read: int  # Records.
+    dropped: dict[str, int]
     rejected: dict[str, int]
     words: int
     distinct: int
     kept: int  # Of the distinct words.
     covered: int  # Of all the words.
-    vocab_size: int
+    vocab_size: int = 0
 
 
 @dataclass
@@ -104,46 +113,73 @@ class Best(NamedTuple):
     distinct: int
 
 
-def count_unit(request: VocabRequest, reading: Reading, unit: Unit, tick: Tick) -> Iterator[tuple[int, WordCounts]]:
-    """Yields each block's counts, by share."""
-    for block in read_unit(unit, reading):
-        yield from _count_block(request, block)
-        tick(block.input_bytes)
+class Counting(NamedTuple):
+    reading: Reading
+    steps: Sequence[RunnableStep]
+    count: Callable[[pa.Array], pa.Table]  # It may give a word several rows.
+    max_rejects: str | int
+    hides_rejects: bool
 
 
-def _count_block(request: VocabRequest, block: Block) -> Iterator[tuple[int, WordCounts]]:
-    limit, first = RejectLimit(request.max_rejects), block.first_reject
-    example = (first, block.unit) if first else None
-    if example and limit.certainly_exceeded(len(block.rejects)):
-        raise stopped_by(*example, len(block.rejects), limit)
-    columns = [block.records[name] for name in (TEXT, PAIR) if name in block.records.schema.names]
-    counts = _summed([_count_words_in(texts, request.lowercase) for texts in columns])
-    for share, table in enumerate(_divide(counts, _SHARES)):
-        yield share, WordCounts([table]) if share else WordCounts([table], block.counts, example)
+def count_unit(counting: Counting, unit: Unit, tick: Tick) -> Iterator[tuple[int, WordCounts]]:
+    """Yields its counts, by share."""
+    limit, held = RejectLimit(counting.max_rejects), WordCounts()
+    for block in read_unit(unit, counting.reading):
+        size = block.input_bytes
+        for step in counting.steps:
+            block = step(block, lambda: tick(0))
+        held.records += block.counts
+        if first := block.first_reject:
+            held.example = held.example or (first.logged(counting.hides_rejects), unit)
+            if limit.certainly_exceeded(held.records.total_rejected):
+                raise stopped_by(*held.example, held.records.total_rejected, limit)
+        for texts in (block.records[name] for name in (TEXT, PAIR) if name in block.records.schema.names):
+            is_joined = counting.reading.options.reads_conversations
+            held.tables.append(
+                counting.count(pc.split_pattern(texts, BETWEEN_MESSAGES).flatten() if is_joined else texts)
+            )
+        if sum(map(len, held.tables)) > _MOST_ROWS_HELD:
+            yield from _by_share(held)
+            held = WordCounts()
+        tick(size)
+    yield from _by_share(held)
 
 
-def keep_commonest(size: int, tally: WordCounts) -> Best:
+def _by_share(held: WordCounts) -> Iterator[tuple[int, WordCounts]]:
+    # The empty table has even a single one added up.
+    for share, table in enumerate(_divide(_summed([_SCHEMA.empty_table(), *held.tables]), SHARES)):
+        yield share, WordCounts([table]) if share else WordCounts([table], held.records, held.example)
+
+
+def keep_best(choose: Choice, tally: WordCounts) -> Best:
     (counts,) = tally.tables
-    best = WordCounts([_commonest(counts, size)], tally.records, tally.example)
-    return Best(best, _words_in(counts), len(counts))
+    return Best(WordCounts([choose(counts)], tally.records, tally.example), _words_in(counts), len(counts))
 
 
-def write_vocabulary(request: VocabRequest, found: Iterable[Best]) -> Summary:
-    shares, limit = list(found), RejectLimit(request.max_rejects)
+def gathered(found: Iterable[Best], max_rejects: str | int, choose: Choice) -> tuple[pa.Table, Summary]:
+    """The words that are chosen from all the shares."""
+    shares, limit = list(found), RejectLimit(max_rejects)
     whole = WordCounts.of_all(share.tally for share in shares)
-    if whole.example and limit.exceeded(whole.records.total_rejected, whole.records.read):
-        raise stopped_by(*whole.example, whole.records.total_rejected, limit)
-    best = _commonest(pa.concat_tables(whole.tables), request.size)
+    records = whole.records
+    if whole.example and limit.exceeded(records.total_rejected, records.read):
+        raise stopped_by(*whole.example, records.total_rejected, limit)
+    best = choose(pa.concat_tables([_SCHEMA.empty_table(), *whole.tables]))
     if not best:
-        raise InputError(f"Found no word in {whole.records.read:,} records. Check --input and --text-field.")
-    encoder = TokenTextEncoder(best["word"].to_pylist(), request.oov_buckets, lowercase=request.lowercase)
-    encoder.save_to_file(request.path.removesuffix(".tokens"))
-    return Summary(
-        read=whole.records.read,
-        rejected=whole.records.rejected,
+        cure = f"The steps dropped {records.total_dropped:,}" if records.dropped else "Check --input and --text-field"
+        raise InputError(f"Found no word in {records.read:,} records. {cure}.")
+    return best, Summary(
+        read=records.read,
+        dropped=records.dropped,
+        rejected=records.rejected,
         words=sum(share.words for share in shares),
         distinct=sum(share.distinct for share in shares),
         kept=len(best),
         covered=_words_in(best),
-        vocab_size=encoder.vocab_size,
     )
+
+
+def write_vocabulary(request: VocabRequest, found: Iterable[Best]) -> Summary:
+    best, summary = gathered(found, request.max_rejects, lambda counts: commonest(request.size, counts))
+    encoder = TokenTextEncoder(best["word"].to_pylist(), request.oov_buckets, lowercase=request.lowercase)
+    encoder.save_to_file(request.path.removesuffix(".tokens"))
+    return msgspec.structs.replace(summary, vocab_size=encoder.vocab_size)

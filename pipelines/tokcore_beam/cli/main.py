@@ -23,6 +23,7 @@ COMMANDS = {
     "verify": "check a dataset's hashes, indexes, ids and counts",
     "export": "make datasets ready for a trainer: dedup, shuffle, pack and convert",
     "versions": "list, compare, roll back to, tag, check out and clear a dataset's versions",
+    "train-tokenizer": "learn a BPE or Unigram tokenizer from a corpus",
     "vocab": "count the words of a corpus, and write the commonest as a .tokens file",
     "elmo": "write each short line of the One Billion Word shards as ELMo characters",
 }
@@ -34,6 +35,7 @@ _HOMES = {
     "verify": "tokcore_beam.cli.tools:VERIFY",
     "export": "tokcore_beam.cli.export:COMMAND",
     "versions": "tokcore_beam.cli.versions:COMMAND",
+    "train-tokenizer": "tokcore_beam.cli.tools:TRAIN",
     "vocab": "tokcore_beam.cli.tools:VOCAB",
     "elmo": "tokcore_beam.cli.tools:ELMO",
 }
@@ -91,7 +93,7 @@ def _explain(error: BaseException) -> tuple[str, int]:
 
 
 def _overview() -> str:
-    lines = [f"  {name:<10}{summary}" for name, summary in COMMANDS.items()]
+    lines = [f"  {name:<17}{summary}" for name, summary in COMMANDS.items()]
     head = "usage: tokcore COMMAND [options]\n\nTurns sharded text into token shards for training.\n\ncommands:"
     return "\n".join([head, *lines, "", "`tokcore COMMAND --help` lists a command's options."])
 

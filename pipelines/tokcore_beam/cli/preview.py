@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _WORTH_A_NOTE = 0.02  # The share of the input that the sample could not reach.
 _QUOTED_CHARS = 100
+_MOST_GROUPS = 20
 
 
 def main(call: Call) -> None:
@@ -41,6 +42,8 @@ def main(call: Call) -> None:
     print_rows(f"Preview of {source}. {basis}.", [*_ledger_rows(found), *_output_rows(found), *notes])
     if len(found.tokenizers) > 1:
         print_rows("Tokenizers", _comparison(found))
+    if found.tokenizers[0].bytes_per_token and (len(found.tokenizers) > 1 or call.options.by):
+        print_rows(f"Bytes a token, by {call.options.by or 'file'} (more is better)", _bytes_rows(found))
     print_fields(found.fields, "the written records")
     _print_examples(found)
 
@@ -109,6 +112,17 @@ def _comparison(found: "Preview") -> Iterator[Row]:
         rates = f"{each.tokens_per_word or 0:.2f}", f"{each.unknown_rate or 0:.2%}"
         costs = size(each.output_bytes), duration(each.seconds)
         yield short(each.name), f"{each.vocab_size:,}", _figure(found, each.counts.tokens), *rates, *costs, ""
+
+
+def _bytes_rows(found: "Preview") -> Iterator[Row]:
+    all_of = found.tokenizers
+    yield "", *(short(each.name) for each in all_of), ""
+    yield "all", *(f"{each.bytes_per_token or 0:.2f}" for each in all_of), ""
+    groups = list(all_of[0].bytes_per_token_by)
+    for name in groups[:_MOST_GROUPS]:
+        yield quoted(name[:_QUOTED_CHARS]), *(f"{each.bytes_per_token_by.get(name, 0):.2f}" for each in all_of), ""
+    if rest := groups[_MOST_GROUPS:]:
+        yield "", f"and {len(rest):,} smaller, which --json lists"
 
 
 def _print_examples(found: "Preview") -> None:

@@ -1,13 +1,14 @@
-"""The small commands: `tokcore verify`, `tokcore vocab` and `tokcore elmo`."""
+"""The small commands: `tokcore verify`, `vocab`, `train-tokenizer` and `elmo`."""
 
 import contextlib
+import shlex
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import msgspec
 
 from tokcore.core.errors import UsageError, plural
-from tokcore.tools.options import ElmoRequest, VerifyRequest, VocabRequest
+from tokcore.tools.options import ElmoRequest, TrainRequest, VerifyRequest, VocabRequest
 from tokcore_beam.cli.flags import Command
 from tokcore_beam.cli.terminal import (
     Row,
@@ -20,10 +21,7 @@ from tokcore_beam.cli.terminal import (
     short,
     tally,
 )
-from tokcore_beam.jobs.call import Call
-
-if TYPE_CHECKING:
-    from tokcore.tools.vocab import Summary
+from tokcore_beam.jobs.call import Call, VocabularyResult
 
 _MOST_FAULTS_SHOWN = 20
 
@@ -58,30 +56,46 @@ def _verify(call: Call) -> int:
 def _vocab(call: Call) -> None:
     from tokcore_beam.jobs.tools import VocabJob
 
-    request: VocabRequest = call.options
-    ending, files, summary = perform(VocabJob(request), call, "Counting")
-    if call.display.json and summary:
-        about = {"status": "written", "output": request.path, "files": files, "seconds": ending.seconds}
-        print_json(about | msgspec.structs.asdict(summary))
-    elif call.display.json:
-        print_json({"status": "submitted", "output": request.path, "job": ending.job})
-    elif summary and not call.display.quiet:
-        _print_vocabulary(request, summary, files, ending.seconds)
+    result = perform(VocabJob(call.options), call, "Counting")
+    if found := result.summary:
+        rows: list[Row] = [
+            ("covered", f"{found.covered / found.words:.2%} of the words; the rest are unknown"),
+            ("ids", f"{found.vocab_size:,}, with 0 for padding and {call.options.oov_buckets:,} for unknown words"),
+        ]
+        _print_counted(call, result, plural(found.kept, "word"), rows)
+    else:
+        _print_counted(call, result)
+
+
+def _train(call: Call) -> None:
+    from tokcore_beam.jobs.tools import TrainJob
+
+    result = perform(TrainJob(call.options), call, "Counting")
+    if found := result.summary:
+        rows: list[Row] = []
+        if left := found.distinct - found.kept:
+            share = f"{1 - found.covered / found.words:.2%} of all words"
+            rows.append(("left out", f"{left:,} distinct, {share}: very long, or too rare to fit in --table-mib"))
+        rows.append(("to use it", f"tokcore run --tokenizer {shlex.quote(short(result.output))} --eos ..."))
+        _print_counted(call, result, f"a tokenizer with {found.vocab_size:,} ids", rows)
+    else:
+        _print_counted(call, result)
+
+
+def _print_counted(call: Call, result: VocabularyResult, what: str = "", own_rows: Sequence[Row] = ()) -> None:
+    found = result.summary
+    if call.display.json:
+        about = {key: value for key, value in vars(result).items() if key != "summary"}
+        print_json(about | (msgspec.structs.asdict(found) if found else {}))
+    elif found and not call.display.quiet:
+        rows: list[Row] = [("read", f"{plural(found.read, 'record')} in {plural(result.files, 'file')}")]
+        rows += [
+            (name, tally(lost)) for name, lost in (("dropped", found.dropped), ("rejected", found.rejected)) if lost
+        ]
+        rows.append(("words", f"{found.words:,}, of which {found.distinct:,} distinct"))
+        print_rows(f"Wrote {short(result.output)}: {what}", [*rows, *own_rows, ("time", duration(result.seconds))])
     elif not call.display.quiet:
-        print_rows(f"Submitted {ending.job}. It will write {request.path} by itself.")
-
-
-def _print_vocabulary(request: VocabRequest, summary: "Summary", files: int, seconds: float) -> None:
-    rows: list[Row] = [("read", f"{plural(summary.read, 'record')} in {plural(files, 'file')}")]
-    if summary.rejected:
-        rows.append(("rejected", tally(summary.rejected)))
-    rows += [
-        ("words", f"{summary.words:,}, of which {summary.distinct:,} distinct"),
-        ("covered", f"{summary.covered / summary.words:.2%} of the words; the rest are unknown"),
-        ("ids", f"{summary.vocab_size:,}, with 0 for padding and {request.oov_buckets:,} for unknown words"),
-        ("time", duration(seconds)),
-    ]
-    print_rows(f"Wrote {short(request.path)}: {plural(summary.kept, 'word')}", rows)
+        print_rows(f"Submitted {result.job}. It will write {result.output} by itself.")
 
 
 def _elmo(call: Call) -> None:
@@ -112,4 +126,5 @@ def _elmo(call: Call) -> None:
 
 VERIFY = Command(VerifyRequest, _verify, positional="dataset", runs_a_pipeline=False)
 VOCAB = Command(VocabRequest, _vocab)
+TRAIN = Command(TrainRequest, _train)
 ELMO = Command(ElmoRequest, _elmo)

@@ -2,13 +2,16 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from tokcore.core.counts import Counts, EngineUse, Verdicts
 from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Options, flag, option, options_of, overlaid, pick, read_job_file
 from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_private import COMMON, beam_flags
+
+if TYPE_CHECKING:
+    from tokcore.tools.vocab import Summary
 
 Status = Literal["committed", "submitted", "planned"]
 
@@ -105,6 +108,18 @@ class RunResult:
     kept_bytes: int = 0
     holding_excluded: list[int] = field(default_factory=list)  # Those of them that hold records since excluded.
     verdicts: Verdicts | None = None  # Of pairs, or of labelled completions.
+
+
+@dataclass(frozen=True)
+class VocabularyResult:
+    """What `train_tokenizer` returns. `--json` prints the same, with the summary's keys in place of `summary`."""
+
+    status: str  # "written" or "submitted".
+    output: str
+    files: int
+    job: str | None
+    seconds: float
+    summary: "Summary | None"  # None while a cluster still has the job.
 
 
 @dataclass(frozen=True)

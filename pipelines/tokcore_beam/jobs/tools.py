@@ -1,9 +1,10 @@
-"""The jobs whose output is no dataset, and so has no lease or commit: `tokcore vocab` and `tokcore elmo`."""
+"""The jobs whose output is no dataset, and so has no lease or commit: `tokcore vocab`, `train-tokenizer` and `elmo`."""
 
 import contextlib
 import os
+import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,13 +13,29 @@ from filelock import FileLock, Timeout
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError
+from tokcore.core.options import pick
 from tokcore.core.stage import Stage
+from tokcore.core.units import InputFile
+from tokcore.run.chain import TextChain, require_fields
+from tokcore.run.discretion import hides_rejects
+from tokcore.run.erasure import require_unstained
+from tokcore.run.field_trial import settle_fields
+from tokcore.run.options import RunRequest
+from tokcore.run.splits import TRAIN
+from tokcore.shards.folder import Folder
 from tokcore.sources.extraction import extras_of
 from tokcore.sources.files import find_files
-from tokcore.sources.reader import plan_reading, plan_units
+from tokcore.sources.reader import plan_reading, plan_units, settle_crawl
+from tokcore.sources.text_datasets import settle_datasets
+from tokcore.steps import BUILT_IN
+from tokcore.steps.execution import RunnableStep
+from tokcore.steps.loader import load_steps
+from tokcore.steps.options import StepOptions
+from tokcore.tools import vocab
 from tokcore.tools.elmo import Script, WrittenFiles, find_shards, notes_folder
-from tokcore.tools.options import ElmoRequest, VocabRequest
-from tokcore.tools.vocab import Best, Summary, WordCounts, count_unit, keep_commonest, write_vocabulary
+from tokcore.tools.options import ElmoRequest, TrainRequest, VocabRequest
+from tokcore.tools.vocab import Best, Choice, Counting, Summary, WordCounts
+from tokcore_beam.jobs.call import VocabularyResult
 from tokcore_beam.jobs.lifecycle import Ending, Job
 from tokcore_beam.runners.base import Runner
 from tokcore_beam.work import Size, Supervision, Work
@@ -27,23 +44,72 @@ _HEADER = b"### TokenTextEncoder"  # How a vocabulary file begins.
 _PIECE_BYTES = 1 << 12  # Each kept line becomes a file, so even this little input keeps a worker busy.
 
 
-class VocabResult(NamedTuple):
-    ending: Ending
-    files: int
-    summary: Summary | None  # None while a cluster still has the job.
+class CountingJob(Job[VocabularyResult]):
+    """One stage that counts words, and whose finish writes what is made of them."""
 
+    _files: list[InputFile]
 
-class VocabJob(Job[VocabResult]):
-    """One stage that counts words, and whose finish writes the vocabulary."""
-
-    def __init__(self, request: VocabRequest) -> None:
-        self.request = request
-        # The finish may run on a cluster, so it leaves its summary, or its error, in a file beside the vocabulary.
-        stem = f"{request.path.replace(os.sep, '/').rpartition('/')[0]}/.tokcore-{uuid.uuid4().hex}"
-        self._notes: tuple[str, ...] = (f"{stem}.json", f"{stem}-failure.json")
+    def __init__(self, request: VocabRequest | TrainRequest, folder: str) -> None:
+        self._request = request
+        # The finish may run on a cluster, so it leaves its summary, or its error, in a file in the output's folder.
+        self._stem = f"{folder}/.tokcore-{uuid.uuid4().hex}"
+        self._notes: tuple[str, ...] = (f"{self._stem}.json", f"{self._stem}-failure.json")
 
     def paths(self) -> Sequence[str]:
-        return [*self.request.input, self.request.output]
+        return [*self._request.input, self._request.output]
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for note in filter(storage.stat, self._notes):
+                storage.remove(note)
+            if self._notes:  # Otherwise a cluster may still need the steps' files.
+                _clear(self._stem)
+
+    def _work(self, runner: Runner, counting: Counting, choose: Choice, write: Callable[..., Summary]) -> Work:
+        runner.require(extras_of(counting.reading.options.extractor))
+        if runner.no_wait:
+            self._notes = ()
+        units = plan_units(self._files)
+        summary_note, failure_note = self._notes or (None, None)
+        count, finish = partial(vocab.count_unit, counting), partial(_write, write, summary_note, self._stem)
+        stage = Stage("CountWords", count, finish, partial(zip, units), through=partial(_add_up, choose))
+        return Work(Size(sum(unit.size for unit in units), len(units)), [stage], failure_note=failure_note)
+
+    def result(self, ending: Ending) -> VocabularyResult:
+        is_written = ending.status == "committed"
+        summary = msgspec.json.decode(storage.read_bytes(self._notes[0]), type=Summary) if is_written else None
+        status = "written" if is_written else ending.status
+        return VocabularyResult(status, self._request.path, len(self._files), ending.job, ending.seconds, summary)
+
+
+def _add_up(choose: Choice, counts: Any, supervision: Supervision) -> Any:
+    from tokcore_beam.transforms import add_up_by_key  # It imports Beam.
+
+    return add_up_by_key(WordCounts, partial(vocab.keep_best, choose), counts, supervision)
+
+
+def _write(write: Callable[..., Summary], summary_note: str | None, scratch: str, shares: Iterable[Best]) -> None:
+    summary = write(shares)
+    if summary_note:
+        storage.write_file(summary_note, msgspec.json.encode(summary))
+    else:
+        _clear(scratch)
+
+
+def _clear(scratch: str) -> None:
+    if storage.is_remote(scratch):
+        storage.remove_all(scratch, storage.list_files(scratch))
+    else:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class VocabJob(CountingJob):
+    def __init__(self, request: VocabRequest) -> None:
+        super().__init__(request, request.path.replace(os.sep, "/").rpartition("/")[0])
+        self.request = request
 
     def check(self, runner: Runner) -> None:
         output, path = self.request.output, self.request.path
@@ -55,42 +121,56 @@ class VocabJob(Job[VocabResult]):
         self._files = [file for file in find_files(self.request.input).files if file.path != path]
         if not self._files:
             raise UsageError(f"The only input is the output, {path}. Check --input.")
-        if runner.no_wait:
-            self._notes = ()
-
-    @contextlib.contextmanager
-    def hold(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            for note in filter(storage.stat, self._notes):
-                storage.remove(note)
 
     def plan(self, runner: Runner) -> Work:
         request = msgspec.structs.replace(self.request, input=(), output=self.request.path)
-        units, reading = plan_units(self._files), plan_reading(self._files, request.reading, {})
-        runner.require(extras_of(reading.options.extractor))
-        summary_note, failure_note = self._notes or (None, None)
-        count, write = partial(count_unit, request, reading), partial(_write, request, summary_note)
-        stage = Stage("CountWords", count, write, partial(zip, units), through=partial(_add_up, request.size))
-        return Work(Size(sum(unit.size for unit in units), len(units)), [stage], failure_note=failure_note)
-
-    def result(self, ending: Ending) -> VocabResult:
-        is_written = ending.status == "committed"
-        summary = msgspec.json.decode(storage.read_bytes(self._notes[0]), type=Summary) if is_written else None
-        return VocabResult(ending, len(self._files), summary)
+        reading, count = (
+            plan_reading(self._files, request.reading, {}),
+            partial(vocab.count_plain_words, request.lowercase),
+        )
+        counting = Counting(reading, [], count, request.max_rejects, hides_rejects=False)
+        return self._work(
+            runner, counting, partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
+        )
 
 
-def _add_up(size: int, counts: Any, supervision: Supervision) -> Any:
-    from tokcore_beam.transforms import add_up_by_key  # It imports Beam.
+class TrainJob(CountingJob):
+    def __init__(self, request: TrainRequest) -> None:
+        super().__init__(request, request.path)
+        self.request = request
+        self.runs_users_code = any(call.use not in list(BUILT_IN) for call in request.stepping.steps)
 
-    return add_up_by_key(WordCounts, partial(keep_commonest, size), counts, supervision)
+    def check(self, runner: Runner) -> None:
+        from tokcore.tools import training  # It imports numba.
 
+        request = self.request
+        training.require_fit(request)
+        files, _, datasets = find_files(request.input, request.path)
+        for dataset in datasets:
+            require_unstained(dataset.version, "Nothing was read")
+        self._files = [file for file in files if not file.shard or file.shard.split in (None, TRAIN)]
+        if not self._files:
+            raise UsageError("The input has only held-out records, which a tokenizer must not learn from.")
+        reading = settle_crawl(self._files, settle_datasets(self._files, datasets, request.reading))
+        steps = load_steps(request.stepping.steps)
+        runner.require(extra for step in steps for extra in step.extras)
+        # The words are those that a run with these options would hand to its tokenizer.
+        run = pick(RunRequest, {"input": request.input, "output": request.output, "tokenizer": "bytes"})
+        run = msgspec.structs.replace(run, reading=reading, filtering=request.filtering)
+        self._chain = TextChain.of(run, self._files, steps, None)
+        settle_fields(self._chain, self._files, [], runner.is_cluster)
+        require_fields(self._files, run, steps)
 
-def _write(request: VocabRequest, summary_note: str | None, shares: Iterable[Best]) -> None:
-    summary = write_vocabulary(request, shares)
-    if summary_note:
-        storage.write_file(summary_note, msgspec.json.encode(summary))
+    def plan(self, runner: Runner) -> Work:
+        from tokcore.tools import training
+
+        request = msgspec.structs.replace(self.request, input=(), output=self.request.path, stepping=StepOptions())
+        chain = self._chain.stored_in(Folder(self._stem)) if runner.is_cluster else self._chain
+        steps, count = [*map(RunnableStep, chain.steps)], partial(training.count_words, request.split_pattern)
+        hides = hides_rejects([step.record for step in chain.listed])
+        counting = Counting(chain.reading, steps, count, request.max_rejects, hides)
+        choose, write = partial(training.fitting_share, request), partial(training.write_tokenizer, request)
+        return self._work(runner, counting, choose, write)
 
 
 class ElmoResult(NamedTuple):
