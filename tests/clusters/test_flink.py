@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -292,3 +293,12 @@ def test_a_trained_tokenizer_equals_a_local_one(cli, flink, shared_commit, tmp_p
     for name, runner in (("local", []), ("flink", shared_commit)):
         cli("train-tokenizer", *flags, "--vocab-size", 340, "--output", tmp_path / name, *runner)
     assert files_in(tmp_path / "flink") == files_in(tmp_path / "local") != {}
+
+
+def test_a_rank_file_and_its_pattern_reach_the_workers(cli, flink, shared_commit, out):
+    tokens = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b" the"]
+    write_lines("own.tiktoken", [f"{b64encode(token).decode()} {rank}" for rank, token in enumerate(tokens)])
+    run = ("run", "--input", write_lines("a.txt", sentences(600)), "--tokenizer", "own.tiktoken", "--eos-token", "<e>")
+    for flags in (("--output", "local"), ("--output", out, *shared_commit)):
+        cli(*run, "--rank-pattern", "o200k", "--rank-special-tokens", "<e>", *flags)
+    assert_same(out, Path("local"))
