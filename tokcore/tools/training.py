@@ -21,6 +21,7 @@ from tokcore.encoders.hf_json import BYTE_CHARS, Json
 from tokcore.encoders.kernels import plan_for
 from tokcore.encoders.kernels.bpe import ByteLevelBpe
 from tokcore.encoders.kernels.rows import from_arrow, to_arrow
+from tokcore.encoders.kernels.tally import tally
 from tokcore.tools.merges import learn_merges
 from tokcore.tools.options import TrainRequest
 from tokcore.tools.vocab import SHARES, Best, Summary, commonest, gathered, table_of
@@ -49,9 +50,8 @@ def _cutter(pattern: str) -> ByteLevelBpe:
 
 def count_words(pattern: str, texts: pa.Array) -> pa.Table:
     words = _cutter(pattern).cut(from_arrow(texts))
-    distinct, rows = words.distinct(np.arange(len(words.edges) - 1))
-    # A copy, or each block's table would hold on to a buffer as large as its text.
-    return table_of(to_arrow(Ragged(distinct.values.copy(), distinct.offsets.copy())), np.bincount(rows))
+    distinct, counts = tally(Ragged(words.text, words.edges), np.ones(len(words.edges) - 1, np.int64))
+    return table_of(to_arrow(distinct), counts)
 
 
 def fitting(size: float, counts: pa.Table) -> pa.Table:
@@ -104,6 +104,7 @@ def _is_marked(path: str) -> bool:
 def write_tokenizer(request: TrainRequest, shares: Iterable[Best]) -> Summary:
     table, summary = gathered(shares, request.max_rejects, lambda counts: fitting(request.table_bytes, counts))
     special = request.all_special_tokens
+    pa.default_memory_pool().release_unused()  # The counting is over, and the learning needs the room.
     model = (train_bpe if request.model == "bpe" else _train_unigram)(table, request.vocab_size, special)
     pieces = [piece for piece, _ in hf_json.numbered_pieces({"model": model})]
     if len(pieces) < request.vocab_size:

@@ -55,9 +55,11 @@ def _divide(counts: pa.Table, shares: int) -> Iterator[pa.Table]:
 def _summed(counts: Sequence[pa.Table]) -> pa.Table:
     if len(counts) == 1:
         return counts[0]
-    groups = pa.concat_tables([_SCHEMA.empty_table(), *counts]).group_by("word", use_threads=False)
-    totals = groups.aggregate([("count", "sum")])
-    return table_of(totals["word"], totals["count_sum"])
+    from tokcore.encoders.kernels.tally import tally  # It imports numba.
+
+    joined = pa.concat_tables([_SCHEMA.empty_table(), *counts])
+    words, sums = tally(Ragged.from_bytes(joined["word"].combine_chunks()), joined["count"].to_numpy())
+    return table_of(words.to_bytes().view(pa.large_string()), sums)
 
 
 def commonest(size: int, counts: pa.Table) -> pa.Table:
@@ -116,7 +118,7 @@ class Best(NamedTuple):
 class Counting(NamedTuple):
     reading: Reading
     steps: Sequence[RunnableStep]
-    count: Callable[[pa.Array], pa.Table]  # It may give a word several rows.
+    count: Callable[[pa.Array], pa.Table]
     max_rejects: str | int
     hides_rejects: bool
 
@@ -146,8 +148,7 @@ def count_unit(counting: Counting, unit: Unit, tick: Tick) -> Iterator[tuple[int
 
 
 def _by_share(held: WordCounts) -> Iterator[tuple[int, WordCounts]]:
-    # The empty table has even a single one added up.
-    for share, table in enumerate(_divide(_summed([_SCHEMA.empty_table(), *held.tables]), SHARES)):
+    for share, table in enumerate(_divide(_summed(held.tables), SHARES)):
         yield share, WordCounts([table]) if share else WordCounts([table], held.records, held.example)
 
 

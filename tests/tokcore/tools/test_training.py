@@ -14,6 +14,7 @@ import tokcore
 import tokcore_beam
 from tests.support import files_in, ids_in, sentences, write, write_jsonl, write_lines
 from tokcore.core.ragged import Ragged
+from tokcore.encoders.kernels.tally import tally
 from tokcore.tools.merges import learn_merges
 from tokcore.tools.training import fitting
 from tokcore.tools.vocab import table_of
@@ -55,6 +56,16 @@ def test_merges_are_those_of_counting_afresh_each_time(scale):
         words = [rng.choices([0, 1, 255][: rng.randint(1, 3)], k=rng.randint(1, 12)) for _ in range(rng.randint(1, 20))]
         counts = [rng.randint(1, 4) * scale + rng.randrange(2) for _ in words]
         assert learn_merges(Ragged.from_lists(words), np.array(counts), 999).tolist() == plain_merges(words, counts)
+
+
+def test_equal_words_add_up_in_64_bits():
+    rng, expected = random.Random(0), Counter()
+    words = [b"a" * rng.randrange(20) + bytes(rng.choices(b"\0ab", k=rng.randint(1, 5))) for _ in range(9000)]
+    counts = [rng.randrange(2**40) for _ in words]
+    for word, count in zip(words, counts, strict=True):
+        expected[word] += count
+    distinct, sums = tally(Ragged.from_bytes(pa.array(words)), np.array(counts))
+    assert [*zip(distinct.to_bytes().to_pylist(), sums.tolist(), strict=True)] == [*expected.items()]
 
 
 def test_the_table_keeps_the_commonest_words_that_fit():
