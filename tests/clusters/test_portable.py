@@ -39,6 +39,15 @@ def test_a_command_with_no_dataset_gives_the_local_result_and_the_local_error(cl
     assert cli(*bad, *PORTABLE, code=1).err.endswith(cli(*bad, code=1).err)
 
 
+def test_a_trained_tokenizer_equals_a_local_one_and_leaves_no_file_of_a_step(cli):
+    step = write("shout.py", "def shout(text):\n    return text.upper()\n")
+    train = ["train-tokenizer", "--input", write("a.txt", "b ab bab\n"), "--vocab-size", 260, "--step", f"{step}:shout"]
+    cli(*train, "--output", "there", *PORTABLE)
+    cli(*train, "--output", "here")
+    assert files_in("there") == files_in("here")
+    assert b'"AB"' in files_in("there")["tokenizer.json"]
+
+
 @pytest.mark.parametrize("most_pieces", [1, 3])
 def test_an_export_equals_a_local_one(cli, corpus, monkeypatch, most_pieces):
     monkeypatch.setattr("tokcore_beam.jobs.export.LIMITS", Limits(piece_bytes=2000, most_pieces=most_pieces))
