@@ -3,6 +3,7 @@
 BPE works on bytes, and Unigram falls back on them. Neither normalizes, so any text decodes as it was.
 """
 
+import hashlib
 import io
 import re
 from collections.abc import Iterable
@@ -24,12 +25,13 @@ from tokcore.encoders.kernels.rows import from_arrow, to_arrow
 from tokcore.encoders.kernels.tally import tally
 from tokcore.tools.merges import learn_merges
 from tokcore.tools.options import TrainRequest
-from tokcore.tools.vocab import SHARES, Best, Summary, commonest, gathered, table_of
+from tokcore.tools.vocab import SHARES, Best, Summary, gathered, table_of
 
 _DEFINITION, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _MARK = {"trained_by": "tokcore"}
 _ALPHABET = sorted(BYTE_CHARS.values())  # In the order of their ids.
 _LONGEST_WORD = 4096  # In bytes.
+_LOTS = np.frombuffer(hashlib.shake_128().digest(512), "<u2")  # A fixed random number for each byte.
 # sentencepiece gives these characters a meaning of its own, so it gets characters for private use in their place.
 _STAND_INS = {code: 0x10FF00 + number for number, code in enumerate([*range(ord(" ") + 1), *map(ord, "▁▅")])}
 _HIDDEN = _STAND_INS | dict.fromkeys(_STAND_INS.values(), ord("\ufffd"))
@@ -55,8 +57,14 @@ def count_words(pattern: str, texts: pa.Array) -> pa.Table:
 
 
 def fitting(size: float, counts: pa.Table) -> pa.Table:
-    """The commonest words, as far as they fit in `size` bytes with a gap after each."""
-    best = commonest(len(counts), counts.filter(pc.less_equal(pc.binary_length(counts["word"]), _LONGEST_WORD)))
+    """The commonest words, as far as they fit in `size` bytes with a gap after each.
+
+    A hash decides between equally common ones. In the order of code points, whole scripts would be the first to go.
+    """
+    counts = counts.filter(pc.less_equal(pc.binary_length(counts["word"]), _LONGEST_WORD))
+    words = Ragged.from_bytes(counts["word"].combine_chunks())
+    drawn = counts.append_column("lot", [np.add.reduceat(_LOTS[words.values], words.offsets[:-1], dtype=np.uint16)])
+    best = counts.take(pc.sort_indices(drawn, [("count", "descending"), ("lot", "ascending"), ("word", "ascending")]))
     return best[: int(np.searchsorted(np.cumsum(pc.binary_length(best["word"]).to_numpy() + 1), size, "right"))]
 
 

@@ -70,7 +70,14 @@ def test_equal_words_add_up_in_64_bits():
 
 def test_the_table_keeps_the_commonest_words_that_fit():
     table = table_of(pa.array(["c", "x" * 4097, "bb", "aa", "d"]), np.array([2**33, 9, 5, 5, 1]))
-    assert fitting(7, table).to_pydict() == {"word": ["c", "aa"], "count": [2**33, 5]}
+    assert fitting(7, table)["count"].to_pylist() == [2**33, 5]
+    assert len(fitting(9999, table)) == 4
+
+
+def test_no_script_is_the_first_to_be_left_out():
+    words = [f"{first}{number:03}" for first in ("abc", "語") for number in range(1000)]
+    kept = fitting(7000, table_of(pa.array(words), np.ones(2000, np.int64)))["word"].to_pylist()
+    assert 400 < sum("語" in word for word in kept) < 600
 
 
 @pytest.mark.parametrize("model", ["bpe", "unigram"])
