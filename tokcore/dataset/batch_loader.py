@@ -32,9 +32,8 @@ _TORCH_OPTIONS = (
     "worker_init_fn",
     "timeout",
 )
-_EPOCH, _SEEN, _WORKERS_BEGAN = range(
-    3
-)  # In the memory that a loader shares with its copies in a DataLoader's workers.
+# Places in the memory that a loader shares with its copies in a DataLoader's workers.
+_EPOCH, _SEEN, _WORKERS_BEGAN = range(3)
 
 
 class Identity(msgspec.Struct, frozen=True):

@@ -114,12 +114,9 @@ def require_appendable(
     published: Manifest,
     wanted: Manifest,
     sources: Sequence[SourceDataset],
-    options: ExportOptions,
     contents: Mapping[str, storage.Stat],
 ) -> None:
     old, new = published.export or {}, wanted.export or {}
-    if obstacle := obstacle_to_appending(options):
-        raise cannot_append(folder.root, obstacle)
     if not _taken_file(published):
         raise cannot_append(
             folder.root,

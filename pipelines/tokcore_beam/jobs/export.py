@@ -26,7 +26,7 @@ from tokcore.export.room import Need, need_of
 from tokcore.export.selection import export_warnings
 from tokcore.export.sources import open_sources, settled, shape_of
 from tokcore.export.stages import plan_export, progress_of, ready_to_run, stages_of, write_plan
-from tokcore.export.standing import AppendRefused
+from tokcore.export.standing import AppendRefused, cannot_append
 from tokcore.run.recipe import refuse_replacing
 from tokcore.shards.folder import WORK, is_foreign_file
 from tokcore_beam.jobs.call import ExportResult
@@ -52,6 +52,9 @@ class ExportJob(DatasetJob[ExportResult]):
         if self.request.append:
             self.sources = appending.in_published_order(self.sources, find_manifest(self.folder))
         self._options = settled(self.request.exporting, self.sources)
+        # On the first night too, or a schedule would fail only when nobody is watching.
+        if self.request.append and (obstacle := appending.obstacle_to_appending(self._options)):
+            raise cannot_append(self.folder.root, obstacle)
         self.shape = shape_of(self.sources, self._options)
         if not self.dry_run and not storage.stat(self.folder.at(MANIFEST)):
             runner.expect()
@@ -88,7 +91,7 @@ class ExportJob(DatasetJob[ExportResult]):
             return None if self.dry_run else Work(NO_TASKS, self.begin_commit(current.fingerprint).stages_for(current))
         kept, earlier = published_facts(published, contents), None
         if published and appends:
-            appending.require_appendable(folder, published, wanted, self.sources, options, contents)
+            appending.require_appendable(folder, published, wanted, self.sources, contents)
             shards = source_shards(self.sources, kept)
             earlier = appending.find_earlier(folder, published, shards, self.sources, kept, options)
             self.appended_to = published
@@ -119,9 +122,7 @@ class ExportJob(DatasetJob[ExportResult]):
     def result(self, ending: Ending) -> ExportResult:
         manifest = self.published(ending)
         export = (manifest and manifest.export) or {}
-        before, warnings = self.appended_to, [*(export_warnings(manifest) if manifest else ())]
-        if self.request.append and (obstacle := appending.obstacle_to_appending(self._options)):
-            warnings.append(f"Warning: --append will be refused once the sources change, since {obstacle}.")
+        before = self.appended_to
         # A source can be written again with nothing new in it.
         is_same = bool(manifest and before and manifest.counts.read == before.counts.read)
         return ExportResult(
@@ -136,7 +137,7 @@ class ExportJob(DatasetJob[ExportResult]):
             shards=len(manifest.shards) if manifest else None,
             job=ending.job,
             seconds=ending.seconds,
-            warnings=[*warnings, *warnings_about(self._foreign_files)],
+            warnings=[*(export_warnings(manifest) if manifest else ()), *warnings_about(self._foreign_files)],
             appended=manifest.counts.written - before.counts.written if manifest and before else None,
             scratch_bytes=self.need.scratch if self.need else 0,
             **self.versions(ending),

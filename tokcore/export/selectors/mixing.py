@@ -31,9 +31,7 @@ REASON = "not_sampled"
 _RANGE_BITS = 12
 _KEY_SHIFT = 64 - _RANGE_BITS
 _LOTS = 128  # `balance` gets this many documents on each side of a share's end, and as many runs of the others.
-_LEAST_OF_BUDGET = (
-    0.9  # A mix that falls further short of a budget that the user gave is not the one that was asked for.
-)
+_LEAST_OF_BUDGET = 0.9  # A mix that falls further short of a user's budget is not the one that was asked for.
 
 
 class _Quota(NamedTuple):

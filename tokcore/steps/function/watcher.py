@@ -29,7 +29,7 @@ from tokcore.steps.user_code import is_library
 COMPARED = ("file", "glob", "variable")  # The kinds that have a state.
 MOST_READS = 500  # Each receipt lists them all.
 _MOST_WRITTEN = 20
-_LARGEST_HASHED = 256 << 20  # A larger file is known by its size and time, as input is.
+_LARGEST_HASHED = 256 << 20  # A larger file is known by its size and time.
 _BESIDE = f"<step>{os.sep}"  # Stands for the step's folder, so that a fresh checkout elsewhere changes nothing.
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/run/")
 _NUMBA_CACHE = (".nbi", ".nbc")
