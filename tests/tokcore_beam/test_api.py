@@ -139,10 +139,11 @@ def test_no_thread_writes_after_a_failure(small_units):
             write("ended", "")
         return True
 
-    write("two/a.txt", "wrong")
-    write("two/b.txt", "slow")
+    step = {"use": slow_or_wrong, "adds": ""}  # A trial has one thread, and would wait for ever.
+    write("two/a.txt", "first\nwrong")  # No thread makes a second call until the very first has ended.
+    write("two/b.txt", "first\nslow")
     with pytest.raises(tokcore.TokcoreError):
-        tokcore_beam.run(input="two", output="out", tokenizer="bytes", workers=2, steps=[slow_or_wrong])
+        tokcore_beam.run(input="two", output="out", tokenizer="bytes", workers=2, steps=[step])
     assert Path("ended").exists()
     assert not files_in("out", "_tokcore/work/**/*.tmp") and not Path("out/_tokcore/lease.json").exists()
 

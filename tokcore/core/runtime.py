@@ -43,6 +43,10 @@ class PerProcess(Generic[Value]):
                     self._made.append(self._make())
         return self._made[0]
 
+    def forget(self) -> None:
+        """The next `get` makes a new one."""
+        self._made.clear()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _find, (self._make, self._token)
 

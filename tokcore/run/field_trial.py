@@ -5,6 +5,7 @@ same job take them from there.
 """
 
 import contextlib
+import gc
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -35,13 +36,16 @@ def settle_fields(
     """Sets the `adds` of the chain's steps. `recorded` are the steps of the published dataset, if it is to be kept."""
     taken = set(chain.field_types)
     for place, step in enumerate(chain.listed):
-        before = recorded[place : place + 1]
+        before, so_far = recorded[place : place + 1], chain.listed[: place + 1]
         is_recorded = not step_differences(before, [step.record])
         if step.settling == "trial":
             if is_recorded:
                 step.adds = before[0].adds
-            else:
-                step.adds = _tried(replace(chain, listed=chain.listed[: place + 1]), files, for_cluster)
+            elif all(each.can_restart for each in so_far):
+                step.adds = _tried(replace(chain, listed=so_far), files, for_cluster)
+                for each in so_far:  # A step that drops what it has seen would otherwise drop the trial's records.
+                    each.restart()
+                gc.collect()  # Frees a model before it is loaded again.
         elif step.settling == "free_names":
             step.adds = (is_recorded and before[0].adds) or _with_free_names(chain, place, files, taken)
         taken |= step.adds.keys()

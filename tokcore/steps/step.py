@@ -113,6 +113,7 @@ class Step(abc.ABC):
     adds: Mapping[str, str] = {}  # The type of each field that it adds with `Block.with_field`, such as "float".
     # How `run/field_trial.py` may change `adds`: it finds them by a trial, or renames those that clash.
     settling: Literal["trial", "free_names"] | None = None
+    can_restart = True
     files: Mapping[str, StepFile] = {}  # By option. Their content counts in the definition, and they travel.
     extras: Sequence[str] = ()  # Those of tokcore's that it needs. A cluster's workers get them too.
     holds_gil = False  # If so, a local run prefers processes to threads.
@@ -122,6 +123,9 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def set_up(self, files: Mapping[str, str]) -> Apply:
         """Called once in each process, with a local path for each file. Several threads call the result at once."""
+
+    def restart(self) -> None:  # noqa: B027
+        """If it `can_restart`, it forgets whatever it remembers of the records that it was given."""
 
     def settings(self) -> dict[str, Any]:
         """Its options, but for the files, as JSON would hold them."""

@@ -39,6 +39,8 @@ class Code(NamedTuple):
     folder: str  # Where the files beside it are.
     modules: Collection[str]  # The paths of those that the hash covers.
     strings: Collection[str]  # Those that are written in it. Some may name files.
+    # Makes the next `load` give a function that has seen no record. None if it is an installed package's.
+    unload: Callable[[], None] | None
 
 
 def blamed(kind: type[Error], subject: str, error: BaseException, cure: str) -> Error:

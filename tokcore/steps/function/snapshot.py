@@ -36,7 +36,8 @@ def snapshot(function: Callable[..., Any]) -> Code:
         load = functools.partial(pickle.loads, _pickled(function, hasher.own_modules))
         written_in = getattr(inner, "__globals__", {}).get("__file__") or ""
         folder = os.path.abspath("" if is_library(written_in) else os.path.dirname(written_in))
-        return Code(name, name, sha256, load, folder, (), hasher.strings)
+        unload = None if written_in and is_library(written_in) else lambda: None  # Each load makes a copy.
+        return Code(name, name, sha256, load, folder, (), hasher.strings, unload)
     except Exception as error:
         raise UsageError(
             f"The step {name} uses something that cannot be copied to a worker ({cause_of(error)}). "

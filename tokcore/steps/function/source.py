@@ -157,7 +157,8 @@ def source_code(use: str, folder: str, loaded: dict[str, PerProcess[Loaded]]) ->
     beside = home / entry.partition(".")[0] if is_library(modules[entry].path) else home
     paths = frozenset(each.path for each in modules.values())
     strings = {string for each in modules.values() for string in _strings_in(each.text)}
-    return Code(f"{place}:{function}", function.rpartition(".")[2], hash_of(modules), load, str(beside), paths, strings)
+    use, unload = f"{place}:{function}", module.forget if entry in travelling else None
+    return Code(use, function.rpartition(".")[2], hash_of(modules), load, str(beside), paths, strings, unload)
 
 
 def hash_of(modules: dict[str, Module]) -> str:

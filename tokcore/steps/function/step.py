@@ -41,6 +41,7 @@ class FunctionStep(Step):
         self.key, self.folder = f"{code.use} {code.sha256[:8]}", code.folder
         self._watcher = PerProcess(partial(Watcher, self.key, code.folder, code.modules))
         self._function = PerProcess(partial(_load, code.load, self._watcher))
+        self._unload, self.can_restart = code.unload, code.unload is not None
         function = self._function.get()
         try:
             arguments = fit_arguments(function, call)
@@ -62,6 +63,11 @@ class FunctionStep(Step):
         paths = named_files(strings, [code.folder, *own, os.getcwd(), os.path.abspath(call.folder)])
         names = [short_name(path, code.folder) for path in paths[:MOST_READS]]
         return tuple(Read(self.key, "named", name, state_of("file", name, code.folder)) for name in names)
+
+    def restart(self) -> None:
+        assert self._unload
+        self._unload()
+        self._function.forget()
 
     def settings(self) -> dict[str, Any]:
         return self._settings
