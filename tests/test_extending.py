@@ -130,11 +130,11 @@ def test_a_field_that_does_not_fit_is_refused(score, monkeypatch, adds, options,
 
 
 @pytest.fixture
-def rejected(cli, monkeypatch):
-    """Runs a job with the further sequence `rejected_ids`, which is made of each text backwards."""
-    sequence = TokenSequence("rejected_ids", (TokenColumn("rejected_attention_mask", "attention"),))
-    monkeypatch.setattr(ReadOptions, "rejected_field", "worse", raising=False)  # In place of its option.
-    FURTHER_TEXTS.append(FurtherText("rejected", sequence, if_blank="nothing_rejected"))
+def reversed_text(cli, monkeypatch):
+    """Runs a job with the further sequence `reversed_ids`, which is made of each text backwards."""
+    sequence = TokenSequence("reversed_ids", (TokenColumn("reversed_attention_mask", "attention"),))
+    monkeypatch.setattr(ReadOptions, "reversed_field", "worse", raising=False)  # In place of its option.
+    FURTHER_TEXTS.append(FurtherText("reversed", sequence, if_blank="nothing_reversed"))
     records = [{"text": text, "worse": text[::-1] + "!"} for text in TEXTS]
     write_jsonl("in.jsonl", [*records, {"text": "dropped", "worse": " "}])
     yield lambda *more: cli("run", "--input", "in.jsonl", "--output", "out", "--json", *more).json["counts"]
@@ -142,38 +142,38 @@ def rejected(cli, monkeypatch):
 
 
 @IN_BOTH_FORMATS
-def test_a_further_sequence_is_written_padded_exported_and_verified(cli, rejected, format, other):
-    counts = rejected("--format", format, "--max-length", 6, "--pad")
-    assert (counts["dropped"], counts["truncated"]) == ({"nothing_rejected": 1}, 2)
-    bare = [{"input_ids": ids_of(text)[:6], "rejected_ids": ids_of(text[::-1] + "!")[:6]} for text in TEXTS]
+def test_a_further_sequence_is_written_padded_exported_and_verified(cli, reversed_text, format, other):
+    counts = reversed_text("--format", format, "--max-length", 6, "--pad")
+    assert (counts["dropped"], counts["truncated"]) == ({"nothing_reversed": 1}, 2)
+    bare = [{"input_ids": ids_of(text)[:6], "reversed_ids": ids_of(text[::-1] + "!")[:6]} for text in TEXTS]
     padded = [
         {
             name: (values + [0] * 6)[:6]
-            for ids, mask in (("input_ids", "attention_mask"), ("rejected_ids", "rejected_attention_mask"))
+            for ids, mask in (("input_ids", "attention_mask"), ("reversed_ids", "reversed_attention_mask"))
             for name, values in ((ids, each[ids]), (mask, [1] * len(each[ids])))
         }
         for each in bare
     ]
     assert plain(tokcore.open_dataset("out")) == padded
     (batch,) = tokcore.open_dataset("out").batches(4)
-    assert batch["rejected_ids"].tolist() == [each["rejected_ids"] for each in padded]
+    assert batch["reversed_ids"].tolist() == [each["reversed_ids"] for each in padded]
     cli("export", "out", "--output", "shuffled", "--shuffle", 1, "--format", other)
     cli("export", "shuffled", "--output", "bare", "--no-pad")
     assert same_records(plain(tokcore.open_dataset("shuffled")), padded)
     assert same_records(plain(tokcore.open_dataset("bare")), bare)
     assert tokcore.verify("out", sample=4) and tokcore.verify("shuffled") and tokcore.verify("bare")
-    assert cli("inspect", "out", "--record", 1, "--json").json["record"]["rejected"] == "bb a!"
+    assert cli("inspect", "out", "--record", 1, "--json").json["record"]["reversed"] == "bb a!"
 
 
-def test_a_further_sequence_is_stacked_compared_and_never_joined(cli, rejected):
+def test_a_further_sequence_is_stacked_compared_and_never_joined(cli, reversed_text):
     write_jsonl("in.jsonl", [{"text": "a", "worse": worse} for worse in ("b", "cc", "b")])
-    rejected()
+    reversed_text()
     batch = plain(tokcore.open_dataset("out").__getitems__([0, 1]))
-    assert [each["rejected_ids"] for each in batch] == [[*ids_of("b"), 0], ids_of("cc")]
-    assert [each["rejected_attention_mask"] for each in batch] == [[1, 0], [1, 1]]
+    assert [each["reversed_ids"] for each in batch] == [[*ids_of("b"), 0], ids_of("cc")]
+    assert [each["reversed_attention_mask"] for each in batch] == [[1, 0], [1, 1]]
     cli("export", "out", "--output", "distinct", "--dedup")
-    assert records_in("distinct", "rejected_ids") == [{"rejected_ids": ids_of(each)} for each in ("b", "cc")]
-    assert "without --rejected-field" in cli("export", "out", "--output", "packed", "--pack", 8, code=2).err
+    assert records_in("distinct", "reversed_ids") == [{"reversed_ids": ids_of(each)} for each in ("b", "cc")]
+    assert "without --reversed-field" in cli("export", "out", "--output", "packed", "--pack", 8, code=2).err
 
 
 class WideWriter(StreamWriter):

@@ -167,18 +167,21 @@ def settle_types(files: Sequence[InputFile], options: ReadOptions, recorded: Map
             if found and not suggestions:
                 raise InputError(f"{none_has(files, column)} Check --keep-field.")
             is_label = column == LABEL and options.label_field
-            types[column] = _label_type(suggestions, options) if is_label else common_type(suggestions, is_label=False)
+            types[column] = (
+                _label_type(suggestions, options, files) if is_label else common_type(suggestions, is_label=False)
+            )
     return {column: types[column] for column in columns}
 
 
-def _label_type(suggestions: Counter[str], options: ReadOptions) -> str:
+def _label_type(suggestions: Counter[str], options: ReadOptions, files: Sequence[InputFile]) -> str:
     has_lists = any(kind.startswith("[") for kind in suggestions)
     if options.label_names:
         return MULTI_HOT if has_lists else "int"
     if has_lists:
         raise InputError(
-            f"The field {options.label_field!r} holds lists. For several classes a text, list all the classes with "
-            "--label-names. For a tag a word, give it to --word-label-field. To keep it as it is, use --keep-field."
+            f"In {files[0].path}{' or the other files' if files[1:] else ''}, the field {options.label_field!r} holds "
+            "lists. For several classes a text, list all the classes with --label-names. For a tag a word, give it to "
+            "--word-label-field. To keep it as it is, use --keep-field."
         )
     return common_type(suggestions, is_label=True)
 

@@ -82,11 +82,10 @@ def test_other_options_and_sources_are_refused(cli):
 @pytest.mark.parametrize(
     ("options", "cause"), [(("--tokens", 5), "a mix"), (("--format", "nanogpt", "--no-eos"), "one file a split")]
 )
-def test_what_cannot_grow_is_refused_once_there_is_more(cli, options, cause):
+def test_what_cannot_grow_is_refused_on_the_first_night(cli, options, cause):
     remake(cli, ["one", "two"])
-    assert "will be refused" in cli(*APPEND, *options).err
-    remake(cli, ["one", "two", "three"])
-    assert cause in refusal(cli, *options)
+    assert cause in cli(*APPEND, *options, code=1).err
+    assert not Path("out").exists()
 
 
 @pytest.mark.slow

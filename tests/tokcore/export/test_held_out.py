@@ -36,7 +36,7 @@ def test_one_source_leaks_where_truncation_makes_two_texts_equal(cli):
 
 
 def test_nothing_is_digested_with_no_held_out_split(cli, monkeypatch):
-    monkeypatch.delattr(dedup, "_sha256")
+    monkeypatch.delattr(dedup, "sha256_of_each")
     cli("export", make(cli, "a", TEXTS), make(cli, "b", TEXTS), "--output", "out")
     assert texts_in("out") == TEXTS * 2
 
