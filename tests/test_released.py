@@ -156,3 +156,44 @@ def test_a_rerun_makes_a_released_dataset_anew_with_the_same_shards(cli):
     job = ("run", "--input", TUNED / "in/targets.jsonl", "--target-field", "answer", "--eos-token", "\n")
     assert [cli(*job, "--output", "out", "--json").json["units"]["processed"] for _ in range(2)] == [1, 0]
     assert files_in("out", "train/*") == files_in(TUNED / "targets", "train/*") != {}
+
+
+ANY_RECORDS = ROOT / "tests/released/format-3"
+
+
+def lines_in(name):
+    return [json.loads(line) for line in (ANY_RECORDS / f"in/{name}.jsonl").read_text(encoding="utf-8").splitlines()]
+
+
+@pytest.mark.parametrize("name", ["text", "text@monday", "messages", "pairs", "tags"])
+def test_format_3_verifies(cli, name):
+    cli("verify", ANY_RECORDS / name)
+    assert cli("inspect", ANY_RECORDS / name, "--json").json["format_version"] == 3
+
+
+def test_text_has_both_its_versions_and_serves_as_input(cli):
+    both = lines_in("monday") + lines_in("tuesday")
+    assert list(tokcore.open_dataset(ANY_RECORDS / "text", version="monday")) == lines_in("monday")
+    assert list(tokcore.open_dataset(ANY_RECORDS / "text")) == both
+    cli("run", "--input", ANY_RECORDS / "text", "--output", "out")
+    assert texts_in("out") == [each["text"] for each in both]
+
+
+def test_pairs_keep_their_sides():
+    pairs, sides = lines_in("pairs"), ("chosen", "rejected")
+    assert list(tokcore.open_dataset(ANY_RECORDS / "messages")) == [
+        {name: [{"role": "assistant" if name in sides else "user", "content": text}] for name, text in pair.items()}
+        for pair in pairs
+    ]
+    assert lists_in(ANY_RECORDS / "pairs", "prompt_ids", "chosen_ids", "rejected_ids") == [
+        (ids_of(f"user:{pair['prompt']}\nassistant:"), *(ids_of(pair[side] + "\n") for side in sides)) for pair in pairs
+    ]
+
+
+def test_tags_are_on_their_words_first_tokens():
+    for (ids, labels), given in zip(
+        lists_in(ANY_RECORDS / "tags", "input_ids", "labels"), lines_in("tags"), strict=True
+    ):
+        assert ids == ids_of("".join(f" {word}" for word in given["tokens"]))
+        words = zip(given["tokens"], given["tags"], strict=True)
+        assert labels == [label for word, tag in words for label in [tag, *[NO_LOSS] * len(word)]]

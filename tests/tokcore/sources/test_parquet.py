@@ -8,7 +8,7 @@ import pytest
 from tests.support import sentences, write
 from tests.tokcore.sources.helpers import read, refusal
 from tokcore.core.errors import InputError
-from tokcore.sources import streams
+from tokcore.sources import stored
 from tokcore.sources.formats import parquet
 from tokcore.sources.streams import InputStream
 
@@ -38,7 +38,7 @@ def test_units_share_out_the_row_groups(tmp_path, step):
 
 def test_only_the_wanted_columns_are_read(tmp_path, monkeypatch):
     sizes, original = [], InputStream.read
-    monkeypatch.setattr(streams, "_read_through", lambda *_: None)  # The rest of a local file is only hashed.
+    monkeypatch.setattr(stored, "_read_through", lambda *_: None)  # The rest of a local file is only hashed.
     monkeypatch.setattr(InputStream, "read", lambda self, size=-1: sizes.append(size) or original(self, size))
     large = [f"{i:02000}" for i in range(1000)]
     columns = {"meta": [{"body": "a", "html": each} for each in large], "image": large}
