@@ -20,7 +20,6 @@ from tests.support import (
     texts_in,
     write,
 )
-from tokcore import storage
 from tokcore.core.errors import StorageError
 from tokcore.export import stages
 
@@ -224,8 +223,7 @@ def test_from_an_object_store_to_an_object_store(cli, store, monkeypatch, option
     cli("run", "--input", "a.txt", "--tokenizer", "bytes", "--output", f"{store.url}/a")
     call = ("export", f"{store.url}/a", "--output", f"{store.url}/out", *options)
     cli(*call)
-    stored = storage.list_files(f"{store.url}/out")
-    assert stored.keys() == files_in("local").keys()
+    assert store.files("out").keys() == files_in("local").keys()
     assert "up to date" in cli(*call).out
     [batch] = tokcore.open_dataset(f"{store.url}/out").batches(100)
     assert [ids.tolist() for ids in batch["input_ids"]] == ids_in("local")

@@ -16,6 +16,7 @@ from tokcore_beam.work import Size
 pytestmark = pytest.mark.slow
 
 RUN = ("run", "--input", "in", "--output", "out", "--json", "--workers", 3)
+# Their annotations spare them a trial in the launcher.
 STEPS = """
 import functools, os, signal, time
 from pathlib import Path
@@ -25,23 +26,23 @@ def sign_in():
     with open("met", "a") as met:
         print(f"{os.getpid():9}", file=met)
 
-def meet(text, others=1):
+def meet(text, others=1) -> bool:
     '''Waits until so many other processes have come here too.'''
     sign_in()
     while os.path.getsize("met") <= 10 * others:  # What a step reads would enter the receipts.
         time.sleep(0.01)
     return True
 
-def die(text):
+def die(text) -> bool:
     if Path("deadly").exists():
         os.kill(os.getpid(), signal.SIGKILL)
     return True
 
-def fail(text):
+def fail(text) -> bool:
     print("working in", os.getpid())
     return 1 / 0
 
-def stay(text):
+def stay(text) -> None:
     print("working", flush=True)
     time.sleep(100)
     print("still here")

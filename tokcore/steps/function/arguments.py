@@ -59,6 +59,8 @@ def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
         raise UsageError(f"cannot take reach={reach}. Give reach=text, or reach=all.")
     takes = _what_it_takes(first)
     adds = None if "adds" in named or "adds" not in given else read_declaration(given.pop("adds"))
+    if adds is None and takes != "block" and _cannot_return_fields(function):
+        adds = {}
     size = None
     if takes == "batch" and "batch_size" in given:  # A parameter of that name gets it too.
         size = given["batch_size"] if "batch_size" in named else given.pop("batch_size")
@@ -89,6 +91,12 @@ def _what_it_takes(first: Parameter) -> Takes:
     if re.fullmatch(r"(<class '|[\w.]+\.)?(list|List|Sequence)(\[str\]|'>)?", annotation):
         return "batch"
     return "doubtful" if first.name in ("texts", "batch") and first.annotation is Parameter.empty else "text"
+
+
+def _cannot_return_fields(function: Callable[..., Any]) -> bool:
+    """As its annotation tells, which spares it a trial."""
+    words = re.findall(r"\w+", str(inspect.signature(function).return_annotation))
+    return {"class", "typing", "Optional", "list", "str", "bool", "None"}.issuperset(words) and words[-1] != "list"
 
 
 def _file(key: str, path: Any, folder: str) -> StepFile:
