@@ -29,6 +29,8 @@ def write_pairs(corpus, folder, count):
             for number in range(count // FILES):
                 prompt = list(map(message, ["user", *["assistant", "user"] * (number % 3)]))
                 sides = {side: [message("assistant")] for side in ("chosen", "rejected")}
+                while sides["rejected"] == sides["chosen"]:  # tokcore drops such a pair, and TRL keeps it.
+                    sides["rejected"] = [message("assistant")]
                 file.write(json.dumps({"prompt": prompt, **sides}) + "\n")
     return folder
 
