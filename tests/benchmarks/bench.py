@@ -26,8 +26,7 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    if not (options.corpus / "docs/code-00001-of-00002.jsonl").exists():
-        subprocess.run([sys.executable, HERE / "make_corpus.py", options.corpus], check=True)
+    subprocess.run([sys.executable, HERE / "make_corpus.py", options.corpus], check=True)
     options.scratch.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(options.scratch / "out", ignore_errors=True)  # An interrupted benchmark leaves it behind.
     bench = Bench(options.peers, options.corpus.resolve(), options.scratch.resolve(), options.repeats)

@@ -28,6 +28,15 @@ class Inputs:
 
         return self._made(f"docs-{times}-{pattern.strip('*')}", fill)
 
+    def gigabyte(self):
+        """No document is in it twice, as in `docs_over`, where every engine's cache has seen all words after a turn."""
+
+        def fill(folder):
+            for path in [*self.docs.iterdir(), *self.docs.with_name("more").iterdir()]:
+                os.link(path, folder / path.name)
+
+        return self._made("gigabyte", fill)
+
     def compressed(self, codec, suffix):
         def fill(folder):
             import pyarrow as pa

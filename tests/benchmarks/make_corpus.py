@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Build the benchmark corpus: about 200 MB of real, non-repeating text from Debian packages.
+"""Build the benchmark corpus: 1 GB of real text from Debian packages, in which no document repeats.
 
 Usage: make_corpus.py OUT        (needs apt-get and dpkg; run `apt-get update` first)
 
@@ -7,6 +7,7 @@ Usage: make_corpus.py OUT        (needs apt-get and dpkg; run `apt-get update` f
     OUT/docs/multi-0000N-of-00004.jsonl  German, Spanish, French, Japanese, Polish, Russian, Chinese
     OUT/docs/code-0000N-of-00002.jsonl   Python and Go
     OUT/lines/en-0000N-of-00008.txt      the English text again, one short line a record
+    OUT/more/*.jsonl                     what fills those 214 MB of documents up to 1 GB
 
 The text is dictionaries, manuals and source code, not web text. It stays out of the repository.
 """
@@ -18,8 +19,11 @@ import json
 import re
 import subprocess
 import sys
+import tarfile
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 PACKAGES = [
@@ -45,7 +49,15 @@ PACKAGES = [
     "perl-doc",
     "python3.11-doc",
 ]
-DOCUMENT_BYTES = 3800
+HELP_LANGUAGES = "ca cs da de el en-us es et eu fi fr gl hi hu id it ja km ko nl pl pt ru sl sv tr vi zh-cn zh-tw"
+MORE_PACKAGES = [
+    "dict-freedict-deu-eng",
+    "dict-freedict-jpn-eng",
+    "linux-source-6.1",
+    "openjdk-17-source",
+    *(f"libreoffice-help-{language}" for language in HELP_LANGUAGES.split()),
+]
+DOCUMENT_BYTES, FILE_BYTES, ALL_BYTES = 3800, 16_000_000, 1_000_000_000
 
 
 def texts(root: Path, pattern: str) -> Iterator[tuple[str, str]]:
@@ -88,13 +100,33 @@ def code(root: Path) -> Iterator[str]:
                 yield text
 
 
-def documents(sources: Iterable[str]) -> list[str]:
+def help_pages(root: Path) -> Iterator[str]:
+    for _, page in texts(root, "libreoffice-help-*/**/text/**/*.html"):
+        yield "\n\n".join(html.unescape(re.sub("<[^>]+>", "", p)) for p in re.findall(r"(?s)<p\b.*?</p>", page))
+
+
+def dictionaries(root: Path) -> Iterator[str]:
+    yield from (t for _, t in texts(root, "dict-freedict-*/usr/share/dictd/*.dz"))
+
+
+def java_and_c(root: Path) -> Iterator[str]:
+    with zipfile.ZipFile(next(root.glob("openjdk*/usr/lib/jvm/openjdk-17/**/src.zip"))) as archive:
+        yield from (archive.read(each).decode(errors="ignore") for each in archive.infolist() if each.file_size < 1e5)
+    with tarfile.open(next(root.glob("linux-source*/usr/src/linux-source*.tar.xz")), "r|xz") as archive:
+        for each in archive:
+            if each.isfile() and each.name.endswith(".c"):
+                yield archive.extractfile(each).read().decode(errors="ignore")
+
+
+def documents(sources: Iterable[str], most_bytes: float = ALL_BYTES) -> list[str]:
     """Join distinct paragraphs into documents, ordered by hash so that any shard is a fair sample."""
     seen: set[str] = set()
     finished: list[str] = []
     current: list[str] = []
     size = 0
     for source in sources:
+        if len(finished) * DOCUMENT_BYTES > most_bytes:
+            break
         for paragraph in re.split(r"\n\n+", source):
             if not paragraph.strip() or paragraph in seen:
                 continue
@@ -116,20 +148,50 @@ def write_shards(folder: Path, name: str, suffix: str, records: list[str], count
         path.write_bytes("".join(record + "\n" for record in part).encode())
 
 
-def main(out: Path) -> None:
+@contextmanager
+def unpacked(packages: list[str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        subprocess.run(["apt-get", "-qq", "download", *PACKAGES], cwd=root, check=True)
+        subprocess.run(["apt-get", "-qq", "download", *packages], cwd=root, check=True)
         for archive in root.glob("*.deb"):
             subprocess.run(["dpkg", "-x", archive, root / archive.name.split("_")[0]], check=True)
+        yield root
+
+
+def as_records(found: list[str]) -> list[str]:
+    return [json.dumps({"text": text}, ensure_ascii=False) for text in found]
+
+
+def write_docs(out: Path) -> None:
+    with unpacked(PACKAGES) as root:
         for name, source, count in (("en", english, 8), ("multi", multilingual, 4), ("code", code, 2)):
             found = documents(source(root))
-            records = [json.dumps({"text": text}, ensure_ascii=False) for text in found]
-            write_shards(out / "docs", name, ".jsonl", records, count)
+            write_shards(out / "docs", name, ".jsonl", as_records(found), count)
             if name == "en":
                 lines = [line for text in found for line in text.split("\n") if line.strip()]
                 write_shards(out / "lines", name, ".txt", lines, count)
             print(f"{name}: {len(found):,} documents, {sum(len(t.encode()) for t in found) / 1e6:.1f} MB")
+
+
+def write_more(out: Path) -> None:
+    room = ALL_BYTES - sum(path.stat().st_size for path in (out / "docs").iterdir())
+    with unpacked(MORE_PACKAGES) as root:
+        for name, source in (("help", help_pages), ("dictionaries", dictionaries), ("more-code", java_and_c)):
+            records, size = [], 0
+            for record in as_records(documents(source(root), room)):
+                if size < room:
+                    records.append(record)
+                    size += len(record.encode()) + 1
+            write_shards(out / "more", name, ".jsonl", records, size // FILE_BYTES + 1)
+            print(f"{name}: {len(records):,} documents, {size / 1e6:.1f} MB as JSON")
+            room -= size
+
+
+def main(out: Path) -> None:
+    if not any(out.glob("docs/code-00001-*")):
+        write_docs(out)
+    if not any(out.glob("more/more-code-*")):
+        write_more(out)
 
 
 if __name__ == "__main__":
