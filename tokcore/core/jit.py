@@ -1,138 +1,238 @@
-"""Compiles loops over bytes, with numba. Import it only where that pays, since numba is slow to load.
+"""Kernels: loops over bytes that are written in Python and run as machine code.
 
-A kernel allocates nothing: its caller hands it arrays that are large enough for any text. It is always called with the
-same types, since processes that start together can mix up the files of two signatures in numba's cache.
+`compiler.py` has numba compile a kernel on its first use on a machine. The code is kept on disk, and later processes
+load it without numba, which would take most of a second to start.
 
-numba compiles the functions that a kernel calls and the constants that it reads into it. The cache notices a change
-only in this module and in the kernel's own folder, so a kernel must take them from nowhere else. A test checks that.
+A kernel allocates nothing: its caller hands it arrays that are large enough for any text. Its arguments are arrays,
+numbers and tuples of those, and it returns a whole number or nothing. It holds no GIL.
 """
 
 import contextlib
+import ctypes
 import hashlib
-from collections.abc import Callable
+import os
+import threading
+import uuid
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import binding, ir
-from numba import extending
-from numba.core import cgutils
-from numba.core.caching import FunctionCache
 
 u: Any = np.uint64  # With an unsigned index, as in `text[u(at)]`, numba skips its test for a negative one.
-_CHECKS_BOUNDS = bool(vars(numba.config)["BOUNDSCHECK"])
-
-# Without numba's runtime, arrays pass between functions with no reference counting.
-_OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
-_intrinsic: Any = extending.intrinsic
-_ONES, TOP_BITS = u(0x0101010101010101), u(0x8080808080808080)
+SUFFIX = ".kernel"
+_SUCCESS = (0, -2)  # numba's codes for returning a value, and for returning None.
+_loading = threading.Lock()
 
 
-@cache
-def _stamp(folder: Path) -> str:
-    """A hash of all that a folder's kernels depend on. numba itself watches only the file that a function is in."""
-    sources = b"".join(path.read_bytes() for path in [Path(__file__), *sorted(folder.glob("*.py"))])
-    machine = f"{binding.get_host_cpu_name()} {binding.get_host_cpu_features().flatten()} {_CHECKS_BOUNDS}"
-    return hashlib.sha256(sources + machine.encode()).hexdigest()[:12]
+class Kernel:
+    """Safe to call from several threads."""
 
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self._by_types: dict[tuple[Any, ...], Any] = {}
 
-class _ExpendableCache(FunctionCache):
-    """numba does not sync its files, so a crash or a full disk can leave one cut short. That costs only compiling."""
+    def __call__(self, *arguments: Any) -> int:
+        types: list[Any] = []
+        result, error = ctypes.c_int64(), ctypes.c_void_p()
+        words: list[Any] = [ctypes.addressof(result), ctypes.addressof(error)]
+        _flatten(arguments, types, words)
+        code = self._by_types.get(tuple(types)) or self._load(arguments, tuple(types))
+        if code(*words) not in _SUCCESS:
+            raise IndexError(f"The kernel {self.function.__name__} went beyond an array.")
+        return result.value
 
-    def load_overload(self, *key: Any) -> Any:
-        try:
-            return super().load_overload(*key)
-        except Exception:  # Unpickling can raise anything.
-            with contextlib.suppress(OSError):
-                self.flush()  # Saving reads the index too.
-            return None
+    def _load(self, arguments: tuple[Any, ...], types: tuple[Any, ...]) -> Any:
+        with _loading:
+            if types not in self._by_types:
+                parameters = [np.ctypeslib.as_ctypes_type(each) for each in _parameters(types)]
+                name = f"{self.function.__name__}-{_stamp(self.function, types)}{SUFFIX}"
+                paths = [folder / name for folder in _folders(self.function)]
+                if not (compiled := _read(paths)):
+                    from tokcore.core.compiler import machine_code
 
-    def save_overload(self, *entry: Any) -> None:
-        with contextlib.suppress(Exception):
-            super().save_overload(*entry)
+                    _write(paths, compiled := machine_code(self.function, arguments, len(parameters)))
+                self._by_types[types] = _linked(compiled, parameters)
+        return self._by_types[types]
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """For a function that Python calls. It is compiled on first use, and kept on disk if a folder can be written."""
-    function.__qualname__ += f"_{_stamp(Path(function.__code__.co_filename).parent)}"  # It names the cache's files.
-    compiled = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # No folder can be written.
-        compiled._cache = _ExpendableCache(function)  # As `cache=True` does with numba's own class.
-    return compiled
+    """For a function that Python calls."""
+    return Kernel(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """For a function that only kernels call."""
-    return numba.njit(**_OPTIONS, **_INLINED)(function)
+    """For a function that only kernels call. It is compiled into each of them."""
+    return function
 
 
-# A few machine instructions that Python cannot express. They too check their bounds under NUMBA_BOUNDSCHECK.
+def is_in_use() -> bool:
+    """Whether this process has run a kernel."""
+    return bool(_linker.cache_info().currsize)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, size: int, kind: Any) -> Any:
-    """The address of `array[at]`, from which `size` bytes will be used."""
-    array_type = signature.args[0]
-    array = context.make_array(array_type)(context, builder, arguments[0])
-    at = context.cast(builder, arguments[1], signature.args[1], numba.intp)
-    if _CHECKS_BOUNDS:
-        for index in (at, builder.add(at, at.type(max(size * 8 // array_type.dtype.bitwidth - 1, 0)))):
-            cgutils.do_boundscheck(context, builder, index, array.nitems)
-    return builder.bitcast(builder.gep(array.data, [at]), kind.as_pointer())
+# numba's way to pass arguments.
 
 
-@_intrinsic
-def load8(_: Any, array: Any, at: Any) -> Any:
+def _flatten(arguments: tuple[Any, ...], types: list[Any], words: list[Any]) -> None:
+    for each in arguments:
+        if isinstance(each, np.ndarray):
+            types.append((each.dtype, each.ndim, each.flags.c_contiguous, each.flags.aligned))
+            words += (0, 0, each.size, each.itemsize, each.ctypes.data, *each.shape, *each.strides)
+        elif isinstance(each, tuple):
+            types.append(f"{getattr(each, '_fields', len(each))}")
+            _flatten(each, types, words)
+        else:
+            types.append(type(each))
+            words.append(each.item() if isinstance(each, np.generic) else each)
+
+
+def _parameters(types: tuple[Any, ...]) -> Iterator[np.dtype]:
+    """The type of each word. The first two are the addresses for the result and for an error."""
+    yield from [np.dtype(np.intp)] * 2
+    for each in types:
+        if not isinstance(each, str):
+            yield from [np.dtype(np.intp)] * (5 + 2 * each[1]) if isinstance(each, tuple) else [np.dtype(each)]
+
+
+@cache
+def _linker() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.create_lljit_compiler()
+
+
+def _linked(compiled: bytes, parameters: list[Any]) -> Any:
+    from llvmlite import binding
+
+    symbol, _, image = compiled.partition(b"\n")
+    builder = binding.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(symbol.decode())
+    library = builder.link(_linker(), uuid.uuid4().hex)
+    code: Any = ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(library[symbol.decode()])
+    code.library = library  # It owns the code's memory.
+    return code
+
+
+# The code on disk. A lost or damaged file costs only the time to compile it again.
+
+
+def names_used_by(function: FunctionType) -> dict[str, Any]:
+    """The functions and constants that get compiled into it."""
+    found = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+    return {name: each for name, each in found.items() if not isinstance(each, ModuleType)}
+
+
+@cache
+def _digest(function: FunctionType) -> bytes:
+    code = function.__code__
+    digest = hashlib.sha256(repr((code.co_name, code.co_code, code.co_consts, code.co_names)).encode())
+    for each in names_used_by(function).values():
+        if isinstance(each, np.ndarray):
+            each = each.dtype, each.shape, each.tobytes()
+        digest.update(_digest(each) if isinstance(each, FunctionType) else repr(each).encode())
+    return digest.digest()
+
+
+@cache
+def _setting() -> bytes:
+    from llvmlite import __version__, binding
+
+    switches = sorted(each for each in os.environ.items() if each[0].startswith("NUMBA_") and "CACHE" not in each[0])
+    machine = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    return repr((__version__, switches, machine)).encode() + Path(__file__).with_name("compiler.py").read_bytes()
+
+
+def _stamp(function: FunctionType, types: tuple[Any, ...]) -> str:
+    """A hash of all that the machine code depends on."""
+    return hashlib.sha256(_digest(function) + repr(types).encode() + _setting()).hexdigest()[:24]
+
+
+def _folders(function: FunctionType) -> list[Path]:
+    """In the order in which they are tried."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    usual = [Path(function.__code__.co_filename).with_name("__pycache__"), Path(home, "tokcore/kernels")]
+    return [Path(given), *usual] if (given := os.environ.get("NUMBA_CACHE_DIR")) else usual
+
+
+def _read(paths: list[Path]) -> bytes | None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+            if hashlib.sha256(content[32:]).digest() == content[:32]:
+                return content[32:]
+    return None
+
+
+def _write(paths: list[Path], compiled: bytes) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(hashlib.sha256(compiled).digest() + compiled)
+            return
+
+
+# Machine instructions that Python cannot express. `compiler.py` has their code, under the same names.
+
+
+def instruction(function: Callable[..., Any]) -> Any:
+    vars(function)["is_instruction"] = True
+    return function
+
+
+@instruction
+def load8(array: np.ndarray, at: int) -> Any:
     """The eight bytes that start at `array[at]`, as one number."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments, 8, ir.IntType(64)), align=1)
 
-    return numba.uint64(array, at), generate
-
-
-@_intrinsic
-def store8(_: Any, array: Any, at: Any, value: Any) -> Any:
+@instruction
+def store8(array: np.ndarray, at: int, value: int) -> None:
     """The opposite of `load8`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _address(context, builder, signature, arguments, 8, ir.IntType(64)), align=1)
 
-    return numba.void(array, at, numba.uint64), generate
+@instruction
+def load64(array: np.ndarray, at: int) -> Any:
+    """The 64 bytes that start at `array[at]`, as a vector. Those beyond the array's end are 0."""
 
 
-@_intrinsic
-def prefetch(_: Any, array: Any, at: Any) -> Any:
+@instruction
+def store64(array: np.ndarray, at: int, vector: Any) -> None:
+    """The opposite of `load64`, but the array must have room for all."""
+
+
+@instruction
+def bits_between(vector: Any, low: int, high: int) -> Any:
+    """A bit for each byte of the vector, which is set if the byte is from `low` to `high`. The lowest is the first."""
+
+
+@instruction
+def store_five(array: np.ndarray, at: int, low: int, high: int) -> None:
+    """Writes the five 24-bit numbers in these 16 bytes as int32, and three zeros after them."""
+
+
+@instruction
+def least_of_64(array: np.ndarray, at: int) -> Any:
+    """The least of `array[at : at + 64]`, which are int32."""
+
+
+@instruction
+def lowest_bit(bits: int) -> Any:
+    """How many bits come before the first that is set. It is 64 if none is."""
+
+
+@instruction
+def count_bits(bits: int) -> Any:
+    """How many of 64 are set."""
+
+
+@instruction
+def prefetch(array: np.ndarray, at: int) -> None:
     """Has the processor start to fetch `array[at]` from memory, and goes on."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address, number = _address(context, builder, signature, arguments, 1, ir.IntType(8)), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, number(0), number(3), number(1)])  # To read, to keep, and as data.
-
-    return numba.void(array, at), generate
-
-
-@_intrinsic
-def bytes_before(_: Any, marks: Any) -> Any:
-    """How many of eight bytes come before the first that has a bit set."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.lshr(builder.cttz(arguments[0], ir.IntType(1)(0)), ir.IntType(64)(3))
-
-    return numba.int64(numba.uint64), generate
-
 
 @inlined
-def marks_below(eight: int, limit: int) -> int:
-    """Sets the top bit of the first of eight bytes that is under `limit`, an ASCII code, and maybe of later ones."""
-    return (eight - _ONES * u(limit)) & ~eight & TOP_BITS
-
-
-@inlined
-def marks_at(eight: int, byte: int) -> int:
-    """The same for the first that equals `byte`."""
-    return marks_below(eight ^ _ONES * u(byte), 1)
+def bits_at(vector: Any, byte: int) -> int:
+    return bits_between(vector, byte, byte)

@@ -40,15 +40,13 @@ _WORTH_ACCELERATING = 1 << 15  # Bytes in a batch. Loading fastokens takes longe
 _WORTH_A_CALL = 1 << 12  # Bytes in a batch. For fewer, a pass through all of a kernel's stages does not pay.
 _WORTH_JOINING = 400  # Texts are joined if they have fewer bytes than this on average.
 _TOO_LONG = 16 << 20  # Bytes in a text. A library needs more memory for a longer one than loading a kernel takes.
-# Bytes in a job. With GPT-2's pattern the kernel is slower to start than fastokens, and has caught up by here.
-_BEYOND_FASTOKENS = 256 << 20
 _TOO_LITTLE = "there was too little text to repay a faster engine"
 
 SEPARATOR = "\U0010fffe"  # A noncharacter.
 _TEXTS_IN_ONE = 200
 
-# Bytes of text on which a kernel saves about the time that numba takes to load. tokenizers 0.2x is far slower than 1.x.
-WORTH_LOADING = {WORDPIECE: 24 << 20, UNIGRAM: 8 << 20, METASPACE_BPE: 32 << 20, BYTE_LEVEL: 96 << 20}
+# Bytes of text on which a kernel saves the time that its tables take to make. tokenizers 0.2x is far slower than 1.x.
+WORTH_LOADING = {WORDPIECE: 8 << 20, UNIGRAM: 4 << 20, METASPACE_BPE: 16 << 20, BYTE_LEVEL: 16 << 20}
 if not COMPILES:
     WORTH_LOADING = dict.fromkeys(WORTH_LOADING, 4 << 20)
 
@@ -152,7 +150,7 @@ def _joiner_for(definition: Json, parse_special_tokens: bool, vocab_size: int) -
 
 
 class _KernelLoader:
-    """Decides whether a kernel is worth loading, and only then imports numba. For one thread at a time."""
+    """Decides whether a kernel is worth loading. For one thread at a time."""
 
     def __init__(self, definition: Json, parse_special_tokens: bool, reference: Reference) -> None:
         self._definition, self._parse, self._reference = definition, parse_special_tokens, reference
@@ -225,13 +223,7 @@ class Fastest:
 
     def _wants_kernel(self) -> bool:
         """A large job starts on its kernel. Other callers change over once they have brought enough text."""
-        if not self.kernels.repays(max(self._seen, job_bytes())):
-            return False
-        plan = self.kernels.plan
-        is_faster = plan and plan.family == BYTE_LEVEL and (plan.splits_at_case or not plan.most_digits)
-        if is_faster and job_bytes() >= _BEYOND_FASTOKENS:
-            return True
-        return _takes_slow_path(self._definition) or self.engine is self._reference
+        return self.kernels.repays(max(self._seen, job_bytes()))
 
     def _with_a_library(self, texts: pa.Array) -> Ragged:
         size = len(Ragged.from_bytes(texts).values)

@@ -119,10 +119,10 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
     def words_of(self, ids: Ragged, with_signs: bool = False) -> HashedWords:
         """`with_signs` makes a word of each sign in a formula or in code."""
         if ids.values.dtype == np.uint8:  # They are text already.
-            text, token_starts = Ragged(fixed(ids.values), ids.offsets.copy()), np.zeros(0, np.int64)
+            text, token_starts = Ragged(ids.values, ids.offsets), np.zeros(0, np.int64)
         else:
             spelt = Ragged.from_bytes(self._tokens.take(ids.values))
-            text, token_starts = Ragged(fixed(spelt.values), spelt.offsets[ids.offsets]), spelt.offsets
+            text, token_starts = Ragged(spelt.values, spelt.offsets[ids.offsets]), spelt.offsets
         most = len(text.values)  # Each byte can be a word. What stays untouched of these arrays takes no memory.
         hashes, starts, offsets = np.empty(most, np.uint64), np.empty(most, np.int64), np.zeros(len(ids) + 1, np.int64)
         table = np.frombuffer(self.characters, np.uint64).reshape(-1, 3)
@@ -140,18 +140,11 @@ def engine_of(sources: Sequence[SourceDataset], flag: str) -> Engine | None:
     return own_encoder(folder, manifest).engine if manifest.tokenizer else None
 
 
-def fixed(values: np.ndarray) -> np.ndarray:
-    """Read-only and contiguous, as Arrow's arrays are. numba would compile a kernel again for any other kind."""
-    view = np.ascontiguousarray(values).view()
-    view.flags.writeable = False
-    return view
-
-
 def runs_in(words: Ragged, size: int) -> Ragged:
     """A hash for each run of `size` words. A row with fewer words has none."""
     offsets = offsets_of(np.maximum(words.lengths - size + 1, 0))
     hashes = np.empty(offsets[-1], np.uint64)
-    _hash_runs(fixed(words.values), words.offsets, size, hashes)
+    _hash_runs(words.values, words.offsets, size, hashes)
     return Ragged(hashes, offsets)
 
 
@@ -159,7 +152,7 @@ def hashes_of_rows(*columns: Ragged) -> np.ndarray:
     """One hash for all that a row has in these columns of numbers."""
     hashes = np.zeros(len(columns[0]), np.uint64)
     for each in columns:
-        _hash_rows(fixed(each.values.astype(np.uint64, copy=False)), each.offsets, hashes)
+        _hash_rows(each.values.astype(np.uint64, copy=False), each.offsets, hashes)
     return hashes
 
 

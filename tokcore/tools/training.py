@@ -21,8 +21,8 @@ from tokcore.encoders import hf_json
 from tokcore.encoders.hf_json import BYTE_CHARS, Json
 from tokcore.encoders.kernels import plan_for
 from tokcore.encoders.kernels.bpe import ByteLevelBpe
-from tokcore.encoders.kernels.rows import from_arrow, to_arrow
-from tokcore.encoders.kernels.tally import tally
+from tokcore.encoders.kernels.rows import to_arrow
+from tokcore.encoders.kernels.tally import distinct, tally
 from tokcore.tools.merges import learn_merges
 from tokcore.tools.options import TrainRequest
 from tokcore.tools.vocab import SHARES, Best, Summary, gathered, table_of
@@ -51,9 +51,12 @@ def _cutter(pattern: str) -> ByteLevelBpe:
 
 
 def count_words(pattern: str, texts: pa.Array) -> pa.Table:
-    words = _cutter(pattern).cut(from_arrow(texts))
-    distinct, counts = tally(Ragged(words.text, words.edges), np.ones(len(words.edges) - 1, np.int64))
-    return table_of(to_arrow(distinct), counts)
+    cutter = _cutter(pattern)
+    text, edges, _ = cutter.cut(Ragged.from_bytes(texts))
+    chunks, rows = distinct(text, edges[:-1], edges[1:], expected=len(edges) // 8)
+    words = cutter.words_in(chunks)
+    found, counts = tally(words.to_ragged(), np.repeat(np.bincount(rows), np.diff(words.firsts)))
+    return table_of(to_arrow(found), counts)
 
 
 def fitting(size: float, counts: pa.Table) -> pa.Table:

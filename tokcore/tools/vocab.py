@@ -20,6 +20,7 @@ from tokcore.core.errors import InputError
 from tokcore.core.ragged import Ragged
 from tokcore.core.stage import Tick
 from tokcore.core.units import Unit
+from tokcore.encoders.kernels.tally import tally
 from tokcore.encoders.tfds import Tokenizer, TokenTextEncoder
 from tokcore.encoders.tfds_engines import Splitter, lowercased
 from tokcore.run.options import RejectLimit
@@ -55,8 +56,6 @@ def _divide(counts: pa.Table, shares: int) -> Iterator[pa.Table]:
 def _summed(counts: Sequence[pa.Table]) -> pa.Table:
     if len(counts) == 1:
         return counts[0]
-    from tokcore.encoders.kernels.tally import tally  # It imports numba.
-
     joined = pa.concat_tables([_SCHEMA.empty_table(), *counts])
     words, sums = tally(Ragged.from_bytes(joined["word"].combine_chunks()), joined["count"].to_numpy())
     return table_of(words.to_bytes().view(pa.large_string()), sums)
@@ -91,8 +90,8 @@ class WordCounts:
     @classmethod
     def of_all(cls, tallies: Iterable["WordCounts"]) -> "WordCounts":
         total = cls()
-        for tally in tallies:
-            total.add(tally)
+        for each in tallies:
+            total.add(each)
         return total
 
     def add(self, other: "WordCounts") -> "WordCounts":

@@ -141,7 +141,7 @@ class TrainJob(CountingJob):
         self.runs_users_code = any(call.use not in list(BUILT_IN) for call in request.stepping.steps)
 
     def check(self, runner: Runner) -> None:
-        from tokcore.tools import training  # It imports numba.
+        from tokcore.tools import training
 
         request = self.request
         training.require_fit(request)

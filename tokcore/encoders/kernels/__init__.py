@@ -1,6 +1,6 @@
 """Compiled kernels that give the ids of the tokenizers library. `engine.py` has the order of their stages.
 
-This module reads from a tokenizer.json what the kernels must do, or says why they cannot. It does not import numba.
+This module reads from a tokenizer.json what the kernels must do, or says why they cannot.
 """
 
 import os

@@ -2,8 +2,8 @@
 
 A slot is four 64-bit numbers, and two slots share a bucket, the more recently used one first.
 
-    a short word with up to three ids    its bytes and its length | the ids and their count
-    a short word with more ids           its bytes and its length | a place in the ring, and the count
+    a short word with up to five ids     its bytes and its length | the ids in three bytes each, and their count
+    a short word with more ids           its bytes and its length | a place in the ring, the count, and _IN_RING
     a long word                          its hash and its length  | the same. In the ring, its bytes follow its ids.
 
 The ring is written round and round. Places only grow, so a place tells whether it has been overwritten.
@@ -15,16 +15,18 @@ from itertools import pairwise
 import numpy as np
 from numpy import ndarray
 
-from tokcore.core.jit import inlined, kernel, load8, prefetch, store8, u
+from tokcore.core.jit import inlined, kernel, load8, load64, prefetch, store8, store64, store_five, u
 from tokcore.core.ragged import Ragged
 from tokcore.encoders import long_texts
 from tokcore.encoders.kernels.rows import WordBounds, in_windows, splice
+from tokcore.encoders.kernels.tally import distinct, first_eight
 
+ID_BITS = 24
 _SHORT, _LONGEST = 15, 255  # Bytes in a word.
-_INLINE = 3  # Ids in a slot.
+_INLINE = 5  # Ids in a slot.
+_TOP_BYTE, _IN_RING = u(56), u(0xFF << 56)
 _SLOT, _BUCKET = 4, 8
-_GROUP = 128  # Words whose buckets are fetched from memory together.
-_AHEAD = 8  # Words, likewise, when storing.
+_AHEAD = 32  # A word's bucket is fetched from memory so many words before it is needed.
 _MIXER, _OTHER_MIXER = u(0x9E3779B97F4A7C15), u(0xD6E8FEB86659FD93)
 # For each length, the bits of a word's first and second eight bytes that are its own.
 _MASKS = np.array([[255] * size + [0] * (16 - size) for size in range(_SHORT + 1)], np.uint8).view(np.uint64)
@@ -56,19 +58,19 @@ class WordCache:
 
     def _encode(self, words: WordBounds, compute: Callable[[Ragged], Ragged]) -> Ragged:
         text, edges, firsts = words
-        ids = np.empty(len(text) * self._growth + _SLOT, np.int32)
-        places, missed = np.empty(len(edges), np.int64), np.empty(len(edges), np.int64)
-        keys = np.empty((_GROUP, 3), np.uint64)
+        ids = np.empty(len(text) * self._growth + 16, np.int32)
+        places, missed = np.empty(len(edges), np.uint32), np.empty(len(edges), np.int64)
+        keys = np.empty(4 * _AHEAD, np.uint64)
         missed = missed[: _look_up(text, edges, self._slots, self._ring, self._head, keys, ids, places, missed)]
-        known = Ragged(ids[: places[-1]], places[firsts])
+        known = Ragged(ids[: places[-1]], places[firsts].astype(np.int64))
         if not len(missed):
             return Ragged(known.values.copy(), known.offsets)
-        new, chosen = words.distinct(missed)
+        new, chosen = distinct(text, edges[missed], edges[missed + 1])
         found = compute(new)
         self._head = _store(
             new.values, new.offsets, found.values, found.offsets, self._growth, self._slots, self._ring, self._head
         )
-        gaps = places[missed]
+        gaps = places[missed].astype(np.int64)
         return splice(known, gaps, gaps, np.searchsorted(missed, firsts), found, chosen)
 
 
@@ -76,26 +78,32 @@ class WordCache:
 def _key(text: ndarray, start: int, size: int) -> tuple[int, int]:
     if size <= _SHORT and start + 16 <= len(text):
         first, second = load8(text, start) & _MASKS[u(size), 0], load8(text, start + 8) & _MASKS[u(size), 1]
-        return first, second | u(size) << u(56)
-    first, second = u(0), u(0)
-    if size <= _SHORT:  # At the text's end, where sixteen bytes cannot be read.
-        for step in range(size):
-            if step < 8:
-                first |= u(text[start + step]) << u(8 * step)
-            else:
-                second |= u(text[start + step]) << u(8 * step - 64)
-        return first, second | u(size) << u(56)
-    if size > _LONGEST:
+    elif size <= _SHORT:
+        first, second = first_eight(text, start, size), first_eight(text, start + 8, max(size - 8, 0))
+    elif size <= _LONGEST:
+        first, second = load8(text, start) * _MIXER, load8(text, start + size - 8) >> u(8)
+        first ^= first >> u(29) ^ load8(text, start + 8)
+        for at in range(start + 16, start + size - 7, 8):
+            first *= _MIXER
+            first ^= first >> u(29) ^ load8(text, at)
+    else:
         return u(1), u(0)  # No slot has this key.
-    for at in range(start, start + size - 8, 8):
-        first = (first ^ first >> u(29) ^ load8(text, at)) * _MIXER
-    return first, load8(text, start + size - 8) >> u(8) | u(size) << u(56)
+    return first, second | u(size) << _TOP_BYTE
 
 
 @inlined
 def _bucket(slots: ndarray, first: int, second: int) -> int:
-    mixed = (first ^ first >> u(31)) * _MIXER + (second ^ second >> u(29)) * _OTHER_MIXER
-    return mixed >> u(32) & u(len(slots) - _BUCKET)
+    mixed = first * _MIXER ^ second
+    return (mixed ^ mixed >> u(32)) * _OTHER_MIXER >> u(36) & u(len(slots) - _BUCKET)
+
+
+@inlined
+def _fetch(text: ndarray, edges: ndarray, word: int, slots: ndarray, keys: ndarray) -> None:
+    start, at = np.int64(edges[u(word)]), u(word % _AHEAD * 4)
+    first, second = _key(text, start, edges[u(word + 1)] - start)
+    slot = _bucket(slots, first, second)
+    prefetch(slots, slot)
+    keys[at], keys[at + u(1)], keys[at + u(2)] = first, second, slot
 
 
 @kernel
@@ -113,33 +121,27 @@ def _look_up(
     """Writes the ids of the known words, each word's place among them, and the other words' numbers."""
     size = misses = 0
     words = len(edges) - 1
-    for group in range(0, words, _GROUP):
-        members = min(_GROUP, words - group)
-        for member in range(members):
-            start = np.int64(edges[u(group + member)])
-            first, second = _key(text, start, edges[u(group + member + 1)] - start)
-            slot = _bucket(slots, first, second)
-            prefetch(slots, slot)
-            keys[u(member), 0], keys[u(member), 1], keys[u(member), 2] = first, second, slot
-        for member in range(members):
-            word, count = group + member, np.int64(_MISSED)
-            first, second, slot = keys[u(member), 0], keys[u(member), 1], keys[u(member), 2]
-            places[u(word)] = size
-            if _holds(slots, slot, first, second) or _promote(slots, slot, first, second):
-                low, high = slots[slot + u(2)], slots[slot + u(3)]
-                count = np.int64(high >> u(32))
-                if count <= _INLINE and second >> u(56) <= u(_SHORT):
-                    store8(ids, size, low)
-                    store8(ids, size + 2, high)
-                    size += count  # type: ignore[assignment]
-                    continue
-                start, stop = np.int64(edges[u(word)]), np.int64(edges[u(word + 1)])
-                count = _read_ring(ring, head, np.int64(low), count, text, start, stop, ids, size)
-            if count == _MISSED:
-                missed[u(misses)] = word
-                misses += 1
-            else:
-                size += count  # type: ignore[assignment]
+    for word in range(min(_AHEAD, words)):
+        _fetch(text, edges, word, slots, keys)
+    for word in range(words):
+        at, count = u(word % _AHEAD * 4), np.int64(_MISSED)
+        first, second, slot = keys[at], keys[at + u(1)], keys[at + u(2)]
+        if word + _AHEAD < words:
+            _fetch(text, edges, word + _AHEAD, slots, keys)
+        places[u(word)] = size
+        if _holds(slots, slot, first, second) or _promote(slots, slot, first, second):
+            low, high = slots[slot + u(2)], slots[slot + u(3)]
+            if high < _IN_RING:
+                store_five(ids, size, low, high)
+                size += np.int64(high >> _TOP_BYTE)  # type: ignore[assignment]
+                continue
+            start, stop = np.int64(edges[u(word)]), np.int64(edges[u(word + 1)])
+            count = _read_ring(ring, head, np.int64(low), np.int64(high ^ _IN_RING), text, start, stop, ids, size)
+        if count == _MISSED:
+            missed[u(misses)] = word
+            misses += 1
+        else:
+            size += count  # type: ignore[assignment]
     places[words] = size
     return misses
 
@@ -171,8 +173,8 @@ def _read_ring(
         for step in range((stop - start + 7) // 8):
             if load8(ring, place + count + 2 * step) != load8(text, min(start + 8 * step, stop - 8)):
                 return _MISSED
-    for step in range(0, count, 2):
-        store8(ids, size + step, load8(ring, place + step))
+    for step in range(0, count, 16):
+        store64(ids, size + step, load64(ring, place + step))
     return count
 
 
@@ -190,12 +192,12 @@ def _store(
     for word in range(len(offsets) - 1):
         start, stop, place = offsets[word], offsets[word + 1], places[word]
         size, count = stop - start, places[word + 1] - place
-        later = word + _AHEAD
+        later = word + _AHEAD // 4
         if later < len(offsets) - 1:
             first, second = _key(text, offsets[later], offsets[later + 1] - offsets[later])
             prefetch(slots, _bucket(slots, first, second))
         eights = (size + 7) // 8 if size > _SHORT else 0
-        room = count + 2 * eights + 1  # Ids are read two at a time.
+        room = count + 2 * eights
         if size > _LONGEST or count > size * growth or room > len(ring):
             continue
         first, second = _key(text, start, size)
@@ -203,16 +205,15 @@ def _store(
         if not _holds(slots, slot, first, second):
             for step in range(_SLOT):
                 slots[slot + u(_SLOT + step)] = slots[slot + u(step)]
-        low, high = u(0), u(count) << u(32)
         if size <= _SHORT and count <= _INLINE:
-            for step in range(min(count, 2)):
-                low |= u(ids[place + step]) << u(32 * step)
-            if count == _INLINE:
-                high |= u(ids[place + 2])
+            low = high = u(0)
+            for step in range(count - 1, -1, -1):
+                low, high = low << u(ID_BITS) | u(ids[u(place + step)]), high << u(ID_BITS) | low >> u(64 - ID_BITS)
+            high |= u(count) << _TOP_BYTE
         else:
             if (head & len(ring) - 1) + room > len(ring):
                 head += len(ring) - (head & len(ring) - 1)
-            low, at = u(head), head & len(ring) - 1
+            low, high, at = u(head), u(count) | _IN_RING, head & len(ring) - 1
             for step in range(count):
                 ring[u(at + step)] = ids[u(place + step)]
             for step in range(eights):

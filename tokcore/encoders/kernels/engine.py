@@ -16,13 +16,14 @@ from tokcore.core.counts import record_use
 from tokcore.core.errors import TokcoreError
 from tokcore.core.ragged import Ragged, slices_of
 from tokcore.core.runtime import engine_threads
+from tokcore.core.utf8 import is_utf8
 from tokcore.encoders.hf_json import METASPACE
 from tokcore.encoders.hf_reference import REFERENCE, Reference
 from tokcore.encoders.kernels import BYTE_LEVEL, METASPACE_BPE, SWITCH, UNIGRAM, WORDPIECE, Plan, Prefix, require
 from tokcore.encoders.kernels.bpe import ByteLevelBpe, MetaspaceBpe
-from tokcore.encoders.kernels.cache import WordCache
+from tokcore.encoders.kernels.cache import ID_BITS, WordCache
 from tokcore.encoders.kernels.normalizers import Normalizer, Spacer, tidy
-from tokcore.encoders.kernels.rows import WordBounds, from_arrow, from_strings, splice, strings_at, to_arrow
+from tokcore.encoders.kernels.rows import WordBounds, from_strings, splice, strings_at, to_arrow
 from tokcore.encoders.kernels.trie import AS_TEXT, HAND_OVER, AddedTokenFinder, Parts
 from tokcore.encoders.kernels.unigram import Unigram
 from tokcore.encoders.kernels.wordpiece import WordPiece
@@ -83,10 +84,10 @@ class _SpotCheck:
 
 class _KernelModel(Protocol):
     def cut(self, texts: Ragged) -> WordBounds:
-        """A text's ids must be those of its words, one after another."""
+        """A text's ids must be those of its chunks, one after another."""
 
-    def encode(self, words: Ragged) -> Ragged:
-        """A word's ids depend on its bytes alone."""
+    def encode(self, chunks: Ragged) -> Ragged:
+        """A chunk's ids depend on its bytes alone."""
 
 
 _MODELS: dict[str, Callable[[Plan], _KernelModel]] = {
@@ -109,6 +110,8 @@ class _Stages:
         self, plan: Plan, parse_special_tokens: bool, id_of: Callable[[str], int], cache_bits: int = _CACHE_BITS
     ) -> None:
         self._plan, self._cache_bits = plan, cache_bits
+        vocab = plan.model["vocab"]
+        require((max(vocab.values()) if isinstance(vocab, dict) else len(vocab)) >> ID_BITS == 0, "ids this high")
         self._normalizer = Normalizer(plan.normalizer) if plan.normalizer else None
         self._spacer, self._model = Spacer(plan), _MODELS[plan.family](plan)
         self._raw_tokens, self._normalized_tokens = map(AddedTokenFinder, self._token_ids(parse_special_tokens, id_of))
@@ -179,17 +182,16 @@ class KernelEngine:
 
     def encode_unchecked(self, texts: pa.Array) -> Ragged:
         """For a caller that has valid strings, and that compares all the ids with the reference itself."""
-        records = from_arrow(texts)
+        records = Ragged.from_bytes(texts)
         return self._completed(records, *self._stages.encode(records))
 
     def _encode(self, texts: pa.Array) -> Ragged:
         records = Ragged.from_bytes(texts)
         size = len(records.values)
-        if size > _MOST_BYTES or not _is_utf8(texts):
+        if size > _MOST_BYTES or not _are_utf8(records):
             record_use(REFERENCE, size, f"no kernel takes a record of over {_MOST_BYTES >> 20} MiB")
             return self._reference.encode_bare(texts.to_pylist())
-        # The excerpt is one more record. Adding it also copies Arrow's memory, which numba would take for another type.
-        text = np.concatenate([records.values, _excerpt_of(records)])
+        text = np.concatenate([records.values, _excerpt_of(records)])  # The excerpt is one more record.
         records = Ragged(text, np.append(records.offsets, len(text)))
         ids, handed_over = self._stages.encode(records)
         ids = self._completed(records, ids, handed_over)
@@ -208,10 +210,7 @@ class KernelEngine:
         return splice(ids, ids.offsets[rows], ids.offsets[rows + 1], firsts, right, np.arange(len(rows)))
 
 
-def _is_utf8(texts: pa.Array) -> bool:
+def _are_utf8(records: Ragged) -> bool:
     """The kernels rely on it to stay inside their buffers, and Arrow lets a program build strings of any bytes."""
-    try:
-        texts.validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
+    first_bytes = records.values[records.offsets[:-1][records.lengths > 0]]
+    return bool(is_utf8(records.values)) and not (first_bytes & 0xC0 == 0x80).any()

@@ -1,16 +1,18 @@
 """What a tokenizer does to text before it cuts it into words: it normalizes characters, and it moves spaces."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow.compute as pc
 import regex
 from numpy import ndarray
 
-from tokcore.core.jit import inlined, kernel, u
+from tokcore.core.jit import bits_between, inlined, kernel, load64, lowest_bit, u
 from tokcore.core.ragged import Ragged
+from tokcore.core.utf8 import character_at
 from tokcore.encoders import long_texts
-from tokcore.encoders.hf_json import Json
+from tokcore.encoders.hf_json import METASPACE, Json
 from tokcore.encoders.hf_reference import NormalizerProbe, WordCounter
 from tokcore.encoders.kernels import Plan, Prefix
 from tokcore.encoders.kernels.cache import WordCache
@@ -19,8 +21,6 @@ from tokcore.encoders.kernels.rows import (
     UNSEEN,
     CharacterTable,
     WordBounds,
-    character_at,
-    from_arrow,
     in_windows,
     splice,
     to_arrow,
@@ -39,8 +39,8 @@ _REACH = {
     "Precompiled": (_COMBINING, _LEADING),  # It works on grapheme clusters.
 }
 
-# Written out here, since numba's cache notices only changes in this folder.
-_SPACE, _MARKER, _MARKER_START = ord(" "), ord("▁"), "▁".encode()[0]
+_SPACE, _MARKER, _MARKER_START = ord(" "), ord(METASPACE), METASPACE.encode()[0]
+_TAB, _LF, _TILDE = b"\t\n~"
 _BLANK = 2  # The words that WhitespaceSplit finds where a blank stands between two letters.
 # Unicode's White_Space, which has not changed since 2013.
 _WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
@@ -58,13 +58,14 @@ class Normalizer:
         self._probe = NormalizerProbe(step)
         self._joins_previous, self._joins_next = (regex.compile(f"[{each}]").match for each in _REACH[step["type"]])
         # An ASCII character that becomes one other, as a capital does, needs no span.
-        self._ascii = np.arange(256, dtype=np.uint8)
         normalized = self._probe.normalize([chr(code) for code in range(128)])
         single = np.flatnonzero(normalized.lengths == 1)
-        self._ascii[single] = normalized.values[normalized.offsets[single]]
-        self._maps_ascii = bool((self._ascii != np.arange(256)).any())
+        shifts = np.zeros(128, np.int64)
+        shifts[single] = normalized.values[normalized.offsets[single]] - single
+        edges = np.flatnonzero(np.diff(shifts, prepend=0, append=0)).tolist()
+        self._shifts = [(low, stop - low, shifts[low] % 256) for low, stop in pairwise(edges) if shifts[low]]
         self._table = CharacterTable(self._learn)
-        self._needs_a_look = np.append(self._table.kinds[:128] != _PLAIN, [True] * 128).view(np.uint8)
+        self._skips_usual = bool((self._table.kinds[[_TAB, _LF, *range(_SPACE, _TILDE + 1)]] == _PLAIN).all())
 
     def _learn(self, characters: list[str]) -> ndarray:
         normalized = self._probe.normalize(characters)
@@ -92,16 +93,17 @@ class Normalizer:
     def _normalize(self, texts: Ragged, cache: WordCache) -> Ragged:
         text, kinds = texts.values, self._table.kinds
         starts, stops, firsts = np.empty(len(text), np.int64), np.empty(len(text), np.int64), texts.offsets.copy()
-        find = partial(_find_spans, text, texts.offsets, kinds, self._needs_a_look, starts, stops, firsts)
+        find = partial(_find_spans, text, texts.offsets, kinds, self._skips_usual, starts, stops, firsts)
         count = self._table.run(text, find)
         mapped = texts
-        if self._maps_ascii:
-            mapped = Ragged(np.empty_like(text), texts.offsets)
-            _map_bytes(text, self._ascii, mapped.values)
+        if self._shifts:
+            mapped = Ragged(text.copy(), texts.offsets)
+        for shift in self._shifts:
+            _shift_bytes(text, *map(np.uint8, shift), mapped.values)
         if not count:
             return mapped
         spans, each = texts.spans(starts[:count], stops[:count]), np.arange(count + 1)
-        patches = cache.encode(WordBounds(spans.values.copy(), spans.offsets.astype(np.uint32), each), self._ask)
+        patches = cache.encode(WordBounds(spans.values, spans.offsets.astype(np.uint32), each), self._ask)
         return splice(mapped, starts[:count], stops[:count], firsts, patches, each[:-1])
 
     def _ask(self, spans: Ragged) -> Ragged:
@@ -109,11 +111,14 @@ class Normalizer:
 
 
 @inlined
-def _any_of_eight(is_marked: ndarray, text: ndarray, at: int) -> int:
-    found = 0
-    for step in range(8):
-        found |= is_marked[text[u(at + step)]]
-    return found
+def _end_of_usual(text: ndarray, at: int, stop: int) -> int:
+    """The end of a run of visible ASCII, spaces, tabs and line feeds, or `stop` if that comes first."""
+    found = 64
+    while found == 64 and at < stop:
+        window = load64(text, at)
+        found = lowest_bit(~(bits_between(window, _SPACE, _TILDE) | bits_between(window, _TAB, _LF)))
+        at += found
+    return min(at, stop)
 
 
 @kernel
@@ -121,7 +126,7 @@ def _find_spans(
     text: ndarray,
     offsets: ndarray,
     kinds: ndarray,
-    needs_a_look: ndarray,
+    skips_usual: bool,
     starts: ndarray,
     stops: ndarray,
     firsts: ndarray,
@@ -131,11 +136,8 @@ def _find_spans(
         at = previous = offsets[row]
         stop, is_held = offsets[row + 1], False
         while at < stop:
-            if not is_held and not needs_a_look[text[u(at)]]:
-                while at + 8 < stop and not _any_of_eight(needs_a_look, text, at):
-                    previous, at = at + 7, at + 8
-                while at + 1 < stop and not needs_a_look[text[u(at)]]:
-                    previous, at = at, at + 1
+            if skips_usual and not is_held and _SPACE <= text[u(at)] <= _TILDE:
+                at = _end_of_usual(text, at, stop) - 1
             code, size = character_at(text, at)
             kind = kinds[u(code)]
             if kind != _PLAIN or is_held:
@@ -154,9 +156,10 @@ def _find_spans(
 
 
 @kernel
-def _map_bytes(text: ndarray, table: ndarray, out: ndarray) -> None:
+def _shift_bytes(text: ndarray, low: int, count: int, shift: int, out: ndarray) -> None:
+    """Adds `shift` to each of the `count` values from `low` on. Unlike a table's, this loop takes many at once."""
     for at in range(len(text)):
-        out[at] = table[text[at]]
+        out[at] += shift if np.uint8(text[at] - low) < count else np.uint8(0)
 
 
 def tidy(texts: Ragged, step: Json) -> Ragged:
@@ -168,7 +171,7 @@ def tidy(texts: Ragged, step: Json) -> Ragged:
     strings = to_arrow(texts)
     for side, trim in (("strip_left", pc.utf8_ltrim), ("strip_right", pc.utf8_rtrim)):
         strings = trim(strings, _WHITESPACE) if step[side] else strings
-    return from_arrow(strings)
+    return Ragged.from_bytes(strings)
 
 
 class Spacer:

@@ -7,14 +7,14 @@ from itertools import product
 import numpy as np
 from numpy import ndarray
 
-from tokcore.core.jit import TOP_BITS, bytes_before, inlined, kernel, load8, marks_at, u
+from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.kernels.rows import MET_UNSEEN, UNSEEN, CharacterTable, WordBounds, character_at
+from tokcore.core.utf8 import character_at
+from tokcore.encoders.kernels.rows import MET_UNSEEN, UNSEEN, CharacterTable, WordBounds
 
 # The kinds of character. One that is ALONE is a word by itself. BLANK, SPACE and NEWLINE are whitespace.
 LETTER, NUMBER, SYMBOL, ALONE, BLANK, SPACE, NEWLINE = range(1, 8)
 UPPER, LOWER, MARK = range(8, 11)  # Only for o200k's pattern, where a LETTER is one that has no case.
-NO_CUTS = np.zeros(256 * 256, np.uint8)
 _APOSTROPHE, _SLASH, _CR, _LF = b"'/\r\n"
 _D, _E, _L, _M, _R, _S, _T, _V = b"delmrstv"
 
@@ -24,7 +24,7 @@ _LONG_S = 0x17F  # A pattern that ignores case may take it for an s.
 
 def cut_with(texts: Ragged, table: CharacterTable | None, cut: Callable[..., int], *settings: object) -> WordBounds:
     """`cut` is a kernel that takes the text, its offsets, `settings`, and the edges and firsts that it fills in."""
-    edges, firsts = np.empty(len(texts.values) + 2, np.uint32), np.zeros(len(texts) + 1, np.int64)
+    edges, firsts = np.empty(len(texts.values) + 64, np.uint32), np.zeros(len(texts) + 1, np.int64)
     edges[0] = 0
     attempt = partial(cut, texts.values, texts.offsets, *settings, edges, firsts)
     count = table.run(texts.values, attempt) if table else attempt()
@@ -44,25 +44,13 @@ def rule_table(starts_word: Callable[[int, int, int], bool]) -> ndarray:
 
 @kernel
 def cut_by_kinds(
-    text: ndarray,
-    offsets: ndarray,
-    kinds: ndarray,
-    rule: ndarray,
-    contractions: bool,
-    is_cut: ndarray,
-    edges: ndarray,
-    firsts: ndarray,
+    text: ndarray, offsets: ndarray, kinds: ndarray, rule: ndarray, contractions: bool, edges: ndarray, firsts: ndarray
 ) -> int:
-    """Each step decides on the character before. With `contractions`, 's and its like are words, as in GPT-2.
-
-    Chinese and Japanese have no spaces, so their words seldom come twice. `is_cut`, as in `cut_by_pairs`, may therefore
-    cut before any character of three bytes.
-    """
+    """Each step decides on the character before. With `contractions`, 's and its like are words, as in GPT-2."""
     count = 1
     for row in range(len(offsets) - 1):
         at, stop = offsets[row], offsets[row + 1]
         previous, recent = at, 0  # The last three kinds, with 0 for what lies before the start.
-        is_apart = 0
         while at < stop:
             code, size = character_at(text, at)
             kind = kinds[u(code)]
@@ -70,8 +58,7 @@ def cut_by_kinds(
                 return MET_UNSEEN
             recent = (recent << 3 | kind) & 0o777
             edges[u(count)] = previous
-            count += rule[u(recent)] | is_apart
-            is_apart = is_cut[u(text[u(at - 1)] << 8 | text[u(at)])] if size == 3 and recent >> 3 else 0
+            count += rule[u(recent)]
             previous, at = at, at + size
             if code == _APOSTROPHE and contractions:
                 before, letters = recent >> 3 & 7, _contraction_at(text, at, stop, 0)
@@ -81,26 +68,13 @@ def cut_by_kinds(
                     at += letters
                     edges[count] = at
                     count, recent = count + 1, 0
-            elif size == 1:
-                # The same step, without its tests, for as long as eight characters in a row need none.
-                while at + 8 <= stop and _are_plain(load8(text, at)):
-                    for step in range(8):
-                        recent = (recent << 3 | kinds[text[u(at + step)]]) & 0o777
-                        edges[u(count)] = at + step - 1
-                        count += rule[u(recent)]
-                    previous, at = at + 7, at + 8
         if recent:
             edges[u(count)] = previous
-            count += rule[(recent << 3 | ALONE) & 0o777] | is_apart
+            count += rule[(recent << 3 | ALONE) & 0o777]
             edges[u(count)] = stop
             count += 1
         firsts[row + 1] = count - 1
     return count - 1
-
-
-@inlined
-def _are_plain(eight: int) -> bool:
-    return eight & TOP_BITS | marks_at(eight, _APOSTROPHE) == u(0)
 
 
 @inlined
@@ -210,21 +184,8 @@ def cut_like_cl100k(
 
 
 @inlined
-def _small_letters_in(eight: int) -> int:
-    """How many of eight bytes, from the first on, are a to z."""
-    low = eight & ~TOP_BITS
-    others = (eight | ~(low + u(0x1F1F1F1F1F1F1F1F)) | (low + u(0x0505050505050505))) & TOP_BITS
-    return bytes_before(others)
-
-
-@inlined
 def _end_of_lower(text: ndarray, kinds: ndarray, at: int, stop: int) -> int:
     r"""`[\p{Ll}\p{Lm}\p{Lo}\p{M}]*`"""
-    while at + 8 <= stop:
-        letters = _small_letters_in(load8(text, at))
-        at += letters
-        if letters < 8:
-            break
     while at < stop:
         code, size = character_at(text, at)
         kind = kinds[u(code)]

@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy import ndarray
 
-from tokcore.core.jit import inlined, kernel, u
+from tokcore.core.jit import inlined, kernel, load64, store64
 from tokcore.core.ragged import Ragged, offsets_of
+from tokcore.core.utf8 import character_at
 
 UNSEEN = 0
 MET_UNSEEN = -1  # What a kernel returns, in place of a count, as soon as it meets an unseen code point.
@@ -23,37 +24,12 @@ class WordBounds(NamedTuple):
     edges: ndarray  # uint32. Word w is text[edges[w] : edges[w + 1]].
     firsts: ndarray  # Row r has the words from firsts[r] up to firsts[r + 1].
 
-    def distinct(self, numbers: ndarray) -> tuple[Ragged, ndarray]:
-        """The words with these numbers, most repeats left out, and for each number the row that has its word."""
-        out, offsets, rows = np.empty_like(self.text), np.zeros(len(numbers) + 1, np.int64), np.empty_like(numbers)
-        recent = np.full(2 << len(numbers).bit_length(), -1, np.int32)
-        count = _gather(self.text, self.edges, numbers, recent, out, offsets, rows)
-        return Ragged(out[: offsets[count]], offsets[: count + 1]), rows
+    def to_ragged(self) -> Ragged:
+        return Ragged(self.text, self.edges.astype(np.int64))
 
-
-@kernel
-def _gather(
-    text: ndarray, edges: ndarray, numbers: ndarray, recent: ndarray, out: ndarray, offsets: ndarray, rows: ndarray
-) -> int:
-    """Copies each word, and takes the copy back if `recent` has the same word under its hash."""
-    count = 0
-    for place in range(len(numbers)):
-        start, end, mixed = np.int64(edges[numbers[place]]), offsets[count], 0
-        size = edges[numbers[place] + 1] - start
-        for step in range(size):
-            out[u(end + step)] = text[u(start + step)]
-            mixed = mixed * 33 + text[u(start + step)]
-        entry = (mixed * 0x9E3779B97F4A7C1 >> 32) & (len(recent) - 1)
-        row, alike = recent[entry], 0
-        if row >= 0 and offsets[row + 1] - offsets[row] == size:
-            while alike < size and out[u(offsets[row] + alike)] == out[u(end + alike)]:
-                alike += 1
-        if alike < size:
-            recent[entry] = row = count
-            count += 1
-            offsets[count] = end + size
-        rows[place] = row
-    return count
+    def joined(self, ids: Ragged) -> Ragged:
+        """Each row's ids, from those of the words."""
+        return Ragged(ids.values, ids.offsets[self.firsts])
 
 
 class CharacterTable:
@@ -91,29 +67,8 @@ def _mark_unseen(text: ndarray, kinds: ndarray, groups: ndarray) -> None:
         at += size
 
 
-@inlined
-def character_at(text: ndarray, at: int) -> tuple[int, int]:
-    """The code point and its size in bytes. The engine has made sure that the text is valid UTF-8."""
-    first: Any = np.int64(text[u(at)])
-    if first < 0x80:
-        return first, 1
-    second = text[u(at + 1)] & 0x3F
-    if first < 0xE0:
-        return (first & 0x1F) << 6 | second, 2
-    third = text[u(at + 2)] & 0x3F
-    if first < 0xF0:
-        return (first & 0x0F) << 12 | second << 6 | third, 3
-    return (first & 0x07) << 18 | second << 12 | third << 6 | text[u(at + 3)] & 0x3F, 4
-
-
-def from_arrow(strings: pa.Array) -> Ragged:
-    """A copy, since numba takes Arrow's read-only memory for another type."""
-    rows = Ragged.from_bytes(strings)
-    return Ragged(rows.values.copy(), rows.offsets)
-
-
 def from_strings(strings: list[str]) -> Ragged:
-    return from_arrow(pa.array(strings, pa.large_string()))
+    return Ragged.from_bytes(pa.array(strings, pa.large_string()))
 
 
 def to_arrow(texts: Ragged) -> pa.Array:
@@ -152,13 +107,11 @@ def splice(rows: Ragged, starts: ndarray, stops: ndarray, firsts: ndarray, patch
 
     The spans are in order, and row r has those from `firsts[r]` up to `firsts[r + 1]`.
     """
-    starts, stops, chosen = (np.array(each, np.int64) for each in (starts, stops, chosen))
-    growth = np.zeros(len(starts) + 1, np.int64)
-    np.cumsum(patches.lengths[chosen] - (stops - starts), out=growth[1:])
-    values = np.empty(len(rows.values) + growth[-1], rows.values.dtype)
-    source, patch = rows.values.view(np.uint8), patches.values.astype(values.dtype).view(np.uint8)
+    growth = offsets_of(patches.lengths[chosen] - (stops - starts))
+    values = np.empty(len(rows.values) + growth[-1] + 64, rows.values.dtype)
+    source, patch = rows.values.view(np.uint8), patches.values.astype(values.dtype, copy=False).view(np.uint8)
     _splice(source, starts, stops, patch, patches.offsets, chosen, values.itemsize, values.view(np.uint8))
-    return Ragged(values, rows.offsets + growth[firsts])
+    return Ragged(values[:-64], rows.offsets + growth[firsts])
 
 
 @kernel
@@ -182,6 +135,6 @@ def _splice(
 
 @inlined
 def _append(source: ndarray, start: int, stop: int, out: ndarray, size: int) -> int:
-    for step in range(stop - start):
-        out[u(size + step)] = source[u(start + step)]
+    for step in range(0, stop - start, 64):
+        store64(out, size + step, load64(source, start + step))
     return size + stop - start

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from tokcore.core.jit import inlined, kernel, load8, store8, u
+from tokcore.core.jit import bits_at, bits_between, inlined, kernel, load64, lowest_bit, store64, u
 from tokcore.core.ragged import Ragged
 from tokcore.encoders.kernels import require
 from tokcore.encoders.kernels.rows import from_strings, splice
@@ -138,7 +138,7 @@ class Parts(NamedTuple):
 
     def handed_over(self) -> ndarray:
         """The numbers of the records that need the reference."""
-        return np.unique(np.searchsorted(self.firsts, np.flatnonzero(self.tokens == HAND_OVER), "right") - 1)
+        return np.flatnonzero(Ragged(self.tokens, self.firsts).sums(self.tokens == HAND_OVER))
 
 
 class AddedTokenFinder:
@@ -147,28 +147,36 @@ class AddedTokenFinder:
     def __init__(self, ids: Mapping[str, int]) -> None:
         self._is_needed = any(number != AS_TEXT for number in ids.values())
         self._trie = build_trie(from_strings(list(ids)), np.fromiter(ids.values(), np.int32))
-        self._may_start = np.zeros((256, 256), bool)  # By a token's first two bytes.
-        for token in ids:
-            self._may_start[tuple(token.encode()[:2])] = True
+        # For each byte that a token starts with, the lowest and the highest that follow it.
+        starts: dict[int, list[int]] = {}
+        for first, *others in map(str.encode, ids):
+            starts.setdefault(first, []).extend(others[:1] or (0, 255))
+        self._starts = np.array([(first, min(each), max(each)) for first, each in starts.items()], np.int64)
 
     def split(self, parts: Parts) -> Parts:
         if not self._is_needed:
             return parts
         text, room = parts.texts.values, len(parts.texts.values) + len(parts.texts) + 1
-        out, offsets, tokens = np.empty_like(text), np.empty(room, np.int64), np.empty(room, np.int32)
+        out, offsets, tokens = np.empty(len(text) + 64, np.uint8), np.empty(room, np.int64), np.empty(room, np.int32)
         firsts, offsets[0] = np.zeros(len(parts.texts) + 1, np.int64), 0
-        _split(text, parts.texts.offsets, self._trie, self._may_start.reshape(-1), out, offsets, tokens, firsts)
+        _split(text, parts.texts.offsets, self._trie, self._starts, out, offsets, tokens, firsts)
         count = firsts[-1]
         tokens[firsts[1:] - 1] = parts.tokens
         return Parts(Ragged(out[: offsets[count]], offsets[: count + 1]), tokens[:count], firsts[parts.firsts])
 
 
 @inlined
-def _any_of_eight(may_start: ndarray, text: ndarray, at: int) -> bool:
-    found = False
-    for step in range(8):
-        found |= may_start[u(text[u(at + step)] << 8 | text[u(at + step + 1)])]
-    return found
+def _copy_plain(text: ndarray, at: int, stop: int, starts: ndarray, out: ndarray, size: int) -> int:
+    """Copies up to where a token may start, and gives the number of bytes."""
+    done, found = 0, 63
+    while found == 63 and at + done < stop:
+        window, marks = load64(text, at + done), u(1 << 63)
+        store64(out, size + done, window)
+        for each in range(len(starts)):
+            marks |= bits_at(window, starts[each, 0]) & bits_between(window, starts[each, 1], starts[each, 2]) >> u(1)
+        found = lowest_bit(marks)
+        done += found
+    return min(done, stop - at)
 
 
 @kernel
@@ -176,7 +184,7 @@ def _split(
     text: ndarray,
     offsets: ndarray,
     trie: ndarray,
-    may_start: ndarray,
+    starts: ndarray,
     out: ndarray,
     ends: ndarray,
     tokens: ndarray,
@@ -187,12 +195,10 @@ def _split(
         at = hidden_until = offsets[row]
         stop = offsets[row + 1]
         while at < stop:
-            while at + 8 < stop and not _any_of_eight(may_start, text, at):
-                store8(out, size, load8(text, at))
-                at, size = at + 8, size + 8
-            while at + 1 < stop and not may_start[u(text[u(at)] << 8 | text[u(at + 1)])]:
-                out[u(size)] = text[u(at)]
-                at, size = at + 1, size + 1
+            plain = _copy_plain(text, at, stop, starts, out, size)
+            at, size = at + plain, size + plain
+            if at == stop:
+                break
             if at >= hidden_until:
                 token, hidden_until = longest_match(trie, np.int64(ROOT), text, at, stop)
                 if token != NOTHING and token != AS_TEXT:

@@ -11,10 +11,11 @@ from numpy import ndarray
 
 from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged
+from tokcore.core.utf8 import character_at
 from tokcore.encoders.hf_json import METASPACE
 from tokcore.encoders.kernels import Plan, require
 from tokcore.encoders.kernels.pretokenizers import cut_by_pairs, cut_with
-from tokcore.encoders.kernels.rows import WordBounds, character_at, encode_with, from_arrow, from_strings
+from tokcore.encoders.kernels.rows import WordBounds, encode_with, from_strings
 from tokcore.encoders.kernels.trie import DEAD_END, NOTHING, ROOT, build_trie, child
 
 _UNKNOWN_PENALTY = 10.0
@@ -37,16 +38,16 @@ class Unigram:
         require(self._unknown_score < 0, "scores above zero")
         # The text has a space for each marker, so no text reaches a piece that has a real space.
         reachable = pc.if_else(pc.match_substring(pieces, " "), "", pc.replace_substring(pieces, METASPACE, " "))
-        self._trie = build_trie(from_arrow(reachable), np.arange(len(pieces)))
+        self._trie = build_trie(Ragged.from_bytes(reachable), np.arange(len(pieces)))
         self._is_cut = np.tile(np.arange(256) == ord(" "), 256).view(np.uint8)
 
     def cut(self, texts: Ragged) -> WordBounds:
         return cut_with(texts, None, cut_by_pairs, self._is_cut)
 
-    def encode(self, words: Ragged) -> Ragged:
-        room = int(words.lengths.max()) + 1
+    def encode(self, chunks: Ragged) -> Ragged:
+        room = int(chunks.lengths.max()) + 1
         lattice = np.empty(room), np.empty(room, np.int64)
-        return encode_with(words, _encode, self._trie, self._scores, self._unknown, self._unknown_score, *lattice)
+        return encode_with(chunks, _encode, self._trie, self._scores, self._unknown, self._unknown_score, *lattice)
 
 
 def _as_the_reference_reads(scores: list[float]) -> ndarray:
@@ -128,7 +129,7 @@ class UnigramSearch:
 
     def encode(self, window: bytes, so_far: float) -> tuple[ndarray, float]:
         """The ids of normalized text, and the sum to begin the next window from."""
-        text, room = np.frombuffer(window, np.uint8).copy(), len(window) + 1
+        text, room = np.frombuffer(window, np.uint8), len(window) + 1
         best, last, ids = np.empty(room, np.float32), np.full(room, _UNREACHED, np.int64), np.empty(room, np.int32)
         best[0] = so_far
         first = _search(text, self._trie, self._scores, self._unknown, self._byte_ids, best, last, ids)

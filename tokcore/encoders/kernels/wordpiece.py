@@ -5,15 +5,17 @@ from numpy import ndarray
 
 from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged
+from tokcore.core.utf8 import character_at
 from tokcore.encoders.hf_reference import WordCounter
 from tokcore.encoders.kernels import Plan
-from tokcore.encoders.kernels.pretokenizers import ALONE, BLANK, LETTER, NO_CUTS, cut_by_kinds, cut_with, rule_table
-from tokcore.encoders.kernels.rows import CharacterTable, WordBounds, character_at, encode_with, from_strings
+from tokcore.encoders.kernels.chunks import LIKE_BERT, cut_chunks
+from tokcore.encoders.kernels.pretokenizers import ALONE, BLANK, LETTER, cut_by_kinds, cut_with, rule_table
+from tokcore.encoders.kernels.rows import CharacterTable, WordBounds, encode_with, from_strings
 from tokcore.encoders.kernels.trie import NOTHING, ROOT, build_trie, child, longest_match
 
 
 def _starts_word(previous: int, kind: int, following: int) -> bool:
-    """One blank stays with the word after it, which halves the words to look up. The kernel skips it."""
+    """One blank stays with the word after it. The kernel skips it."""
     if previous == BLANK:
         return kind == BLANK and following != BLANK
     return not previous == kind == LETTER
@@ -31,10 +33,12 @@ class WordPiece:
         self._rule = rule_table(_starts_word)
 
     def cut(self, texts: Ragged) -> WordBounds:
-        return cut_with(texts, self._table, cut_by_kinds, self._table.kinds, self._rule, False, NO_CUTS)
+        return cut_chunks(texts, self._table, LIKE_BERT)
 
-    def encode(self, words: Ragged) -> Ragged:
-        return encode_with(words, _encode, self._table.kinds, self._trie, self._prefix, self._unknown, self._longest)
+    def encode(self, chunks: Ragged) -> Ragged:
+        words = cut_with(chunks, self._table, cut_by_kinds, self._table.kinds, self._rule, False)
+        settings = self._table.kinds, self._trie, self._prefix, self._unknown, self._longest
+        return words.joined(encode_with(words.to_ragged(), _encode, *settings))
 
 
 @kernel

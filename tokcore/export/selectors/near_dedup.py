@@ -33,7 +33,7 @@ from tokcore.export.shuffle import edges_of_equals
 from tokcore.export.sieve import Sieve, make_sieve, then_for_earlier
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.standing import published
-from tokcore.export.words import Lexicon, distinct, engine_of, fixed, hashes_of_rows, runs_in
+from tokcore.export.words import Lexicon, distinct, engine_of, hashes_of_rows, runs_in
 from tokcore.run.splits import TRAIN
 
 REASON = "near_duplicate"
@@ -258,7 +258,7 @@ def _band_keys(parts: Sequence[Ragged], threshold: float) -> np.ndarray:
     keys = np.tile(np.arange(_BANDS, dtype=np.uint64), (len(parts[0]), 1))
     for number, part in enumerate(parts):
         least = np.full((len(part), len(factors)), 2**32 - 1, np.uint32)
-        _min_hashes(fixed(part.values), part.offsets, factors, least)
+        _min_hashes(part.values, part.offsets, factors, least)
         weights = random_keys(np.arange(hashes), salt_of("band", number))
         keys += np.einsum("dbh,h->db", least.reshape(len(part), _BANDS, hashes), weights)
     return random_keys(keys, 0)
@@ -384,9 +384,7 @@ def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
                 starts, stops = np.searchsorted(twins, ranks), np.searchsorted(twins, ranks, side="right")
                 theirs = np.repeat(np.arange(len(ranks)), stops - starts)
                 these, found = starts[theirs] + places_in_rows(stops - starts), np.zeros(len(theirs))
-                _fill_similarities(
-                    own.values, _spans(own, mine[these]), fixed(other.values), _spans(other, theirs), found
-                )
+                _fill_similarities(own.values, _spans(own, mine[these]), other.values, _spans(other, theirs), found)
                 if labels:  # As with --dedup, another label makes another record, unless the text is held out.
                     differs = pc.not_equal(labels.take(mine[these]), answers[LABEL].take(theirs))
                     found[differs.to_numpy(zero_copy_only=False) & same_split[these]] = 0
@@ -462,7 +460,7 @@ def settle_chains(plan: ExportPlan, _: object) -> None:
     for task, first, links in zip(ranking.tasks, ranking.firsts, notes, strict=False):
         if len(links):
             kept = kept if count + len(links) <= len(kept) else np.resize(kept, 2 * count + len(links))
-            drops, twins = np.zeros(len(links), bool), fixed(links["twin"].to_numpy())
+            drops, twins = np.zeros(len(links), bool), links["twin"].to_numpy()
             count = _follow_chains(links["row"].to_numpy() + first, twins, kept, count, drops)
             _CHAIN_DROPS.save(plan, drops, *task)
 

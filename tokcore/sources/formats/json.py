@@ -6,7 +6,6 @@ parsed alone by `parse_record`, which has the last word. Arrays and indented obj
 
 import json
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, TypedDict
@@ -17,12 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from tokcore.core import jit
 from tokcore.core.columns import LINE
 from tokcore.core.counts import Reject, reject
 from tokcore.core.ragged import marks_before
 from tokcore.sources.batch import Batch, Unreadable
 from tokcore.sources.fields import MISSING, WHOLE_RECORD, Fields, InputField, Row, index_in, names_inside, reach
 from tokcore.sources.format import InputFormat, OpenFile
+from tokcore.sources.formats import json_kernel
 from tokcore.sources.lines import Lines, split_lines, with_lf
 from tokcore.sources.streams import invalid_encoding
 from tokcore.sources.values import ANY, SUGGESTED, arrow_type, is_nested
@@ -100,7 +101,6 @@ def _parse_at_once(lines: Lines, fields: Fields, schema: pa.Schema) -> Batch | N
     if not ((data[starts[rows]] == ord("{")).all() and (data[lines.ends[rows] - 1] == ord("}")).all()):
         return None
     try:
-        pa.StringArray.from_buffers(1, _offsets(len(data)), pa.py_buffer(lines.data)).validate(full=True)
         columns = _with_the_kernel(lines.data, starts[rows], fields) or _with_arrow(lines, fields, schema)
     except (pa.ArrowException, msgspec.DecodeError):
         return None
@@ -112,17 +112,16 @@ def _parse_at_once(lines: Lines, fields: Fields, schema: pa.Schema) -> Batch | N
 
 
 def _with_the_kernel(data: bytes, starts: np.ndarray, fields: Fields) -> list[Any] | None:
-    """The kernel saves less time than numba takes to load, so it runs only if a tokenizer or a step has loaded it."""
-    is_worth_it = "tokcore.core.jit" in sys.modules and len(data) in KERNEL_BYTES
+    """It runs only where a tokenizer or a step has found kernels worth compiling."""
+    is_worth_it = jit.is_in_use() and len(data) in KERNEL_BYTES
     names = [field.name for field in fields.all if field.kind == "string" and "." not in field.name]
     if not is_worth_it or not len(names) == len(fields.all) <= _MOST_KERNEL_FIELDS:
         return None
-    from tokcore.sources.formats.json_kernel import strings_in
-
-    return strings_in(data, starts, names)
+    return json_kernel.strings_in(data, starts, names)
 
 
 def _with_arrow(lines: Lines, fields: Fields, schema: pa.Schema) -> list[Any] | None:
+    pa.StringArray.from_buffers(1, _offsets(len(lines.data)), pa.py_buffer(lines.data)).validate(full=True)
     if _passes_a_limit(lines):
         return None
     table = _read(lines.data, schema) if schema else pa.table({})

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy import ndarray
 
-from tokcore.core.jit import bytes_before, inlined, kernel, load8, marks_at, marks_below, store8, u
+from tokcore.core.jit import bits_at, bits_between, inlined, kernel, load64, lowest_bit, store64, u
 from tokcore.core.ragged import offsets_of
+from tokcore.core.utf8 import is_utf8
 
 _GIVE_UP = -1  # In place of a position.
 _MOST_DEPTH, _MOST_VALUES, _MOST_DIGITS, _MOST_EXPONENT_DIGITS = 60, 1 << 20, 40, 2
@@ -25,10 +26,12 @@ _HEX[[*b"0123456789abcdefABCDEF"]] = [*range(16), *range(10, 16)]
 
 
 def strings_in(data: bytes, starts: ndarray, names: Sequence[str]) -> list[pa.Array] | None:
-    """A column for each name, from the lines that begin at `starts`. `data` is UTF-8, and ends in LF."""
+    """A column for each name, from the lines that begin at `starts`. `data` ends in LF."""
+    if not is_utf8(np.frombuffer(data, np.uint8)):
+        return None
     keys = [name.encode(errors="surrogatepass") for name in names]
     edges = offsets_of(np.array([len(key) for key in keys]))
-    out = np.empty((len(names) + 1, len(data) + 8), np.uint8)  # The last row takes the strings that are not wanted.
+    out = np.empty((len(names) + 1, len(data) + 64), np.uint8)  # The last row takes the strings that are not wanted.
     offsets = np.zeros((len(names), len(starts) + 1), np.int32)
     if not _scan(np.frombuffer(data, np.uint8), starts, np.frombuffer(b"".join(keys), np.uint8), edges, out, offsets):
         return None
@@ -139,15 +142,12 @@ def _string(data: ndarray, at: int, out: ndarray, size: int) -> tuple[int, int]:
 @inlined
 def _copy_plain(data: ndarray, at: int, out: ndarray, size: int) -> tuple[int, int]:
     """Up to a quote, a backslash or a control character."""
-    while at + 8 <= len(data):
-        eight = load8(data, at)
-        store8(out, size, eight)
-        marks = marks_at(eight, _QUOTE) | marks_at(eight, _BACKSLASH) | marks_below(eight, _SPACE)
-        if marks:
-            return at + bytes_before(marks), size + bytes_before(marks)
-        at, size = at + 8, size + 8
-    while data[at] >= _SPACE and data[at] != _QUOTE and data[at] != _BACKSLASH:
-        out[size], at, size = data[at], at + 1, size + 1
+    plain = 64
+    while plain == 64:
+        window = load64(data, at)
+        store64(out, size, window)
+        plain = lowest_bit(bits_at(window, _QUOTE) | bits_at(window, _BACKSLASH) | bits_between(window, 0, _SPACE - 1))
+        at, size = at + plain, size + plain
     return at, size
 
 

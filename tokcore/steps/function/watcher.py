@@ -23,6 +23,7 @@ from importlib.util import source_from_cache
 from types import FrameType
 from typing import Any
 
+from tokcore.core import jit
 from tokcore.core.counts import Read
 from tokcore.steps.user_code import is_library
 
@@ -32,7 +33,7 @@ _MOST_WRITTEN = 20
 _LARGEST_HASHED = 256 << 20  # A larger file is known by its size and time.
 _BESIDE = f"<step>{os.sep}"  # Stands for the step's folder, so that a fresh checkout elsewhere changes nothing.
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/run/")
-_NUMBA_CACHE = (".nbi", ".nbc")
+_COMPILED = (".nbi", ".nbc", jit.SUFFIX)  # numba's cache, and tokcore's.
 _GLOBS = ("glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob")
 _EVENTS = frozenset(
     {"open", "sqlite3.connect", "os.listdir", "os.scandir", *_GLOBS, "tempfile.mkstemp", "tempfile.mkdtemp"}
@@ -154,7 +155,7 @@ class Watcher:
 
     def _is_outside(self, path: str) -> bool:
         """Whether it is neither code, which is hashed or pinned, nor the system's, nor the step's own scratch."""
-        if path in self.passed or path in self._modules or path.endswith(_NUMBA_CACHE):
+        if path in self.passed or path in self._modules or path.endswith(_COMPILED):
             return False
         if path.startswith((*_SYSTEM, *self._temporary)):
             return False

@@ -57,8 +57,7 @@ class Texts:
 
     def __init__(self, strings: pa.Array) -> None:
         text = Ragged.from_bytes(strings)
-        self.data, self.offsets = text.values.view(), text.offsets
-        self.data.flags.writeable = False  # Or numba would compile each kernel once more for writable arrays.
+        self.data, self.offsets = text.values, text.offsets
         self._wide_starts = np.flatnonzero(self.data >= 0xC0)  # Where the characters of several bytes are.
         self.kinds = kinds_of(self.data, self._wide_starts)
 

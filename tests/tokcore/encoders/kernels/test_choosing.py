@@ -52,18 +52,19 @@ def test_the_kernel_takes_over_after_enough_text_and_no_id_changes():
     assert kernel_of(encoder)
 
 
-@pytest.mark.parametrize(("size", "name"), [(100 << 20, "fastokens"), (1 << 30, "tokcore's byte-level BPE kernel")])
-def test_fastokens_keeps_gpt2_in_all_but_the_largest_jobs(size, name):
+@pytest.mark.parametrize(("size", "name"), [(1 << 20, "fastokens"), (1 << 30, "tokcore's byte-level BPE kernel")])
+def test_fastokens_keeps_gpt2_only_in_small_jobs(monkeypatch, size, name):
+    monkeypatch.setitem(hf_accelerators.WORTH_LOADING, "byte-level BPE", 16 << 20)
     with in_job(size) as uses:
         assert load_tokenizer(model(GPT2)).encode_batch(["Hello world"] * 5000).to_pylist() == [[15496, 995]] * 5000
     assert [use.name for use in uses] == [name]
 
 
-def test_a_small_input_does_not_import_numba():
+def test_a_small_input_loads_no_kernel():
     code = "import sys, tokcore; tokcore.load_tokenizer(sys.argv[1]).encode_batch(['a b'] * 50000); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, model(BERT)], text=True).split()
     assert "tokenizers" in modules
-    assert "numba" not in modules
+    assert "llvmlite" not in modules
 
 
 def test_a_large_run_starts_on_its_kernel_and_only_the_summary_shows_it(cli, monkeypatch):

@@ -1,7 +1,6 @@
 """Each kernel gives the ids of the installed tokenizers. `test_compiling.py` repeats this with bounds checks."""
 
 import random
-import sys
 from functools import cache
 
 import pytest
@@ -15,16 +14,6 @@ SQUEEZE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": "▁"}
 STRIP = {"type": "Strip", "strip_left": False, "strip_right": True}
 
 published, byte_model = cache(cases.published), cache(cases.eager_byte_model)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def each_kernel_keeps_to_one_signature():
-    """Processes that start together can mix up the files of two signatures in numba's cache."""
-    yield
-    modules = [module for name, module in sys.modules.items() if name.startswith("tokcore.encoders.kernels.")]
-    compiled = [each for module in modules for each in vars(module).values() if hasattr(each, "targetoptions")]
-    assert compiled
-    assert [each for each in compiled if len(each.signatures) > 1 and not each.targetoptions.get("forceinline")] == []
 
 
 @cache
@@ -73,6 +62,15 @@ def test_random_text_and_code_points(name):
     assert pair.differing([]) == []
 
 
+@pytest.mark.parametrize("name", ["bert", *cases.BYTE_LEVEL_STEPS])
+def test_any_few_characters_at_the_edge_of_a_window(name):
+    """Text is cut 64 bytes at a time, by rules that look at up to four characters."""
+    rng, kinds = random.Random(3), "asSl1' \t\n\r/!\x0b\xa0\u2003é中—٣\u0301\U00020000"
+    starts = "", *(("a b " * 20)[:size] for size in range(52, 66))
+    texts = [rng.choice(starts) + "".join(rng.choices(kinds, k=rng.randrange(3, 9))) for _ in range(30_000)]
+    assert Pair(definition_of(name)).differing(texts) == []
+
+
 ADDED = {
     "<a>": {"normalized": False},
     "<a>b": {"normalized": False},
@@ -104,7 +102,7 @@ def test_an_added_token_that_normalizing_changes():
 
 def test_remembered_words_of_every_length():
     rng = random.Random(2)
-    words = ["".join(rng.choices("abé中", k=rng.choice([1, 3, 7, 8, 15, 16, 17, 90]))) for _ in range(600)]
+    words = ["".join(rng.choices("abé中", k=rng.choice([1, 3, 7, 8, 15, 16, 17, 36, 90]))) for _ in range(600)]
     pair = Pair(definition_of("like-gpt2"))
     for _ in range(3):
         assert pair.differing([" ".join(rng.choices(words, k=50)) for _ in range(20)]) == []

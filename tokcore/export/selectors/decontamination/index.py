@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from tokcore.core.ragged import Ragged, offsets_of, places_in_rows
-from tokcore.export.words import BASE, Lexicon, find_phrases, fixed, mark_phrases, runs_in
+from tokcore.export.words import BASE, Lexicon, find_phrases, mark_phrases, runs_in
 
 FEWEST_WORDS = 8  # Shorter runs turn up in any large corpus by chance.
 COMPANION_WORDS = 4  # A question's companions are its item's other strings. Of a longer one, 4 words in a row count.
@@ -86,7 +86,7 @@ class Index:
         texts = np.flatnonzero(self.roles)
         phrases, hashes = words.spans(words.offsets[texts], words.offsets[texts + 1]), np.empty(len(texts), np.uint64)
         self._beginnings = np.zeros(_table_size(len(phrases.values)), np.uint8)
-        mark_phrases(fixed(phrases.values), phrases.offsets, self._beginnings, hashes)
+        mark_phrases(phrases.values, phrases.offsets, self._beginnings, hashes)
         order = np.argsort(hashes, kind="stable")
         self._phrases, self._phrase_texts = _SortedHashes(hashes[order]), texts[order]
 
@@ -95,7 +95,7 @@ class Index:
         room = len(words.values) // 8
         while True:
             found = np.empty((room, 2), np.uint64)
-            count = find_phrases(fixed(words.values), words.offsets, self._beginnings, found)
+            count = find_phrases(words.values, words.offsets, self._beginnings, found)
             if count <= room:
                 break
             room = count
