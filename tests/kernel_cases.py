@@ -4,10 +4,12 @@ import io
 import json
 import random
 import sys
+from types import SimpleNamespace
 
 import pyarrow as pa
 
 from tests.support import BERT, GPT2, model
+from tokcore.core.ragged import Ragged
 from tokcore.encoders.hf_json import BYTE_CHARS, added_token
 from tokcore.encoders.hf_reference import Reference
 
@@ -155,12 +157,28 @@ class Pair:
 
     def __init__(self, definition, parse_special_tokens=False, **how):
         from tokcore.encoders.kernels import plan_for
-        from tokcore.encoders.kernels.engine import KernelEngine
+        from tokcore.encoders.kernels.engine import KernelEngine, TokenizersStages
 
         self.reference = Reference(json.dumps(definition), parse_special_tokens)
-        self.kernel = KernelEngine(plan_for(definition), parse_special_tokens, self.reference, **how)
+        stages = TokenizersStages(plan_for(definition), parse_special_tokens, self.reference.tokenizer.token_to_id)
+        self.kernel = KernelEngine(stages, self.reference, **how)
 
     def differing(self, texts):
         got, expected = self.kernel.encode_unchecked(pa.array(texts, pa.string())), self.reference.encode_bare(texts)
         got, expected = got.to_arrow(), expected.to_arrow()
         return [] if got == expected else [text for text, a, b in zip(texts, got, expected, strict=True) if a != b]
+
+
+class ModelPair(Pair):
+    """The same for a .model file."""
+
+    def __init__(self, data, **how):
+        import sentencepiece
+
+        from tokcore.encoders.kernels.engine import KernelEngine
+        from tokcore.encoders.kernels.spm import SentencePieceStages
+        from tokcore.encoders.spm_model import parse_model
+
+        library = sentencepiece.SentencePieceProcessor(model_proto=data)
+        self.reference = SimpleNamespace(name="", encode_bare=lambda texts: Ragged.from_lists(library.encode(texts)))
+        self.kernel = KernelEngine(SentencePieceStages(parse_model(data), library.unk_id()), self.reference, **how)

@@ -116,7 +116,8 @@ def imports_beam(*arguments):
 
 def imported_by(*arguments):
     """The modules that a successful call of the command line imports."""
-    code = "import sys; from tokcore_beam.cli.main import main; assert not main(sys.argv[1:]); print(*sys.modules)"
+    code = "import atexit, sys; from tokcore_beam.cli import main; atexit.register(lambda: print(*sys.modules)); "
+    code += "main.console()"
     done = subprocess.run(
         [sys.executable, "-c", code, *with_a_tokenizer(arguments)], capture_output=True, text=True, check=True
     )

@@ -1,5 +1,6 @@
 """Settings for a process that runs tokcore: its start-up, its memory and its logs."""
 
+import builtins
 import contextlib
 import ctypes
 import gc
@@ -7,7 +8,10 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from importlib import import_module
+from typing import Any
 
 from tokcore.steps.user_code import checkpoint, is_library
 
@@ -70,6 +74,38 @@ class _Absent:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name in self.names:
             raise ModuleNotFoundError(f"This job does not load {name}", name=name)
+
+
+@contextlib.contextmanager
+def deferring(libraries: Mapping[str, Collection[str]]) -> Iterator[None]:
+    """For a while, a module that imports one of its `libraries` gets a stand-in, and the real one once it calls that.
+
+    Every other module gets the real one at once. It does nothing in a process that is not tokcore's own.
+    """
+    usual = builtins.__import__
+
+    def deferred(name: str, globals: Any = None, *others: Any, **named: Any) -> Any:
+        is_deferred = globals and name in libraries.get(globals.get("__name__"), ())
+        return _Deferred(name) if is_deferred else usual(name, globals, *others, **named)
+
+    builtins.__import__ = deferred if _is_ours else usual
+    try:
+        yield
+    finally:
+        builtins.__import__ = usual
+
+
+class _Deferred:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.endswith("Exception"):  # An `except` needs a class.
+            return Exception
+        return partial(self._call, name)
+
+    def _call(self, name: str, /, *given: Any, **named: Any) -> Any:
+        return getattr(import_module(self._module), name)(*given, **named)
 
 
 # Shows what a user's step logs, and keeps Beam from printing its own log or configuring the caller's.

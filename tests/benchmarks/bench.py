@@ -10,12 +10,14 @@ from tests.benchmarks.export_growth import EXPORT_ROWS
 from tests.benchmarks.families import FAMILY_ROWS
 from tests.benchmarks.filters import filters
 from tests.benchmarks.near_dedup import NEAR_DEDUP_ROWS
+from tests.benchmarks.programs import PROGRAM_ROWS
 from tests.benchmarks.rows import ROWS, Bench
 from tests.benchmarks.timing import HERE
 from tests.benchmarks.top import top
+from tests.benchmarks.training import training
 
-ROWS |= {"top": top, "filters": filters}
-ROWS |= FAMILY_ROWS | NEAR_DEDUP_ROWS | EXPORT_ROWS
+ROWS |= {"top": top, "filters": filters, "training": training}
+ROWS |= FAMILY_ROWS | NEAR_DEDUP_ROWS | EXPORT_ROWS | PROGRAM_ROWS
 
 
 def main():

@@ -91,21 +91,22 @@ def _figures(contender, source):
 def family(name, bench):
     _compile(name, bench)
     title, scripts = FAMILIES[name].title, FAMILIES[name].scripts
-    for work, source in (("the corpus once", bench.inputs.docs), ("1 GB", bench.inputs.docs_over(5))):
-        ours, old = _job(name, bench, source), _on_old_tokenizers(_job(name, bench, source))
-        others = {script: _script(script, name, bench, source) for script in scripts}
-        bench.race(ours, old, *others.values())
-        require_same_tokens(ours, old, *others.values())
-        best = min(others.values(), key=lambda each: each.seconds)
+    for work, source in (("the corpus", bench.inputs.docs), ("1 GB", bench.inputs.gigabyte())):
+        ours, others = _job(name, bench, source), [_script(script, name, bench, source) for script in scripts]
+        old = [_on_old_tokenizers(_job(name, bench, source))] if source == bench.inputs.docs else []
+        bench.race(ours, *old, *others)
+        require_same_tokens(ours, *old, *others)
+        best = min(others, key=lambda each: each.seconds)
         scripts, ratio = [best.name], ours.seconds / best.seconds
         result = f"{1 / ratio:.1f}x as fast" if FAMILIES[name].is_slow else f"{ratio:.2f}x its time"
         beside = f"{best.name.replace('_', ' ')}: {_figures(best, source)}"
         yield f"{title}, {work}", _figures(ours, source), beside, result
-        slowdown = f"{old.seconds / ours.seconds:.2f}x its time"
-        yield "the same with tokenizers 0.2x", _figures(old, source), "itself with 1.x", slowdown
+        for each in old:
+            slowdown = f"{each.seconds / ours.seconds:.2f}x its time"
+            yield "the same with tokenizers 0.2x", _figures(each, source), "itself with 1.x", slowdown
 
 
-def rank_file(name, bench, times=5):
+def rank_file(name, bench):
     """Llama 4's file has o200k's pattern. The scripts get Tekken's ranks ready cut out of its tekken.json."""
     path = ranks = OLD_TOKENIZERS / "llama_models/llama4/tokenizer.model"
     scheme, first, eos = "o200k", 0, 200001
@@ -115,12 +116,12 @@ def rank_file(name, bench, times=5):
         vocab = json.loads(path.read_bytes())["vocab"][: 131072 - first]
         ranks.write_text("".join(f"{each['token_bytes']} {each['rank']}\n" for each in vocab))
     subprocess.run([sys.executable, "-c", _LOAD_KERNEL, path], check=True)
-    source, others = bench.inputs.docs_over(times), []
+    source, others = bench.inputs.gigabyte(), []
     ours = tokcore(source, "--tokenizer", path, "--no-special-tokens", "--eos")
     for library in ("gigatoken", "fastokens", "tiktoken"):
         python = bench.peers if library == "gigatoken" else sys.executable
         arguments = (library, ranks, scheme, SPLIT_PATTERNS[name], first, eos, source)
-        others.append(peer(python, "ranks_script", *arguments, once=library == "tiktoken"))
+        others.append(peer(python, "ranks_script", *arguments, once=library != "gigatoken"))
         others[-1].name = f"{library} script"
     bench.race(ours, *others)
     require_same_tokens(ours, *others)
@@ -132,7 +133,7 @@ def rank_file(name, bench, times=5):
 def kernel_workers(bench):
     """The row `workers` has the same for GPT-2. Start-up is that of a job just large enough for the kernel."""
     _compile("t5", bench)
-    large, small = bench.inputs.docs_over(5), bench.inputs.docs_over(1, "en-00000*")
+    large, small = bench.inputs.gigabyte(), bench.inputs.docs_over(1, "en-00000*")
     two, one = (_job("t5", bench, large, workers=count) for count in (2, 1))
     two_small, one_small = (_job("t5", bench, small, workers=count, ids=None) for count in (2, 1))
     bench.race(two, one, two_small, one_small)

@@ -4,7 +4,8 @@ import csv
 import json
 import os
 import shutil
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
 
 
 class Inputs:
@@ -46,6 +47,19 @@ class Inputs:
                     file.write(path.read_bytes())
 
         return self._made(codec, fill)
+
+    def gigabyte_in_gzip(self):
+        """A folder with a file for each of its files, and a folder with one stream for all."""
+        from zlib_ng import gzip_ng
+
+        def fill(name_for, folder):
+            for name, paths in groupby(sorted(self.gigabyte().iterdir()), name_for):
+                with gzip_ng.open(folder / f"{name}.gz", "wb", 3) as file:
+                    file.writelines(path.read_bytes() for path in paths)
+
+        self.gigabyte()
+        names = {"many-gzips": lambda path: path.name, "one-gzip": lambda _: "all.jsonl"}
+        return [self._made(name, partial(fill, name_for)) for name, name_for in names.items()]
 
     def labelled(self):
         """Five lines of the English text to a row, about 215 bytes, with a label that means nothing."""

@@ -1,7 +1,6 @@
 """What the benchmark compares. Each function yields rows: the work, tokcore's figure, the other's, and the ratio."""
 
 import shutil
-import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -66,16 +65,13 @@ def faster(bench, work, folder, ours, theirs, name):
 
 
 def gigatoken(bench):
-    for work, folder in (
-        ("GPT-2, JSON Lines, 1 GB, to bin", bench.inputs.docs_over(5)),
-        ("the corpus once, 214 MB", bench.inputs.docs),
-        ("its multilingual part alone", bench.inputs.docs_over(1, "multi*")),
-    ):
-        ours, theirs = gpt2_job(folder), peer(bench.peers, "gigatoken_script", model(GPT2), folder)
-        bench.race(ours, theirs)
-        require_same_tokens(ours, theirs)
-        figures = [f"{pace(each, folder)}, {each.megabytes:,.0f} MB" for each in (ours, theirs)]
-        yield work, figures[0], f"gigatoken script: {figures[1]}", f"{ours.seconds / theirs.seconds:.2f}x its time"
+    """The row `family-gpt2` has the whole corpus, and 1 GB."""
+    folder = bench.inputs.docs_over(1, "multi*")
+    ours, theirs = gpt2_job(folder), peer(bench.peers, "gigatoken_script", model(GPT2), folder)
+    bench.race(ours, theirs)
+    require_same_tokens(ours, theirs)
+    figures = pace(ours, folder), f"gigatoken script: {pace(theirs, folder)}"
+    yield "GPT-2, the multilingual part", *figures, f"{ours.seconds / theirs.seconds:.2f}x its time"
 
 
 def datatrove(bench):
@@ -109,20 +105,15 @@ def chat(bench):
 
 
 def sentencepiece(bench):
+    """The library alone gives the ids to compare with. The folder's differ, since tokenizers breaks ties otherwise."""
     docs, file = bench.inputs.docs, f"{model(T5)}/spiece.model"
-    ours, start = tokcore(docs, "--tokenizer", file), tokcore(bench.inputs.one_line(), "--tokenizer", file)
-    theirs = peer(sys.executable, "sentencepiece_alone", file, docs)
-    bench.race(ours, start, theirs)
-    require_same_tokens(ours, theirs)
-    own, bare = (
-        megabytes_in(docs) / s for s in (ours.seconds - start.seconds, statistics.median(map(float, theirs.printed)))
-    )
-    yield (
-        "SentencePiece (T5), documents",
-        f"{own:.1f} MB/s after start-up",
-        f"the library alone: {bare:.1f} MB/s",
-        f"{own / bare:.0%} of its rate",
-    )
+    ours, folder = tokcore(docs, "--tokenizer", file), tokcore(docs, "--tokenizer", model(T5), ids=None)
+    library = peer(sys.executable, "sentencepiece_alone", file, docs, once=True)
+    bench.race(ours, folder, library)
+    require_same_tokens(ours, library)
+    for name, other in (("its folder", folder), ("the library alone", library)):
+        figures = f"{ours.cpu:.1f} CPU s", f"{name}: {other.cpu:.1f} CPU s"
+        yield "T5's .model file, the corpus", *figures, f"{ours.cpu / other.cpu:.2f}x its time"
 
 
 def elmo(bench):
@@ -151,7 +142,7 @@ def tfds(bench):
 
 
 def workers(bench):
-    large = bench.inputs.docs_over(5)
+    large = bench.inputs.gigabyte()
     two, one, start = gpt2_job(large), gpt2_job(large, workers=1), gpt2_job(bench.inputs.one_line())
     bench.race(two, one, start)
     require_same_tokens(two, one)
@@ -177,6 +168,14 @@ def compression(bench):
         require_same_tokens(packed, plain)
         ratio = f"{packed.seconds / plain.seconds:.2f}x its time"
         yield f"the corpus once, in {codec}", f"{packed.seconds:.1f} s", f"plain: {plain.seconds:.1f} s", ratio
+
+
+def one_gzip(bench):
+    many, one = (gpt2_job(each) for each in bench.inputs.gigabyte_in_gzip())
+    bench.race(one, many)
+    require_same_tokens(one, many)
+    ratio = f"{one.seconds / many.seconds:.2f}x its time"
+    yield "GPT-2, 1 GB in one gzip file", f"{one.seconds:.1f} s", f"in many: {many.seconds:.1f} s", ratio
 
 
 def reruns(bench):
@@ -229,7 +228,7 @@ def gil(bench):
         return sum(int(line.split()[-1]) for line in samples.read_text().splitlines()) / rate, spied.seconds
 
     start = held_and_wall(gpt2_job(bench.inputs.one_line(), workers=1))
-    for work, folder in (("documents", bench.inputs.docs_over(5)), ("short lines", bench.inputs.lines)):
+    for work, folder in (("documents", bench.inputs.gigabyte()), ("short lines", bench.inputs.lines)):
         held, wall = (a - b for a, b in zip(held_and_wall(gpt2_job(folder, workers=1)), start, strict=True))
         yield (
             f"GIL held, GPT-2, {work}",
@@ -253,6 +252,7 @@ ROWS = {
         workers,
         memory,
         compression,
+        one_gzip,
         reruns,
         gil,
     )

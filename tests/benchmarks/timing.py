@@ -22,6 +22,7 @@ class Contender:
     once: bool = False  # Too slow to repeat.
     may_fail: bool = False  # py-spy can exit with an error when its program ends between two samples.
     walls: list = field(default_factory=list)
+    cpus: list = field(default_factory=list)
     memories: list = field(default_factory=list)
     tokens: str = ""
     printed: list = field(default_factory=list)
@@ -29,6 +30,11 @@ class Contender:
     @property
     def seconds(self):
         return statistics.median(self.walls)
+
+    @property
+    def cpu(self):
+        """The seconds of all its processes."""
+        return statistics.median(self.cpus)
 
     @property
     def megabytes(self):
@@ -62,8 +68,10 @@ def run_once(contender, out):
     contender.printed.append(log.read_text())
     if status and not (contender.may_fail and "Wrote " in contender.printed[-1]):
         sys.exit(f"{contender.name} failed:\n{contender.printed[-1][-3000:]}")
+    contender.cpus.append(usage.ru_utime + usage.ru_stime)
     contender.memories.append(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
-    print(f"  {contender.name}: {contender.walls[-1]:.2f} s, {contender.memories[-1]:,.0f} MB", file=sys.stderr)
+    figures = f"{contender.walls[-1]:.2f} s, {contender.cpus[-1]:.2f} CPU s, {contender.memories[-1]:,.0f} MB"
+    print(f"  {contender.name}: {figures}", file=sys.stderr)
 
 
 def require_same_tokens(first, *others):

@@ -1,14 +1,9 @@
-"""Training 32,000 merges, beside rustbpe and gigabpe.
+"""The benchmark's row for training 32,000 merges, beside rustbpe and gigabpe."""
 
-Usage: python -m tests.benchmarks.training --peers PYTHON --corpus build/corpus [--times 5]
-"""
-
-import argparse
 import subprocess
 import sys
-from pathlib import Path
 
-from tests.benchmarks.rows import Bench, megabytes_in
+from tests.benchmarks.rows import megabytes_in
 from tests.benchmarks.timing import HERE, OUT, Contender
 from tokcore.encoders.hf_json import SPLIT_PATTERNS
 
@@ -22,14 +17,17 @@ with open(sys.argv[2], "w", encoding="utf-8") as out:
 """
 
 
-def training(bench, times=5, files="*"):
-    docs, text = bench.inputs.docs_over(times, files), bench.scratch / "training.txt"
+def training(bench):
+    docs, text = bench.inputs.gigabyte(), bench.scratch / "training.txt"
     subprocess.run([sys.executable, "-c", _AS_TEXT, docs, text], check=True)
     flags = ["--input", docs, "--output", OUT, "--vocab-size", 257 + _MERGES, "--split-pattern", "gpt2", "--workers", 2]
     giga = f"import gigabpe; gigabpe.train_bpe([{str(text)!r}], {256 + _MERGES}, pretokenizer='bytelevel')"
     rust = [bench.peers, HERE / "peers/rustbpe_train.py", docs, _MERGES, SPLIT_PATTERNS["gpt2"]]
     ours = Contender("tokcore", [sys.executable, "-m", "tokcore_beam", "train-tokenizer", *flags], ids=None)
-    others = [Contender("rustbpe", rust, ids=None), Contender("gigabpe", [bench.peers, "-c", giga], ids=None)]
+    others = [
+        Contender("rustbpe", rust, ids=None, once=True),
+        Contender("gigabpe", [bench.peers, "-c", giga], ids=None),
+    ]
     bench.race(ours, *others)
     text.unlink()
     work, figure = (
@@ -39,22 +37,3 @@ def training(bench, times=5, files="*"):
     for other in others:
         ratio = f"{other.seconds / ours.seconds:.2f}x as fast"
         yield work, figure.format(ours), f"{other.name}: {figure.format(other)}", ratio
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", required=True, help="the Python of the environment that has the other tools")
-    parser.add_argument("--corpus", type=Path, default=Path("build/corpus"))
-    parser.add_argument("--scratch", type=Path, default=Path("build/bench"))
-    parser.add_argument("--times", type=int, default=5, help="copies of the corpus; 5 make 1 GB")
-    parser.add_argument("--files", default="*", help="a glob for a part of the corpus")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    options.scratch.mkdir(parents=True, exist_ok=True)
-    bench = Bench(options.peers, options.corpus.resolve(), options.scratch.resolve(), options.repeats)
-    for row in training(bench, options.times, options.files):
-        print("| " + " | ".join(row) + " |")
-
-
-if __name__ == "__main__":
-    main()

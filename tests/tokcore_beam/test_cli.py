@@ -18,6 +18,11 @@ def test_help_imports_nothing_heavy(command):
     assert imported_by(*command, "--help") & {"apache_beam", "pyarrow", "rich", "jinja2"} == set()
 
 
+def test_a_local_run_spares_the_libraries_that_only_other_pipelines_need(cli):
+    imported = imported_by("run", "--input", write("a.txt", "one"), "--output", "out")
+    assert imported & {"apache_beam", "beartype", "httplib2", "cryptography", "pandas"} == {"apache_beam"}
+
+
 def test_only_a_table_imports_rich(cli):
     run = ("run", "--input", write("a.txt", "one"), "--output", "out")
     cli(*run)

@@ -130,6 +130,8 @@ class Ragged:
 
     def spans(self, starts: np.ndarray, ends: np.ndarray) -> "Ragged":
         """New rows, each `values[start:end]`."""
+        if len(starts) and not starts[0] and ends[-1] == len(self.values) and np.array_equal(starts[1:], ends[:-1]):
+            return Ragged(self.values, offsets_of(ends - starts))
         return self._like(cut_bytes(self._raw, starts * self._stride, ends * self._stride))
 
     def head(self, lengths: np.ndarray) -> "Ragged":

@@ -5,7 +5,9 @@ import os
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, Generic, NamedTuple, TypeVar
 
 Value = TypeVar("Value")
@@ -54,6 +56,19 @@ class PerProcess(Generic[Value]):
 def _find(make: Callable[[], Value] | None, token: str) -> PerProcess[Value]:
     with _finding:
         return _alive.get(token) or PerProcess(make, token)
+
+
+def read_ahead(items: Generator[Value, None, None]) -> Iterator[Value]:
+    """The same items, but a second thread makes the next while the caller works on one. No item may be None."""
+    context: Any = copy_context()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(context.run, next, items, None)
+            while (item := coming.result()) is not None:
+                coming = pool.submit(context.run, next, items, None)
+                yield item
+    finally:
+        context.run(items.close)
 
 
 class EngineThreads(NamedTuple):

@@ -5,7 +5,7 @@ which is the only reason why the amount of text may decide between them.
 """
 
 import threading
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -14,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.counts import job_bytes, record_use
-from tokcore.core.errors import cause_of
 from tokcore.core.ragged import Ragged, slices_of
 from tokcore.core.runtime import engine_threads
 from tokcore.encoders.engine import BYTES_A_THREAD
@@ -24,8 +23,10 @@ from tokcore.encoders.kernels import (
     BYTE_LEVEL,
     METASPACE_BPE,
     SWITCH,
+    TOO_LITTLE,
     UNIGRAM,
     WORDPIECE,
+    WORTH_A_CALL,
     Plan,
     UnsupportedError,
     are_switched_off,
@@ -37,10 +38,8 @@ if TYPE_CHECKING:
 
 
 _WORTH_ACCELERATING = 1 << 15  # Bytes in a batch. Loading fastokens takes longer than encoding a few lines.
-_WORTH_A_CALL = 1 << 12  # Bytes in a batch. For fewer, a pass through all of a kernel's stages does not pay.
 _WORTH_JOINING = 400  # Texts are joined if they have fewer bytes than this on average.
 _TOO_LONG = 16 << 20  # Bytes in a text. A library needs more memory for a longer one than loading a kernel takes.
-_TOO_LITTLE = "there was too little text to repay a faster engine"
 
 SEPARATOR = "\U0010fffe"  # A noncharacter.
 _TEXTS_IN_ONE = 200
@@ -174,20 +173,12 @@ class _KernelLoader:
 
     @cached_property
     def engine(self) -> "KernelEngine | None":
-        assert self.plan
-        probes = probes_for(self._definition)
-        try:
-            from tokcore.encoders.kernels.engine import KernelEngine
+        from tokcore.encoders.kernels.engine import TokenizersStages, tried
 
-            engine = KernelEngine(self.plan, self._parse, self._reference)
-            if engine.encode_unchecked(pa.array(probes)).to_arrow() == self._reference.encode_bare(probes).to_arrow():
-                return engine
-            self.obstacle = f"the {self.plan.family} kernel differs from tokenizers on a test text"
-        except UnsupportedError as error:
-            self.obstacle = f"no kernel takes {error}"
-        except Exception as error:  # The reference gives the same ids, so a numba that does not work costs only time.
-            self.obstacle = f"the {self.plan.family} kernel did not load ({cause_of(error)})"
-        return None
+        assert self.plan
+        stages = partial(TokenizersStages, self.plan, self._parse, self._reference.tokenizer.token_to_id)
+        engine, self.obstacle = tried(stages, self._reference, probes_for(self._definition))
+        return engine
 
 
 class Fastest:
@@ -216,7 +207,7 @@ class Fastest:
         with self._loading:
             self._seen += size
             is_too_long = size > _TOO_LONG and records.lengths.max() > _TOO_LONG and self.kernels.plan
-            kernel = self.kernels.engine if is_too_long or (size >= _WORTH_A_CALL and self._wants_kernel()) else None
+            kernel = self.kernels.engine if is_too_long or (size >= WORTH_A_CALL and self._wants_kernel()) else None
         if kernel:
             return kernel.encode_bare(texts)
         return Ragged.stacked([*map(self._with_a_library, slices_of(texts, BYTES_A_THREAD * engine_threads()))])
@@ -228,12 +219,12 @@ class Fastest:
     def _with_a_library(self, texts: pa.Array) -> Ragged:
         size = len(Ragged.from_bytes(texts).values)
         if size < _WORTH_ACCELERATING and "engine" not in vars(self):
-            record_use(REFERENCE, size, self.kernels.obstacle or _TOO_LITTLE)
+            record_use(REFERENCE, size, self.kernels.obstacle or TOO_LITTLE)
             return self._reference.encode_bare(texts.to_pylist())
         with self._loading:
             engine = self.engine
             joiner = self.joiner if _WORTH_ACCELERATING <= size < _WORTH_JOINING * len(texts) else None
         is_fast = engine is not self._reference and not _takes_slow_path(self._definition)
         name = REFERENCE if engine is self._reference else "fastokens"
-        record_use(name, size, None if is_fast else self.kernels.obstacle or _TOO_LITTLE)
+        record_use(name, size, None if is_fast else self.kernels.obstacle or TOO_LITTLE)
         return (joiner and joiner.encode_bare(texts)) or engine.encode_bare(texts.to_pylist())

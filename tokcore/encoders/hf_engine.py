@@ -25,6 +25,7 @@ from tokcore.encoders.hf_json import (
     steps_in,
 )
 from tokcore.encoders.hf_reference import Reference
+from tokcore.encoders.kernels import BYTES_FOR_A_KERNEL
 from tokcore.encoders.long_texts import reach_across_gaps
 
 # The steps that are known not to look across a gap between two words.
@@ -40,7 +41,7 @@ _FIRST, _SECOND = "the first of two a b", "and 1 2 3 then a second"  # Trial tex
 
 class HuggingFaceEngine(Engine):
     definition: Json
-    bytes_a_thread = 1 << 20  # A kernel holds the GIL between its stages, so it does better on large batches.
+    bytes_a_thread = BYTES_FOR_A_KERNEL
 
     def __init__(self, definition: Json, source: EngineSource) -> None:
         # Stored truncation would cut records unseen, and dropout would give other ids on every run.

@@ -41,6 +41,8 @@ _BYTES_AS_THEY_ARE = {"type": "ByteLevel", "add_prefix_space": False, "trim_offs
 
 
 class Reference:
+    name = REFERENCE
+
     def __init__(self, definition: str, parse_special_tokens: bool) -> None:
         tokenizer = tokenizers.Tokenizer.from_str(definition)
         if COMPILES:

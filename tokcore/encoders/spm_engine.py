@@ -1,28 +1,32 @@
 """Any SentencePiece .model file, through the sentencepiece library."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import sentencepiece
 from sentencepiece import SentencePieceProcessor
 
-from tokcore.core.ragged import Ragged, join_rows, offsets_of
+from tokcore.core.counts import job_bytes, record_use
+from tokcore.core.ragged import Ragged, join_rows, offsets_of, slices_of
 from tokcore.core.runtime import engine_threads
 from tokcore.encoders import long_texts
-from tokcore.encoders.engine import Engine, EngineSource, Markers
-from tokcore.encoders.kernels import are_switched_off
+from tokcore.encoders.engine import BYTES_A_THREAD, Engine, EngineSource, Markers
+from tokcore.encoders.kernels import BYTES_FOR_A_KERNEL, SWITCH, TOO_LITTLE, WORTH_A_CALL, are_switched_off
 from tokcore.encoders.long_texts import reach_across_gaps, windows_of
 from tokcore.encoders.pieces import pattern_of
-from tokcore.encoders.spm_model import BPE, BYTE, NORMAL, UNIGRAM, USER_DEFINED, open_model, parse_model
+from tokcore.encoders.spm_model import BPE, UNIGRAM, open_model, parse_model
 
 if TYPE_CHECKING:
-    from tokcore.encoders.kernels.unigram import UnigramSearch
+    from tokcore.encoders.kernels.engine import KernelEngine
+    from tokcore.encoders.kernels.spm import UnigramSearch
 
 _USUAL_RULES = ("identity", "nfkc", "nfkc_cf", "nmt_nfkc", "nmt_nfkc_cf")
-_UNKNOWN_PENALTY = np.float32(10)
+WORTH_A_KERNEL = 2 << 20  # Bytes in a job, on which it saves the time that its tables take to make.
 _SHORT_TEXT = 100  # Bytes. Below this a list of ids is cheaper to get than an array.
 
 
@@ -50,23 +54,11 @@ class _WindowedModel:
         if self._stated.trainer.model_type != UNIGRAM or are_switched_off():
             return None
         try:
-            from tokcore.encoders.kernels.unigram import UnigramSearch
+            from tokcore.encoders.kernels.spm import UnigramSearch
 
-            return UnigramSearch(*self._scored_pieces())
+            return UnigramSearch(self._stated, self._model.unk_id())
         except Exception:  # The library gives the same ids, so a numba that does not work costs only memory.
             return None
-
-    def _scored_pieces(self) -> tuple[list[str], np.ndarray, int, dict[int, int]]:
-        """The pieces that a text can match, and the scores that the library gives them when it searches."""
-        pieces, unknown = self._stated.pieces, self._model.unk_id()
-        spellings = [each.spelling if each.kind in (NORMAL, USER_DEFINED) else "" for each in pieces]
-        scores = np.array(
-            [0.1 * (len(each.spelling.encode()) - 1) if each.kind == USER_DEFINED else each.score for each in pieces],
-            np.float32,
-        )
-        scores[unknown] = scores[[each.kind == NORMAL for each in pieces]].min() - _UNKNOWN_PENALTY
-        byte_ids = {int(each.spelling[3:5], 16): number for number, each in enumerate(pieces) if each.kind == BYTE}
-        return spellings, scores, unknown, byte_ids
 
     def encode(self, text: bytes | str) -> np.ndarray:
         if self._stated.trainer.model_type == BPE or self._search:
@@ -88,10 +80,37 @@ class _WindowedModel:
             previous = ids[-1]
 
 
+class _Library:
+    name = f"sentencepiece {sentencepiece.__version__}"
+
+    def __init__(self, model: SentencePieceProcessor) -> None:
+        self._model = model
+
+    @cached_property
+    def _windowed(self) -> _WindowedModel:
+        return _WindowedModel(self._model)
+
+    def encode_bare(self, texts: list[bytes] | list[str]) -> Ragged:
+        size = sum(map(len, texts))
+        if size > long_texts.HUGE_TEXT and max(map(len, texts)) > long_texts.HUGE_TEXT:
+            return Ragged.from_arrays(list(map(self._encode_one, texts)))
+        if size < _SHORT_TEXT * len(texts):
+            return Ragged.from_lists(self._model.encode(texts, num_threads=engine_threads()))
+        return Ragged.from_arrays(self._model.encode(texts, out_type="numpy", num_threads=engine_threads()))
+
+    def _encode_one(self, text: Any) -> np.ndarray:
+        if len(text) > long_texts.HUGE_TEXT:
+            return self._windowed.encode(text)
+        return self._model.encode(text, out_type="numpy")
+
+
 class SentencePieceEngine(Engine):
+    bytes_a_thread = BYTES_FOR_A_KERNEL
+
     def __init__(self, source: EngineSource) -> None:
         self._model = model = open_model(source.files["*.model"], source.name_of("*.model"))
-        self._parse = source.parse_special_tokens
+        self._parse, self._library = source.parse_special_tokens, _Library(model)
+        self._loading, self._seen = threading.Lock(), 0
         self.vocab_size = model.get_piece_size()
         self.markers = Markers(
             eos=self._stated(source.settings.get("eos_token"), model.eos_id()),
@@ -116,32 +135,42 @@ class SentencePieceEngine(Engine):
         return is_usual and not reach_across_gaps(piece.spelling for piece in stated.pieces)
 
     @cached_property
-    def _windowed(self) -> _WindowedModel:
-        return _WindowedModel(self._model)
+    def _kernel(self) -> "tuple[KernelEngine | None, str]":
+        """Or else why there is none."""
+        from tokcore.encoders.hf_reference import probes_for
+        from tokcore.encoders.kernels.engine import tried
+        from tokcore.encoders.kernels.spm import SentencePieceStages
+
+        if are_switched_off():
+            return None, f"{SWITCH} is set"
+        stages = partial(SentencePieceStages, parse_model(self._model.serialized_model_proto()), self._model.unk_id())
+        return tried(stages, self._library, probes_for({}))
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
-        if self._parse:
-            return self._encode_parsed(texts.to_pylist())
+        return self._encode_parsed(texts.to_pylist()) if self._parse else self._encode(texts)
+
+    def _encode(self, texts: pa.Array) -> Ragged:
+        lengths = Ragged.from_bytes(texts).lengths
+        size, kernel, why_slow = int(lengths.sum()), None, TOO_LITTLE
+        with self._loading:
+            self._seen += size
+            if lengths.max(initial=0) > long_texts.HUGE_TEXT:
+                why_slow = f"no kernel takes a record of over {long_texts.HUGE_TEXT >> 20} MiB with a .model file"
+            elif size >= WORTH_A_CALL and max(self._seen, job_bytes()) >= WORTH_A_KERNEL:
+                kernel, why_slow = self._kernel
+        if kernel:
+            return kernel.encode_bare(texts)
+        record_use(self._library.name, size, why_slow)
         # The library takes UTF-8 as it is, which saves decoding it and encoding it again.
-        return self._encode(texts.cast(pa.large_binary()).to_numpy(zero_copy_only=False).tolist())
-
-    def _encode(self, texts: list[bytes] | list[str]) -> Ragged:
-        size = sum(map(len, texts))
-        if size > long_texts.HUGE_TEXT and max(map(len, texts)) > long_texts.HUGE_TEXT:
-            return Ragged.from_arrays(list(map(self._encode_one, texts)))
-        if size < _SHORT_TEXT * len(texts):
-            return Ragged.from_lists(self._model.encode(texts, num_threads=engine_threads()))
-        return Ragged.from_arrays(self._model.encode(texts, out_type="numpy", num_threads=engine_threads()))
-
-    def _encode_one(self, text: Any) -> np.ndarray:
-        if len(text) > long_texts.HUGE_TEXT:
-            return self._windowed.encode(text)
-        return self._model.encode(text, out_type="numpy")
+        parts = slices_of(texts.cast(pa.large_binary()), BYTES_A_THREAD * engine_threads())
+        return Ragged.stacked(
+            [self._library.encode_bare(each.to_numpy(zero_copy_only=False).tolist()) for each in parts]
+        )
 
     def _encode_parsed(self, texts: list[str]) -> Ragged:
         """Encodes the stretches between special tokens as one batch, and puts each token's id after its stretch."""
         cuts = list(map(pattern_of(self._special).split, texts))
-        plain = self._encode([part for parts in cuts for part in parts[::2]])
+        plain = self._encode(pa.array([part for parts in cuts for part in parts[::2]], pa.large_string()))
         if len(plain) == len(texts):
             return plain
         after = [ids for parts in cuts for ids in (*([self._special[token]] for token in parts[1::2]), [])]

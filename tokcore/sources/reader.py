@@ -1,7 +1,7 @@
 """Plans the reading of the input, from a sample of it, and reads each unit as numbered blocks."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from tokcore.core.blocks import BLOCK_BYTES, Block, Position
 from tokcore.core.columns import LABEL, LINE, SOURCE, step_field
 from tokcore.core.counts import Counts
 from tokcore.core.errors import InputError
+from tokcore.core.runtime import read_ahead
 from tokcore.core.units import InputFile, Unit, UnitSizes, cut_units
 from tokcore.sources.batch import Batch, Unreadable
 from tokcore.sources.detection import format_of, format_with_signature, format_with_suffix, may_split, read_file
@@ -63,6 +64,12 @@ def plan_reading(files: Sequence[InputFile], options: ReadOptions, recorded: Map
 
 def read_unit(unit: Unit, reading: Reading, block_bytes: int = BLOCK_BYTES) -> Iterator[Block]:
     """Yields at least one block, even for an empty unit. The last one is marked `is_last`."""
+    blocks = _blocks_of(unit, reading, block_bytes)
+    # A compressed file cannot be divided among the workers, but it can be unpacked while they tokenize it.
+    return read_ahead(blocks) if reading.cores > 1 else blocks
+
+
+def _blocks_of(unit: Unit, reading: Reading, block_bytes: int) -> Generator[Block, None, None]:
     waiting: list[tuple[InputFile, Batch]] = []
     number = size = reported = finished = 0
     fields, digests = reading.fields(), []

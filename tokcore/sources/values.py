@@ -241,7 +241,11 @@ def convert_column(column: pa.Array | list[Any], kind: str) -> pa.Array:
 def values_of_any(column: pa.Array) -> list[Any]:
     """The values in a column of the kind `ANY`, parsed in one call. A missing one is None."""
     whole = pa.ListArray.from_arrays([0, len(column)], column.fill_null("null"))
-    return json.loads(f"[{pc.binary_join(whole, ',')[0].as_py()}]")
+    listed = b"[%b]" % pc.binary_join(whole, ",")[0].as_buffer()
+    try:
+        return msgspec.json.decode(listed)
+    except msgspec.DecodeError:  # It is three times as fast, but takes no NaN.
+        return json.loads(listed)
 
 
 def nulls_in(column: pa.Array) -> np.ndarray:

@@ -18,6 +18,13 @@ _CONNECTORS = (
     "bson",
     "pymongo",
 )
+# By module of Beam's, libraries that it insists on and that tokcore's local pipelines never call. They take
+# a third of its start-up.
+_UNUSED = {
+    "apache_beam.internal.http_client": ("httplib2",),
+    "apache_beam.transforms.util": ("cryptography.fernet",),
+    "apache_beam.typehints.typehints": ("beartype.door", "beartype.roar"),
+}
 
 
 # Beam ignores a flag that it does not know with a mere warning, so tokcore checks. These are its commonest flags, so
@@ -31,7 +38,7 @@ COMMON = frozenset(
 
 def import_beam_for_a_local_run() -> None:
     """All its files go through tokcore's own storage layer. A step can still import a connector afterwards."""
-    with process.not_importing(*_CONNECTORS):
+    with process.not_importing(*_CONNECTORS), process.deferring(_UNUSED):
         import_module("apache_beam.runners.portability.fn_api_runner")
 
 

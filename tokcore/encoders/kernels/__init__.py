@@ -22,6 +22,9 @@ from tokcore.encoders.hf_json import (
 
 SWITCH = "TOKCORE_NO_KERNELS"  # An environment variable.
 WORDPIECE, UNIGRAM, BYTE_LEVEL, METASPACE_BPE = "WordPiece", "Unigram", "byte-level BPE", "Metaspace BPE"
+WORTH_A_CALL = 1 << 12  # Bytes in a batch. For fewer, a pass through all of a kernel's stages does not pay.
+BYTES_FOR_A_KERNEL = 3 << 20  # In a batch. The GIL is held between its stages, so it does better on large ones.
+TOO_LITTLE = "there was too little text to repay a faster engine"
 
 _MOST_DIGITS = {LLAMA3: 3, QWEN2: 1, O200K: 3, TEKKEN: 1}  # That each pattern puts in one word.
 _PREPEND = {"type": "Prepend", "prepend": METASPACE}

@@ -11,6 +11,7 @@ The ring is written round and round. Places only grow, so a place tells whether 
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -31,6 +32,7 @@ _MIXER, _OTHER_MIXER = u(0x9E3779B97F4A7C15), u(0xD6E8FEB86659FD93)
 # For each length, the bits of a word's first and second eight bytes that are its own.
 _MASKS = np.array([[255] * size + [0] * (16 - size) for size in range(_SHORT + 1)], np.uint8).view(np.uint64)
 _MISSED = -1
+_MOST_GROWTH = 4  # A span that the normalizer makes longer than this many times is not cached.
 
 
 class WordCache:
@@ -72,6 +74,17 @@ class WordCache:
         )
         gaps = places[missed].astype(np.int64)
         return splice(known, gaps, gaps, np.searchsorted(missed, firsts), found, chosen)
+
+
+class Caches(NamedTuple):
+    """Those of one thread."""
+
+    words: WordCache
+    spans: WordCache  # For the normalizer.
+
+    @classmethod
+    def of_size(cls, bits: int) -> "Caches":
+        return cls(WordCache(bits), WordCache(bits - 3, _MOST_GROWTH))
 
 
 @inlined

@@ -39,6 +39,23 @@ def cut_chunks(texts: Ragged, table: CharacterTable, style: int, is_cut: ndarray
     return cut_with(texts, table, _cut, table.kinds, style, is_cut, np.zeros(MARK + 2, np.uint64))
 
 
+def cut_before_spaces(texts: Ragged) -> WordBounds:
+    return cut_with(texts, None, _cut_before_spaces)
+
+
+@kernel
+def _cut_before_spaces(text: ndarray, offsets: ndarray, edges: ndarray, firsts: ndarray) -> int:
+    count = 1
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        for at in range(start + 1, stop, 64):
+            count = _write(bits_at(load64(text, at), _SPACE) & ~u(0) >> u(max(at + 64 - stop, 0)), at, edges, count)
+        edges[u(count)] = stop
+        count += stop > start
+        firsts[row + 1] = count - 1
+    return count - 1
+
+
 @inlined
 def _after(bits: int) -> int:
     return bits << u(1)

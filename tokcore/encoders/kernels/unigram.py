@@ -1,7 +1,4 @@
-"""Unigram: the pieces with the highest sum of scores, found by Viterbi's algorithm.
-
-`Unigram` searches each word as tokenizers does, and `UnigramSearch` a whole text as sentencepiece does.
-"""
+"""Unigram: the pieces with the highest sum of scores, found by Viterbi's algorithm, as tokenizers does it."""
 
 import msgspec
 import numpy as np
@@ -14,15 +11,12 @@ from tokcore.core.ragged import Ragged
 from tokcore.core.utf8 import character_at
 from tokcore.encoders.hf_json import METASPACE
 from tokcore.encoders.kernels import Plan, require
-from tokcore.encoders.kernels.pretokenizers import cut_by_pairs, cut_with
-from tokcore.encoders.kernels.rows import WordBounds, encode_with, from_strings
+from tokcore.encoders.kernels.chunks import cut_before_spaces
+from tokcore.encoders.kernels.rows import WordBounds, encode_with
 from tokcore.encoders.kernels.trie import DEAD_END, NOTHING, ROOT, build_trie, child
 
-_UNKNOWN_PENALTY = 10.0
+UNKNOWN_PENALTY = 10.0
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(309)])
-
-_RESTART = np.float32(100_000)  # A sum beyond this is taken off all the paths.
-_UNREACHED = -1
 
 
 class Unigram:
@@ -32,17 +26,16 @@ class Unigram:
         require(len(pc.unique(pieces)) == len(pieces), "a piece that is listed twice")
         scores = _as_the_reference_reads([float(score) for _, score in vocab])
         self._scores = np.append(-np.inf, scores)  # The first is the score of NOTHING.
-        self._unknown_score = float(scores.min()) - _UNKNOWN_PENALTY
+        self._unknown_score = float(scores.min()) - UNKNOWN_PENALTY
         require(np.abs(scores).max() < 1e30, "scores this far from 1")  # No sum may be infinite.
         # Two unknown characters in a row would otherwise beat a piece that spells them.
         require(self._unknown_score < 0, "scores above zero")
         # The text has a space for each marker, so no text reaches a piece that has a real space.
         reachable = pc.if_else(pc.match_substring(pieces, " "), "", pc.replace_substring(pieces, METASPACE, " "))
         self._trie = build_trie(Ragged.from_bytes(reachable), np.arange(len(pieces)))
-        self._is_cut = np.tile(np.arange(256) == ord(" "), 256).view(np.uint8)
 
     def cut(self, texts: Ragged) -> WordBounds:
-        return cut_with(texts, None, cut_by_pairs, self._is_cut)
+        return cut_before_spaces(texts)
 
     def encode(self, chunks: Ragged) -> Ragged:
         room = int(chunks.lengths.max()) + 1
@@ -112,72 +105,3 @@ def _encode(
         for step in range((count - first) // 2):
             ids[first + step], ids[count - 1 - step] = ids[count - 1 - step], ids[first + step]
         places[word + 1] = count
-
-
-class UnigramSearch:
-    """sentencepiece's own search, for a text that comes in windows.
-
-    The library adds scores in float32 along the whole text, so a tie can depend on all that came before it. The library
-    cannot begin from a given sum. This class can, and it rounds as the library does.
-    """
-
-    def __init__(self, pieces: list[str], scores: ndarray, unknown: int, byte_ids: dict[int, int]) -> None:
-        """`pieces` and their float32 `scores` are by id. `byte_ids` is empty unless the model falls back on bytes."""
-        self._trie = build_trie(from_strings(pieces), np.arange(len(pieces)))
-        self._scores, self._unknown = scores, unknown
-        self._byte_ids = np.array([byte_ids.get(byte, NOTHING) for byte in range(256)], np.int32)
-
-    def encode(self, window: bytes, so_far: float) -> tuple[ndarray, float]:
-        """The ids of normalized text, and the sum to begin the next window from."""
-        text, room = np.frombuffer(window, np.uint8), len(window) + 1
-        best, last, ids = np.empty(room, np.float32), np.full(room, _UNREACHED, np.int64), np.empty(room, np.int32)
-        best[0] = so_far
-        first = _search(text, self._trie, self._scores, self._unknown, self._byte_ids, best, last, ids)
-        return ids[first:].copy(), float(best[-1])
-
-
-@kernel
-def _search(
-    text: ndarray,
-    trie: ndarray,
-    scores: ndarray,
-    unknown: int,
-    byte_ids: ndarray,
-    best: ndarray,
-    last: ndarray,
-    ids: ndarray,
-) -> int:
-    """The best path to byte i has the sum `best[i]`, and `last[i]` has its last piece and its start.
-
-    The ids are written from the end of `ids` backwards. Gives the place of the first.
-    """
-    at = furthest = 0
-    while at < len(text):
-        if abs(best[u(at)]) > _RESTART:
-            offset = best[u(at)]
-            for end in range(at, furthest + 1):
-                best[end] -= offset
-        so_far, (_, width) = best[u(at)], character_at(text, at)
-        node, end = np.int64(ROOT), at
-        while end < len(text) and (node != DEAD_END or end < at + width):
-            node, piece = child(trie, node, text[u(end)])
-            end += 1
-            if piece == NOTHING and end == at + width:
-                piece = unknown
-            if piece != NOTHING:
-                furthest, score = max(furthest, end), scores[u(piece)] + so_far
-                if last[u(end)] == _UNREACHED or score > best[u(end)]:
-                    best[u(end)], last[u(end)] = score, piece << 32 | at
-        at += width
-    first = len(ids)
-    while at > 0:
-        piece, start = last[u(at)] >> 32, last[u(at)] & 0xFFFFFFFF
-        if piece == unknown and byte_ids[0] != NOTHING:
-            for step in range(1, at - start + 1):
-                ids[first - step] = byte_ids[text[at - step]]
-            first -= at - start
-        elif piece != unknown or first == len(ids) or ids[first] != unknown:
-            first -= 1
-            ids[first] = piece
-        at = start
-    return first

@@ -184,7 +184,7 @@ class _Framing:
             wanted = size if size <= self._file.max_bytes else 120
         body = piece = self._source.read(min(size, wanted))
         while piece:
-            self._line += piece.count(b"\n")
+            self._line += int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n")))  # bytes.count is slower.
             size -= len(piece)
             piece = self._source.read(min(size, 1 << 20))
         return body

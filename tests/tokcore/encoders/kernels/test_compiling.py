@@ -13,7 +13,17 @@ pytestmark = pytest.mark.slow
 
 # Unoptimized code compiles in half the time, and makes the same accesses.
 CHECKED = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
-EVERY_KERNEL = ["points[bert]", "points[t5]", "tidied-unigram", "prefix", "llama3", "o200k", "llama2", "remembered"]
+EVERY_KERNEL = [
+    "points[bert]",
+    "points[t5]",
+    "tidied-unigram",
+    "prefix",
+    "llama3",
+    "o200k",
+    "llama2",
+    "remembered",
+    "file[t5]",
+]
 
 
 def test_the_kernels_stay_inside_their_buffers():

@@ -1,13 +1,17 @@
 """Each kernel gives the ids of the installed tokenizers. `test_compiling.py` repeats this with bounds checks."""
 
+import io
 import random
 from functools import cache
+from pathlib import Path
 
 import pytest
+from sentencepiece import SentencePieceTrainer
 
 from tests import kernel_cases as cases
-from tests.kernel_cases import Pair, metaspace, random_texts, sequence, with_steps, with_tokens
-from tests.support import vectors
+from tests.kernel_cases import T5, ModelPair, Pair, metaspace, random_texts, sequence, with_steps, with_tokens
+from tests.support import model, vectors
+from tokcore.encoders.kernels import UnsupportedError
 
 PROSE = [case["text"] for case in vectors("gpt2/gpt2.jsonl") if len(case["text"]) < 2000]
 SQUEEZE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": "▁"}
@@ -49,8 +53,44 @@ OWN = [*cases.BYTE_LEVEL_STEPS, *cases.METASPACE_STEPS, "tidied-unigram", "bare-
 def test_random_text_and_code_points(name):
     definition = definition_of(name)
     # So small a cache is overwritten all the time.
-    pair = Pair(definition, cache_bits=7)
-    added = [token["content"] for token in definition["added_tokens"]][:8]
+    require_equal(Pair(definition, cache_bits=7), name, [token["content"] for token in definition["added_tokens"]][:8])
+
+
+def trained_model(**settings):
+    sentences = iter(PROSE + random_texts(500, seed=9))
+    settings = {"vocab_size": 700, "hard_vocab_limit": False, "num_threads": 1, "minloglevel": 2} | settings
+    SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=(file := io.BytesIO()), **settings)
+    return file.getvalue()
+
+
+MODELS = {
+    "t5": lambda: Path(model(T5), "spiece.model").read_bytes(),
+    "folding-case": lambda: trained_model(normalization_rule_name="nfkc_cf", add_dummy_prefix=False),
+    "with-bytes": lambda: trained_model(
+        normalization_rule_name="identity", byte_fallback=True, remove_extra_whitespaces=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_file(name):
+    pair = ModelPair(MODELS[name](), cache_bits=7)
+    require_equal(pair, name, ["<unk>", "</s>", "ㄱ", "ㅏ"])
+    # Runs of one character tie, and rounding then decides by the sum so far. The library restarts that at 100,000.
+    rng, words = random.Random(4), " ".join(PROSE).split()
+    runs = [each * count for each in "-=.0ae" for count in range(2, 24)]
+    assert pair.differing([" ".join(rng.choices([*words[:300], *runs], k=size)) for size in (50, 2000, 30_000)]) == []
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model_type": "bpe"}, {"user_defined_symbols": ["a b"]}, {"split_by_whitespace": False}]
+)
+def test_other_model_files_are_left_to_their_library(settings):
+    with pytest.raises(UnsupportedError):
+        ModelPair(trained_model(**settings))
+
+
+def require_equal(pair, name, added):
     texts = [*PROSE, *random_texts(800, more=added)]
     assert pair.differing(texts) == []
     assert pair.differing(texts[::-3]) == []
