@@ -22,6 +22,7 @@ Label = TypeVar("Label")
 
 USUAL_EXTRACTOR = "resiliparse"
 _MOST_HELPERS_A_FILE = 16  # One thread cannot unpack pages for more.
+_PIPE_BYTES = 1 << 20  # With the usual 64 KiB, the two processes would wake each other for every half page.
 # These are no page's fault. The first is also what a machine sends when it is out of memory.
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGXCPU")
 
@@ -67,7 +68,7 @@ class _Helper:
         if not self._process:
             self._start()
         with contextlib.suppress(BrokenPipeError):  # `answers` finds out why.
-            html.send(self._process.stdin, self._pages)
+            html.send_pages(self._process.stdin, self._pages)
 
     def _start(self) -> None:
         self._process = subprocess.Popen(
@@ -78,6 +79,12 @@ class _Helper:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONHASHSEED": "0"},
             start_new_session=True,  # Ctrl-C is for the job.
         )
+        if sys.platform == "linux":
+            import fcntl
+
+            with contextlib.suppress(OSError):  # A user's pipes have a limit in all.
+                for pipe in (self._process.stdin, self._process.stdout):
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         try:
             fault = html.receive(self._process.stdout)
         except EOFError:

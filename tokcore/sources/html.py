@@ -10,7 +10,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, BinaryIO, NamedTuple
@@ -151,11 +151,16 @@ def _decoded(html: bytes, charset: str | None) -> str:
 # The program. It reads lists of pages, and writes an answer for each page as soon as it has one.
 
 
-def send(pipe: BinaryIO, message: Any) -> None:
+def send(pipe: BinaryIO, message: Any, contents: Iterable[bytes] = ()) -> None:
+    """`contents` follow the message as they are, which spares them two copies."""
     data = marshal.dumps(message)
     pipe.write(len(data).to_bytes(8, "little"))
-    pipe.write(data)
+    pipe.writelines([data, *contents])
     pipe.flush()
+
+
+def send_pages(pipe: BinaryIO, pages: Sequence[Page]) -> None:
+    send(pipe, [(len(content), *others) for content, *others in pages], (page[0] for page in pages))
 
 
 def receive(pipe: BinaryIO) -> Any:
@@ -167,7 +172,7 @@ def serve(extractor: Extractor) -> None:
     """Its first message is empty, or says why it cannot work. The timers end the process, even inside native code."""
     import resource
 
-    answers = os.fdopen(os.dup(1), "wb")
+    questions, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library may print.
     try:
         import resiliparse.parse.encoding  # noqa: F401
@@ -181,7 +186,8 @@ def serve(extractor: Extractor) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY_BYTES, _MOST_MEMORY_BYTES))
     send(answers, "")
     while True:  # Until the job closes the pipe.
-        for page in receive(sys.stdin.buffer):
+        pages: list[Any] = [(questions.read(size), *others) for size, *others in receive(questions)]
+        for page in pages:
             signal.setitimer(signal.ITIMER_VIRTUAL, extractor.cpu_seconds)
             signal.alarm(_MOST_IDLE_SECONDS)
             answer = text_of(page, extract)

@@ -74,7 +74,11 @@ class ByteLevelBpe:
         self._folds_long_s = not JoinProbe(plan.pattern, "a'ſ").joins(["a"])[0]
 
     def _learn(self, characters: list[str]) -> ndarray:
-        letter, symbol, blank = (probe.joins(characters) for probe in self._probes)
+        letter, symbol, blank = joins = np.zeros((3, len(characters)), bool)
+        letter[:] = self._probes[0].joins(characters)
+        # Most are letters, and need no more trials. Only where case counts can one be a symbol too, as a mark is.
+        others = np.flatnonzero(~letter | self._plan.splits_at_case)
+        joins[1:, others] = [probe.joins([characters[at] for at in others.tolist()]) for probe in self._probes[1:]]
         alone = self._digits.count([f"a{each}" for each in characters]) == 2 if self._digits else False
         codes = np.array([ord(each) for each in characters])
         tests = [alone, codes == ord(" "), np.isin(codes, [*b"\r\n"]), letter, symbol, blank]

@@ -27,10 +27,12 @@ _SHORT, _LONGEST = 15, 255  # Bytes in a word.
 _INLINE = 5  # Ids in a slot.
 _TOP_BYTE, _IN_RING = u(56), u(0xFF << 56)
 _SLOT, _BUCKET = 4, 8
-_AHEAD = 32  # A word's bucket is fetched from memory so many words before it is needed.
+_GROUP = 64  # Words whose buckets are fetched from memory together.
+_AHEAD = 8  # Words, likewise, when storing.
 _MIXER, _OTHER_MIXER = u(0x9E3779B97F4A7C15), u(0xD6E8FEB86659FD93)
 # For each length, the bits of a word's first and second eight bytes that are its own.
 _MASKS = np.array([[255] * size + [0] * (16 - size) for size in range(_SHORT + 1)], np.uint8).view(np.uint64)
+_FIRST_MASKS, _SECOND_MASKS = _MASKS.T.copy()
 _MISSED = -1
 _MOST_GROWTH = 4  # A span that the normalizer makes longer than this many times is not cached.
 
@@ -61,19 +63,18 @@ class WordCache:
     def _encode(self, words: WordBounds, compute: Callable[[Ragged], Ragged]) -> Ragged:
         text, edges, firsts = words
         ids = np.empty(len(text) * self._growth + 16, np.int32)
-        places, missed = np.empty(len(edges), np.uint32), np.empty(len(edges), np.int64)
-        keys = np.empty(4 * _AHEAD, np.uint64)
-        missed = missed[: _look_up(text, edges, self._slots, self._ring, self._head, keys, ids, places, missed)]
-        known = Ragged(ids[: places[-1]], places[firsts].astype(np.int64))
-        if not len(missed):
+        places, missed = np.empty(len(firsts), np.int64), np.empty((2, len(edges)), np.int64)
+        keys = np.empty(3 * _GROUP, np.uint64)
+        count = _look_up(text, edges, firsts, self._slots, self._ring, self._head, keys, ids, places, *missed)
+        known, (numbers, gaps) = Ragged(ids[: places[-1]], places), missed[:, :count]
+        if not count:
             return Ragged(known.values.copy(), known.offsets)
-        new, chosen = distinct(text, edges[missed], edges[missed + 1])
+        new, chosen = distinct(text, edges[numbers], edges[numbers + 1])
         found = compute(new)
         self._head = _store(
             new.values, new.offsets, found.values, found.offsets, self._growth, self._slots, self._ring, self._head
         )
-        gaps = places[missed].astype(np.int64)
-        return splice(known, gaps, gaps, np.searchsorted(missed, firsts), found, chosen)
+        return splice(known, gaps, gaps, np.searchsorted(numbers, firsts), found, chosen)
 
 
 class Caches(NamedTuple):
@@ -90,7 +91,7 @@ class Caches(NamedTuple):
 @inlined
 def _key(text: ndarray, start: int, size: int) -> tuple[int, int]:
     if size <= _SHORT and start + 16 <= len(text):
-        first, second = load8(text, start) & _MASKS[u(size), 0], load8(text, start + 8) & _MASKS[u(size), 1]
+        first, second = load8(text, start) & _FIRST_MASKS[u(size)], load8(text, start + 8) & _SECOND_MASKS[u(size)]
     elif size <= _SHORT:
         first, second = first_eight(text, start, size), first_eight(text, start + 8, max(size - 8, 0))
     elif size <= _LONGEST:
@@ -106,23 +107,16 @@ def _key(text: ndarray, start: int, size: int) -> tuple[int, int]:
 
 @inlined
 def _bucket(slots: ndarray, first: int, second: int) -> int:
-    mixed = first * _MIXER ^ second
-    return (mixed ^ mixed >> u(32)) * _OTHER_MIXER >> u(36) & u(len(slots) - _BUCKET)
-
-
-@inlined
-def _fetch(text: ndarray, edges: ndarray, word: int, slots: ndarray, keys: ndarray) -> None:
-    start, at = np.int64(edges[u(word)]), u(word % _AHEAD * 4)
-    first, second = _key(text, start, edges[u(word + 1)] - start)
-    slot = _bucket(slots, first, second)
-    prefetch(slots, slot)
-    keys[at], keys[at + u(1)], keys[at + u(2)] = first, second, slot
+    return (first * _MIXER + (first >> u(32) ^ second ^ second >> u(32)) * _OTHER_MIXER) >> u(39) & u(
+        len(slots) - _BUCKET
+    )
 
 
 @kernel
 def _look_up(
     text: ndarray,
     edges: ndarray,
+    firsts: ndarray,
     slots: ndarray,
     ring: ndarray,
     head: int,
@@ -130,33 +124,53 @@ def _look_up(
     ids: ndarray,
     places: ndarray,
     missed: ndarray,
+    gaps: ndarray,
 ) -> int:
-    """Writes the ids of the known words, each word's place among them, and the other words' numbers."""
-    size = misses = 0
+    """Writes the ids of the known words and each row's place among them, and the other words' numbers and places."""
+    size = misses = row = 0
     words = len(edges) - 1
-    for word in range(min(_AHEAD, words)):
-        _fetch(text, edges, word, slots, keys)
-    for word in range(words):
-        at, count = u(word % _AHEAD * 4), np.int64(_MISSED)
-        first, second, slot = keys[at], keys[at + u(1)], keys[at + u(2)]
-        if word + _AHEAD < words:
-            _fetch(text, edges, word + _AHEAD, slots, keys)
-        places[u(word)] = size
-        if _holds(slots, slot, first, second) or _promote(slots, slot, first, second):
-            low, high = slots[slot + u(2)], slots[slot + u(3)]
-            if high < _IN_RING:
-                store_five(ids, size, low, high)
-                size += np.int64(high >> _TOP_BYTE)  # type: ignore[assignment]
+    for group in range(0, words, _GROUP):
+        members = min(_GROUP, words - group)
+        for member in range(members):
+            start = np.int64(edges[u(group + member)])
+            first, second = _key(text, start, edges[u(group + member + 1)] - start)
+            slot = _bucket(slots, first, second)
+            prefetch(slots, slot)
+            keys[u(member)], keys[u(member + _GROUP)], keys[u(member + 2 * _GROUP)] = first, second, slot
+        member = 0
+        while member < members:
+            while firsts[u(row)] == group + member:
+                places[u(row)], row = size, row + 1
+            stop = min(members, firsts[u(row)] - group)
+            member, size = _copy_plain(slots, keys, member, stop, ids, size)
+            if member == stop:
                 continue
-            start, stop = np.int64(edges[u(word)]), np.int64(edges[u(word + 1)])
-            count = _read_ring(ring, head, np.int64(low), np.int64(high ^ _IN_RING), text, start, stop, ids, size)
-        if count == _MISSED:
-            missed[u(misses)] = word
-            misses += 1
-        else:
-            size += count  # type: ignore[assignment]
-    places[words] = size
+            word, count = group + member, np.int64(_MISSED)
+            first, second, slot = keys[u(member)], keys[u(member + _GROUP)], keys[u(member + 2 * _GROUP)]
+            if not _holds(slots, slot, first, second) and _promote(slots, slot, first, second):
+                continue
+            if _holds(slots, slot, first, second):
+                place, count = np.int64(slots[slot + u(2)]), np.int64(slots[slot + u(3)] ^ _IN_RING)
+                start, end = np.int64(edges[u(word)]), np.int64(edges[u(word + 1)])
+                count = _read_ring(ring, head, place, count, text, start, end, ids, size)
+            missed[u(misses)], gaps[u(misses)] = word, size
+            member, misses, size = member + 1, misses + (count == _MISSED), size + max(count, 0)  # type: ignore
+    for later in range(row, len(firsts)):
+        places[later] = size
     return misses
+
+
+@inlined
+def _copy_plain(slots: ndarray, keys: ndarray, member: int, stop: int, ids: ndarray, size: int) -> tuple[int, int]:
+    """Goes on for as long as a bucket's first slot has the word and its ids."""
+    while member < stop:
+        slot = keys[u(member + 2 * _GROUP)]
+        high = slots[slot + u(3)]
+        if not _holds(slots, slot, keys[u(member)], keys[u(member + _GROUP)]) or high >= _IN_RING:
+            break
+        store_five(ids, size, slots[slot + u(2)], high)
+        member, size = member + 1, size + np.int64(high >> _TOP_BYTE)  # type: ignore[assignment]
+    return member, size
 
 
 @inlined
@@ -205,7 +219,7 @@ def _store(
     for word in range(len(offsets) - 1):
         start, stop, place = offsets[word], offsets[word + 1], places[word]
         size, count = stop - start, places[word + 1] - place
-        later = word + _AHEAD // 4
+        later = word + _AHEAD
         if later < len(offsets) - 1:
             first, second = _key(text, offsets[later], offsets[later + 1] - offsets[later])
             prefetch(slots, _bucket(slots, first, second))

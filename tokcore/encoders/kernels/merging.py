@@ -3,6 +3,8 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy import ndarray
 
 from tokcore.core.jit import inlined, kernel, least_of_64, lowest_bit, u
@@ -24,12 +26,16 @@ _LANES = 48  # Short words that are merged side by side.
 class Merges:
     def __init__(self, model: Json) -> None:
         vocab, merges = model["vocab"], model["merges"]
-        require(max(len(merges), *vocab.values()) < _NO_MERGE, "over two million tokens")
+        tokens, numbers = pa.array(list(vocab), pa.string()), np.fromiter(vocab.values(), np.int64, len(vocab))
+        require(max(len(merges), numbers.max()) < _NO_MERGE, "over two million tokens")
         if merges and isinstance(merges[0], str):
-            merges = [merge.split(" ") for merge in merges]
-        self.lefts = np.array([vocab[left] for left, _ in merges], np.int64)
-        self.rights = np.array([vocab[right] for _, right in merges], np.int64)
-        self._results = np.array([*(vocab[left + right] for left, right in merges), _GONE], np.int32)
+            pairs = pc.split_pattern(pa.array(merges, pa.string()), " ")
+        else:
+            pairs = pa.array(merges, pa.list_(pa.string()))
+        spelt = pa.concat_arrays([pairs.flatten(), pc.binary_join(pairs, "")])
+        found = numbers[pc.index_in(spelt, tokens).to_numpy()]
+        self.lefts, self.rights = found[: 2 * len(merges)].reshape(len(merges), 2).T.copy()
+        self._results = found[2 * len(merges) :].astype(np.int32)
         self._table = np.full(1 << (5 * len(merges) // 2).bit_length(), _FREE, np.int64)
         while not _insert_all(self.lefts, self.rights, self._table):
             self._table = np.full(2 * len(self._table), _FREE, np.int64)
@@ -49,7 +55,7 @@ class Merges:
         lengths, tables = symbols.lengths, (self._table, self._results)
         lanes = np.empty(_LANES << _PLACE_BITS, np.int32), np.empty(_LANES << _PLACE_BITS, np.int8)
         short = np.flatnonzero((lengths > 1) & (lengths <= _SHORT))
-        _merge_short(symbols.values, symbols.offsets, short, *tables, *lanes, np.empty((_LANES, 3), np.int64))
+        _merge_short(symbols.values, symbols.offsets, short, *tables, *lanes, np.empty((_LANES, 4), np.int64))
         room = int(lengths.max(initial=0)) + 1
         links = np.empty(2 * room, np.int64), np.empty(room, np.int32), np.empty(room, np.int32)
         _merge_long(symbols.values, symbols.offsets, np.flatnonzero(lengths > _SHORT), *tables, *links)
@@ -104,7 +110,8 @@ def _merge_short(
 ) -> None:
     """A merge must wait for the last one's trips to memory. So a round makes one merge in each of many words.
 
-    A lane has its word's first place in `priorities` and `before`, that in `symbols`, and a bit for each symbol left.
+    A lane has its word's first place in `priorities` and `before`, that in `symbols`, a bit for each symbol left,
+    and its next merge.
     """
     none = _NO_MERGE << _PLACE_BITS
     for group in range(0, len(words), _LANES):
@@ -123,11 +130,11 @@ def _merge_short(
             for lane in range(busy):
                 own, start, left_over = lanes[u(lane), 0], lanes[u(lane), 1], lanes[u(lane), 2]
                 lanes[u(going), 0], lanes[u(going), 1], lanes[u(going), 2] = own, start, left_over
-                going += least_of_64(priorities, own) < none
+                lanes[u(going), 3] = best = least_of_64(priorities, own)
+                going += best < none
             busy = going
             for lane in range(busy):
-                own, start, left_over = lanes[u(lane), 0], lanes[u(lane), 1], lanes[u(lane), 2]
-                best = least_of_64(priorities, own)
+                own, start, left_over, best = lanes[u(lane), 0], lanes[u(lane), 1], lanes[u(lane), 2], lanes[u(lane), 3]
                 at, merged = best & _SHORT, results[u(best >> _PLACE_BITS)]
                 later = left_over & -2 << at
                 gone, rest = lowest_bit(later), later & later - 1

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy import ndarray
 
-from tokcore.core.jit import inlined, kernel, load64, store64
+from tokcore.core.jit import bits_between, inlined, kernel, load64, lowest_bit, store64
 from tokcore.core.ragged import Ragged, offsets_of
 from tokcore.core.utf8 import character_at
 
@@ -61,8 +61,11 @@ class CharacterTable:
 def _mark_unseen(text: ndarray, kinds: ndarray, groups: ndarray) -> None:
     at = 0
     while at < len(text):
+        if text[at] < 0x80:
+            at += lowest_bit(bits_between(load64(text, at), 0x80, 0xFF))
+            continue
         code, size = character_at(text, at)
-        if size > 1 and kinds[code] == UNSEEN:
+        if kinds[code] == UNSEEN:
             groups[code // _GROUP] = True
         at += size
 
