@@ -154,7 +154,7 @@ def _look_up(
                 start, end = np.int64(edges[u(word)]), np.int64(edges[u(word + 1)])
                 count = _read_ring(ring, head, place, count, text, start, end, ids, size)
             missed[u(misses)], gaps[u(misses)] = word, size
-            member, misses, size = member + 1, misses + (count == _MISSED), size + max(count, 0)  # type: ignore
+            member, misses, size = member + 1, misses + (count == _MISSED), size + max(count, 0)
     for later in range(row, len(firsts)):
         places[later] = size
     return misses

@@ -75,6 +75,8 @@ def _ends(bits: int) -> int:
 @inlined
 def _mark_unusual(text: ndarray, at: int, unusual: int, kinds: ndarray, is_cut: ndarray, masks: ndarray) -> None:
     """Sets the bits of each such character in the mask of its kind. The last mask has the cuts of `is_cut`."""
+    for kind in range(MARK + 2):
+        masks[kind] = 0
     start = at + lowest_bit(unusual)
     while text[u(start)] & 0xC0 == 0x80:  # It began before the window.
         start -= 1
@@ -116,13 +118,10 @@ def _cut(
             if unusual:
                 _mark_unusual(text, at, unusual, kinds, is_cut, masks)
                 if masks[UNSEEN]:
-                    masks[UNSEEN] = 0
                     return MET_UNSEEN
                 letters |= masks[LETTER] | masks[UPPER] | masks[LOWER]
                 digits, symbols, alone = digits | masks[NUMBER], symbols | masks[SYMBOL], alone | masks[ALONE]
                 blanks, apart, unusual = blanks | masks[BLANK], masks[MARK + 1], masks[MARK]
-                for kind in range(MARK + 2):
-                    masks[kind] = 0
             solid = inside & ~blanks
             last = usual_blanks & _before(solid)  # A run of whitespace gives up its last character to what follows.
             if style == LIKE_BERT:

@@ -111,6 +111,14 @@ def test_any_few_characters_at_the_edge_of_a_window(name):
     assert Pair(definition_of(name)).differing(texts) == []
 
 
+@pytest.mark.parametrize("name", ["bert", "like-gpt2", "like-o200k"])
+def test_a_pass_that_meets_a_new_character_leaves_no_trace(name):
+    pair, rng = Pair(definition_of(name)), random.Random(5)
+    for new in map(chr, range(0x4E00, 0x6E00, 0x100)):
+        texts = ["".join(rng.choices("ab é—я", k=20)) for _ in range(2)]
+        assert pair.differing([texts[0], texts[1] + new]) == []
+
+
 ADDED = {
     "<a>": {"normalized": False},
     "<a>b": {"normalized": False},
