@@ -7,51 +7,54 @@ when the token itself is encoded. That pair gets the token's rank.
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy import ndarray
 
-from tokcore.core.ragged import Ragged, join_rows, offsets_of, places_in_rows
+from tokcore.core.jit import inlined, kernel, u
+from tokcore.core.ragged import Ragged
+from tokcore.encoders.kernels.trie import ROOT, build_trie, longest_match
 
-_STALE = -1
+_NO_TOKEN = 1 << 40
 
 
 def last_pairs(tokens: list[bytes]) -> ndarray:
     """The two halves of each token that merging reaches, as places in `tokens`, which is in the order of rank."""
-    spelt, none = pa.array(tokens, pa.large_binary()), len(tokens)
-    pairs, results = _all_pairs(spelt)
-    rows, singles = Ragged.from_bytes(spelt), pa.array([bytes([byte]) for byte in range(256)], spelt.type)
-    # All the tokens are encoded at once, one merge a round. Each is followed by `none`, which merges with nothing.
-    rows = Ragged(pc.index_in(singles, spelt).to_numpy()[rows.values], rows.offsets)
-    rows = join_rows([rows, np.array([none], np.int32)])
-    parts, sizes = rows.values.astype(np.int64), rows.lengths
-    joined, halves = np.full(len(parts), _STALE), np.full((none, 2), none)
-    while len(sizes):
-        stale = np.flatnonzero(joined == _STALE)
-        wanted = parts[stale] << 32 | parts.take(stale + 1, mode="wrap")
-        order = np.argsort(wanted)  # A search in order stays in the processor's cache.
-        wanted, stale = wanted[order], stale[order]
-        found = np.searchsorted(pairs, wanted)
-        joined[stale] = np.where(pairs[found] == wanted, results[found], none)
-        best = np.minimum.reduceat(joined << 32 | np.arange(len(parts)), offsets_of(sizes)[:-1])
-        at, merges = best & 0xFFFFFFFF, best >> 32 != none
-        last, goes_on = at[merges & (sizes == 3)], merges & (sizes > 3)
-        halves[joined[last]] = np.column_stack([parts[last], parts[last + 1]])
-        at, kept = at[goes_on], np.repeat(goes_on, sizes)
-        parts[at], kept[at + 1] = joined[at], False
-        joined[at] = joined[at - 1] = _STALE
-        parts, joined, sizes = parts[kept], joined[kept], sizes[goes_on] - 1
-    return halves[halves[:, 0] != none]
+    spelt = Ragged.from_bytes(pa.array(tokens, pa.large_binary()))
+    edges, joined = np.empty((2, int(spelt.lengths.max()) + 1), np.int64)
+    halves = np.empty((len(tokens), 2), np.int64)
+    count = _merge_each(spelt.values, spelt.offsets, build_trie(spelt, np.arange(len(tokens))), edges, joined, halves)
+    return halves[:count]
 
 
-def _all_pairs(tokens: pa.Array) -> tuple[ndarray, ndarray]:
-    """Every two tokens that spell a third, as one number, in order and ending in the highest. Then those thirds."""
-    cuts = Ragged.from_bytes(tokens).lengths - 1
-    wholes = np.repeat(np.arange(len(tokens)), cuts)
-    copies = Ragged.from_bytes(tokens.take(wholes))
-    edges = np.repeat(copies.offsets, 2)[:-1]
-    edges[1::2] += places_in_rows(cuts) + 1
-    halves = pc.index_in(Ragged(copies.values, edges).to_bytes(), tokens).fill_null(-1).to_numpy().astype(np.int64)
-    pairs = halves[::2] << 32 | halves[1::2]
-    whole = np.flatnonzero(pairs >= 0)
-    order = whole[np.argsort(pairs[whole])]
-    return np.append(pairs[order], np.iinfo(np.int64).max), np.append(wholes[order], len(tokens))
+@inlined
+def _rank(trie: ndarray, text: ndarray, start: int, stop: int) -> int:
+    rank, end = longest_match(trie, np.int64(ROOT), text, start, stop)
+    return rank if end == stop else _NO_TOKEN
+
+
+@kernel
+def _merge_each(
+    text: ndarray, offsets: ndarray, trie: ndarray, edges: ndarray, joined: ndarray, halves: ndarray
+) -> int:
+    """Part i of a token lies between `edges[i]` and the next. `joined[i]` is its rank together with the next part."""
+    count = 0
+    for token in range(len(offsets) - 1):
+        start, parts = offsets[token], offsets[token + 1] - offsets[token]
+        for at in range(parts + 1):
+            edges[at] = start + at
+            joined[at] = _rank(trie, text, start + at, start + at + 2) if at + 1 < parts else _NO_TOKEN
+        while parts > 2:
+            best = 0
+            for at in range(parts - 1):
+                best = at if joined[u(at)] < joined[u(best)] else best
+            if joined[best] == _NO_TOKEN:
+                break
+            for at in range(best + 1, parts):
+                edges[u(at)], joined[u(at)] = edges[u(at + 1)], joined[u(at + 1)]
+            parts -= 1
+            for at in range(max(best - 1, 0), min(best + 1, parts - 1)):
+                joined[at] = _rank(trie, text, edges[at], edges[at + 2])
+        if parts == 2:
+            for side in range(2):
+                halves[count, side] = _rank(trie, text, edges[side], edges[side + 1])
+            count += 1
+    return count
