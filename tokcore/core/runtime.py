@@ -5,12 +5,15 @@ import os
 import threading
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, Generic, NamedTuple, TypeVar
 
 Value = TypeVar("Value")
+
+_ITEMS_AHEAD = 4  # So that neither thread waits for the other's slow item.
 
 _alive: weakref.WeakValueDictionary[str, "PerProcess[Any]"] = weakref.WeakValueDictionary()
 _finding = threading.Lock()
@@ -59,15 +62,16 @@ def _find(make: Callable[[], Value] | None, token: str) -> PerProcess[Value]:
 
 
 def read_ahead(items: Generator[Value, None, None]) -> Iterator[Value]:
-    """The same items, but a second thread makes the next while the caller works on one. No item may be None."""
+    """The same items, but a second thread makes the next few while the caller works on one. No item may be None."""
     context: Any = copy_context()
+    pool = ThreadPoolExecutor(1)
     try:
-        with ThreadPoolExecutor(1) as pool:
-            coming = pool.submit(context.run, next, items, None)
-            while (item := coming.result()) is not None:
-                coming = pool.submit(context.run, next, items, None)
-                yield item
+        coming = deque(pool.submit(context.run, next, items, None) for _ in range(_ITEMS_AHEAD))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(pool.submit(context.run, next, items, None))
+            yield item
     finally:
+        pool.shutdown(cancel_futures=True)
         context.run(items.close)
 
 

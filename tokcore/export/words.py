@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.core.errors import UsageError
-from tokcore.core.jit import inlined, kernel, u
+from tokcore.core.jit import inlined, kernel, load8, store8, u
 from tokcore.core.ragged import Ragged, cut_bytes, offsets_of
 from tokcore.core.schema import END_OF_STRING
 from tokcore.dataset.manifest import own_encoder
@@ -69,7 +69,6 @@ class HashedWords(NamedTuple):
     hashes: Ragged  # uint64, a row for each text.
     starts: np.ndarray  # The byte of `text.values` at which each word starts.
     text: Ragged
-    token_starts: np.ndarray  # The same for each token. Empty in a dataset without tokens.
 
     def written(self, rows: np.ndarray, places: np.ndarray) -> pa.Array:
         """The word at a place in each of these rows, with the punctuation after it. Empty if the row has none there."""
@@ -113,21 +112,31 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
         return np.array([each == MARKER for each in self.tokens])
 
     @cached_property
-    def _tokens(self) -> pa.Array:
-        return pa.array(self.tokens, pa.large_binary())
+    def _spellings(self) -> Ragged:
+        """With room after the last, since they are copied eight bytes at a time."""
+        return Ragged.from_bytes(pa.array([*self.tokens, bytes(8)], pa.large_binary()))
+
+    def token_starts(self, ids: Ragged) -> np.ndarray:
+        """The byte of `text_of(ids).values` at which each token starts, and then the end."""
+        return offsets_of(self._spellings.lengths[ids.values])
+
+    def text_of(self, ids: Ragged) -> Ragged:
+        if ids.values.dtype == np.uint8:  # They are text already.
+            return ids
+        spelt, edges = self._spellings, np.zeros(len(ids) + 1, np.int64)
+        _measure(ids.values, ids.offsets, spelt.offsets, edges)
+        text = np.empty(edges[-1] + 8, np.uint8)
+        _spell(ids.values, spelt.values, spelt.offsets, text)
+        return Ragged(text[:-8], edges)
 
     def words_of(self, ids: Ragged, with_signs: bool = False) -> HashedWords:
         """`with_signs` makes a word of each sign in a formula or in code."""
-        if ids.values.dtype == np.uint8:  # They are text already.
-            text, token_starts = Ragged(ids.values, ids.offsets), np.zeros(0, np.int64)
-        else:
-            spelt = Ragged.from_bytes(self._tokens.take(ids.values))
-            text, token_starts = Ragged(spelt.values, spelt.offsets[ids.offsets]), spelt.offsets
+        text = self.text_of(ids)
         most = len(text.values)  # Each byte can be a word. What stays untouched of these arrays takes no memory.
         hashes, starts, offsets = np.empty(most, np.uint64), np.empty(most, np.int64), np.zeros(len(ids) + 1, np.int64)
         table = np.frombuffer(self.characters, np.uint64).reshape(-1, 3)
         _hash_words(text.values, text.offsets, table, with_signs, hashes, starts, offsets)
-        return HashedWords(Ragged(hashes[: offsets[-1]], offsets), starts[: offsets[-1]], text, token_starts)
+        return HashedWords(Ragged(hashes[: offsets[-1]], offsets), starts[: offsets[-1]], text)
 
 
 def engine_of(sources: Sequence[SourceDataset], flag: str) -> Engine | None:
@@ -201,6 +210,29 @@ def _kinds_of(codes: np.ndarray) -> np.ndarray:
 
 
 # The kernels. Each fills arrays that its caller has made.
+
+
+@kernel
+def _measure(ids: np.ndarray, offsets: np.ndarray, starts: np.ndarray, edges: np.ndarray) -> None:
+    """Where the text of each row ends. An id beyond the vocabulary, as a damaged shard can have, is 8 NULs."""
+    size, last = 0, u(len(starts) - 2)
+    for row in range(len(offsets) - 1):
+        for at in range(offsets[row], offsets[row + 1]):
+            token = min(u(ids[u(at)]), last)
+            size += starts[token + u(1)] - starts[token]
+        edges[row + 1] = size
+
+
+@kernel
+def _spell(ids: np.ndarray, spellings: np.ndarray, starts: np.ndarray, text: np.ndarray) -> None:
+    size, last = 0, u(len(starts) - 2)
+    for at in range(len(ids)):
+        token = min(u(ids[u(at)]), last)
+        start, length = starts[token], starts[token + u(1)] - starts[token]
+        store8(text, size, load8(spellings, start))
+        for done in range(8, length, 8):
+            store8(text, size + done, load8(spellings, start + done))
+        size += length
 
 
 @inlined

@@ -25,7 +25,7 @@ from tokcore.sources.fields import MISSING, WHOLE_RECORD, Fields, InputField, Ro
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.formats import json_kernel
 from tokcore.sources.lines import Lines, split_lines, with_lf
-from tokcore.sources.streams import invalid_encoding
+from tokcore.sources.streams import evenly, invalid_encoding
 from tokcore.sources.values import ANY, SUGGESTED, arrow_type, is_nested
 
 _MAX_DEPTH = 500
@@ -55,8 +55,9 @@ _BATCH_SCALE = 3  # Records are mostly long, so larger blocks spend less of thei
 def read(file: OpenFile) -> Iterator[Batch]:
     if not _is_one_a_line(file):
         return _read_json(file.text(), file.fields, file.max_bytes, _is_array(file))
-    chunks = file.text_in(file.own_lines(), _BATCH_SCALE) if file.can_start_at_any_line else file.text()
-    return _read_jsonl(chunks, file.fields, file.max_bytes)
+    if file.can_start_at_any_line:
+        return _read_jsonl(file.text_in(file.own_lines(), _BATCH_SCALE), file.fields, file.max_bytes)
+    return _read_jsonl(evenly(file.text(), file.batch_bytes * _BATCH_SCALE), file.fields, file.max_bytes)
 
 
 def _is_array(file: OpenFile) -> bool:

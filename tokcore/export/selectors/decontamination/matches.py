@@ -68,11 +68,12 @@ def matches_in(documents: pa.RecordBatch, shape: Shape, items: Items) -> tuple[l
     Documents with equal hashes count once. So copies of a page, or answers to one prompt, do not make a stock phrase.
     """
     lengths = documents[LENGTH].to_numpy()
-    words = items.lexicon.words_of(ids_of(documents, shape).head(lengths))
+    ids = ids_of(documents, shape).head(lengths)
+    words = items.lexicon.words_of(ids)
     is_prompt = np.zeros(len(words.starts), bool)  # For each word, whether it is in a prompt.
     if mask := shape.main.loss_mask:
         is_trained = Ragged.from_arrow(documents[mask]).head(lengths).values > 0
-        changes = words.token_starts[np.flatnonzero(np.diff(is_trained, prepend=True))]
+        changes = items.lexicon.token_starts(ids)[np.flatnonzero(np.diff(is_trained, prepend=True))]
         is_prompt = np.searchsorted(changes, words.starts, side="right") % 2 == 1
     found = list(_matches(words, is_prompt, items.index))
     for sequence in shape.schema.further:
