@@ -14,8 +14,6 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from tokcore.core.jit import names_used_by
-
 _CHECKS_BOUNDS = bool(vars(numba.config)["BOUNDSCHECK"])
 # Without numba's runtime and wrappers, the code needs nothing from numba or from Python when it runs.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
@@ -50,7 +48,8 @@ def _for_numba(function: FunctionType, is_inlined: bool = True) -> Any:
     """A copy of the function, which calls such copies of the others."""
     if hasattr(function, "is_instruction"):
         return _INSTRUCTIONS[function.__name__]
-    used = {name: _for_numba(each) for name, each in names_used_by(function).items() if isinstance(each, FunctionType)}
+    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    used = {name: _for_numba(each) for name, each in named.items() if isinstance(each, FunctionType)}
     copy = FunctionType(function.__code__, function.__globals__ | used)
     return numba.njit(**_OPTIONS, forceinline=is_inlined)(copy)
 

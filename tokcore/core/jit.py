@@ -120,17 +120,13 @@ def _linked(compiled: bytes, parameters: list[Any]) -> Any:
 # The code on disk. A lost or damaged file costs only the time to compile it again.
 
 
-def names_used_by(function: FunctionType) -> dict[str, Any]:
-    """The functions and constants that get compiled into it."""
-    found = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
-    return {name: each for name, each in found.items() if not isinstance(each, ModuleType)}
-
-
 @cache
 def _digest(function: FunctionType) -> bytes:
+    """Of its code, and of the functions and constants that get compiled into it."""
     code = function.__code__
     digest = hashlib.sha256(repr((code.co_name, code.co_code, code.co_consts, code.co_names)).encode())
-    for each in names_used_by(function).values():
+    used = (function.__globals__.get(name) for name in code.co_names)
+    for each in (each for each in used if not isinstance(each, ModuleType)):
         if isinstance(each, np.ndarray):
             each = each.dtype, each.shape, each.tobytes()
         digest.update(_digest(each) if isinstance(each, FunctionType) else repr(each).encode())

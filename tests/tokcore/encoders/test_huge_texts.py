@@ -76,7 +76,7 @@ def test_sentencepiece_sees_only_windows_and_the_ids_are_those_of_the_whole(monk
 def test_a_library_that_searches_otherwise_gets_the_whole_text(monkeypatch):
     path, text = model(cases.T5) / "spiece.model", " ".join(sentences(200))
     shrink(monkeypatch, 1000)
-    monkeypatch.setattr("tokcore.encoders.kernels.unigram.UnigramSearch.encode", lambda *_: ([7], 0.0))
+    monkeypatch.setattr("tokcore.encoders.kernels.spm.UnigramSearch.encode", lambda *_: ([7], 0.0))
     assert load_tokenizer(path).encode(text) == SentencePieceProcessor(str(path)).encode(text)
 
 
