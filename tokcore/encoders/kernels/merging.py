@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from tokcore.core.jit import inlined, kernel, least_of_64, lowest_bit, u
+from tokcore.core.jit import inlined, kernel, least_of_64, lowest_bit, prefetch, u
 from tokcore.core.ragged import Ragged
 from tokcore.encoders.hf_json import Json
 from tokcore.encoders.kernels import require
@@ -97,6 +97,13 @@ def _rank(table: ndarray, left: Any, right: Any) -> Any:
     return np.int64(min(u(table[one] ^ pair << _ID_BITS), u(table[other] ^ pair << _ID_BITS), u(_NO_MERGE)))
 
 
+@inlined
+def _ask_for(table: ndarray, left: Any, right: Any) -> None:
+    one, other = _entries_for(table, left << _ID_BITS | right)
+    prefetch(table, one)
+    prefetch(table, other)
+
+
 @kernel
 def _merge_short(
     symbols: ndarray,
@@ -111,7 +118,7 @@ def _merge_short(
     """A merge must wait for the last one's trips to memory. So a round makes one merge in each of many words.
 
     A lane has its word's first place in `priorities` and `before`, that in `symbols`, a bit for each symbol left,
-    and its next merge.
+    and its next merge, or the three places that this has touched.
     """
     none = _NO_MERGE << _PLACE_BITS
     for group in range(0, len(words), _LANES):
@@ -131,6 +138,7 @@ def _merge_short(
                 own, start, left_over = lanes[u(lane), 0], lanes[u(lane), 1], lanes[u(lane), 2]
                 lanes[u(going), 0], lanes[u(going), 1], lanes[u(going), 2] = own, start, left_over
                 lanes[u(going), 3] = best = least_of_64(priorities, own)
+                prefetch(results, best >> _PLACE_BITS)
                 going += best < none
             busy = going
             for lane in range(busy):
@@ -139,13 +147,19 @@ def _merge_short(
                 later = left_over & -2 << at
                 gone, rest = lowest_bit(later), later & later - 1
                 # At a word's ends a symbol stands for its own neighbour, and what that gives is overwritten.
-                left, right = np.int64(before[u(own + at)]), lowest_bit(rest) if rest else gone
-                with_left = _rank(table, symbols[u(start + left)], merged)
-                with_right = _rank(table, merged, symbols[u(start + right)]) | -np.int64(rest == 0) & _NO_MERGE
-                symbols[u(start + at)], symbols[u(start + gone)], before[u(own + right)] = merged, _GONE, at
-                priorities[u(own + left)] = with_left << _PLACE_BITS | left
-                priorities[u(own + at)], priorities[u(own + gone)] = with_right << _PLACE_BITS | at, none
-                lanes[u(lane), 2] = left_over ^ 1 << gone
+                left, right = np.int64(before[u(own + at)]), lowest_bit(rest) if rest else at
+                symbols[u(start + at)], symbols[u(start + gone)] = merged, _GONE
+                before[u(own + (right if rest else gone))], priorities[u(own + gone)] = at, none
+                _ask_for(table, symbols[u(start + left)], merged)
+                _ask_for(table, merged, symbols[u(start + right)])
+                lanes[u(lane), 2], lanes[u(lane), 3] = left_over ^ 1 << gone, right << 16 | at << 8 | left
+            for lane in range(busy):
+                own, start, places = lanes[u(lane), 0], lanes[u(lane), 1], lanes[u(lane), 3]
+                left, at, right = places & 255, places >> 8 & 255, places >> 16
+                merged = symbols[u(start + at)]
+                with_right = _rank(table, merged, symbols[u(start + right)]) | -np.int64(right == at) & _NO_MERGE
+                priorities[u(own + left)] = _rank(table, symbols[u(start + left)], merged) << _PLACE_BITS | left
+                priorities[u(own + at)] = with_right << _PLACE_BITS | at
 
 
 @inlined
