@@ -49,7 +49,7 @@ def groups_of(command):
     groups = defaultdict(list)
     for group in command.groups:
         for option in options_of(group):
-            if option.name != command.positional:
+            if option.name not in command.positional:
                 groups[option.group].append(option)
     return groups
 
@@ -61,11 +61,7 @@ def title_and_note(group):
 
 
 def usage(name, command):
-    leading = "[JOB.toml]"
-    for option in options_of(command.options):
-        if option.name == command.positional:
-            leading = f"{option.metavar}..." if option.is_list else option.metavar
-    return f"`tokcore {name} {leading} [options]`: {COMMANDS[name]}."
+    return f"`tokcore {name} {command.usage} [options]`: {COMMANDS[name]}."
 
 
 def run_paragraphs(command):

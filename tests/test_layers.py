@@ -15,6 +15,7 @@ from tokcore.sources import formats
 LAYERS = [
     "tokcore_beam.__main__ tokcore_beam.cli",
     "tokcore_beam.api",
+    "tokcore_beam.recipes",
     "tokcore_beam.jobs",
     "tokcore_beam.transforms tokcore_beam.runners",
     "tokcore_beam.graph",

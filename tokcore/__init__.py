@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from tokcore.encoders.loader import load_tokenizer
     from tokcore.tools.diff import diff_versions
     from tokcore.tools.fate import TokenizerDataset
+    from tokcore.tools.overview import inspect
+    from tokcore.tools.search import find
+    from tokcore.tools.trails import why
     from tokcore.tools.verify import VerifyResult, verify
     from tokcore.tools.versions import checkout, gc_versions, list_versions, rollback, tag_version, untag_version
 
@@ -27,7 +30,9 @@ __all__ = [
     "VerifyResult",
     "checkout",
     "diff_versions",
+    "find",
     "gc_versions",
+    "inspect",
     "list_versions",
     "load_tokenizer",
     "open_dataset",
@@ -35,6 +40,7 @@ __all__ = [
     "tag_version",
     "untag_version",
     "verify",
+    "why",
 ]
 
 # Imported on first use, so that `tokcore --help` does not wait for Arrow.
@@ -54,6 +60,9 @@ _HOMES = {
     "rollback": "tokcore.tools.versions",
     "tag_version": "tokcore.tools.versions",
     "untag_version": "tokcore.tools.versions",
+    "inspect": "tokcore.tools.overview",
+    "find": "tokcore.tools.search",
+    "why": "tokcore.tools.trails",
     "diff_versions": "tokcore.tools.diff",
 }
 

@@ -8,24 +8,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokcore_beam.api import export, run, train_tokenizer
+    from tokcore_beam.api import build, export, preview, run, train_tokenizer
     from tokcore_beam.jobs.call import ExportResult, RunResult
+    from tokcore_beam.recipes.results import BuildResult
     from tokcore_beam.transforms import FilterByWords, ReadBlocks, Tokenize, WriteShards
 
 __all__ = [
+    "BuildResult",
     "ExportResult",
     "FilterByWords",
     "ReadBlocks",
     "RunResult",
     "Tokenize",
     "WriteShards",
+    "build",
     "export",
+    "preview",
     "run",
     "train_tokenizer",
 ]
 
 # Imported on first use: the command line lives in this package, and often has no need of Beam.
 _HOMES = {
+    "build": "api",
+    "preview": "api",
+    "BuildResult": "recipes.results",
     "run": "api",
     "export": "api",
     "train_tokenizer": "api",

@@ -38,12 +38,12 @@ from tokcore.encoders.loader import spec_for
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
 from tokcore.run.assembly import commit_unplanned
+from tokcore.run.blueprint import Blueprint
 from tokcore.run.chain import Chain, TextChain
 from tokcore.run.discretion import hides_rejects
 from tokcore.run.options import RejectLimit, TokenizeOptions, WriteOptions, shrink_share
 from tokcore.run.plan import RunPlan
 from tokcore.run.receipts import Receipt
-from tokcore.run.recipe import Recipe
 from tokcore.run.splits import TRAIN
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import Destination, UnitWriters
@@ -290,7 +290,7 @@ class WriteShards(beam.PTransform):
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         if blocks.element_type is str:
             raise UsageError("WriteShards got strings, which have no ids. Put Tokenize before it.")
-        write = _WriteWithRecipe(Destination(self.folder, self.options, uuid.uuid4().hex, self.limit))
+        write = _WriteWithBlueprint(Destination(self.folder, self.options, uuid.uuid4().hex, self.limit))
         written = blocks | "Write" >> beam.ParDo(write)
         return (
             written
@@ -331,7 +331,7 @@ class _WriteUnits(beam.DoFn):
         return msgspec.json.encode(receipt)
 
 
-class _WriteWithRecipe(_WriteUnits):
+class _WriteWithBlueprint(_WriteUnits):
     """With no job behind the pipeline, only the blocks know what was done to them."""
 
     made_with: Mapping[str, Any] = {}
@@ -349,8 +349,8 @@ class _WriteWithRecipe(_WriteUnits):
     def emit(self, receipt: Receipt) -> bytes:
         steps = {"reading": ReadOptions(), "filtering": {}, **self.made_with}
         groups = (steps["reading"], WordLimits(), steps["tokenizing"], self.destination.options)
-        recipe = Recipe.of(steps["tokenizer"], *groups, **steps["filtering"], edited=self.edited)
-        return msgspec.json.encode((recipe, msgspec.Raw(super().emit(receipt))))
+        blueprint = Blueprint.of(steps["tokenizer"], *groups, **steps["filtering"], edited=self.edited)
+        return msgspec.json.encode((blueprint, msgspec.Raw(super().emit(receipt))))
 
 
 def _mixed_error() -> UsageError:
@@ -360,13 +360,13 @@ def _mixed_error() -> UsageError:
 def _commit(
     folder: Folder, limit: RejectLimit, max_shrink: str | None, overwrite: bool, elements: Iterable[bytes]
 ) -> str:
-    written = [msgspec.json.decode(each, type=tuple[Recipe, Receipt]) for each in elements]
+    written = [msgspec.json.decode(each, type=tuple[Blueprint, Receipt]) for each in elements]
     shaping = EncodeOptions.__struct_fields__
     kinds = [(each.tokenizer and each.tokenizer.sha256, *map(each.options.get, shaping)) for each, _ in written]
     if any(kind != kinds[0] for kind in kinds):
         raise _mixed_error()
-    recipe = max((each for each, _ in written), key=lambda each: each.options["edited"], default=None)
-    commit_unplanned(folder, recipe, [receipt for _, receipt in written], limit, max_shrink, overwrite)
+    blueprint = max((each for each, _ in written), key=lambda each: each.options["edited"], default=None)
+    commit_unplanned(folder, blueprint, [receipt for _, receipt in written], limit, max_shrink, overwrite)
     return folder.root
 
 
@@ -388,7 +388,7 @@ def process_units(
     limit = RejectLimit(plan.max_rejects)
     hides = hides_rejects([step.record for step in chain.listed])
     destination = Destination(
-        plan.folder, chain.writing, plan.recipe.with_lists, limit, plan.rejected_already, hides, chain.schema
+        plan.folder, chain.writing, plan.blueprint.with_lists, limit, plan.rejected_already, hides, chain.schema
     )
     return blocks | "WriteShards" >> beam.ParDo(_WriteUnits(destination, supervision))
 

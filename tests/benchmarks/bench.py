@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.benchmarks.answers import answers
 from tests.benchmarks.export_growth import EXPORT_ROWS
 from tests.benchmarks.families import FAMILY_ROWS
 from tests.benchmarks.filters import filters
@@ -16,7 +17,7 @@ from tests.benchmarks.timing import HERE
 from tests.benchmarks.top import top
 from tests.benchmarks.training import training
 
-ROWS |= {"top": top, "filters": filters, "training": training}
+ROWS |= {"answers": answers, "top": top, "filters": filters, "training": training}
 ROWS |= FAMILY_ROWS | NEAR_DEDUP_ROWS | EXPORT_ROWS | PROGRAM_ROWS
 
 

@@ -29,14 +29,14 @@ RECORDS, LENGTH = 8000, 1000  # Of each shard.
 
 
 @cache
-def recipe():
+def blueprint():
     from tokcore.core.columns import INPUT
     from tokcore.core.schema import Schema
+    from tokcore.run.blueprint import Blueprint
     from tokcore.run.options import WriteOptions
-    from tokcore.run.recipe import Recipe
 
     schema = Schema(sequences=(INPUT.with_only([]),))
-    return msgspec.structs.replace(Recipe.of(tokcore.load_tokenizer().record, WriteOptions()), schema=schema)
+    return msgspec.structs.replace(Blueprint.of(tokcore.load_tokenizer().record, WriteOptions()), schema=schema)
 
 
 def made_up_files(count):
@@ -67,8 +67,8 @@ def plan(options, more=0, files=None):
     files = files or made_up_files(options.files + more)
     with lease.hold(OUTPUT):
         published = find_manifest(OUTPUT)
-        shrink = guard_for(published, Input(files, ReadOptions(), [CORPUS]), None, overwrite=False, same_recipe=True)
-        wanted = reuse.Wanted(files, recipe(), given=files_by_path([CORPUS], files))
+        shrink = guard_for(published, Input(files, ReadOptions(), [CORPUS]), None, overwrite=False, same_blueprint=True)
+        wanted = reuse.Wanted(files, blueprint(), given=files_by_path([CORPUS], files))
         found = reuse.Surveyor(OUTPUT, reuse.Published.of(published), shares=True).survey(wanted)
         folder = OUTPUT if published or options.staged else OUTPUT.for_first_run()
         made = write_plan(folder, wanted, found, 0, shrink)
@@ -108,7 +108,7 @@ def work(options):
 
     made, contents = saved_plan(options), real_shard(options)
     last = {f"part-{options.files + more:07d}.jsonl" for more in range(-1, options.versions)}
-    definition, counts = made.recipe.with_lists, Counts(RECORDS, RECORDS, RECORDS * LENGTH)
+    definition, counts = made.blueprint.with_lists, Counts(RECORDS, RECORDS, RECORDS * LENGTH)
     for unit in pending_units(made):
         key = unit.key(definition)
         stem, digest = shard_stem(unit.files[0].name, unit.start) + "-0000", hashlib.sha256(key.encode()).hexdigest()

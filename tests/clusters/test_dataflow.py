@@ -19,7 +19,7 @@ from tests.clusters import dataflow_api
 from tests.exporting import EVERY_SELECTOR, make_mixable, shrink
 from tests.support import ROOT, files_in, manifest_of, write
 from tokcore.core.stage import Stage
-from tokcore_beam.api import choose_runner
+from tokcore_beam.jobs.lifecycle import choose_runner
 from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.work import Size, Work
 

@@ -302,3 +302,15 @@ def test_a_rank_file_and_its_pattern_reach_the_workers(cli, flink, shared_commit
     for flags in (("--output", "local"), ("--output", out, *shared_commit)):
         cli(*run, "--rank-pattern", "o200k", "--rank-special-tokens", "<e>", *flags)
     assert_same(out, Path("local"))
+
+
+def test_a_recipe_gives_what_a_local_build_does(cli, flink, shared_commit, tmp_path):
+    write_lines("web.txt", sentences(300))
+    write_lines("code.txt", sentences(300, seed=1))
+    clean = '[sources.clean]\ninput = "web.txt"\ntokenizer = "none"\n'
+    mixed = '[sources.web]\ninput = "local/clean"\nweight = 2\n[sources.code]\ninput = "code.txt"\nweight = 1\n'
+    recipe = write("recipe.toml", f'output = "local"\ntokenizer = "bytes"\nsplit = "val=0.2"\n{clean}{mixed}')
+    cli("build", recipe)
+    cli("build", recipe, "--output", "out", *shared_commit)
+    assert_same(Path("out/export"), Path("local/export"))
+    assert len(flink.get("jobs")["jobs"]) >= 4

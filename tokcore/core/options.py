@@ -213,15 +213,28 @@ def that_are_set(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value or type(value) in (int, float)}
 
 
-def read_job_file(path: str, group: type[Options]) -> dict[str, Any]:
-    """The keys of a TOML job file, with `_` for `-` and with paths made relative to the file."""
+def read_toml(path: str) -> dict[str, Any]:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            keys = tomllib.loads(file.read())
+            return tomllib.loads(file.read())
     except OSError as error:
         raise UsageError(f"Cannot read the job file {path}: {cause_of(error)}. Data files go after --input.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not a TOML job file: {cause_of(error)}. Data files go after --input.") from None
+
+
+def is_recipe(keys: Mapping[str, Any]) -> bool:
+    return "sources" in keys
+
+
+def read_job_file(path: str, group: type[Options]) -> dict[str, Any]:
+    if is_recipe(keys := read_toml(path)):
+        raise UsageError(f"{path} is a recipe. Give it to tokcore build, or give this command one of its datasets.")
+    return job_values(keys, path, group)
+
+
+def job_values(keys: Mapping[str, Any], path: str, group: type[Options]) -> dict[str, Any]:
+    """Keys of the TOML file `path`, with `_` for `-` and with paths made relative to the file."""
     values = {key.replace("-", "_"): value for key, value in keys.items()}
     for key in keys:
         if "-" in key and (twin := key.replace("-", "_")) in keys:

@@ -75,6 +75,17 @@ def read_ahead(items: Generator[Value, None, None]) -> Iterator[Value]:
         context.run(items.close)
 
 
+def usable_cores() -> int:
+    """The cores that this process may use, within a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):
+        return cores
+    return min(cores, -(-quota // period))
+
+
 class EngineThreads(NamedTuple):
     """A limit for the tokenizers' libraries, which would each start a thread for every core on top of the workers."""
 

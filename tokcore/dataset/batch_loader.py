@@ -60,6 +60,7 @@ class View(Protocol):
     def __getitem__(self, index: slice, /) -> Self: ...
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]: ...
     def shuffled(self, seed: int, epoch: int) -> Self: ...
+    def origins(self, index: int) -> list[dict[str, Any]]: ...
     def _require_identity(self, identity: Identity) -> None: ...
 
 
@@ -190,6 +191,11 @@ class Loader(Generic[Data]):
         if not 0 <= operator.index(step) < len(self):
             raise IndexError(f"Step {step} is out of range: there are {len(self):,}.")
         return self._maker.order_of(self.epoch)[self._steps.share(step, self._rank)]
+
+    def origins(self, step: int) -> list[list[dict[str, Any]]]:
+        """`Dataset.origins` of each record in that batch."""
+        records = self.records_of(step)
+        return [records.origins(index) for index in range(len(records))]
 
     def set_epoch(self, epoch: int) -> None:
         """Another epoch begins at its start, in an order of its own. The present one keeps its place."""

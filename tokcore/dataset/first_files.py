@@ -32,6 +32,10 @@ def first_files(folder: Folder, manifest: Manifest) -> Iterator[CountedFile]:
         yield from read_first_files(folder, stored)
 
 
+def paths_by_name(folder: Folder, manifest: Manifest) -> dict[str, str]:
+    return {file.name: file.path for file in first_files(folder, manifest)}
+
+
 def read_first_files(folder: Folder, stored: StoredFile) -> list[CountedFile]:
     try:
         return msgspec.json.Decoder(CountedFile).decode_lines(folder.reach(stored.path, storage.read_bytes))

@@ -119,9 +119,13 @@ def _lives(folder: Folder, lease: Lease, my_guard: str) -> bool:
     return not storage.stat(folder.at(failure_path(lease.run))) if lease.on_cluster else lease.guard != my_guard
 
 
+class Busy(DatasetError):
+    """Another run holds the folder."""
+
+
 def _busy(folder: Folder, lease: Lease | None, cure: str) -> DatasetError:
     who = f" ({'a cluster job from ' if lease.on_cluster else ''}{lease.holder})" if lease else ""
-    return DatasetError(f"Another run{who} is writing to {folder.root}. {cure}.")
+    return Busy(f"Another run{who} is writing to {folder.root}. {cure}.")
 
 
 def _read(folder: Folder) -> Lease | None:

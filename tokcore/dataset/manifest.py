@@ -296,7 +296,8 @@ def read_manifest(folder: Folder) -> Manifest:
 
 
 def no_dataset(folder: Folder) -> DatasetError:
-    return DatasetError(f"{folder.root} holds no finished dataset: it has no {MANIFEST}. Give the --output of a run.")
+    cure = "Give the --output of a run, or a folder inside that of a recipe, such as its export"
+    return DatasetError(f"{folder.root} holds no finished dataset: it has no {MANIFEST}. {cure}.")
 
 
 def reader_of(folder: Folder, manifest: Manifest, shard: Shard) -> ShardReader:

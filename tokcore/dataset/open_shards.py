@@ -13,6 +13,7 @@ import pyarrow as pa
 from tokcore import storage
 from tokcore.core.options import json_digest
 from tokcore.core.schema import Schema
+from tokcore.dataset.first_files import paths_by_name
 from tokcore.dataset.manifest import Manifest
 from tokcore.dataset.order import Order
 from tokcore.dataset.pages import Paged, SplitSize
@@ -82,7 +83,7 @@ class OpenShards:
     """Safe for several threads, and across a fork."""
 
     def __init__(self, folder: Folder, manifest: Manifest, split: str, cache: tuple[str, int] | None) -> None:
-        self.folder, self.index = folder, ShardIndex(folder, manifest, split)
+        self.folder, self.manifest, self.index = folder, manifest, ShardIndex(folder, manifest, split)
         self.is_remote = storage.is_remote(folder.root)
         self._format, self._contents = shard_format(manifest.format), manifest.contents
         self.rows_are_padded = bool(manifest.packed_to and not (manifest.export or {})["options"].get("no_pad"))
@@ -95,6 +96,17 @@ class OpenShards:
     def record(self, number: int) -> dict[str, Any]:
         shard, row = self.index.locate(number)
         return self.reader(shard).record(row)
+
+    def origins(self, number: int) -> list[dict[str, Any]]:
+        shard, row = self.index.locate(number)
+        if (found := self._open(shard, None).origins(row, row + 1)) is None:
+            return []
+        names, lines = found["source"].to_pylist(), found["line"].to_pylist()
+        return [{"source": self._paths.get(name, name), "line": line} for name, line in zip(names, lines, strict=True)]
+
+    @cached_property
+    def _paths(self) -> dict[str, str]:
+        return paths_by_name(self.folder, self.manifest)
 
     def schema_at(self, number: int) -> Schema:
         """That of a record. In an older dataset only its shard can tell."""

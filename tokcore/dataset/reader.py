@@ -3,14 +3,17 @@
 import operator
 import os
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, count
 from typing import Any, overload
 
 from tokcore import storage
-from tokcore.core.errors import DatasetError, UsageError
+from tokcore.core.errors import DatasetError, UsageError, short
+from tokcore.core.summary import Section, as_html
 from tokcore.dataset.batch_loader import BatchMaker, Collate, Identity, Loader
 from tokcore.dataset.batches import columns_of_arrow, columns_of_records, ready_to_stack
+from tokcore.dataset.excerpts import sample_of
 from tokcore.dataset.hf_view import to_hf
+from tokcore.dataset.manifest import own_encoder
 from tokcore.dataset.open_shards import Fetcher, OpenShards, ShardIndex
 from tokcore.dataset.order import Order, Permutation
 from tokcore.dataset.versions import VersionGone, open_in, open_version
@@ -18,6 +21,7 @@ from tokcore.shards.cache import LEAST_BYTES
 from tokcore.shards.folder import Folder
 
 _CACHE_BYTES = 10**10
+_SHOWN_RECORDS, _TOKENS_OF_EACH, _TOKENS_OF_A_RECORD = 3, 200, 1000  # In a notebook.
 _FETCHED_AT_ONCE = 64  # Records, when iterating over a remote dataset.
 
 
@@ -57,6 +61,20 @@ def _cache_setting(folder: str | os.PathLike[str] | None, limit: float | None) -
     if isinstance(limit, str) or not LEAST_BYTES <= limit < 2**63:
         raise UsageError(f"`cache_bytes` must be a number of bytes from {LEAST_BYTES:,} up, as 50e9 is, not {limit!r}.")
     return storage.absolute(folder), int(limit)
+
+
+class Record(dict[str, Any]):
+    """A dict that can show itself in a notebook. A copy or a pickle of it is a plain one."""
+
+    __slots__ = ("place",)
+    place: "tuple[Dataset, int]"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def _repr_html_(self) -> str:
+        data, index = self.place
+        return data._as_html([index], _TOKENS_OF_A_RECORD)
 
 
 class Dataset:
@@ -108,6 +126,22 @@ class Dataset:
         shuffled = ", shuffled" if self._order.shuffles else ""
         return f"<tokcore dataset {self._folder.root}, split {self._split}, {len(self):,} records{shuffled}>"
 
+    def _repr_html_(self) -> str:
+        manifest, shuffled = self._shards.manifest, ", shuffled" if self._order.shuffles else ""
+        rows = [
+            ("records", f"{len(self):,} of {self._split}{shuffled}"),
+            ("columns", ", ".join(self._shards.schema.for_trainers)),
+            ("tokenizer", manifest.tokenizer.spec.name if manifest.tokenizer else "none"),
+        ]
+        about = Section(f"{short(self._folder.root)}, version {self.version}", rows)
+        return self._as_html(range(len(self))[:_SHOWN_RECORDS], _TOKENS_OF_EACH, about)
+
+    def _as_html(self, indices: Sequence[int], tokens: int, *sections: Section) -> str:
+        shards = self._shards
+        encoder = own_encoder(shards.folder, shards.manifest) if shards.manifest.tokenizer and indices else None
+        records = [sample_of(i % len(self), self[i], self.origins(i), shards.schema, encoder, tokens) for i in indices]
+        return as_html("core/notebook.html.jinja", sections=sections, records=records)
+
     def __len__(self) -> int:
         return len(self._order.rows)
 
@@ -120,7 +154,12 @@ class Dataset:
         if isinstance(index, slice):
             return self._view(self._order.sliced(index))
         number, shards = self._number(index), self._shards
-        return self._records([number])[0] if shards.is_remote else shards.record(number)
+        return self._as_record(index, self._records([number])[0] if shards.is_remote else shards.record(number))
+
+    def _as_record(self, index: int, values: dict[str, Any]) -> Record:
+        record = Record(values)
+        record.place = self, index
+        return record
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """What a PyTorch DataLoader calls for a batch. Its default collation can stack these, and a model take them."""
@@ -128,9 +167,20 @@ class Dataset:
         return ready_to_stack(self._records(numbers), shards.schema_at(numbers[0]), shards.pad_id) if numbers else []
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        records: Iterator[dict[str, Any]] = map(self._shards.record, map(self._order.record_at, range(len(self))))
         if self._shards.is_remote:
-            return chain.from_iterable(self._in_lists(_FETCHED_AT_ONCE))
-        return map(self._shards.record, map(self._order.record_at, range(len(self))))
+            records = chain.from_iterable(self._in_lists(_FETCHED_AT_ONCE))
+        return map(self._as_record, count(), records)
+
+    def origins(self, index: int) -> list[dict[str, Any]]:
+        """The documents in a record, in their order there. Each has its `source`, which is a file's path, and `line`.
+
+        A packed row has one for each of its `seq_lengths`. A record that was made from a string of yours has none.
+
+        >>> open_dataset("out").origins(0)
+        [{'source': '/data/corpus/posts.jsonl', 'line': 1}]
+        """
+        return self._shards.origins(self._number(index))
 
     def _number(self, index: int) -> int:
         try:
@@ -174,8 +224,8 @@ class Dataset:
         """One of `world_size` consecutive parts, whose sizes differ by at most 1; with `drop_last`, not at all."""
         if not 0 <= operator.index(rank) < operator.index(world_size):
             raise UsageError(f"Rank {rank} is not one of {world_size}: ranks count from 0.")
-        count = len(self) - len(self) % world_size if drop_last else len(self)
-        return self[count * rank // world_size : count * (rank + 1) // world_size]
+        size = len(self) - len(self) % world_size if drop_last else len(self)
+        return self[size * rank // world_size : size * (rank + 1) // world_size]
 
     def loader(
         self,

@@ -1,14 +1,20 @@
-"""The bytes that each token stands for. With them, Arrow turns ids back into text many times faster than `decode`."""
+"""The bytes that each token stands for. With them, a kernel turns ids back into text far faster than `decode`."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
+from tokcore.core.jit import kernel, load8, store8, u
+from tokcore.core.ragged import Ragged, offsets_of
+from tokcore.core.schema import END_OF_STRING
 from tokcore.encoders.engine import Engine, UnencodableText
 from tokcore.encoders.hf_json import BYTE_CHARS, METASPACE, Json, byte_level_steps, numbered_pieces
 
+# How a special token is spelt. It parts words as a space does, and shows where a message ends.
+MARKER = END_OF_STRING.encode()
 _LATIN_OF = {ord(char): byte for byte, char in BYTE_CHARS.items()}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # Between them, these have every byte that UTF-8 uses beyond ASCII. Vocabularies have few of them whole.
@@ -18,6 +24,65 @@ _RARE_CHARACTERS = [
     *range(0xE000, 0xE040),
     *range(0xF000, 0x110000, 0xFFF1),
 ]
+
+
+class Speller:
+    def __init__(self, tokens: list[bytes]) -> None:
+        """`tokens` has the bytes of each id."""
+        self.tokens = tokens
+        # With room after the last, since they are copied eight bytes at a time.
+        self._spelt = Ragged.from_bytes(pa.array([*tokens, bytes(8)], pa.large_binary()))
+
+    @classmethod
+    def of(cls, engine: Engine | None) -> "Speller":
+        """With no tokenizer, the ids are the bytes of the text."""
+        if engine is None:
+            return cls([bytes([byte]) for byte in range(256)])
+        if engine.width > 1:  # ELMo's ids are a word's bytes plus 1, between two marks and before some padding.
+            return cls([b"", *(bytes([byte]) for byte in range(256)), MARKER, MARKER, b"", b" ", b""])
+
+        def is_special(token: int) -> bool:
+            return token not in engine.markers.unknown and bool(engine.decode([token]).strip())
+
+        return cls([MARKER if each == b" " and is_special(n) else each for n, each in enumerate(spellings(engine))])
+
+    def token_starts(self, ids: Ragged) -> np.ndarray:
+        """The byte of `text_of(ids).values` at which each token starts, and then the end."""
+        return offsets_of(self._spelt.lengths[ids.values])
+
+    def text_of(self, ids: Ragged) -> Ragged:
+        if ids.values.dtype == np.uint8:  # They are text already.
+            return ids
+        if ids.values.ndim > 1:
+            ids = Ragged(ids.values.reshape(-1), ids.offsets * ids.values.shape[1])
+        edges = np.zeros(len(ids) + 1, np.int64)
+        _measure(ids.values, ids.offsets, self._spelt.offsets, edges)
+        text = np.empty(edges[-1] + 8, np.uint8)
+        _spell(ids.values, self._spelt.values, self._spelt.offsets, text)
+        return Ragged(text[:-8], edges)
+
+
+@kernel
+def _measure(ids: np.ndarray, offsets: np.ndarray, starts: np.ndarray, edges: np.ndarray) -> None:
+    """Where the text of each row ends. An id beyond the vocabulary, as a damaged shard can have, is 8 NULs."""
+    size, last = 0, u(len(starts) - 2)
+    for row in range(len(offsets) - 1):
+        for at in range(offsets[row], offsets[row + 1]):
+            token = min(u(ids[u(at)]), last)
+            size += starts[token + u(1)] - starts[token]
+        edges[row + 1] = size
+
+
+@kernel
+def _spell(ids: np.ndarray, spellings: np.ndarray, starts: np.ndarray, text: np.ndarray) -> None:
+    size, last = 0, u(len(starts) - 2)
+    for at in range(len(ids)):
+        token = min(u(ids[u(at)]), last)
+        start, length = starts[token], starts[token + u(1)] - starts[token]
+        store8(text, size, load8(spellings, start))
+        for done in range(8, length, 8):
+            store8(text, size + done, load8(spellings, start + done))
+        size += length
 
 
 def spellings(engine: Engine) -> list[bytes]:

@@ -16,16 +16,13 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.core.errors import UsageError
-from tokcore.core.jit import inlined, kernel, load8, store8, u
+from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.ragged import Ragged, cut_bytes, offsets_of
-from tokcore.core.schema import END_OF_STRING
 from tokcore.dataset.manifest import own_encoder
 from tokcore.encoders.engine import Engine
-from tokcore.encoders.spelling import spellings
+from tokcore.encoders.spelling import MARKER, Speller
 from tokcore.export.sources import SourceDataset
 
-# How a special token is spelt. It parts words as a space does, and shows where a message ends.
-MARKER = END_OF_STRING.encode()
 BASE = 0x9E3779B97F4A7C15  # A word's hash is a polynomial in this, with its folded characters as the coefficients.
 _BASE = np.uint64(BASE)
 # In a kernel, `int` leaves a number unsigned, and numba mixes that with signed ones as a float.
@@ -93,14 +90,7 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
     @classmethod
     def of(cls, engine: Engine | None) -> "Lexicon":
         """With no tokenizer, the ids are the bytes of the text."""
-        if engine is None:
-            return cls([bytes([byte]) for byte in range(256)], _character_table())
-
-        def is_special(token: int) -> bool:
-            return token not in engine.markers.unknown and bool(engine.decode([token]).strip())
-
-        tokens = [MARKER if each == b" " and is_special(n) else each for n, each in enumerate(spellings(engine))]
-        return cls(tokens, _character_table())
+        return cls(Speller.of(engine).tokens, _character_table())
 
     @cached_property
     def sha256(self) -> str:
@@ -112,26 +102,12 @@ class Lexicon(msgspec.Struct, frozen=True, dict=True):
         return np.array([each == MARKER for each in self.tokens])
 
     @cached_property
-    def _spellings(self) -> Ragged:
-        """With room after the last, since they are copied eight bytes at a time."""
-        return Ragged.from_bytes(pa.array([*self.tokens, bytes(8)], pa.large_binary()))
-
-    def token_starts(self, ids: Ragged) -> np.ndarray:
-        """The byte of `text_of(ids).values` at which each token starts, and then the end."""
-        return offsets_of(self._spellings.lengths[ids.values])
-
-    def text_of(self, ids: Ragged) -> Ragged:
-        if ids.values.dtype == np.uint8:  # They are text already.
-            return ids
-        spelt, edges = self._spellings, np.zeros(len(ids) + 1, np.int64)
-        _measure(ids.values, ids.offsets, spelt.offsets, edges)
-        text = np.empty(edges[-1] + 8, np.uint8)
-        _spell(ids.values, spelt.values, spelt.offsets, text)
-        return Ragged(text[:-8], edges)
+    def speller(self) -> Speller:
+        return Speller(self.tokens)
 
     def words_of(self, ids: Ragged, with_signs: bool = False) -> HashedWords:
         """`with_signs` makes a word of each sign in a formula or in code."""
-        text = self.text_of(ids)
+        text = self.speller.text_of(ids)
         most = len(text.values)  # Each byte can be a word. What stays untouched of these arrays takes no memory.
         hashes, starts, offsets = np.empty(most, np.uint64), np.empty(most, np.int64), np.zeros(len(ids) + 1, np.int64)
         table = np.frombuffer(self.characters, np.uint64).reshape(-1, 3)
@@ -210,29 +186,6 @@ def _kinds_of(codes: np.ndarray) -> np.ndarray:
 
 
 # The kernels. Each fills arrays that its caller has made.
-
-
-@kernel
-def _measure(ids: np.ndarray, offsets: np.ndarray, starts: np.ndarray, edges: np.ndarray) -> None:
-    """Where the text of each row ends. An id beyond the vocabulary, as a damaged shard can have, is 8 NULs."""
-    size, last = 0, u(len(starts) - 2)
-    for row in range(len(offsets) - 1):
-        for at in range(offsets[row], offsets[row + 1]):
-            token = min(u(ids[u(at)]), last)
-            size += starts[token + u(1)] - starts[token]
-        edges[row + 1] = size
-
-
-@kernel
-def _spell(ids: np.ndarray, spellings: np.ndarray, starts: np.ndarray, text: np.ndarray) -> None:
-    size, last = 0, u(len(starts) - 2)
-    for at in range(len(ids)):
-        token = min(u(ids[u(at)]), last)
-        start, length = starts[token], starts[token + u(1)] - starts[token]
-        store8(text, size, load8(spellings, start))
-        for done in range(8, length, 8):
-            store8(text, size + done, load8(spellings, start + done))
-        size += length
 
 
 @inlined

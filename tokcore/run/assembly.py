@@ -20,11 +20,11 @@ from tokcore.dataset.first_files import read_first_files
 from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_version_of, joined_totals, manifest_digest
 from tokcore.dataset.manifest_writer import is_too_long
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
+from tokcore.run.blueprint import Blueprint
 from tokcore.run.options import RejectLimit
 from tokcore.run.parts import Part, SavedPart, Section, SectionTotals, gather, hash_sum, write_index
 from tokcore.run.plan import RunPlan, recognizing, save_beside_manifest, save_what_is_known, sections_of
 from tokcore.run.receipts import GATHERED, LOOSE, Receipt, by_key, read_log, write_log
-from tokcore.run.recipe import Recipe
 from tokcore.run.shrinkage import Input, excluded_in, guard_for
 from tokcore.run.splits import require_likely_shares
 from tokcore.run.tokenization import require_decision
@@ -56,7 +56,7 @@ def _propose_alone(plan: RunPlan, commit: Commit, fresh: Iterable[bytes]) -> Non
 def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
     """Keeps the parts in memory, and saves them as pages once the shards turn out to be too many for one file."""
     folder, at_hand, sections = plan.folder, by_key(fresh), sections_of(plan)
-    parts, shards, definition = list[Part](), 0, plan.recipe.definition
+    parts, shards, definition = list[Part](), 0, plan.blueprint.definition
 
     def part_of(section: Section) -> Part:
         return gather(folder, section, definition, at_hand)
@@ -73,7 +73,7 @@ def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
 def _save_section(plan: RunPlan, commit: Commit, section: Section, tick: Tick) -> Iterator[bytes]:
     if not (saved := section.saved):
         with commit.leased():
-            saved = gather(plan.folder, section, plan.recipe.definition, {}).save(plan.folder)
+            saved = gather(plan.folder, section, plan.blueprint.definition, {}).save(plan.folder)
     yield msgspec.json.encode((section.number, saved))
 
 
@@ -95,7 +95,9 @@ def _cuts_among_loose_receipts(plan: RunPlan) -> list[str]:
 
 def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
     limit = RejectLimit(plan.max_rejects)
-    manifest = assemble(plan.folder, plan.recipe, parts, limit, plan.fingerprint, "run", plan.listed, plan.first_files)
+    manifest = assemble(
+        plan.folder, plan.blueprint, parts, limit, plan.fingerprint, "run", plan.listed, plan.first_files
+    )
     plan.shrink.require_within(manifest.counts.read, manifest.counts.written, excluded_in(manifest.counts.dropped))
     save_what_is_known(plan, (part.stamps for part in parts))
     by_input = joined_totals([path for path, _ in plan.given], chain.from_iterable(part.by_input for part in parts))
@@ -104,24 +106,24 @@ def _planned_manifest(plan: RunPlan, parts: Parts) -> Manifest:
 
 def commit_unplanned(
     folder: Folder,
-    recipe: Recipe | None,
+    blueprint: Blueprint | None,
     receipts: list[Receipt],
     limit: RejectLimit,
     max_shrink: str | None,
     overwrite: bool,
 ) -> None:
     """For a user's own pipeline, where the receipts are all that is known. Files are in the order of their paths."""
-    if recipe is None:
+    if blueprint is None:
         raise InputError(f"No record reached WriteShards, so nothing was published in {folder.root}.")
     schemas = {each.schema for each in receipts if each.shards}  # Flattened inputs may have other fields.
-    recipe = msgspec.structs.replace(recipe, schema=schemas.pop() if len(schemas) == 1 else None)
+    blueprint = msgspec.structs.replace(blueprint, schema=schemas.pop() if len(schemas) == 1 else None)
     ordered = sorted(receipts, key=lambda each: (each.unit.files[0].path, each.unit.start) if each.unit else ("", 0))
     content = hashlib.sha256("".join(shard.path for each in ordered for shard in each.shards).encode())
     with lease.hold(folder) as run:
         parent = manifest_digest(folder) if overwrite else None
-        manifest = assemble(folder, recipe, [SectionTotals(ordered)], limit, content.hexdigest(), "pipeline")
+        manifest = assemble(folder, blueprint, [SectionTotals(ordered)], limit, content.hexdigest(), "pipeline")
         now = Input(manifest.inputs, manifest.recorded(ReadOptions))
-        shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_recipe=False)
+        shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_blueprint=False)
         shrink.require_within(manifest.counts.read, manifest.counts.written)
         save_beside_manifest(folder, lists=b"", stamps=b"")
         for stage in Commit.begin(folder, run, parent, manifest.fingerprint).stages_for(manifest):
@@ -130,7 +132,7 @@ def commit_unplanned(
 
 def assemble(
     folder: Folder,
-    recipe: Recipe,
+    blueprint: Blueprint,
     parts: Parts,
     limit: RejectLimit,
     fingerprint: str,
@@ -146,21 +148,21 @@ def assemble(
         logs = [log._replace(paths=ChainMap(log.paths, paths)) for log in logs]  # type: ignore[arg-type]
     log = write_log(folder, logs) if logs else None
     _require_fit(folder, counts, log, limit)
-    parses = recipe.options.get("parse_special_tokens")
+    parses = blueprint.options.get("parse_special_tokens")
     require_decision(counts, parses)
     notes = Notes.joined(part.notes for part in parts)
     excluded = uses_of_lists(listed, notes.matches)
-    tokenizer, other_files = store_tokenizer(folder, recipe.tokenizer) if recipe.tokenizer else (None, [])
+    tokenizer, other_files = store_tokenizer(folder, blueprint.tokenizer) if blueprint.tokenizer else (None, [])
     manifest = Manifest(
-        format_version=format_version_of(recipe.schema),
+        format_version=format_version_of(blueprint.schema),
         made_by=made_by,
         fingerprint=_fingerprint_with(fingerprint, parts, notes),
-        format=recipe.options["format"],
-        dtype=recipe.options["dtype"],
+        format=blueprint.options["format"],
+        dtype=blueprint.options["dtype"],
         width=tokenizer.width if tokenizer else 1,
         tokenizer=tokenizer,
-        schema=recipe.schema,
-        options=recipe.options | {"parse_special_tokens": bool(parses)},
+        schema=blueprint.schema,
+        options=blueprint.options | {"parse_special_tokens": bool(parses)},
         counts=counts.as_published(),
         excluded=excluded or msgspec.UNSET,
         rejected_log=log,
@@ -177,7 +179,7 @@ def assemble(
         manifest = manifest.with_pages(folder, Pages.joined([first, saved]))
     else:
         manifest = _with_lists(folder, manifest, parts, other_files)
-    if shares := recipe.options["split"]:
+    if shares := blueprint.options["split"]:
         sizes = {name: size_of(shards).records for name, shards in manifest.splits.items()}
         require_likely_shares(sizes, shares, counts.spread)
     return manifest

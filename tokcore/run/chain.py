@@ -24,8 +24,8 @@ from tokcore.dataset.commit import store_tokenizer
 from tokcore.dataset.manifest import TEXT_DTYPE, Manifest
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
+from tokcore.run.blueprint import RULES, Blueprint
 from tokcore.run.options import RunRequest, WriteOptions
-from tokcore.run.recipe import RULES, Recipe
 from tokcore.run.splits import DrawSplits
 from tokcore.run.tokenization import sequences_of
 from tokcore.shards.folder import Folder
@@ -120,20 +120,20 @@ class TextChain:
         block = self.cleaning.applied_to(block, self.options) if self.cleaning.types else block
         yield replace(block, records=self._content.measured(block.records))
 
-    def recipe(self) -> Recipe:
+    def blueprint(self) -> Blueprint:
         given = {"as_chat": self.cleaning.as_chat, "json_messages": self.cleaning.json_messages}
-        recipe = self._recipe(None, **that_are_set(given))
+        blueprint = self._blueprint(None, **that_are_set(given))
         return msgspec.structs.replace(
-            recipe, options=recipe.options | {"tokenizer": NO_TOKENIZER, "dtype": TEXT_DTYPE}
+            blueprint, options=blueprint.options | {"tokenizer": NO_TOKENIZER, "dtype": TEXT_DTYPE}
         )
 
-    def _recipe(self, record: TokenizerRecord | None, *tokenizing: Options, **tuning: Any) -> Recipe:
+    def _blueprint(self, record: TokenizerRecord | None, *tokenizing: Options, **tuning: Any) -> Blueprint:
         groups = (self.options, self.filtering, *tokenizing, self.writing)
         settled = {"field_types": {**self.cleaning.types, **self.field_types}, **tuning}
         if self.writing.split and (self.options.reads_conversations or self.options.fields_beside or self.listed):
             settled[RULES] = 2
-        recipe = Recipe.of(record, *groups, steps=[step.record for step in self.listed], **settled)
-        return msgspec.structs.replace(recipe, schema=self.schema)
+        blueprint = Blueprint.of(record, *groups, steps=[step.record for step in self.listed], **settled)
+        return msgspec.structs.replace(blueprint, schema=self.schema)
 
     def stored_in(self, folder: Folder) -> Self:
         """With the steps' files copied into the output, so that no worker needs the launcher's disk."""
@@ -175,8 +175,8 @@ class Chain(TextChain):
     def _word_filter(self) -> Step:
         return (SpacedWords if self.tokenizer.width > 1 else WordFilter)(self.filtering)
 
-    def recipe(self) -> Recipe:
-        return self._recipe(self.tokenizer, self.tokenizing, **self.tuning.as_options())
+    def blueprint(self) -> Blueprint:
+        return self._blueprint(self.tokenizer, self.tokenizing, **self.tuning.as_options())
 
     def stored_in(self, folder: Folder) -> Self:
         """With the tokenizer's files too."""

@@ -7,7 +7,7 @@ drops do, for a file whose content is the same. Of any other file nothing is kno
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import LINE, ORIGINS, SOURCE
 from tokcore.core.errors import DatasetError, TokcoreError
 from tokcore.core.units import InputFile
 from tokcore.dataset.drop_lists import read_list
@@ -25,13 +24,12 @@ from tokcore.dataset.first_files import first_files
 from tokcore.dataset.id_lists import CHECKED_OUT_FROM, EXCLUSIONS, IdList, read_lists, read_seen
 from tokcore.dataset.manifest import MANIFEST, Manifest, Upstream, reader_of
 from tokcore.dataset.versions import PinnedFolder, Version, kept_versions, open_in
+from tokcore.run.blueprint import EXCLUDE, steps_in
 from tokcore.run.discretion import hides_rejects
-from tokcore.run.receipts import read_receipts, receipts_of
-from tokcore.run.recipe import EXCLUDE, steps_in
+from tokcore.run.receipts import files_written_from, read_receipts
 from tokcore.run.shrinkage import excluded_in
 from tokcore.shards.folder import Folder, Shard, StoredFile
 
-_ROWS_AT_ONCE = 1 << 16
 _QUOTING_REASONS = ("contaminated", "where")  # Of an export's drops, whose evidence has a record's words or values.
 
 
@@ -71,6 +69,9 @@ class Erased:
 
     def __bool__(self) -> bool:
         return bool(self.lines or self.unknown)
+
+    def may_hold(self, name: str, lines: Sequence[int] | np.ndarray) -> bool:
+        return name in self.unknown or any(np.isin(lines, each).any() for each in self.lines.get(name, ()))
 
     def add(self, rows: pa.RecordBatch, offset: int = 0) -> None:
         for name, lines in _by_source(rows["source"], rows["line"]):
@@ -173,6 +174,10 @@ def _identity(file: InputFile) -> object:
     return file.content or (file.path, file.version)
 
 
+class Stained(DatasetError):
+    """Nothing new may be made of a version that holds excluded records."""
+
+
 class Stain(NamedTuple):
     """A sign that a version holds excluded records."""
 
@@ -207,6 +212,17 @@ class Stains:
         except (DatasetError, FileNotFoundError, pa.ArrowException):  # Nothing is read unless some list is newer.
             return Stain(version.folder.root, "its damaged files", None)
         return quoted
+
+    def withheld(self, version: Version) -> Callable[[str | None, int | None], bool]:
+        """Given the name of a record's file and its line, says whether it may have been excluded since."""
+        try:
+            found = [(erased, prefix) for _, erased, prefix, _ in self._erased_from(version) if erased]
+        except (DatasetError, FileNotFoundError, pa.ArrowException):
+            return lambda name, line: True
+        return lambda name, line: any(
+            name is None or (name.startswith(prefix) and erased.may_hold(name.removeprefix(prefix), [line or 0]))
+            for erased, prefix in found
+        )
 
     def _erased_from(self, version: Version) -> Iterator[tuple[str, Erased, str, Iterable[Shard]]]:
         """For each dataset with a newer list: its path, its records, their names' prefix, and the shards to search."""
@@ -246,12 +262,8 @@ def _shards_for(version: Version, erased: Erased) -> Iterable[Shard]:
     folder, manifest, _ = version
     if erased.is_by_ids:
         return erased.shards
-    if manifest.upstream or not manifest.receipt_files:  # Its units' files are not those that its records name.
-        return manifest.shards
-    names = {*erased.lines, *erased.unknown}
-    receipts = (each for each in receipts_of(folder, manifest) if not names.isdisjoint(each.paths))
-    paths = {shard.path for each in receipts for shard in each.shards}
-    return (shard for shard in manifest.shards if shard.path in paths)
+    paths = files_written_from(folder, manifest, {*erased.lines, *erased.unknown})
+    return (shard for shard in manifest.shards if paths is None or shard.path in paths)
 
 
 def _first_held(version: Version, excluder: str, erased: Erased, prefix: str, shards: Iterable[Shard]) -> Stain | None:
@@ -260,7 +272,7 @@ def _first_held(version: Version, excluder: str, erased: Erased, prefix: str, sh
     unknown, doubt = {prefix + name for name in erased.unknown}, None
     wanted = pa.array({*lines, *unknown}, pa.string())
     for shard in shards if erased else ():
-        for origins in _origins_in(version, shard):
+        for origins in reader_of(version.folder, version.manifest, shard).all_origins():
             if origins is None:
                 return Stain(excluder, "its shards, which name no origins,", None)
             origins = origins.filter(pc.is_in(origins["source"], wanted))
@@ -284,21 +296,9 @@ def _first_quoted(version: Version, excluder: str, erased: Erased, prefix: str) 
         for rows in read_list(folder, listed) if reasons else ():
             rows = rows.filter(pc.is_in(rows["reason"], pa.array(reasons)))
             for name, lines in _by_source(rows["source"].fill_null(""), rows["line"].fill_null(0)):
-                name = name.removeprefix(prefix)
-                if name in erased.unknown or any(np.isin(lines, each).any() for each in erased.lines.get(name, ())):
+                if erased.may_hold(name.removeprefix(prefix), lines):
                     return Stain(excluder, listed.file.path, None, is_only_quoted=True)
     return None
-
-
-def _origins_in(version: Version, shard: Shard) -> Iterator[pa.RecordBatch | None]:
-    reader = reader_of(version.folder, version.manifest, shard)
-    for start in range(0, shard.records, _ROWS_AT_ONCE):
-        if ORIGINS not in reader.columns and SOURCE not in reader.columns:
-            yield None
-            return
-        rows = reader.read(start, min(start + _ROWS_AT_ONCE, shard.records), (ORIGINS, SOURCE, LINE))
-        sources, lines = rows[ORIGINS].flatten().flatten() if ORIGINS in reader.columns else (rows[SOURCE], rows[LINE])
-        yield pa.record_batch({"source": sources.cast(pa.string()), "line": lines})
 
 
 def newer_list(folder: Folder, manifest: Manifest) -> str | None:
@@ -341,4 +341,4 @@ def require_unstained(version: Version, consequence: str, restores: bool = False
             raise DatasetError(f"Cannot check what {path} has since excluded. {consequence}. {why}")
     if stain and (restores or not stain.is_only_quoted):
         cure = cure_for(version, stain)
-        raise DatasetError(f"Version {version.number} of {version.folder.root} {stain}. {consequence}. {cure}.")
+        raise Stained(f"Version {version.number} of {version.folder.root} {stain}. {consequence}. {cure}.")

@@ -22,7 +22,7 @@ DEFAULT_SHRINK = "10%"
 MaxShrink = Annotated[
     str | None, option("refuse to publish a dataset that has lost more of its records than this; 10% by default", "P%")
 ]
-_WITHOUT_A_TOKENIZER = {"tokenizer", "as_chat", "json_messages"}  # The tokenizing and tuning options that need none.
+WITHOUT_A_TOKENIZER = {"tokenizer", "as_chat", "json_messages"}  # The tokenizing and tuning options that need none.
 # Reading options that only a tokenizer can follow, each with what to do without one.
 _NEEDS_A_TOKENIZER = {
     "pair_field": "Keep the second text with --keep-field",
@@ -164,7 +164,7 @@ class RunRequest(Options, frozen=True, kw_only=True):
         return replace(self, reading=reading)
 
     def _refuse_options_for_tokens(self) -> None:
-        given = that_are_set(flatten(self.tokenizing) | flatten(self.tuning)).keys() - _WITHOUT_A_TOKENIZER
+        given = that_are_set(flatten(self.tokenizing) | flatten(self.tuning)).keys() - WITHOUT_A_TOKENIZER
         if self.writing.dtype != WriteOptions().dtype:
             given.add("dtype")
         cures = dict.fromkeys(sorted(given, reverse=True), "Give it to the run that tokenizes the text")

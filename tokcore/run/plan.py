@@ -12,10 +12,10 @@ from tokcore.dataset.commit import delete_leftovers
 from tokcore.dataset.id_lists import CHECKED_OUT_FROM, EXCLUSIONS, decode_lists, encode_lists
 from tokcore.dataset.manifest import Manifest, Upstream
 from tokcore.encoders.spec import TokenizerRecord
+from tokcore.run.blueprint import Blueprint, refuse_replacing
 from tokcore.run.options import RejectLimit
 from tokcore.run.parts import Section
 from tokcore.run.receipts import loose_path, read_log, save_receipt, stopped_by
-from tokcore.run.recipe import Recipe, refuse_replacing
 from tokcore.run.recognition import STAMPS, Candidate, Recognizer, joined_stamps
 from tokcore.run.reuse import Survey, Wanted
 from tokcore.run.shrinkage import ShrinkGuard
@@ -28,7 +28,7 @@ class RunPlan(msgspec.Struct, frozen=True):
     """All that a pipeline's graph holds of a run. The units themselves are in files beside the output."""
 
     root: str
-    recipe: Recipe
+    blueprint: Blueprint
     max_rejects: str | int
     rejected_already: int
     fingerprint: str
@@ -51,16 +51,16 @@ class RunPlan(msgspec.Struct, frozen=True):
         return Folder(self.root, self.skips_staging)
 
     def with_tokenizer(self, tokenizer: TokenizerRecord) -> "RunPlan":
-        return replace(self, recipe=replace(self.recipe, tokenizer=tokenizer))
+        return replace(self, blueprint=replace(self.blueprint, tokenizer=tokenizer))
 
 
-def require_same_recipe(folder: Folder, published: Manifest | None, recipe: Recipe) -> None:
+def require_same_blueprint(folder: Folder, published: Manifest | None, blueprint: Blueprint) -> None:
     if published is None:
         return
     if published.made_by != "run":
         differences = ["it was written by " + ("tokcore export" if published.made_by == "export" else "a pipeline")]
     else:
-        differences = recipe.differences(published)
+        differences = blueprint.differences(published)
     refuse_replacing(folder, differences)
 
 
@@ -81,7 +81,7 @@ def write_plan(folder: Folder, wanted: Wanted, found: Survey, max_rejects: str |
     pending = sorted(found.pending, key=lambda unit: -unit.size)
     return RunPlan(
         root=folder.root,
-        recipe=wanted.recipe,
+        blueprint=wanted.blueprint,
         max_rejects=max_rejects,
         rejected_already=found.rejected,
         fingerprint=found.places.fingerprint,
@@ -109,7 +109,7 @@ def sections_of(plan: RunPlan) -> Iterator[Section]:
 
 def is_finished(plan: RunPlan, unit: Unit) -> bool:
     """Whether a pending unit has been done since the plan was made."""
-    return storage.stat(plan.folder.at(loose_path(unit.key(plan.recipe.with_lists)))) is not None
+    return storage.stat(plan.folder.at(loose_path(unit.key(plan.blueprint.with_lists)))) is not None
 
 
 def recognizing(plan: RunPlan, undecided: Sequence[str]) -> Stage:
@@ -123,7 +123,7 @@ def _recognize(plan: RunPlan, path: str, tick: Tick) -> None:
     tick(0)
     verdicts = Recognizer(folder, decode_lists(_read(plan, plan.lists))).still_valid(candidates)
     valid = (each for each, is_valid in zip(candidates, verdicts, strict=True) if is_valid)
-    receipts = (each.renewed(each.unit.key(plan.recipe.with_lists)) for each in valid)
+    receipts = (each.renewed(each.unit.key(plan.blueprint.with_lists)) for each in valid)
     list(storage.for_each(plan.root, lambda receipt: save_receipt(folder, receipt), receipts))
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -93,6 +93,14 @@ def receipts_of(folder: Folder, manifest: Manifest) -> Iterator[Receipt]:
     return (receipt for file in manifest.receipt_files for receipt in read_receipts(folder, file.path))
 
 
+def files_written_from(folder: Folder, manifest: Manifest, names: Collection[str]) -> Container[str] | None:
+    """The paths of the shards and lists that can have records of these files. None if any can."""
+    if manifest.upstream or not manifest.receipt_files:  # Its units' files are not those that its records name.
+        return None
+    receipts = (each for each in receipts_of(folder, manifest) if any(name in names for name in each.paths))
+    return {file.path for each in receipts for file in each.files}
+
+
 def engines_in(receipts: Iterable[bytes]) -> list[EngineUse]:
     return summed(use for receipt in receipts for use in _decoder.decode(receipt).engines)
 
@@ -131,7 +139,7 @@ def write_log(folder: Folder, logs: Iterable[RejectLog], home: str = PRIVATE) ->
 
 
 def read_log(folder: Folder, log: StoredFile, paths: Mapping[str, str]) -> Iterator[Reject]:
-    for each in map(_reject_decoder.decode, storage.read_lines(folder.at(log.path))):
+    for each in map(_reject_decoder.decode, storage.read_lines(folder.locate(log.path))):
         yield msgspec.structs.replace(each, file=paths.get(each.file, each.file))
 
 

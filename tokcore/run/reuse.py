@@ -21,6 +21,7 @@ from tokcore.dataset.id_lists import IdList
 from tokcore.dataset.inventory import HashedSet, Inventory, Listing
 from tokcore.dataset.manifest import Manifest
 from tokcore.dataset.pages import PAGES
+from tokcore.run.blueprint import Blueprint, list_hashes
 from tokcore.run.parts import SavedPart, read_index
 from tokcore.run.receipts import (
     LOOSE,
@@ -31,7 +32,6 @@ from tokcore.run.receipts import (
     loose_path,
     read_receipts,
 )
-from tokcore.run.recipe import Recipe, list_hashes
 from tokcore.run.recognition import Candidate, Recognizer, Stamps, stamp_entries, wait_for_the_clock
 from tokcore.run.sections import Outline, ReceiptPlaces, outline_sections
 from tokcore.run.splits import TRAIN
@@ -69,7 +69,7 @@ class Wanted(NamedTuple):
     """The dataset that a run is to make."""
 
     files: Sequence[InputFile]
-    recipe: Recipe
+    blueprint: Blueprint
     steps: Sequence[Step] = ()
     given: Sequence[tuple[str, int]] = ()  # Each --input, with its number of files.
 
@@ -111,19 +111,19 @@ class Surveyor:
         self._bytes_read = 0
 
     def survey(self, wanted: Wanted) -> Survey:
-        folder, recipe = self._folder, wanted.recipe
+        folder, blueprint = self._folder, wanted.blueprint
         files = list(map(Stamps(folder).with_content, wanted.files)) if self._reuse else wanted.files
         wait_for_the_clock(files)
         receipts = (each for file in self._published.receipts for each in read_receipts(folder, file.path))
         self._reads = _StepReads(wanted.steps, lambda: receipts)
-        self._has_same_lists = list_hashes(recipe.options) == self._published.lists
-        outlines = outline_sections(files, wanted.given, recipe.definition)
+        self._has_same_lists = list_hashes(blueprint.options) == self._published.lists
+        outlines = outline_sections(files, wanted.given, blueprint.definition)
         kept = self._unchanged_sections(outlines)
         self._is_thorough = not kept
-        found = self._found = Survey(ReceiptPlaces(outlines, kept, recipe), id_lists_of(wanted.steps, folder))
+        found = self._found = Survey(ReceiptPlaces(outlines, kept, blueprint), id_lists_of(wanted.steps, folder))
         found.rejected = sum(part.counts.total_rejected for part in kept.values())
         kept_splits = (file.shard.split for file in files if file.shard and file.shard.split)
-        is_foreign = partial(is_foreign_file, {TRAIN, *(recipe.options.get("split") or ()), *kept_splits})
+        is_foreign = partial(is_foreign_file, {TRAIN, *(blueprint.options.get("split") or ()), *kept_splits})
         homes = (PRIVATE, PAGES, WORK, LOOSE)
         self._inventory = inventory = Inventory(
             folder.listing() if self._is_thorough else chain(self._listing(PAGES), self._listing(WORK)),

@@ -14,8 +14,8 @@ import numpy as np
 from tokcore.core.units import InputFile, Unit, units_ended_by
 from tokcore.dataset import pages
 from tokcore.dataset.inventory import HashedSet
+from tokcore.run.blueprint import Blueprint
 from tokcore.run.parts import Given, SavedPart, Section, Stretch, section_key
-from tokcore.run.recipe import Recipe
 from tokcore.sources import reader
 
 _PENDING, _LOOSE_RECEIPT = -2, -1
@@ -61,9 +61,9 @@ def _given_between(given: Given, skipped: int, files: int) -> Iterator[tuple[str
 class ReceiptPlaces:
     """Where each unit's receipt is. In arrays, since a dict of three million keys would take a gigabyte."""
 
-    def __init__(self, outlines: Sequence[Outline], unchanged: Mapping[int, SavedPart], recipe: Recipe) -> None:
+    def __init__(self, outlines: Sequence[Outline], unchanged: Mapping[int, SavedPart], blueprint: Blueprint) -> None:
         self.outlines, self._unchanged = outlines, unchanged
-        self._definition, self._with_lists = recipe.definition, recipe.with_lists
+        self._definition, self._with_lists = blueprint.definition, blueprint.with_lists
         self.units: list[Unit] = []  # Of the other sections.
         self._ranges: list[range] = []
         for number, outline in enumerate(outlines):

@@ -9,9 +9,9 @@ from tokcore import storage
 from tokcore.core.errors import DatasetError, InputError, plural
 from tokcore.core.units import InputFile
 from tokcore.dataset.manifest import Manifest, Upstream
+from tokcore.run.blueprint import EXCLUDE, list_hashes
 from tokcore.run.options import DEFAULT_SHRINK, shrink_share
 from tokcore.run.receipts import receipts_of
-from tokcore.run.recipe import EXCLUDE, list_hashes
 from tokcore.shards.folder import Folder
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, plan_units, read_unit
@@ -76,7 +76,7 @@ class Input(NamedTuple):
 
 
 def guard_for(
-    published: Manifest | None, now: Input, limit: str | None, overwrite: bool, same_recipe: bool
+    published: Manifest | None, now: Input, limit: str | None, overwrite: bool, same_blueprint: bool
 ) -> ShrinkGuard:
     """Other options may write fewer records on purpose, and other input may have fewer."""
     if published is None:
@@ -89,8 +89,8 @@ def guard_for(
             return ShrinkGuard()
         hint = _hint(published, now) if lost else ""
     has_new_list = list_hashes(published.options) != list(now.lists)
-    written = published.counts.written if limit or (same_recipe and not (overwrite and has_new_list)) else 0
-    excluded = excluded_in(published.counts.dropped) if same_recipe and has_new_list else None
+    written = published.counts.written if limit or (same_blueprint and not (overwrite and has_new_list)) else 0
+    excluded = excluded_in(published.counts.dropped) if same_blueprint and has_new_list else None
     return ShrinkGuard(published.counts.read, written, limit, hint, excluded).without_erased(published, now.upstream)
 
 

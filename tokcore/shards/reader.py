@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import LINE
+from tokcore.core.columns import LINE, ORIGINS, SOURCE
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, bits_of
 from tokcore.core.schema import Schema, Shown
@@ -19,6 +19,7 @@ from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.trainer_columns import DecodedTable
 
 DECODED = Budget(256 << 20)
+_ORIGINS_AT_ONCE = 1 << 16
 
 
 class RandomAccess(NamedTuple):
@@ -96,6 +97,21 @@ class ShardReader:
         if LINE in found:
             found[LINE] = pc.add(found[LINE], self.shard.line_offset)
         return pa.record_batch({name: found[name] for name in names})
+
+    def origins(self, start: int, stop: int) -> pa.RecordBatch | None:
+        """The `source`, `line` and `row` of each document in these records. None if they were a user's own strings."""
+        if ORIGINS not in self.columns and SOURCE not in self.columns:
+            return None
+        found, rows = self.read(start, stop, (ORIGINS, SOURCE, LINE)), np.arange(start, stop)
+        if ORIGINS in self.columns:
+            (sources, lines), rows = found[ORIGINS].flatten().flatten(), rows.repeat(found[ORIGINS].value_lengths())
+        else:
+            sources, lines = found[SOURCE], found[LINE]
+        return pa.record_batch({"source": sources.cast(pa.string()), "line": lines, "row": rows})
+
+    def all_origins(self) -> Iterator[pa.RecordBatch | None]:
+        for start in range(0, self.shard.records, _ORIGINS_AT_ONCE):
+            yield self.origins(start, min(start + _ORIGINS_AT_ONCE, self.shard.records))
 
     def shown(self) -> dict[str, Shown]:
         """How each column of a single record is made from this format's tables."""

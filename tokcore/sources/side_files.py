@@ -8,6 +8,7 @@ import contextlib
 import csv
 import io
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,9 +18,10 @@ from tokcore.core.columns import LINE, TEXT
 from tokcore.core.errors import InputError, UsageError, printable
 from tokcore.core.units import InputFile
 from tokcore.sources.batch import MissingColumn, Unreadable
-from tokcore.sources.detection import field_names, format_of, read_file
+from tokcore.sources.detection import field_names, format_of, format_with_signature, read_file
 from tokcore.sources.fields import WHOLE_RECORD, Fields
 from tokcore.sources.format import OpenFile
+from tokcore.sources.formats import warc
 from tokcore.sources.formats.csv_rows import TableLayout, find_layout, folded, numbered, small_rows
 from tokcore.sources.lines import Lines, split_lines
 from tokcore.sources.options import ReadOptions
@@ -119,6 +121,15 @@ def streamed_lines(path: str, shown: str, longest: int) -> Iterator[Lines]:
                 yield lines
     except Unreadable as error:
         raise UsageError(f"{shown} {error}") from error
+
+
+def line_at(path: str, number: int) -> bytes | None:
+    """None past the file's end, or if it is of a format that has no lines."""
+    if format_with_signature(storage.read_bytes(path, 0, HEAD_BYTES)) in (None, warc.FORMAT):
+        for lines in streamed_lines(path, path, sys.maxsize):
+            if number < lines.first + len(lines.ends):
+                return lines.line(number - lines.first)
+    return None
 
 
 def table_with(names: Sequence[str], first_lines: Sequence[str]) -> TableLayout | None:

@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.errors import TokcoreError, UsageError, printable, suggestion
+from tokcore.core.errors import TokcoreError, UsageError, plural, printable, short, suggestion
 from tokcore.core.schema import Schema, stored_type, type_name
+from tokcore.core.summary import Row, Section, bar_rows, glimpse
 from tokcore.dataset.manifest import Manifest, reader_of, schema_of
 from tokcore.dataset.open_shards import ShardIndex
 from tokcore.dataset.versions import open_version
 from tokcore.export.options import read_top
-from tokcore.run.recipe import steps_in
+from tokcore.run.blueprint import steps_in
 from tokcore.shards.folder import Folder
 from tokcore.steps import BUILT_IN
 from tokcore.steps.step import StepRecord
@@ -87,11 +88,31 @@ class Near(msgspec.Struct, frozen=True):
         below = [each for each in chosen if each.value < threshold.value]
         return cls(*threshold, below, chosen[len(below) :], dataset)
 
+    def rows(self) -> Iterator[Row]:
+        for side, neighbours in (("below", self.below), ("at or above", self.above)):
+            for each in neighbours:
+                place = short(each.source or "") + (f", line {each.line}" if each.line else "")
+                dropped = f", dropped as {each.dropped}" if each.dropped else ""
+                yield side, f"{each.value:.6g}", f"{place}{dropped}: {glimpse(each.text)}"
+            if not neighbours:
+                yield side, "none"
+
 
 class Fields(msgspec.Struct, frozen=True):
     distributions: list[Distribution] = []
     near: list[Near] = []
     sampled: int | None = None  # The records that the figures rest on, unless that is all.
+
+    def sections(self, of: str) -> Iterator[Section]:
+        rows: list[Row] = []
+        for each in self.distributions:
+            rows += [(each.field, each.facts), *bar_rows([(bar.label, bar.records) for bar in each.bars])]
+        if rows:
+            basis = f", estimated from {plural(self.sampled, 'record')}" if self.sampled else ""
+            yield Section(f"Fields of {of}{basis}", rows)
+        for near in self.near:
+            inside = f", in {short(near.dataset)}" if near.dataset else ""
+            yield Section(f"Near {near.field}={near.threshold:.6g}, of {near.origin}{inside}", list(near.rows()))
 
 
 def nearest(numbers: np.ndarray, threshold: float) -> np.ndarray:

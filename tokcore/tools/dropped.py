@@ -5,8 +5,8 @@ doubt that the source still has the same record, no text is shown.
 """
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -18,18 +18,20 @@ import pyarrow.compute as pc
 from tokcore import storage
 from tokcore.core.blocks import texts_as_read
 from tokcore.core.columns import IDS, LENGTH, LINE
-from tokcore.core.errors import DatasetError, TokcoreError, UsageError, plural, suggestion
+from tokcore.core.counts import Counts
+from tokcore.core.errors import DatasetError, TokcoreError, UsageError, plural, short, suggestion
+from tokcore.core.summary import Row, Section, Summarised, quoted, tally
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.drop_lists import DropList, read_list
-from tokcore.dataset.first_files import first_files
+from tokcore.dataset.first_files import paths_by_name
 from tokcore.dataset.history import recorded_history
 from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, reader_of
-from tokcore.dataset.versions import open_in
+from tokcore.dataset.versions import Version, open_in
 from tokcore.encoders.encoder import FramedEncoder
+from tokcore.run.blueprint import steps_in
 from tokcore.run.discretion import Discretion, NoText
 from tokcore.run.erasure import newer_list
 from tokcore.run.receipts import receipts_of
-from tokcore.run.recipe import steps_in
 from tokcore.run.recognition import Stamps, unchanged_source
 from tokcore.shards.folder import Folder
 from tokcore.shards.reader import ShardReader
@@ -49,8 +51,49 @@ class Drop(msgspec.Struct, frozen=True):
     note: str | None = None  # Why there is no text.
     evidence: str | None = None
 
+    def rows(self) -> list[Row]:
+        text = ("no text", self.note or "") if self.text is None else ("text", quoted(self.text))
+        return [text, ("evidence", self.evidence)] if self.evidence else [text]
 
-def require_reason(manifest: Manifest, reason: str) -> None:
+
+class Unlisted(msgspec.Struct, frozen=True):
+    """The drops of which a dataset has only counts."""
+
+    records: int
+    files: list[str]  # Those that they came from, if that is known.
+    note: str
+
+
+class Drops(msgspec.Struct, Summarised, frozen=True):
+    dataset: str
+    counts: Counts
+    reason: str | None
+    limit: int | None
+    unlisted: Unlisted | None
+    dropped: Iterable[Drop]  # A list in Python. The command line reads them as it prints them.
+
+    def sections(self) -> Iterator[Section]:
+        counts = {name: count for name, count in self.counts.dropped.items() if self.reason in (None, name)}
+        lost = f"{sum(counts.values()):,} of {plural(self.counts.read, 'record')}: {tally(counts)}"
+        notes = [("note", self.unlisted.note)] if self.unlisted else []
+        has_lists = not self.unlisted or self.unlisted.records < self.counts.total_dropped
+        if self.limit and has_lists and any(count > self.limit for count in counts.values()):
+            notes.append(("note", f"these are the first {self.limit:,} of each reason; --limit 0 lists all"))
+        yield Section(f"{short(self.dataset)} dropped {lost if counts else 'nothing'}", notes)
+        for drop in self.dropped:
+            yield Section(
+                (f"{short(drop.source)}, line {drop.line}: " if drop.source else "") + drop.reason, drop.rows()
+            )
+
+
+def drops_of(folder: Folder, manifest: Manifest, reason: str | None, limit: int | None) -> Drops:
+    if reason is not None:
+        _require_reason(manifest, reason)
+    found = find_drops(folder, manifest, reason, limit)
+    return Drops(folder.root, manifest.counts, reason, limit, find_unlisted(folder, manifest), found)
+
+
+def _require_reason(manifest: Manifest, reason: str) -> None:
     known = manifest.counts.dropped
     if reason in manifest.counts.rejected and reason not in known:
         raise UsageError(
@@ -65,24 +108,43 @@ def find_drops(
     folder: Folder, manifest: Manifest, reason: str | None, limit: int | None, reach: int | None = None
 ) -> Iterator[Drop]:
     """The first `limit` of each reason, in the input's order. No text is sought past `reach` bytes of a unit."""
-    paths = {file.name: file.path for file in first_files(folder, manifest)}
-    taken, excluder = Counter[str](), newer_list(folder, manifest)
-    with closing(_ExportedTexts(manifest) if manifest.export else _SourceTexts(folder, manifest, reach)) as texts:
+    taken = Counter[str]()
+    with closing(DropReader(folder, manifest, reach)) as reader:
         for listed in manifest.drop_lists:
             room = {
                 each: listed.reasons[each] if limit is None else min(listed.reasons[each], limit - taken[each])
                 for each in listed.reasons_like(reason, manifest.counts.dropped)
             }
             taken.update(room)
-            for row in _first_rows(folder, listed, room):
-                try:
-                    if excluder:
-                        raise NoText(f"{excluder} has a newer exclude list, which may name it")
-                    text, note = texts.text_of(listed, row), None
-                except NoText as why:
-                    text, note = None, str(why)
-                path = paths.get(row["source"], row["source"])
-                yield Drop(path, row["line"], row["reason"], text, note, row["evidence"])
+            yield from (reader.drop(listed, row) for row in _first_rows(folder, listed, room))
+
+
+class DropReader:
+    """Gives the rows of a dataset's lists their paths and their texts. Ask for them in their list's order."""
+
+    def __init__(self, folder: Folder, manifest: Manifest, reach: int | None) -> None:
+        self._paths, self._excluder = paths_by_name(folder, manifest), newer_list(folder, manifest)
+        self._texts = _ExportedTexts(manifest) if manifest.export else SourceTexts(folder, manifest, reach)
+
+    def drop(self, listed: DropList, row: Mapping[str, Any]) -> Drop:
+        try:
+            if self._excluder:
+                raise NoText(f"{self._excluder} has a newer exclude list, which may name it")
+            text, note = self._texts.text_of(listed, row), None
+        except NoText as why:
+            text, note = None, str(why)
+        path = self._paths.get(row["source"], row["source"])
+        return Drop(path, row["line"], row["reason"], text, note, row["evidence"])
+
+    def close(self) -> None:
+        self._texts.close()
+
+
+def checked_list(folder: Folder, listed: DropList) -> Iterator[pa.RecordBatch]:
+    if fault := folder.fault_of(listed.file):
+        cure = "Delete that file, and run the job again to repair it."
+        raise DatasetError(f"{folder.at(listed.file.path)} is damaged: {fault}. {cure}")
+    return read_list(folder, listed)
 
 
 def _first_rows(folder: Folder, listed: DropList, room: dict[str, int]) -> Iterator[dict[str, Any]]:
@@ -90,10 +152,7 @@ def _first_rows(folder: Folder, listed: DropList, room: dict[str, int]) -> Itera
     left = +Counter(room)
     if not left:
         return
-    if fault := folder.fault_of(listed.file):
-        cure = "Delete that file, and run the job again to repair it."
-        raise DatasetError(f"{folder.at(listed.file.path)} is damaged: {fault}. {cure}")
-    for rows in read_list(folder, listed):
+    for rows in checked_list(folder, listed):
         found = {reason: _rows_with(rows, reason)[:most] for reason, most in left.items()}
         yield from rows.take(np.sort(np.concatenate(list(found.values())))).to_pylist()
         left -= Counter({reason: len(each) for reason, each in found.items()})
@@ -103,14 +162,6 @@ def _first_rows(folder: Folder, listed: DropList, room: dict[str, int]) -> Itera
 
 def _rows_with(rows: pa.RecordBatch, reason: str) -> np.ndarray:
     return pc.indices_nonzero(pc.equal(rows["reason"], reason)).to_numpy()
-
-
-class Unlisted(msgspec.Struct, frozen=True):
-    """The drops of which a dataset has only counts."""
-
-    records: int
-    files: list[str]  # Those that they came from, if that is known.
-    note: str
 
 
 def find_unlisted(folder: Folder, manifest: Manifest) -> Unlisted | None:
@@ -142,7 +193,7 @@ def _files_without_lists(folder: Folder, manifest: Manifest) -> Iterator[str]:
 # The texts.
 
 
-class _SourceTexts:
+class SourceTexts:
     """The texts that a run dropped. It reads forward only, so ask for rows in their list's order."""
 
     def __init__(self, folder: Folder, manifest: Manifest, reach: int | None) -> None:
@@ -170,6 +221,12 @@ class _SourceTexts:
         if (record[LINE][0].as_py() + listed.line_offset, len(text.encode())) != (row["line"], row["text_bytes"]):
             raise NoText(_DIFFERS)
         return self._discretion.masked(text)
+
+    def records_beside(self, listed: DropList, names: Iterable[str]) -> Iterator[pa.RecordBatch]:
+        """All that the list's unit read of these files, as far as they are still the same."""
+        for name in self._files.keys() & names:
+            with suppress(NoText):
+                yield from self._read(self._files[name], listed)
 
     def _read(self, file: InputFile, listed: DropList) -> Generator[pa.RecordBatch, None, None]:
         try:
@@ -246,10 +303,15 @@ class _ExportedTexts:
         self._shard = None
 
 
-def _open_dataset(root: str, version: int | None) -> tuple[Folder, Manifest, FramedEncoder | None]:
-    """The version that was exported, or else the newest, which may well have the same shard."""
+def exported_version(root: str, version: int | None) -> Version | None:
+    """That of an export's source, or else the newest, which may well have the same shards. None if it is gone."""
     if not storage.stat(Folder(root).at(MANIFEST)):
+        return None
+    return open_in(Folder(root), version if version in recorded_history(Folder(root)).versions else None)
+
+
+def _open_dataset(root: str, version: int | None) -> tuple[Folder, Manifest, FramedEncoder | None]:
+    if not (found := exported_version(root, version)):
         raise NoText(f"the dataset {root} is gone")
-    is_kept = version in recorded_history(Folder(root)).versions
-    folder, manifest, _ = open_in(Folder(root), version if is_kept else None)
+    folder, manifest, _ = found
     return folder, manifest, own_encoder(folder, manifest) if manifest.tokenizer else None

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore import storage
-from tokcore.core.columns import FURTHER_TEXTS, LENGTH, LINE, NO_LOSS, ORIGINS, PART, SOURCE, TAGS
+from tokcore.core.columns import FURTHER_TEXTS, LENGTH, NO_LOSS, PART, TAGS
 from tokcore.core.errors import TokcoreError, UsageError, plural
 from tokcore.core.schema import Schema, unpadded_tokens
 from tokcore.core.units import InputFile
 from tokcore.dataset.first_files import first_files
 from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_encoder, reader_of, totals_by_folder
-from tokcore.dataset.open_shards import ShardIndex
+from tokcore.dataset.open_shards import OpenShards
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.run.recognition import Stamps, unchanged_source
 from tokcore.shards.folder import Folder, Shard
@@ -111,7 +111,8 @@ class Lengths:
 
 def describe_record(folder: Folder, manifest: Manifest, split: str, number: int) -> dict[str, Any]:
     """A record's ids, its decoded text without padding, its other fields, and where it came from."""
-    index = ShardIndex(folder, manifest, split)
+    shards = OpenShards(folder, manifest, split, None)
+    index = shards.index
     if number >= index.records:
         raise UsageError(f"There is no record {number}: {split} has {plural(index.records, 'record')}, counted from 0.")
     place, row = index.locate(number)
@@ -119,25 +120,23 @@ def describe_record(folder: Folder, manifest: Manifest, split: str, number: int)
     reader = reader_of(folder, manifest, shard)
     stored, schema = reader.read(row, row + 1), reader.schema
     record = stored.to_pylist()[0]
-    files = list(first_files(folder, manifest))
-    paths = {file.name: file.path for file in files}
-    origins = record.pop(ORIGINS, ())
-    packed = [each | {"source": paths.get(each["source"], each["source"])} for each in origins]
-    named = {record.get(SOURCE), *(each["source"] for each in origins)}
+    origins = shards.origins(number)
+    first, named = origins[0] if origins and not schema.is_packed else {}, {each["source"] for each in origins}
+    files = {file.path: file for file in first_files(folder, manifest) if file.path in named}
     main = {schema.main.name, schema.main.attention_mask} if schema.sequences else {schema.text}
     stamps = Stamps(folder)
     fields = schema.for_trainers.keys() - main
     described = {
         "number": number,
         "shard": shard.path,
-        "source": paths.get(record.get(SOURCE), record.get(SOURCE)),
-        "line": record.get(LINE),
-        "changed_sources": [file.path for file in files if file.name in named and _has_changed(file, stamps)],
+        "source": first.get("source"),
+        "line": first.get("line"),
+        "changed_sources": [path for path, file in files.items() if has_changed(file, stamps)],
         "length": record[LENGTH],
         "fields": {name: as_values(stored[name])[0] for name in record if name in fields},
     }
-    if packed:
-        described["origins"] = packed
+    if origins and schema.is_packed:
+        described["origins"] = origins
     if schema.sequences:
         return described | _decoded(stored, schema, own_encoder(folder, manifest), manifest.settings.label_names)
     return described | ({"text": record[schema.text]} if schema.text else {})
@@ -180,7 +179,7 @@ def _parts(ids: list[int], mask: list[int], encoder: FramedEncoder) -> list[dict
     return parts
 
 
-def _has_changed(file: InputFile, stamps: Stamps) -> bool:
+def has_changed(file: InputFile, stamps: Stamps) -> bool:
     """A reader of the dataset may have no access to its sources, and then nothing is known."""
     with contextlib.suppress(TokcoreError):
         return not unchanged_source(file, stamps, _MOST_HASHED_BYTES)

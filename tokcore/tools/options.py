@@ -1,7 +1,8 @@
-"""The options of `tokcore elmo`, `preview`, `train-tokenizer`, `verify` and `vocab`."""
+"""The options of the commands other than `run`, `export` and `versions`."""
 
 import contextlib
 import math
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,7 +12,7 @@ from tokcore.core.errors import UsageError
 from tokcore.core.options import Count, Inputs, Name, Options, Paths, Positive, option, pick
 from tokcore.encoders.hf_json import SPLIT_PATTERNS
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
-from tokcore.run.options import MaxRejects, RejectLimit, RunRequest, TokenizeOptions
+from tokcore.run.options import MaxRejects, MaxShrink, RejectLimit, RunRequest, TokenizeOptions
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.options import StepOptions, WordLimits
 
@@ -34,6 +35,9 @@ Thresholds = Annotated[
         each=("near", read_threshold),
     ),
 ]
+
+
+DatasetAddress = Annotated[Name, option("the dataset's folder or URL", "DIR")]
 
 
 class ElmoRequest(Options, frozen=True, kw_only=True):
@@ -90,6 +94,65 @@ class VerifyRequest(Options, frozen=True, kw_only=True):
     job: Annotated[Name | None, option("the job file whose steps --sample is to run", "JOB.toml")] = None
     no_steps: Annotated[bool, option("leave out the job file's steps; without this, --step adds to them")] = False
     stepping: StepOptions
+
+
+class InspectRequest(Options, frozen=True, kw_only=True):
+    """Inspecting"""
+
+    dataset: DatasetAddress
+    split: Annotated[Name, option("the split to take lengths and records from", "NAME")] = "train"
+    record: Annotated[
+        Annotated[int, msgspec.Meta(ge=0)] | None, option("show only this record, whole; from 0", "N")
+    ] = None
+    html: Annotated[Name | None, option("also write a report as one self-contained page", "FILE")] = None
+    dropped: Annotated[str | None, option("list the dropped records, or those with this reason", "[REASON]")] = None
+    limit: Annotated[Count, option("with --dropped: how many to list of each reason; 0 for all", "N")] = 10
+    inputs: Annotated[bool, option("list the records and tokens of every input file")] = False
+    near: Thresholds = ()
+
+    def __post_init__(self) -> None:
+        views = {"--record": self.record is not None, "--dropped": self.dropped is not None, "--inputs": self.inputs}
+        views["--near"] = bool(self.near) and not self.inputs
+        if len(given := [name for name, is_given in views.items() if is_given]) > 1:
+            raise UsageError(f"{given[0]} and {given[1]} do not go together. Leave one of them out.")
+        if self.html and self.dropped is not None:
+            raise UsageError("--html and --dropped do not go together. The report has a few drops of each reason.")
+
+
+class FindRequest(Options, frozen=True, kw_only=True):
+    """Finding"""
+
+    dataset: DatasetAddress
+    phrase: Annotated[Name, option("the text to look for, in any case and with any spacing", "PHRASE")]
+    split: Annotated[Name | None, option("look only in this split", "NAME")] = None
+    limit: Annotated[Count, option("how many documents to list; 0 for all. All are counted", "N")] = 20
+
+
+class WhyRequest(Options, frozen=True, kw_only=True):
+    """Following a record"""
+
+    dataset: DatasetAddress
+    line: Annotated[Name | None, option("a line of an input file, from 1; the path's end will do", "FILE:N")] = None
+    id: Annotated[Name | int | None, option("in place of a line: the record's value of a kept field", "VALUE")] = None
+    id_field: Annotated[Name | None, option("that field; by default one called id, ..._id, uuid or url", "F")] = None
+
+    def __post_init__(self) -> None:
+        if (self.line is None) == (self.id is None) or (self.line and self.id_field):
+            raise UsageError("Say which record to follow, with either --line FILE:N or --id VALUE.")
+        if self.line and not re.fullmatch(r"(?s).+:0*[1-9][0-9]{0,17}", self.line):
+            raise UsageError(f"--line cannot be {self.line!r}: give a file and a line from 1, as in posts.jsonl:7.")
+
+
+class BuildRequest(Options, frozen=True, kw_only=True):
+    """Building (these override the recipe, for every source and for the export)"""
+
+    recipe: Annotated[Name, option("the recipe's file", "RECIPE.toml")]
+    output: Annotated[Name | None, option("the folder or URL that the datasets go into", "DIR")] = None
+    overwrite: Annotated[bool, option("replace the datasets whose options have changed in the recipe")] = False
+    rebuild: Annotated[bool, option("process all the input again, even where it seems unchanged")] = False
+    max_rejects: Annotated[str | int | None, option("as for run", "N|P%")] = None
+    max_shrink: MaxShrink = None
+    dry_run: Annotated[bool, option("check the recipe, say what would be done, and write nothing")] = False
 
 
 class VocabRequest(Options, frozen=True, kw_only=True):

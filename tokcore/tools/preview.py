@@ -5,11 +5,12 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,24 +27,30 @@ from tokcore.core.runtime import EngineThreads
 from tokcore.core.schema import Schema, stored_type
 from tokcore.core.units import InputFile, Unit
 from tokcore.core.words import count_words
+from tokcore.dataset.manifest import MANIFEST
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import spec_for
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
+from tokcore.run.assembly import assemble
 from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.discretion import Discretion, NoText, hides_rejects
 from tokcore.run.field_trial import settle_fields
+from tokcore.run.options import RejectLimit
+from tokcore.run.parts import SectionTotals
+from tokcore.run.receipts import Receipt
 from tokcore.run.splits import TRAIN, divide, require_something_to_split
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import counts_once_written
 from tokcore.shards import shard_format
-from tokcore.shards.folder import Folder
+from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.format import ShardSeries
 from tokcore.sources.files import find_files
 from tokcore.sources.reader import Reading, missing_fields, none_has, plan_units, read_unit, settle_crawl, settle_types
 from tokcore.sources.text_datasets import settle_datasets
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
-from tokcore.steps.step import StepRecord
+from tokcore.steps.options import WordLimits
+from tokcore.steps.step import Apply, StepRecord
 from tokcore.steps.where import values_in
 from tokcore.tools.distributions import (
     NEIGHBOUR_CHARS,
@@ -55,14 +62,23 @@ from tokcore.tools.distributions import (
     nearest,
     thresholds_of_steps,
 )
+from tokcore.tools.estimates import Estimate, Preview, Sampled, sections_of
 from tokcore.tools.inspection import spread
 from tokcore.tools.options import PreviewRequest
-from tokcore.tools.sample import EXAMPLES, Example, Sample, SampleBatch, batches_of, example_in, take_sample
+from tokcore.tools.sample import EXAMPLES, Example, Excerpt, Sample, SampleBatch, batches_of, example_in, take_sample
 
-_START_SECONDS = 2.0  # For a local run to import Beam, plan and commit.
+_START_SECONDS = 1.5  # For a local run to import Beam, plan and commit.
 _EXAMPLE_CHARS = 1000
 _TIMED_UNITS, _TIMED_FILES, _TIMED_BLOCKS = 4, 32, 3
 _SLOWEST = 3  # Times the median pace. A block that is slower still was loading something, which a run does only once.
+
+
+class Rehearsal(NamedTuple):
+    """In a recipe, a source's sample is kept as a small dataset, which stands in for the one that a run would make."""
+
+    folder: str
+    scales: dict[str, float]  # How many records each one of a stand-in stands for, by its folder. This one's is added.
+    runs_steps: bool  # If not, the fields that they add have no values.
 
 
 class _WeightedCounts:
@@ -118,7 +134,8 @@ class _Trial:
         self.encoder, self.chain, writing = encoder, chain, chain.writing
         self._shares, self._schema = writing.shares, chain.schema
         new_writer = partial(shard_format(writing.format).writer, scratch, self._schema, writing.dtype)
-        self._shards = ShardSeries(new_writer, TRAIN, "sample", "")
+        self._scratch, self._written = scratch, Counts()
+        self._shards = cache(lambda split: ShardSeries(new_writer, split, "sample", ""))
         self.tally, self.stopwatch = _WeightedCounts(), _Stopwatch()
         self.splits: dict[str, float] = dict.fromkeys((TRAIN, *writing.shares), 0.0)
         self._totals: dict[str, float] = defaultdict(float)
@@ -137,10 +154,11 @@ class _Trial:
         with self.stopwatch.timing(size, weight):
             results = list(self._finish(block))
             for result in results:
-                self.tally.add(counts_once_written(result, self._schema), weight)
-                self._shards.write(result.records)
+                self.tally.add(counts := counts_once_written(result, self._schema), weight)
+                self._written += Counts(counts.written, counts.written, counts.tokens, trained=counts.trained)
                 for split, records in divide(result, self._shares):
                     self.splits[split] = self.splits.get(split, 0) + len(records) * weight
+                    self._shards(split).write(records)
         written = sum(result.records.nbytes for result in results)
         self._totals["written"] += written
         self._totals["to_write"] += written * weight
@@ -178,12 +196,23 @@ class _Trial:
 
     def finish(self) -> tuple[Counts, int, float | None, float | None]:
         """The counts, the bytes of the shards, the tokens a word, and the share of tokens that are unknown."""
-        stored = sum(file.bytes for shard in self._shards.finish() for file in shard.files)
+        stored = sum(file.bytes for shard in self._finished() for file in shard.files)
         size = round(stored * (self._ratio("to_write", "written") or 0))
         return self.tally.counts(), size, self._ratio("tokens", "words"), self._ratio("unknown", "tokens")
 
+    def _finished(self) -> list[Shard]:
+        return [shard for split in self.splits for shard in self._shards(split).finish()]
+
+    def stand_in(self, rehearsal: Rehearsal) -> None:
+        if self._written.written:
+            totals = SectionTotals([Receipt("", None, self._written, 0, self._finished())])
+            manifest = assemble(self._scratch, self.chain.blueprint(), [totals], RejectLimit(0), "", "pipeline")
+            self._scratch.write(MANIFEST, msgspec.json.encode(manifest))
+            rehearsal.scales[rehearsal.folder] = self.tally.counts().written / self._written.written
+
     def close(self) -> None:
-        self._shards.abandon()
+        for split in self.splits:
+            self._shards(split).abandon()
 
 
 class _FieldTrial:
@@ -219,46 +248,9 @@ class _FieldTrial:
         return Fields(self._sample.distributions(), near)
 
 
-class Sampled(msgspec.Struct, frozen=True):
-    records: int
-    is_whole: bool  # Then the counts are exact.
-    unreached: float  # The share of the input that lies further into a file than the sample could get.
-
-
-class Estimate(msgspec.Struct, frozen=True):
-    """The whole job, with one tokenizer."""
-
-    name: str
-    vocab_size: int | None  # None without a tokenizer. The counts' `tokens` are then bytes of text.
-    counts: Counts
-    output_bytes: int
-    # These four are of the records before truncation, and None if there are none.
-    tokens_per_word: float | None
-    unknown_rate: float | None
-    bytes_per_token: float | None
-    bytes_per_token_by: dict[str, float]  # For each input file, or each value of the field in --by.
-    cpu_seconds: float
-    seconds: float
-
-
-class Preview(msgspec.Struct, frozen=True):
-    """What a preview finds, as `--json` prints it. The figures outside `tokenizers` are the first tokenizer's."""
-
-    files: int
-    input_bytes: int
-    units: int
-    sample: Sampled
-    counts: Counts
-    splits: dict[str, int]
-    output_bytes: int
-    seconds: float
-    workers: int  # Those that would have a unit to work on.
-    tokenizers: list[Estimate]
-    examples: list[Example]
-    fields: Fields
-
-
-def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None) -> Preview:
+def preview(
+    request: PreviewRequest, workers: int, threads: EngineThreads | None, rehearsal: Rehearsal | None = None
+) -> Preview:
     """`workers` are those of the run to be. `threads` is a limit for the tokenizers, if this process may have one."""
     files, _, datasets = inputs = find_files(request.input, request.output and storage.absolute(request.output))
     require_something_to_split(inputs, request.writing)
@@ -278,23 +270,33 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
             _, chain = chains[0]
         if request.by and pa.types.is_nested(stored_type(chain.schema.value_types[request.by])):
             raise UsageError(f"--by {request.by} holds lists or objects. Name a field with one value a record.")
-        trials = [_trial(encoder, each, size, request.by or SOURCE, stack) for encoder, each in chains]
+        homes = [stack.enter_context(tempfile.TemporaryDirectory(prefix="tokcore-")) for _ in chains]
+        homes[0] = rehearsal.folder if rehearsal else homes[0]
+        trials = [
+            stack.enter_context(closing(_Trial(*each, Folder(home, skips_staging=True), size, request.by or SOURCE)))
+            for each, home in zip(chains, homes, strict=True)
+        ]
         sample = take_sample(files, chain.reading, request.sample_bytes)
+        sample = _scaled(sample, rehearsal.scales) if rehearsal else sample
+        is_idle = rehearsal and not rehearsal.runs_steps
         paths = {file.name: file.path for each in datasets for file in each.first_files()}
         sample = sample._replace(pieces=[piece._replace(paths=paths) for piece in sample.pieces])
         with in_job(size):
-            for encoder in filter(None, (trial.encoder for trial in trials)):
+            for encoder in () if is_idle else filter(None, (trial.encoder for trial in trials)):
                 encoder.warm_up(threads)
         records_of_steps = [step.record for step in steps]
         hides = hides_rejects(records_of_steps)
         fields = _FieldTrial(chain.schema, request.near, records_of_steps)
-        examples, step_seconds = _try_out(sample, [RunnableStep(step) for step in chain.steps], trials, fields, hides)
-        shared_seconds = step_seconds + _reading_seconds(units, chain.reading, sample)
+        runnable: list[Apply] = _idle_steps(chain) if is_idle else [RunnableStep(step) for step in chain.steps]
+        examples, step_seconds = _try_out(sample, runnable, trials, fields, hides)
+        shared_seconds = step_seconds + (0 if is_idle else _reading_seconds(units, chain.reading, sample))
         workers = min(workers, len(units))
         estimates = [_estimate(trial, shared_seconds, workers) for trial in trials]
+        if rehearsal:
+            trials[0].stand_in(rehearsal)
     discretion = Discretion(records_of_steps, estimates[0].counts)
     records = sum(len(piece.block.records) for piece in sample.pieces)
-    return Preview(
+    found = Preview(
         files=len(files),
         input_bytes=size,
         units=len(units),
@@ -308,6 +310,7 @@ def preview(request: PreviewRequest, workers: int, threads: EngineThreads | None
         examples=[_quotable(each, discretion, hides) for each in examples],
         fields=fields.finish(discretion),
     )
+    return found.summarised_by(partial(sections_of, found, request))
 
 
 def _with_tokenizer(
@@ -327,13 +330,30 @@ def _keeping(name: str, chain: TextChain, files: Sequence[InputFile]) -> TextCha
     return replace(chain, options=options, field_types=settle_types(files, options, chain.field_types))
 
 
-def _trial(encoder: FramedEncoder | None, chain: TextChain, size: int, by: str, stack: contextlib.ExitStack) -> _Trial:
-    scratch = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokcore-")))
-    return stack.enter_context(contextlib.closing(_Trial(encoder, chain, scratch, size, by)))
+def _scaled(sample: Sample, scales: Mapping[str, float]) -> Sample:
+    """A stand-in's records weigh as much as those that they stand for. Their lines are not the true ones."""
+
+    def scaled(piece: Excerpt) -> Excerpt:
+        path = piece.block.unit.files[0].path if piece.block.unit else ""
+        scale = next((scale for folder, scale in scales.items() if path.startswith(f"{folder}/")), None)
+        return piece if scale is None else piece._replace(weight=piece.weight * scale, has_lines=False)
+
+    pieces = list(map(scaled, sample.pieces))
+    is_whole = sample.is_whole and all(each.weight == 1 for each in pieces)
+    return sample._replace(pieces=pieces, is_whole=is_whole)
+
+
+def _idle_steps(chain: TextChain) -> list[Apply]:
+    def with_empty_fields(block: Block) -> Block:
+        for name, kind in (each for step in chain.listed for each in step.adds.items()):
+            block = block.with_field(name, pa.nulls(len(block.records), stored_type(kind)))
+        return block
+
+    return [*map(RunnableStep, replace(chain, listed=(), filtering=WordLimits()).steps), with_empty_fields]
 
 
 def _try_out(
-    sample: Sample, steps: Sequence[RunnableStep], trials: Sequence[_Trial], fields: _FieldTrial, hides: bool
+    sample: Sample, steps: Sequence[Apply], trials: Sequence[_Trial], fields: _FieldTrial, hides: bool
 ) -> tuple[list[Example], float]:
     """Gives examples of what is lost with the first tokenizer, and the steps' CPU seconds for the whole input."""
     examples, stopwatch = [], _Stopwatch()
@@ -370,7 +390,7 @@ def _masked(discretion: Discretion, reason: str, text: str | None) -> str | None
     return None
 
 
-def _after_steps(batch: SampleBatch, steps: Sequence[RunnableStep]) -> Block:
+def _after_steps(batch: SampleBatch, steps: Sequence[Apply]) -> Block:
     def apply(block: Block) -> Block:
         for step in steps:
             block = step(block)

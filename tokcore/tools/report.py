@@ -6,18 +6,19 @@ This module gathers the figures and examples as plain text. `report.html.jinja` 
 import posixpath
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from tokcore import storage
 from tokcore.chat.verdicts import verdicts_in
-from tokcore.core.columns import IDS, LABELS, LENGTH, NO_LOSS, ids_name
-from tokcore.core.errors import UsageError, plural, printable
+from tokcore.core.columns import IDS, LENGTH
+from tokcore.core.errors import UsageError, plural
 from tokcore.core.ragged import Ragged, even_runs
+from tokcore.core.summary import as_html
+from tokcore.dataset.excerpts import Sample, sample_of, shown_ids
 from tokcore.dataset.manifest import Manifest, own_encoder, reader_of
+from tokcore.dataset.open_shards import OpenShards
 from tokcore.dataset.pages import size_of
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.export.selection import export_warnings, figured_sources, selector_summaries
@@ -52,7 +53,8 @@ def write_report(path: str, folder: Folder, manifest: Manifest, split: str, leng
 def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths, fields: Fields) -> str:
     encoder = own_encoder(folder, manifest) if manifest.tokenizer and manifest.splits[split] else None
     sources = figured_sources(manifest)
-    return _template().render(
+    return as_html(
+        "tools/report.html.jinja",
         name=posixpath.basename(folder.root),
         manifest=manifest,
         split=split,
@@ -69,37 +71,13 @@ def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths, fi
         inputs=_inputs(manifest),
         uncounted=uncounted_note(manifest),
         verdicts=verdicts_in(folder, manifest),
-        samples=_samples(folder, manifest, split, encoder),
+        samples=list(_samples(folder, manifest, split, encoder)),
         commonest=_commonest(folder, manifest, split, encoder) if encoder else None,
         drops=list(map(_example, find_drops(folder, manifest, None, _EXAMPLES, _REACH)))
         if manifest.counts.dropped
         else [],
         unlisted=find_unlisted(folder, manifest),
     )
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, finalize=_as_shown, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {
-        "number": "{:,}".format,
-        "plural": plural,
-        "percent_of": _percent_of,
-        "basename": posixpath.basename,
-    }
-    return environment.from_string(resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
-
-
-def _as_shown(value: Any) -> Any:
-    """Autoescape deals with markup, but would let control and bidirectional characters through."""
-    is_a_macros_result = hasattr(value, "__html__")
-    return value if is_a_macros_result else printable(str(value))
-
-
-def _percent_of(part: int, whole: int) -> str:
-    """A bar's size in CSS. It is at least 1%, so that a few records can be seen."""
-    return f"{max(100 * part / whole, 1):.1f}%" if part else "0"
 
 
 # Counts, shown as tables of bars.
@@ -191,7 +169,7 @@ def _commonest(folder: Folder, manifest: Manifest, split: str, encoder: FramedEn
         else:
             tally.update(map(tuple, ids.tolist()))
     tokens = sorted(tally.items(), key=lambda each: (-each[1], each[0]))[:_TOKENS]
-    bars = [_Bar(encoder.decode([token]), count, "token", _ids([token])) for token, count in tokens]
+    bars = [_Bar(encoder.decode([token]), count, "token", shown_ids([token])) for token, count in tokens]
     return _Commonest(bars, tally.total(), tally.total() < size_of(shards).tokens)
 
 
@@ -209,78 +187,14 @@ def _sampled_ids(folder: Folder, manifest: Manifest, shards: Sequence[Shard]) ->
             yield Ragged.from_arrow(reader.read(start, stop, [IDS])[IDS]).head(lengths[start:stop]).values
 
 
-def _ids(tokens: Sequence[Any]) -> str:
-    """ELMo's rows are too long to show."""
-    return " ".join(str(token) for token in tokens if isinstance(token, int))
-
-
-# Sample records, cut into their tokens.
-
-
-class _ShownToken(NamedTuple):
-    text: str
-    ids: str
-    trained: bool | None  # None where the record has no loss mask.
-
-
-class _Excerpt(NamedTuple):
-    pieces: list[_ShownToken]
-    starts_late: bool
-    ends_early: bool
-
-
-class _Sample(NamedTuple):
-    facts: list[str]
-    text: _Excerpt
-    others: Sequence[tuple[str, _Excerpt]] = ()  # Each with its title.
-    has_mask: bool = False
-
-
-def _samples(folder: Folder, manifest: Manifest, split: str, encoder: FramedEncoder | None) -> list[_Sample]:
-    numbers = spread(range(size_of(manifest.splits[split]).records), _SAMPLES)
-    return [_sample(describe_record(folder, manifest, split, number), encoder) for number in numbers]
-
-
-def _sample(record: dict[str, Any], encoder: FramedEncoder | None) -> _Sample:
-    facts = [f"Record {record['number']:,}", plural(record["length"], "token" if encoder else "byte")]
-    if record["source"]:
-        facts.append(f"{posixpath.basename(record['source'])}, line {record['line']}")
-        if record["changed_sources"]:
-            facts.append("that file has changed since")
-    facts += [f"{name}: {str(value)[:_FIELD_CHARS]}" for name, value in record["fields"].items()]
-    if encoder is None:
-        return _Sample(facts, _plain_excerpt(record.get("text") or "\n".join(map(str, record["fields"].values()))))
-    ids, labels = record[IDS][: record["length"]], record.get(LABELS)
-    if named := [each["name"] for each in record.get("parts", ()) if "name" in each]:
-        sides = [(f"The {name} answer" if name != "completion" else "Its completion", name) for name in named]
-        others = [(title, _excerpt(encoder, record[ids_name(name)])) for title, name in sides if name != "prompt"]
-        return _Sample(facts, _excerpt(encoder, record[ids_name("prompt")]), others)
-    if "tags" in record:
-        facts.append(record["tags"][:_SAMPLE_CHARS])
-    if "parts" in record or "tags" in record:
-        return _Sample(facts, _excerpt(encoder, ids, [each != NO_LOSS for each in record[LABELS]]), has_mask=True)
-    others = [("Its target", _excerpt(encoder, [each for each in labels if each != NO_LOSS]))] if labels else []
-    return _Sample(facts, _excerpt(encoder, ids), others)
-
-
-def _plain_excerpt(text: str) -> _Excerpt:
-    lines = text[:_SAMPLE_CHARS].splitlines(keepends=True)
-    return _Excerpt([_ShownToken(line, "", None) for line in lines], False, len(text) > _SAMPLE_CHARS)
-
-
-def _excerpt(encoder: FramedEncoder, ids: list[Any], trained: list[bool] | None = None) -> _Excerpt:
-    """The text that each token adds. Tokens that make a character only together stay together."""
-    # A long prompt would otherwise leave no room for the first answer.
-    first = max(0, trained.index(True) - _SAMPLE_TOKENS // 2) if trained and any(trained) else 0
-    shown = ids[first : first + _SAMPLE_TOKENS]
-    pieces, start, before, whole = [], 0, "", encoder.decode(shown)
-    for stop in range(1, len(shown) + 1):
-        text = encoder.decode(shown[:stop])
-        if whole.startswith(text) and len(text) >= len(before):
-            is_trained = trained[first + start] if trained else None
-            pieces.append(_ShownToken(text[len(before) :], _ids(shown[start:stop]), is_trained))
-            start, before = stop, text
-    return _Excerpt(pieces, starts_late=first > 0, ends_early=len(ids) > first + _SAMPLE_TOKENS)
+def _samples(folder: Folder, manifest: Manifest, split: str, encoder: FramedEncoder | None) -> Iterator[Sample]:
+    shards = OpenShards(folder, manifest, split, None)
+    for number in spread(range(shards.index.records), _SAMPLES):
+        record, about = shards.record(number), describe_record(folder, manifest, split, number)
+        sample = sample_of(number, record, shards.origins(number), shards.schema, encoder, _SAMPLE_TOKENS)
+        sample.facts.extend(["that file has changed since"] if about["changed_sources"] else [])
+        sample.facts.extend([about["tags"][:_SAMPLE_CHARS]] if "tags" in about else [])
+        yield sample
 
 
 # Examples of the records that were dropped.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 import pyarrow as pa
@@ -27,24 +27,26 @@ from tokcore.core.errors import (
     as_tokcore_errors,
     cause_of,
     plural,
+    short,
 )
 from tokcore.core.options import build, overlaid, pick, read_job_file
 from tokcore.core.ragged import Ragged
+from tokcore.core.summary import Section, Summarised
 from tokcore.core.units import Unit
 from tokcore.dataset import fixed_names, lease
 from tokcore.dataset.commit import has_unfinished_commit
 from tokcore.dataset.drop_lists import DropList, read_list, reasons_in
-from tokcore.dataset.history import read_history
+from tokcore.dataset.history import read_history, recorded_history
 from tokcore.dataset.inventory import HashedSet, Inventory
 from tokcore.dataset.manifest import MANIFEST, Manifest, own_encoder, reader_of, schema_of
 from tokcore.dataset.versions import Version, open_version
 from tokcore.encoders.options import EncodeOptions
+from tokcore.run.blueprint import steps_in
 from tokcore.run.chain import Chain, TextChain
 from tokcore.run.erasure import Stains, cure_for
 from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.receipts import receipts_of
-from tokcore.run.recipe import steps_in
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.shards.folder import PRIVATE, Folder, Shard, StoredFile, is_own_path
 from tokcore.shards.reader import ShardReader
@@ -57,13 +59,15 @@ from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import built_in_step, load_steps
 from tokcore.steps.options import StepCall, StepOptions, WordLimits
 from tokcore.steps.step import Step, step_differences
+from tokcore.tools.ledger import contents
 from tokcore.tools.options import VerifyRequest
 
 _IDS_AT_ONCE = 4 << 20
+_MOST_FAULTS_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class VerifyResult:
+class VerifyResult(Summarised):
     """It is true if the dataset is whole, so `assert tokcore.verify("out")` works."""
 
     status: Literal["verified", "failed"]
@@ -76,13 +80,6 @@ class VerifyResult:
         return not self.faults
 
 
-class Verified(NamedTuple):
-    result: VerifyResult
-    folder: Folder
-    manifest: Manifest
-    holds_excluded: bool
-
-
 def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> VerifyResult:
     """Checks a dataset, or the output of a job file. `options` are those of `tokcore verify`: sample, job and steps.
 
@@ -92,10 +89,10 @@ def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> Ver
     'verified'
     """
     with as_tokcore_errors():
-        return carry_out(build(VerifyRequest, {"dataset": dataset, **options})).result
+        return carry_out(build(VerifyRequest, {"dataset": dataset, **options}))
 
 
-def carry_out(request: VerifyRequest) -> Verified:
+def carry_out(request: VerifyRequest) -> VerifyResult:
     dataset, given = _dataset_and_steps(request)
     folder, manifest, _ = version = open_version(dataset)
     steps = _steps_to_repeat(manifest, given) if request.sample and manifest.made_by == "run" else []
@@ -106,7 +103,25 @@ def carry_out(request: VerifyRequest) -> Verified:
     erased_faults, erased_warnings = ([], []) if faults else _find_excluded(version)
     faults, warnings = faults + stale_faults + erased_faults, warnings + stale_warnings + erased_warnings
     result = VerifyResult("failed" if faults else "verified", faults, sampled, manifest.counts, warnings)
-    return Verified(result, folder, manifest, bool(erased_faults))
+    return result.summarised_by(partial(_sections, result, version, bool(erased_faults)))
+
+
+def _sections(result: VerifyResult, version: Version, holds_excluded: bool) -> Iterator[Section]:
+    folder, manifest, number = version
+    if result:
+        same = "tokenized again gave the same ids" if manifest.tokenizer else "made again gave the same text"
+        again = f"; {plural(result.sampled, 'record')} {same}" if result.sampled else ""
+        yield Section(f"{short(folder.root)} is whole: {contents(manifest)}{again}", [("version", str(number))])
+        return
+    cure = "Delete the files named above and run the job again, which rebuilds them."
+    if result.sampled:
+        cure = "Run the job again, and with --rebuild if it finds nothing to do."
+    if number < recorded_history(folder).newest:
+        cure = f"They are of version {number}, which has been replaced, so no run repairs them."
+    if holds_excluded:
+        cure = "Do not train on it until it is mended."
+    yield from map(Section, result.faults[:_MOST_FAULTS_SHOWN])
+    yield Section(f"{short(folder.root)} has {plural(len(result.faults), 'fault')}. {cure}")
 
 
 def _sample(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> tuple[list[str], int, list[str]]:

@@ -21,12 +21,17 @@ _ESCAPE = re.compile(r"(\\\\?)([nt])(?=([a-z]*))")
 class Command(NamedTuple):
     options: type[Options]
     main: Callable[[Call], int | None]
-    positional: str | None = None  # The option that is given with no flag. A command with none takes a job file.
+    positional: tuple[str, ...] = ()  # The options that are given with no flag. A command with none takes a job file.
     runs_a_pipeline: bool = True
 
     @property
     def groups(self) -> list[type[Options]]:
         return [self.options, RunnerOptions, Display] if self.runs_a_pipeline else [self.options, Display]
+
+    @property
+    def usage(self) -> str:
+        leading = (each for each in options_of(self.options) if each.name in self.positional)
+        return " ".join(f"{each.metavar}{'...' if each.is_list else ''}" for each in leading) or "[JOB.toml]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,7 +55,7 @@ class _OneValue(argparse.Action):
 
 
 def parse(name: str, summary: str, command: Command, arguments: Sequence[str]) -> Call:
-    """All that follows a `--` goes to Beam unchecked."""
+    """All that follows a `--` goes to Beam unchecked. A command that has no pipeline takes it for no flag."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     known = {each.name: each for group in command.groups for each in options_of(group)}
     own, others = _separate(arguments[:cut], known, command.runs_a_pipeline)
@@ -58,20 +63,22 @@ def parse(name: str, summary: str, command: Command, arguments: Sequence[str]) -
         for unknown in map(flag, others):
             hint = suggestion(unknown, [each.flag for each in known.values()]) or " See --help."
             raise UsageError(f"Unknown option {unknown}.{hint}")
-    parsed = vars(_parser(name, summary, command).parse_intermixed_args(own))
+    parsed, rest = vars(_parser(name, summary, command).parse_intermixed_args(own)), list(arguments[cut + 1 :])
+    if not command.runs_a_pipeline:
+        parsed |= zip((each for each in command.positional if not parsed[each]), rest, strict=False)
     values = {key: value for key, value in parsed.items() if value not in (None, [])}
     for key in values.keys() & {"text_template", "separator"}:
         values[key] = _ESCAPE.sub(partial(_unescaped, flag(key)), values[key])
-    job_file, listed = values.pop("job_file", None), values.get(command.positional or "")
+    job_file, listed = values.pop("job_file", None), values.get(next(iter(command.positional), ""))
     if isinstance(listed, list) and listed[0].endswith(".toml"):
         job_file = listed.pop(0)
         values = {key: value for key, value in values.items() if value != []}
     if not command.runs_a_pipeline:
         values, job_file = values | ({"job": job_file} if job_file else {}), None
-    if command.positional and command.positional not in values and not job_file and "job" not in values:
-        raise UsageError(f"Give {known[command.positional].help}. See tokcore {name} --help.")
+    for missing in () if job_file or "job" in values else (each for each in command.positional if each not in values):
+        raise UsageError(f"Give {known[missing].help}. See tokcore {name} --help.")
     call = make_call(command.options, job_file, values, others)
-    return call._replace(beam_arguments=[*call.beam_arguments, *arguments[cut + 1 :]])
+    return call._replace(beam_arguments=[*call.beam_arguments, *rest])
 
 
 def _negation(each: Option) -> str:
@@ -135,30 +142,27 @@ def _unescaped(name: str, found: re.Match[str]) -> str:
 
 def _parser(name: str, summary: str, command: Command) -> argparse.ArgumentParser:
     known = [each for group in command.groups for each in options_of(group)]
-    positional = next((each for each in known if each.name == command.positional), None)
-    leading = "[JOB.toml]"
-    if positional:
-        leading = f"{positional.metavar}..." if positional.is_list else f"{positional.metavar}"
+    positionals = [each for each in known if each.name in command.positional]
     parser = _Parser(
         prog=f"tokcore {name}",
-        usage=f"tokcore {name} {leading} [options]",
+        usage=f"tokcore {name} {command.usage} [options]",
         description=f"{summary[0].upper()}{summary[1:]}.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    if positional:
+    for positional in positionals:
         count = "*" if positional.is_list else "?"
         parser.add_argument(
             positional.name, nargs=count, default=None, metavar=positional.metavar, help=positional.help
         )
     if "job" in {each.name for each in known}:
         parser.add_argument("job_file", nargs="?", default=None, metavar="JOB.toml", help="the same as --job")
-    elif not positional:
+    elif not positionals:
         about = "a file with any of these options as keys; flags override it, and add to its steps"
         parser.add_argument("job_file", nargs="?", default=None, metavar="JOB.toml", help=about)
     sections: dict[type, Any] = {}
     for each in known:
-        if each is not positional:
+        if each.name not in command.positional:
             if each.group not in sections:
                 sections[each.group] = parser.add_argument_group(each.group.__doc__)
             _add(sections[each.group], each)

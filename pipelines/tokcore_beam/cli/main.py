@@ -8,36 +8,27 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from pkgutil import resolve_name
 from typing import NoReturn
 
 import tokcore
 from tokcore.core.errors import TokcoreError, UsageError, as_tokcore_errors, cause_of, printable, suggestion
 from tokcore_beam import process
+from tokcore_beam.cli import commands, versions
 from tokcore_beam.cli.flags import Command, parse
 
 COMMANDS = {
+    "build": "make all the datasets of a recipe and their mix, doing only what has changed",
     "run": "tokenize text into a dataset, doing only what has changed since the last run",
     "preview": "estimate a run from a sample: its drops, tokens, size and time, with one tokenizer or several",
     "inspect": "show a dataset's counts, inputs, lengths and a record, or the records that it dropped",
+    "find": "list the documents of a dataset that hold a phrase",
+    "why": "follow an input line to its place in a dataset, or to what dropped it",
     "verify": "check a dataset's hashes, indexes, ids and counts",
     "export": "make datasets ready for a trainer: dedup, shuffle, pack and convert",
     "versions": "list, compare, roll back to, tag, check out and clear a dataset's versions",
     "train-tokenizer": "learn a BPE or Unigram tokenizer from a corpus",
     "vocab": "count the words of a corpus, and write the commonest as a .tokens file",
     "elmo": "write each short line of the One Billion Word shards as ELMo characters",
-}
-# By name, so that only the command that is called gets imported.
-_HOMES = {
-    "run": "tokcore_beam.cli.run:COMMAND",
-    "preview": "tokcore_beam.cli.preview:COMMAND",
-    "inspect": "tokcore_beam.cli.inspect:COMMAND",
-    "verify": "tokcore_beam.cli.tools:VERIFY",
-    "export": "tokcore_beam.cli.export:COMMAND",
-    "versions": "tokcore_beam.cli.versions:COMMAND",
-    "train-tokenizer": "tokcore_beam.cli.tools:TRAIN",
-    "vocab": "tokcore_beam.cli.tools:VOCAB",
-    "elmo": "tokcore_beam.cli.tools:ELMO",
 }
 
 
@@ -48,7 +39,7 @@ class Terminated(KeyboardInterrupt):
 def command_named(name: str) -> Command:
     if name not in COMMANDS:
         raise UsageError(f"Unknown command {name}.{suggestion(name, COMMANDS)} See tokcore --help.")
-    return resolve_name(_HOMES[name])
+    return versions.COMMAND if name == "versions" else getattr(commands, name.upper().replace("-", "_"))
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -1,33 +1,21 @@
 """`tokcore versions`, with its actions list, diff, rollback, tag, untag, checkout and gc."""
 
-import shlex
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import tokcore
-from tokcore.core.errors import UsageError, plural, suggestion
+from tokcore.core.errors import UsageError, plural, size, suggestion
 from tokcore.core.options import Name, Options, describe_change, flag, option
+from tokcore.core.summary import Row
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.terminal import Row, print_json, print_rows, short, size
-from tokcore_beam.jobs.call import Call, ExportResult, RunResult
+from tokcore_beam.cli.terminal import print_json, print_rows
+from tokcore_beam.jobs.call import Call
 
 if TYPE_CHECKING:
     from tokcore.tools.diff import VersionDiff
     from tokcore.tools.versions import KeptVersion
 
 _MOST_FILES_SHOWN = 20
-
-
-def version_rows(result: RunResult | ExportResult) -> list[Row]:
-    """For a job's summary."""
-    kept = f"; keeping {plural(result.kept_versions, 'older version')} takes {size(result.kept_bytes)}"
-    rows: list[Row] = [("version", f"{result.version}{kept if result.kept_versions else ''}")]
-    if numbers := result.holding_excluded:
-        *first, last = map(str, numbers)
-        which = f"versions {', '.join(first)} and {last}" if first else f"version {last}"
-        cure = f"tokcore versions gc {shlex.quote(short(result.output))} --excluded"
-        rows.append(("to erase", f"excluded records remain in {which}; remove them with {cure}"))
-    return rows
 
 
 class Shown(NamedTuple):
@@ -181,4 +169,4 @@ def main(call: Call) -> None:
         print_rows(shown.title, shown.rows)
 
 
-COMMAND = Command(VersionsOptions, main, positional="words", runs_a_pipeline=False)
+COMMAND = Command(VersionsOptions, main, ("words",), runs_a_pipeline=False)

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from tokcore.core.counts import Counts, EngineUse, Verdicts
 from tokcore.core.errors import UsageError, suggestion
-from tokcore.core.options import Options, flag, option, options_of, overlaid, pick, read_job_file
+from tokcore.core.options import Options, flag, is_recipe, option, options_of, overlaid, pick, read_job_file, read_toml
+from tokcore.core.summary import Summarised
+from tokcore.tools.options import BuildRequest, PreviewRequest
 from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_private import COMMON, beam_flags
 
@@ -29,35 +31,61 @@ class Call(NamedTuple):
     display: Display
     running: RunnerOptions
     beam_arguments: list[str]
+    given: Mapping[str, Any] = {}  # tokcore's own flags or keywords, which a recipe passes on to its jobs.
 
 
 def make_call(
     request: type[Options], job_file: str | None, given: Mapping[str, Any], beam_given: Mapping[str, Sequence[str]]
 ) -> Call:
     """`given` is by option name, and may hold Beam's too. `beam_given` has flags for Beam as they were typed."""
+    if job_file and request is PreviewRequest and is_recipe(read_toml(job_file)):
+        of_sources = {name: given[name] for name in given.keys() & names_in(request) - {"output"}}
+        call = make_call(BuildRequest, None, {"recipe": job_file, **without(given, of_sources)}, beam_given)
+        return call._replace(given={**call.given, **of_sources})
+    from_file = with_beams(read_job_file(job_file, request), f"{job_file}: ") if job_file else {}
+    require_known(from_file, names_in(request, RunnerOptions, Display), f"{job_file}: unknown key", request)
+    return call_of(request, from_file, given, beam_given)
+
+
+def call_of(
+    request: type[Options],
+    from_file: Mapping[str, Any],
+    given: Mapping[str, Any],
+    beam_given: Mapping[str, Sequence[str]],
+) -> Call:
     own = {each.name: each.flag for group in (request, RunnerOptions, Display) for each in options_of(group)}
-    from_file = _flat(read_job_file(job_file, request), f"{job_file}: ") if job_file else {}
-    values = overlaid(request, from_file, _flat(given, ""))
+    require_known(given := with_beams(given, ""), own, "Unknown option", request)
+    for name in map(flag, _unknown_to_beam(list(beam_given))):
+        raise UsageError(f"Unknown option {name}.{_hint(name, own.values(), [f'--{n}' for n in beam_flags()])}")
+    values = overlaid(request, from_file, given)
     for_beam = {name: values.pop(name) for name in list(values) if name not in own}
-    if unknown := _unknown_to_beam([*for_beam, *beam_given]):
-        name = unknown[0]
-        if name in for_beam:
-            where = f"{job_file}: unknown key" if name in from_file else "Unknown option"
-            raise UsageError(f"{where} {name}.{_hint(name, own, beam_flags())}")
-        raise UsageError(
-            f"Unknown option {flag(name)}.{_hint(flag(name), own.values(), [f'--{n}' for n in beam_flags()])}"
-        )
     arguments = [each for name in for_beam if name not in beam_given for each in _as_flags(name, for_beam[name])]
     arguments += [each for typed in beam_given.values() for each in typed]
-    return Call(pick(request, values), pick(Display, values), pick(RunnerOptions, values), arguments)
+    groups = pick(request, values), pick(Display, values), pick(RunnerOptions, values)
+    return Call(*groups, arguments, without(given, for_beam))
 
 
-def _flat(values: Mapping[str, Any], where: str) -> dict[str, Any]:
+def names_in(*groups: type[Options]) -> set[str]:
+    return {each.name for group in groups for each in options_of(group)}
+
+
+def without(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def require_known(values: Mapping[str, Any], own: Collection[str], complaint: str, request: type[Options]) -> None:
+    """Any name but those in `own` must be one of Beam's, or else empty one of the request's lists."""
+    switches = {f"no_{each.name}" for each in options_of(request) if each.adds}
+    for name in _unknown_to_beam([name for name in values if name not in own and name not in switches]):
+        raise UsageError(f"{complaint} {name}.{_hint(name, own, beam_flags())}")
+
+
+def with_beams(values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """With the keys of the table `beam` among the others."""
     table = values.get("beam") or {}
     if not isinstance(table, Mapping):
         raise UsageError(f"{where}beam must be a table of Beam's options, such as the keys under a line [beam].")
-    others = {name: value for name, value in values.items() if name != "beam"}
-    return {name.replace("-", "_"): value for name, value in table.items()} | others
+    return {name.replace("-", "_"): value for name, value in table.items()} | without(values, ["beam"])
 
 
 def _unknown_to_beam(names: list[str]) -> list[str]:
@@ -87,7 +115,7 @@ class Units:
 
 
 @dataclass(frozen=True)
-class RunResult:
+class RunResult(Summarised):
     """What `run` returns. `--json` prints the same, with each field as a key."""
 
     status: Status
@@ -111,7 +139,7 @@ class RunResult:
 
 
 @dataclass(frozen=True)
-class VocabularyResult:
+class VocabularyResult(Summarised):
     """What `train_tokenizer` returns. `--json` prints the same, with the summary's keys in place of `summary`."""
 
     status: str  # "written" or "submitted".
@@ -123,7 +151,7 @@ class VocabularyResult:
 
 
 @dataclass(frozen=True)
-class ExportResult:
+class ExportResult(Summarised):
     """What `export` returns. `--json` prints the same, with each field as a key."""
 
     status: Status

@@ -13,7 +13,7 @@ from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.export import appending
 from tokcore.export.facts import published_facts
-from tokcore.export.options import ExportRequest
+from tokcore.export.options import ExportOptions, ExportRequest
 from tokcore.export.outline import (
     export_differences,
     outline,
@@ -27,12 +27,18 @@ from tokcore.export.selection import export_warnings
 from tokcore.export.sources import open_sources, settled, shape_of
 from tokcore.export.stages import plan_export, progress_of, ready_to_run, stages_of, write_plan
 from tokcore.export.standing import AppendRefused, cannot_append
-from tokcore.run.recipe import refuse_replacing
+from tokcore.run.blueprint import refuse_replacing
 from tokcore.shards.folder import WORK, is_foreign_file
 from tokcore_beam.jobs.call import ExportResult
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
 from tokcore_beam.runners.base import Runner
 from tokcore_beam.work import NO_TASKS, Size, Work
+
+
+def require_appendable(request: ExportRequest, options: ExportOptions) -> None:
+    """On the first night too, or a schedule would fail only when nobody is watching."""
+    if request.append and (obstacle := appending.obstacle_to_appending(options)):
+        raise cannot_append(storage.absolute(request.output), obstacle)
 
 
 class ExportJob(DatasetJob[ExportResult]):
@@ -52,9 +58,7 @@ class ExportJob(DatasetJob[ExportResult]):
         if self.request.append:
             self.sources = appending.in_published_order(self.sources, find_manifest(self.folder))
         self._options = settled(self.request.exporting, self.sources)
-        # On the first night too, or a schedule would fail only when nobody is watching.
-        if self.request.append and (obstacle := appending.obstacle_to_appending(self._options)):
-            raise cannot_append(self.folder.root, obstacle)
+        require_appendable(self.request, self._options)
         self.shape = shape_of(self.sources, self._options)
         if not self.dry_run and not storage.stat(self.folder.at(MANIFEST)):
             runner.expect()

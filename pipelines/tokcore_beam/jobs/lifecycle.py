@@ -7,17 +7,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokcore import storage
-from tokcore.core.errors import StorageError, plural
+from tokcore.core.errors import StorageError, UsageError, as_tokcore_errors, plural
+from tokcore.core.runtime import usable_cores
 from tokcore.dataset import commit, lease
 from tokcore.dataset.history import recorded_history
 from tokcore.dataset.manifest import Manifest, find_manifest, manifest_digest, read_manifest
 from tokcore.dataset.versions import output_folder
 from tokcore.run.erasure import stained_versions
-from tokcore_beam.jobs.call import Status
-from tokcore_beam.runners.base import Runner
+from tokcore_beam import process
+from tokcore_beam.jobs.call import Call, Status
+from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, no_progress
+from tokcore_beam.runners.local import LocalRunner
 from tokcore_beam.work import Hold, Work
 
 Result = TypeVar("Result")
+_LOCAL_NAMES = ("direct", "fnapi", "switchingdirect", "local")
 
 
 class Ending(NamedTuple):
@@ -49,6 +53,23 @@ class Job(abc.ABC, Generic[Result]):
 
     @abc.abstractmethod
     def result(self, ending: Ending) -> Result: ...
+
+
+def perform(job: Job[Result], call: Call, progress: Progress = no_progress) -> Result:
+    # Beam and pyarrow import pandas if they can, which adds a quarter to a short run. Only a user's step could need it.
+    unused = () if job.runs_users_code else ("pandas",)
+    with process.left_unconfigured(), process.not_importing(*unused), as_tokcore_errors():
+        return carry_out(job, choose_runner(call.running, call.beam_arguments, progress))
+
+
+def choose_runner(options: RunnerOptions, beam_arguments: Sequence[str], progress: Progress) -> Runner:
+    if options.runner.lower().removesuffix("runner") not in _LOCAL_NAMES:
+        from tokcore_beam.runners.cluster import ClusterRunner
+
+        return ClusterRunner(options, beam_arguments, progress)
+    if options.no_wait:
+        raise UsageError("--no-wait needs a cluster to leave the job with. Give --runner, or leave it out.")
+    return LocalRunner(options.workers or usable_cores(), beam_arguments, progress)
 
 
 def carry_out(job: Job[Result], runner: Runner) -> Result:

@@ -19,6 +19,7 @@ from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import spec_for
 from tokcore.run.assembly import stages_of_run
+from tokcore.run.blueprint import list_hashes, steps_in
 from tokcore.run.chain import Chain, TextChain, require_fields
 from tokcore.run.erasure import require_unstained, upstream_through
 from tokcore.run.field_trial import settle_fields
@@ -28,11 +29,10 @@ from tokcore.run.plan import (
     is_finished,
     pending_units,
     require_rejects_within,
-    require_same_recipe,
+    require_same_blueprint,
     write_plan,
 )
 from tokcore.run.receipts import engines_in
-from tokcore.run.recipe import list_hashes, steps_in
 from tokcore.run.reuse import Published, Surveyor, Wanted
 from tokcore.run.shrinkage import Input, foresee, guard_for
 from tokcore.run.splits import require_something_to_split
@@ -56,6 +56,7 @@ class RunJob(DatasetJob[RunResult]):
     def __init__(self, request: RunRequest) -> None:
         super().__init__(request.output, request.dry_run)
         self.request = request
+        self.verb = "Tokenizing" if request.tokenizes else "Cleaning"
         self._engines: list[EngineUse] = []
         self.runs_users_code = any(call.use not in list(BUILT_IN) for call in request.stepping.steps)
 
@@ -98,25 +99,30 @@ class RunJob(DatasetJob[RunResult]):
         if not is_rerun:
             require_fields(self.inputs.files, self.request, self._steps)
 
+    def foresee_refusal(self) -> None:
+        """After `check`. `plan` does the same once it holds the output."""
+        if not self.request.overwrite and (published := find_manifest(self.folder)):
+            require_same_blueprint(self.folder, published, self._chain(published).blueprint())
+
     def plan(self, runner: Runner) -> Work | None:
         request, published = self.request, find_manifest(self.folder)
         chain = self._chain(None if request.overwrite else published)
-        recipe = chain.recipe()
+        blueprint = chain.blueprint()
         if not request.overwrite:
-            require_same_recipe(self.folder, published, recipe)
-        same_recipe = bool(published and published.made_by == "run" and not recipe.differences(published))
+            require_same_blueprint(self.folder, published, blueprint)
+        same_blueprint = bool(published and published.made_by == "run" and not blueprint.differences(published))
         given = self.inputs.without_versions(request.input)
         upstream = [up for each in self.inputs.datasets for up in upstream_through(*each.version[:2], each.prefix)]
-        now = Input(self.inputs.files, request.reading, given, list_hashes(recipe.options), upstream)
-        shrink = guard_for(published, now, request.max_shrink, request.overwrite, same_recipe)
+        now = Input(self.inputs.files, request.reading, given, list_hashes(blueprint.options), upstream)
+        shrink = guard_for(published, now, request.max_shrink, request.overwrite, same_blueprint)
         if self.dry_run and published:
             foresee(shrink, self.folder, published, self.inputs.files, chain.reading)
         folder = self.folder if published else self.folder.for_first_run()
         surveyor = Surveyor(self.folder, Published.of(published), not request.rebuild, self.dry_run, runner.is_cluster)
         del published  # It can take gigabytes.
-        wanted = Wanted(self.inputs.files, recipe, self._steps, files_by_path(given, self.inputs.files))
+        wanted = Wanted(self.inputs.files, blueprint, self._steps, files_by_path(given, self.inputs.files))
         self.survey = surveyor.survey(wanted)
-        require_no_foreign_shards(self.folder, recipe.options["format"], self.survey.foreign_files)
+        require_no_foreign_shards(self.folder, blueprint.options["format"], self.survey.foreign_files)
         if self.dry_run:
             return None
         require_rejects_within(self.folder, self.survey, RejectLimit(request.max_rejects))

@@ -1,7 +1,9 @@
 """The jobs whose output is no dataset, and so has no lease or commit: `tokcore vocab`, `train-tokenizer` and `elmo`."""
 
+import abc
 import contextlib
 import os
+import shlex
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,9 +14,10 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from tokcore import storage
-from tokcore.core.errors import DatasetError, UsageError
+from tokcore.core.errors import DatasetError, UsageError, duration, plural, short
 from tokcore.core.options import pick
 from tokcore.core.stage import Stage
+from tokcore.core.summary import Row, Section, tally
 from tokcore.core.units import InputFile
 from tokcore.run.chain import TextChain, require_fields
 from tokcore.run.discretion import hides_rejects
@@ -82,7 +85,24 @@ class CountingJob(Job[VocabularyResult]):
         is_written = ending.status == "committed"
         summary = msgspec.json.decode(storage.read_bytes(self._notes[0]), type=Summary) if is_written else None
         status = "written" if is_written else ending.status
-        return VocabularyResult(status, self._request.path, len(self._files), ending.job, ending.seconds, summary)
+        result = VocabularyResult(status, self._request.path, len(self._files), ending.job, ending.seconds, summary)
+        return result.summarised_by(partial(self._sections, result))
+
+    def _sections(self, result: VocabularyResult) -> Iterator[Section]:
+        if not (found := result.summary):
+            yield Section(f"Submitted {result.job}. It will write {result.output} by itself.")
+            return
+        what, own_rows = self._described(found)
+        losses = ("dropped", found.dropped), ("rejected", found.rejected)
+        rows: list[Row] = [
+            ("read", f"{plural(found.read, 'record')} in {plural(result.files, 'file')}"),
+            *((name, tally(lost)) for name, lost in losses if lost),
+            ("words", f"{found.words:,}, of which {found.distinct:,} distinct"),
+        ]
+        yield Section(f"Wrote {short(result.output)}: {what}", [*rows, *own_rows, ("time", duration(result.seconds))])
+
+    @abc.abstractmethod
+    def _described(self, found: Summary) -> Section: ...
 
 
 def _add_up(choose: Choice, counts: Any, supervision: Supervision) -> Any:
@@ -133,6 +153,11 @@ class VocabJob(CountingJob):
             runner, counting, partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
         )
 
+    def _described(self, found: Summary) -> Section:
+        covered = f"{found.covered / found.words:.2%} of the words; the rest are unknown"
+        ids = f"{found.vocab_size:,}, with 0 for padding and {self.request.oov_buckets:,} for unknown words"
+        return Section(plural(found.kept, "word"), [("covered", covered), ("ids", ids)])
+
 
 class TrainJob(CountingJob):
     def __init__(self, request: TrainRequest) -> None:
@@ -160,6 +185,14 @@ class TrainJob(CountingJob):
         self._chain = TextChain.of(run, self._files, steps, None)
         settle_fields(self._chain, self._files, [], runner.is_cluster)
         require_fields(self._files, run, steps)
+
+    def _described(self, found: Summary) -> Section:
+        rows: list[Row] = []
+        if left := found.distinct - found.kept:
+            share = f"{1 - found.covered / found.words:.2%} of all words"
+            rows.append(("left out", f"{left:,} distinct, {share}: very long, or too rare to fit in --table-mib"))
+        rows.append(("to use it", f"tokcore run --tokenizer {shlex.quote(short(self.request.path))} --eos ..."))
+        return Section(f"a tokenizer with {found.vocab_size:,} ids", rows)
 
     def plan(self, runner: Runner) -> Work:
         from tokcore.tools import training

@@ -147,17 +147,6 @@ def run_pipeline(stages: Sequence[Stage], supervision: Supervision, beam_argumen
     return results.get()
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within a container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):
-        return cores
-    return min(cores, -(-quota // period))
-
-
 def usable_memory() -> int:
     """In bytes, within a container's limit."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize

@@ -56,9 +56,9 @@ def test_a_mix_meets_its_weights_and_repeats_nothing_early(cli, monkeypatch, sou
         assert figures["tokens"] == size(mine)
         assert figures["epochs"] == pytest.approx(size(mine) / size(own), abs=1e-5)
         assert f"{name}: {size(mine):,} tokens, {size(mine) / size(texts_in('out')):.1%} of train" in said
-    assert sorted(texts_in("out", "val")) == sorted(text for name in NAMES for text in texts_in(name, "val"))
-    counts = manifest["counts"]
-    assert counts["dropped"] == {"not_sampled": len(sources["web"]) - len(taken("web"))}
+    assert files_in("out", "val/*") == files_in("whole", "val/*")
+    counts, unused = manifest["counts"], sum(len(texts_in(name, "val")) for name in NAMES) - len(texts_in("out", "val"))
+    assert counts["dropped"] == {"not_sampled": len(sources["web"]) - len(taken("web")) + unused}
     assert counts["read"] == counts["written"] + counts["dropped"]["not_sampled"]
     if order:  # Each source is spread over the whole of the output.
         texts = texts_in("out")
@@ -95,9 +95,45 @@ def test_the_largest_budget_is_the_default_and_one_more_is_refused(cli, sources,
     assert texts_in("out") == texts_in("named") and largest - 200 < size(texts_in("out")) <= largest
 
 
-def test_a_source_can_give_only_its_held_out_split(cli, sources):
-    cli("export", *NAMES, "--weights", "0,1,1", "--tokens", 3000, "--output", "out")
-    assert not taken("web") and set(texts_in("web", "val")) < set(texts_in("out", "val"))
+def shares_in(split, names=NAMES):
+    texts = texts_in("out", split)
+    return [size([text for text in texts if text[0] == name[0]]) / size(texts) for name in names]
+
+
+@pytest.mark.parametrize("weights", [(70, 20, 10), (5, 90, 5), (0, 50, 50)])
+def test_a_held_out_split_has_the_shares_of_train_and_repeats_nothing(cli, sources, weights):
+    said = mix(cli, "--max-epochs", 3, "--shuffle", 1, weights=",".join(map(str, weights)))
+    held_out = texts_in("out", "val")
+    assert shares_in("val") == pytest.approx([each / 100 for each in weights], abs=0.01)
+    assert len(set(held_out)) == len(held_out) and set(held_out) <= {t for n in NAMES for t in texts_in(n, "val")}
+    largest = min(size(texts_in(name, "val")) * 100 / each for name, each in zip(NAMES, weights, strict=True) if each)
+    assert size(held_out) >= largest / 2
+    assert f"val has {size(held_out):,} tokens: web {shares_in('val')[0]:.1%}" in said.out and not said.err
+    mix(cli, "--tokens", 1000, "--shuffle", 2, "--overwrite", weights=",".join(map(str, weights)))
+    assert sorted(texts_in("out", "val")) == sorted(held_out)
+
+
+def test_without_weights_a_held_out_split_follows_the_sizes_in_train(cli):
+    for seed, (name, share) in enumerate((("web", 0.1), ("code", 0.5))):
+        make(cli, name, [name[0] + each for each in texts_of_lengths([9] * 2000, seed)], "--split", f"val={share}")
+    cli("export", "web", "code", "--tokens", 9000, "--output", "out")
+    assert shares_in("val", NAMES[:2]) == pytest.approx(shares_in("train", NAMES[:2]), abs=0.01)
+
+
+def test_a_split_that_a_source_lacks_is_mixed_of_the_others(cli, sources):
+    make(cli, "plain", ["p" + each for each in texts_of_lengths([20] * 500)])
+    said = cli("export", "web", "code", "plain", "--weights", "30,10,60", "--output", "out").err
+    assert shares_in("val", NAMES[:2]) == pytest.approx([0.75, 0.25], abs=0.01)
+    assert "plain is 0.0% of val, and 60.0% of train" in said
+    cli("export", "web", "plain", "--weights", "0,1", "--output", "only")
+    assert texts_in("only", "val") == texts_in("web", "val") and not taken("web", "only")
+
+
+def test_a_tiny_held_out_split_has_something_of_each_source(cli):
+    for seed, (name, length) in enumerate((("web", 10), ("books", 400))):
+        make(cli, name, [name[0] + each for each in texts_of_lengths([length] * 40, seed)], "--split", "val=0.1")
+    cli("export", "web", "books", "--weights", "1,1", "--max-epochs", 50, "--output", "out")
+    assert Counter(text[0] for text in texts_in("out", "val")) == {"w": len(texts_in("web", "val")), "b": 1}
 
 
 def can_be_met(lengths, shares, smallest, budget):

@@ -13,9 +13,9 @@ from tokcore.dataset import lease
 from tokcore.dataset.commit import Commit
 from tokcore.dataset.manifest import find_manifest, manifest_digest
 from tokcore.run.assembly import stages_of_run
+from tokcore.run.blueprint import Blueprint
 from tokcore.run.options import WriteOptions
 from tokcore.run.plan import pending_units, write_plan
-from tokcore.run.recipe import Recipe
 from tokcore.run.reuse import Published, Surveyor, Wanted
 from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.run.tokenization import BlockTokenizer
@@ -27,7 +27,7 @@ from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, read_unit
 
 SIZES = UnitSizes(usual=1000, largest=1000, small_file=100, group_bytes=400, group_files=8)
-RECIPE = Recipe.of(load_tokenizer().record, WriteOptions())
+BLUEPRINT = Blueprint.of(load_tokenizer().record, WriteOptions())
 
 
 def file_of(name, size):
@@ -48,8 +48,10 @@ def test_a_new_small_file_disturbs_only_its_own_group():
 
 
 def test_zero_is_a_value_in_the_definition_and_off_is_not():
-    hashes = [Recipe(RECIPE.tokenizer, RECIPE.options | {"new": value}).definition for value in (None, False, [], 0)]
-    assert hashes[:3] == [RECIPE.definition] * 3 and hashes[3] != RECIPE.definition
+    hashes = [
+        Blueprint(BLUEPRINT.tokenizer, BLUEPRINT.options | {"new": value}).definition for value in (None, False, [], 0)
+    ]
+    assert hashes[:3] == [BLUEPRINT.definition] * 3 and hashes[3] != BLUEPRINT.definition
 
 
 class Run:
@@ -57,7 +59,7 @@ class Run:
         self.home, self.folder = home, Folder(str(home / "out"))
 
     def plan(self, run):
-        wanted = Wanted(find_files([str(self.home / "in")]).files, RECIPE)
+        wanted = Wanted(find_files([str(self.home / "in")]).files, BLUEPRINT)
         self.found = Surveyor(self.folder, Published.of(find_manifest(self.folder))).survey(wanted)
         plan = write_plan(self.folder, wanted, self.found, 0, ShrinkGuard())
         commit = Commit.begin(self.folder, run, manifest_digest(self.folder), plan.fingerprint)
@@ -66,7 +68,7 @@ class Run:
         return plan
 
     def write(self, unit):
-        writer = UnitWriter(self.folder, WriteOptions(), unit, RECIPE.with_lists)
+        writer = UnitWriter(self.folder, WriteOptions(), unit, BLUEPRINT.with_lists)
         for block in read_unit(unit, Reading(ReadOptions()), 300):
             writer.add(*BlockTokenizer(load_tokenizer())(block))
         return msgspec.json.encode(writer.finish())

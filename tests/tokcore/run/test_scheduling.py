@@ -179,10 +179,10 @@ def test_units_and_the_commit_may_be_executed_twice_at_once(cli, small_units, mo
         twice.setattr(run, "pending_units", doubled)
         assemble = assembly.assemble
 
-        def assemble_twice(folder, recipe, receipts, *rest):
+        def assemble_twice(folder, blueprint, receipts, *rest):
             receipts = list(receipts)
             with ThreadPoolExecutor(2) as pool:
-                return list(pool.map(lambda _: assemble(folder, recipe, receipts, *rest), range(2)))[1]
+                return list(pool.map(lambda _: assemble(folder, blueprint, receipts, *rest), range(2)))[1]
 
         twice.setattr(assembly, "assemble", assemble_twice)
         twice.setattr(run, "_finish_noting_engines", lambda finish, _, fresh: [finish(fresh) for _ in range(2)])

@@ -138,7 +138,7 @@ def test_what_cannot_be_compared_is_never_reused_unless_it_is_vouched_for(cli, s
 def test_what_an_earlier_edition_misread_is_done_again(cli, name, content, limit, texts):
     write(f"in/{name}", content)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokcore.run.recipe.EDITION", 1)
+        patch.setattr("tokcore.run.blueprint.EDITION", 1)
         patch.setattr("tokcore.sources.formats.csv.quotes_are_text", lambda *_: False)
         patch.setattr("tokcore.steps.words.further_words", lambda *_: 0)
         cli(*RUN, *limit)

@@ -1,18 +1,19 @@
-"""--weights and the options that go with it: takes from train each part's share of the mix.
+"""--weights and the options that go with it: takes from each split each part's share of the mix.
 
 A part is a source, or with --weights-by a value of a field. It gives whole epochs, and then the documents with the
 lowest random keys that fit in what is left. One stage adds up the documents by ranges of keys, and the next looks
 closely at the one range in which the part's share ends. If the shares are then off, `balance` chooses again.
+
+A held-out split has train's shares, and is as large as those allow without repeating a document.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokcore.core.errors import UsageError, plural
+from tokcore.core.errors import UsageError, plural, short
 from tokcore.core.ragged import offsets_of
 from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.dataset.pages import size_of
@@ -21,8 +22,8 @@ from tokcore.export.epochs import EpochOrder, Passes, random_keys, salt_of
 from tokcore.export.field_values import require_field, values_by_shard
 from tokcore.export.line_cuts import lengths_left
 from tokcore.export.options import ExportOptions
-from tokcore.export.plan import ExportPlan, Task
-from tokcore.export.selectors.balance import TOLERANCE, Part, balanced, miss_of
+from tokcore.export.plan import ExportPlan
+from tokcore.export.selectors.balance import TOLERANCE, Choice, Part, balanced, miss_of
 from tokcore.export.selectors.selector import Selector, epochs_of, prepared, survivors
 from tokcore.export.sources import Shape, SourceDataset
 from tokcore.run.splits import TRAIN
@@ -32,9 +33,11 @@ _RANGE_BITS = 12
 _KEY_SHIFT = 64 - _RANGE_BITS
 _LOTS = 128  # `balance` gets this many documents on each side of a share's end, and as many runs of the others.
 _LEAST_OF_BUDGET = 0.9  # A mix that falls further short of a user's budget is not the one that was asked for.
+_LEAST_OF_HELD_OUT = 0.5  # To give up more of a held-out split would cost more in noise than it gains in balance.
 
 
 class _Quota(NamedTuple):
+    share: float
     amount: int
     last_range: int  # The range of keys in which the part's share ends.
 
@@ -57,16 +60,20 @@ _DRAWS = Scratch("draws", list[_Draw])
 _FINDINGS = Scratch("mix", dict[str, Any])
 
 
-def _unit(options: ExportOptions, shape: Shape) -> str:
+def unit_of(options: ExportOptions, has_tokens: bool) -> str:
     """As a noun in the singular."""
-    usual = "tokens" if shape.schema.sequences else "bytes"
+    usual = "tokens" if has_tokens else "bytes"
     return (options.weights_unit or usual).replace("-", " ").removesuffix("s")
+
+
+def _unit(options: ExportOptions, shape: Shape) -> str:
+    return unit_of(options, bool(shape.schema.sequences))
 
 
 def _names(options: ExportOptions, roots: Sequence[str]) -> list[str]:
     if isinstance(options.weights, dict):
         return [f"{options.weights_by}={value}" for value in options.weights]
-    return [each.removeprefix(os.getcwd() + os.sep) for each in roots]
+    return list(map(short, roots))
 
 
 def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> list[int]:
@@ -91,17 +98,23 @@ def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Sh
     return [each.records for each in sizes]
 
 
-def _shares(available: Sequence[int], options: ExportOptions) -> list[Fraction]:
+def shares_of(available: Sequence[int], options: ExportOptions) -> list[Fraction]:
     given = options.weights.values() if isinstance(options.weights, dict) else options.weights
     weights = [Fraction(str(each)) for each in given or available]
     return [each / sum(weights) for each in weights]
 
 
+def largest_mix(available: Sequence[int], options: ExportOptions) -> tuple[int, int]:
+    """Its size, and the number of the part that limits it."""
+    shares = shares_of(available, options)
+    return min((int(available[n] * options.epochs / share), n) for n, share in enumerate(shares) if share)
+
+
 def _budget(available: Sequence[int], options: ExportOptions, names: Sequence[str], unit: str) -> int:
     if not any(available) and not options.weights_by:
         raise UsageError(f"The datasets have no {unit}s left in train, so there is nothing to mix. Check the options.")
-    shares, epochs = _shares(available, options), options.epochs
-    largest, tightest = min((int(available[n] * epochs / share), n) for n, share in enumerate(shares) if share)
+    shares, epochs = shares_of(available, options), options.epochs
+    largest, tightest = largest_mix(available, options)
     budget = options.mix_size or largest
     if not 0 < budget <= largest:
         name, share, has = names[tightest], shares[tightest], available[tightest]
@@ -119,9 +132,9 @@ def _budget(available: Sequence[int], options: ExportOptions, names: Sequence[st
     return budget
 
 
-def _parts_of(plan: ExportPlan, number: int) -> np.ndarray:
+def _parts_of(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     """A document whose value has no weight was dropped with the cuts, so its part does not matter."""
-    piece, options = plan.piece(TRAIN, number), plan.options
+    piece, options = plan.piece(split, number), plan.options
     parts = np.zeros(len(piece), np.int32)
     if options.weights_by:
         for rows, values in values_by_shard(piece, plan.shape, options.weights_by):
@@ -138,33 +151,30 @@ def has_weight(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     if split != TRAIN or not given:
         return np.ones(plan.sizes[split][number], bool)
     weights = list(given.values() if isinstance(given, dict) else given)
-    return np.isin(_parts_of(plan, number), np.flatnonzero(weights))
+    return np.isin(_parts_of(plan, split, number), np.flatnonzero(weights))
 
 
-def _amounts_of(plan: ExportPlan, number: int) -> np.ndarray:
-    piece, schema, unit = plan.piece(TRAIN, number), plan.shape.schema, _unit(plan.options, plan.shape)
+def _amounts_of(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    piece, schema, unit = plan.piece(split, number), plan.shape.schema, _unit(plan.options, plan.shape)
     if unit == "trained token":
         batches = read_piece(piece, plan.shape, schema.trained_columns)
         return np.concatenate([schema.trained_in_each(documents) for documents in batches])
-    return np.ones(len(piece), np.int64) if unit == "record" else lengths_left(plan, TRAIN, number)
+    return np.ones(len(piece), np.int64) if unit == "record" else lengths_left(plan, split, number)
 
 
-def _keys(plan: ExportPlan, number: int) -> np.ndarray:
-    seed, found = plan.options.shuffle or 0, []
-    for source, rows, first in plan.piece(TRAIN, number).by_dataset():
+def _keys(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    """Runs with different seeds are judged on the same held-out documents."""
+    seed, found = (plan.options.shuffle or 0) if split == TRAIN else split, []
+    for source, rows, first in plan.piece(split, number).by_dataset():
         found.append(random_keys(np.arange(first, first + rows.stop - rows.start), salt_of(seed, "sample", source)))
     return np.concatenate(found)
 
 
-def _train_tasks(plan: ExportPlan) -> list[Task]:
-    return plan.tasks(TRAIN)
-
-
 def weigh_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Adds up each part's amounts by ranges of keys."""
-    parts = _parts_of(plan, number)
-    amounts = _amounts_of(plan, number) * survivors(plan, REASON, TRAIN, number)
-    places = (parts.astype(np.int64) << _RANGE_BITS) + (_keys(plan, number) >> _KEY_SHIFT).view(np.int64)
+    parts = _parts_of(plan, split, number)
+    amounts = _amounts_of(plan, split, number) * survivors(plan, REASON, split, number)
+    places = (parts.astype(np.int64) << _RANGE_BITS) + (_keys(plan, split, number) >> _KEY_SHIFT).view(np.int64)
     places, which = np.unique(places[amounts > 0], return_inverse=True)
     _DOCUMENTS.save(plan, (parts, amounts.astype(np.min_scalar_type(amounts.max()))), split, number)
     _WEIGHTS.save(plan, (places, np.bincount(which, amounts[amounts > 0]).astype(np.int64)), split, number)
@@ -173,50 +183,81 @@ def weigh_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
 def set_quotas(plan: ExportPlan, _: object) -> None:
     options, names = plan.options, _names(plan.options, plan.sources)
-    totals = np.zeros((len(names), 1 << _RANGE_BITS), np.int64)
-    for places, amounts in plan.load_each(_WEIGHTS, _train_tasks(plan)):
-        totals.reshape(-1)[places] += amounts
-    available, quotas = totals.sum(axis=1).tolist(), []
-    budget = _budget(available, options, names, _unit(options, plan.shape))
-    for by_range, share, whole in zip(totals, _shares(available, options), available, strict=True):
-        amount = int(budget * share)
-        quotas.append(_Quota(amount, int(np.searchsorted(np.cumsum(by_range), amount % (whole or 1), side="right"))))
-    _TOTALS.save(plan, totals)
-    _QUOTAS.save(plan, quotas)
+    totals = {split: np.zeros((len(names), 1 << _RANGE_BITS), np.int64) for split in plan.pieces}
+    for (split, _number), (places, amounts) in zip(plan.tasks(), plan.load_each(_WEIGHTS, plan.tasks()), strict=True):
+        totals[split].reshape(-1)[places] += amounts
+    in_train = totals[TRAIN].sum(axis=1).tolist()
+    of_train = _budget(in_train, options, names, _unit(options, plan.shape)), shares_of(in_train, options)
+    for split, by_part in totals.items():
+        available, quotas = by_part.sum(axis=1).tolist(), []
+        budget, shares = of_train if split == TRAIN else _held_out_mix(available, of_train[1])
+        for by_range, share, whole in zip(by_part, shares, available, strict=True):
+            amount = int(budget * share)
+            last = np.searchsorted(np.cumsum(by_range), amount % (whole or 1), side="right")
+            quotas.append(_Quota(float(share), amount, int(last)))
+        _TOTALS.save(plan, by_part, split)
+        _QUOTAS.save(plan, quotas, split)
+
+
+def _held_out_mix(available: Sequence[int], in_train: Sequence[Fraction]) -> tuple[Fraction, list[Fraction]]:
+    """The size and the shares, among the parts that have the split. If none of those has a weight, it stays whole."""
+    weights = [share if whole else Fraction(0) for share, whole in zip(in_train, available, strict=True)]
+    weights = weights if any(weights) else list(map(Fraction, available))
+    shares = [each / (sum(weights) or 1) for each in weights]
+    sizes = (whole / share for whole, share in zip(available, shares, strict=True) if share)
+    return min(sizes, default=Fraction(0)), shares
 
 
 def list_last_range(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """Lists the documents in the range where their part's share ends."""
-    (parts, amounts), keys = _DOCUMENTS.load(plan, split, number), _keys(plan, number)
-    lasts = np.array([quota.last_range for quota in _QUOTAS.load(plan)], np.uint64)
+    (parts, amounts), keys = _DOCUMENTS.load(plan, split, number), _keys(plan, split, number)
+    lasts = np.array([quota.last_range for quota in _QUOTAS.load(plan, split)], np.uint64)
     inside = (amounts > 0) & (keys >> _KEY_SHIFT == lasts[parts])
-    _LAST_RANGES.save(
-        plan, np.array([each[inside].astype(np.uint64) for each in (parts, keys, amounts)]), split, number
-    )
+    listed = np.array([each[inside].astype(np.uint64) for each in (parts, keys, amounts)])
+    _LAST_RANGES.save(plan, listed, split, number)
     tick(0)
 
 
 def set_draws(plan: ExportPlan, _: object) -> None:
-    """Finds for each part the first key whose document no longer fits in its share."""
-    options, totals, quotas = plan.options, _TOTALS.load(plan), _QUOTAS.load(plan)
-    listed = np.concatenate(list(plan.load_each(_LAST_RANGES, _train_tasks(plan))), axis=1)
-    available = totals.sum(axis=1).tolist()
+    figures = {split: _draw(plan, split) for split in plan.pieces}
+    mix = {"unit": _unit(plan.options, plan.shape), "parts": figures.pop(TRAIN)}
+    wanted = [each.share for each in _QUOTAS.load(plan, TRAIN)]
+    _FINDINGS.save(plan, {"wanted_shares": wanted, "mix": mix | ({"held_out": figures} if figures else {})})
+
+
+def _draw(plan: ExportPlan, split: str) -> list[dict[str, Any]]:
+    """Finds for each part the first key whose document no longer fits in its share. Gives the manifest's figures."""
+    options, totals, quotas = plan.options, _TOTALS.load(plan, split), _QUOTAS.load(plan, split)
+    listed = np.concatenate(list(plan.load_each(_LAST_RANGES, plan.tasks(split))), axis=1)
     draws, amounts, parts, starts = [], [], [], []
-    for number, (quota, share, whole) in enumerate(zip(quotas, _shares(available, options), available, strict=True)):
+    for number, (quota, whole) in enumerate(zip(quotas, totals.sum(axis=1).tolist(), strict=True)):
         keys, sizes = _in_order(totals[number], quota.last_range, *listed[1:, listed[0] == number])
         epochs, rest = divmod(quota.amount, whole or 1)
         fitting = int(np.searchsorted(np.cumsum(sizes), rest, side="right"))
-        cutoff = int(keys[fitting]) if rest else 0
+        cutoff, taken = int(keys[fitting]) if rest else 0, int(sizes[:fitting].sum())
+        # A held-out split has no budget to keep within, so it takes the nearest amount, and something of each part.
+        if split != TRAIN and quota.share and not epochs and (not taken or 2 * (rest - taken) > sizes[fitting]):
+            cutoff, taken = int(keys[fitting]) + 1, taken + int(sizes[fitting])
         draws.append(_Draw(epochs, [0, cutoff], cutoff / 2**64))
-        amounts.append(epochs * whole + int(sizes[:fitting].sum()))
+        amounts.append(epochs * whole + taken)
         firsts = _first_of_each_lot(len(keys), fitting)
         starts.append(keys[firsts])
-        limits = int(whole * options.epochs) if share else 0, int(bool(share and options.weights))
-        parts.append(Part(float(share), np.add.reduceat(sizes, firsts), *limits))
-    if miss_of(parts, np.array(amounts)).max() > TOLERANCE:
-        draws, amounts = _balanced(plan, parts, starts, amounts)
-    _DRAWS.save(plan, draws)
-    _FINDINGS.save(plan, _figures(plan, parts, amounts))
+        most = int(whole * (options.epochs if split == TRAIN else 1)) if quota.share else 0
+        parts.append(
+            Part(quota.share, np.add.reduceat(sizes, firsts), most, int(bool(quota.share and options.weights)))
+        )
+    if miss_of(parts, np.array(amounts)).max() > TOLERANCE and (choices := _better(plan, split, parts, amounts)):
+        draws, amounts = list(map(_draw_of, parts, starts, choices)), [each.amount for each in choices]
+    _DRAWS.save(plan, draws, split)
+    return [
+        {
+            **({"value": value} if options.weights_by else {}),
+            "amount": amount,
+            "share": round(amount / max(sum(amounts), 1), 6),
+            "epochs": round(amount / max(int(part.lots.sum()), 1), 6),
+        }
+        for value, part, amount in zip(options.weights or parts, parts, amounts, strict=True)
+    ]
 
 
 def _in_order(by_range: np.ndarray, last: int, keys: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -233,10 +274,10 @@ def _first_of_each_lot(count: int, end: int) -> np.ndarray:
     return firsts[(firsts >= 0) & (firsts < count)]
 
 
-def _balanced(
-    plan: ExportPlan, parts: Sequence[Part], starts: Sequence[np.ndarray], plain: Sequence[int]
-) -> tuple[list[_Draw], list[int]]:
-    """`starts` has the first key of each lot, and `plain` the amounts that missed the shares."""
+def _better(plan: ExportPlan, split: str, parts: Sequence[Part], plain: Sequence[int]) -> list[Choice] | None:
+    """`plain` has the amounts that missed the shares. A held-out split may be too small for any better choice."""
+    if split != TRAIN:
+        return balanced(parts, max(int(_LEAST_OF_HELD_OUT * sum(plain)), 1), sum(plain))
     options, names, unit = plan.options, _names(plan.options, plan.sources), _unit(plan.options, plan.shape)
     budget = _budget([int(each.lots.sum()) for each in parts], options, names, unit)
     choices = balanced(parts, max(int(_LEAST_OF_BUDGET * budget), 1) if options.mix_size else 1, budget)
@@ -251,17 +292,17 @@ def _balanced(
             f"its documents fit in its share of {plural(int(budget * parts[worst].share), unit)}. Nothing was "
             f"published. Give {larger}, more --max-epochs or other weights{shorter}."
         )
-    draws = []
-    for part, keys, (epochs, is_taken, amount) in zip(parts, starts, choices, strict=True):
-        edges = keys[np.diff(is_taken, prepend=False)].tolist()
-        draws.append(_Draw(epochs, edges, amount / max(int(part.lots.sum()), 1) - epochs))
-    return draws, [each.amount for each in choices]
+    return choices
+
+
+def _draw_of(part: Part, starts: np.ndarray, choice: Choice) -> _Draw:
+    """`starts` has the first key of each lot."""
+    edges = starts[np.diff(choice.is_taken, prepend=False)].tolist()
+    return _Draw(choice.epochs, edges, choice.amount / max(int(part.lots.sum()), 1) - choice.epochs)
 
 
 def _copies(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    if split != TRAIN:
-        return np.ones(plan.sizes[split][number], np.uint32)
-    (parts, _), keys, draws = _DOCUMENTS.load(plan, split, number), _keys(plan, number), _DRAWS.load(plan)
+    (parts, _), keys, draws = _DOCUMENTS.load(plan, split, number), _keys(plan, split, number), _DRAWS.load(plan, split)
     copies = np.zeros(len(parts), np.uint32)
     for part in np.unique(parts).tolist():
         rows, (epochs, edges, _) = parts == part, draws[part]
@@ -271,7 +312,7 @@ def _copies(plan: ExportPlan, split: str, number: int) -> np.ndarray:
 
 def _epoch_order(plan: ExportPlan, number: int) -> EpochOrder:
     records, passes = prepared(plan, REASON, list[int]), []
-    for part, draw in enumerate(_DRAWS.load(plan)):
+    for part, draw in enumerate(_DRAWS.load(plan, TRAIN)):
         among = (
             (0, sum(records)) if plan.options.weights_by else (int(offsets_of(np.array(records))[part]), records[part])
         )
@@ -279,47 +320,50 @@ def _epoch_order(plan: ExportPlan, number: int) -> EpochOrder:
     return EpochOrder(passes, plan.piece(TRAIN, number).first, _DOCUMENTS.load(plan, TRAIN, number)[0])
 
 
-# What the manifest and the summary say.
+# What the summary says.
 
 
-def _figures(plan: ExportPlan, parts: Sequence[Part], amounts: Sequence[int]) -> dict[str, Any]:
-    options = plan.options
-    figures = [
-        {
-            **({"value": value} if options.weights_by else {}),
-            "amount": amount,
-            "share": round(amount / max(sum(amounts), 1), 6),
-            "epochs": round(amount / max(int(part.lots.sum()), 1), 6),
-        }
-        for value, part, amount in zip(options.weights or parts, parts, amounts, strict=True)
-    ]
-    return {
-        "wanted_shares": [each.share for each in parts],
-        "mix": {"unit": _unit(options, plan.shape), "parts": figures},
-    }
+def _part_names(export: Mapping[str, Any], shown: Callable[[str], str]) -> list[str]:
+    if field := export["options"].get("weights_by"):
+        return [f"{field}={part['value']}" for part in export["mix"]["parts"]]
+    return [shown(each["path"]) for each in export["sources"]]
 
 
 def _summary(export: Mapping[str, Any], shown: Callable[[str], str]) -> Iterator[tuple[str, str]]:
-    """Of a mix of sources by their tokens, the lines on the sources say all."""
-    field = export["options"].get("weights_by")
-    if field or export["options"].get("weights_unit"):
-        for number, part in enumerate(export["mix"]["parts"]):
-            name = f"{field}={part['value']}" if field else shown(export["sources"][number]["path"])
-            amount = plural(part["amount"], export["mix"]["unit"])
+    """Of a mix of sources by their tokens, the lines on the sources say all about train."""
+    if not (mix := export.get("mix")):
+        return
+    names = _part_names(export, shown)
+    if export["options"].get("weights_by") or export["options"].get("weights_unit"):
+        for name, part in zip(names, mix["parts"], strict=True):
+            amount = plural(part["amount"], mix["unit"])
             yield "mix", f"{name}: {amount}, {part['share']:.1%} of those in train, {epochs_of(part)}"
+    for split, parts in mix.get("held_out", {}).items() if names[1:] else ():
+        shares = ", ".join(f"{name} {part['share']:.1%}" for name, part in zip(names, parts, strict=True))
+        yield "held out", f"{split} has {plural(sum(part['amount'] for part in parts), mix['unit'])}: {shares}"
+
+
+def _warnings(export: Mapping[str, Any]) -> Iterator[str]:
+    for split, parts in export.get("mix", {}).get("held_out", {}).items() if export["options"].get("weights") else ():
+        gaps = [wanted - part["share"] for wanted, part in zip(export["wanted_shares"], parts, strict=True)]
+        if max(gaps) > TOLERANCE:
+            worst = gaps.index(max(gaps))
+            yield (
+                f"Warning: {_part_names(export, short)[worst]} is {parts[worst]['share']:.1%} of {split}, and "
+                f"{export['wanted_shares'][worst]:.1%} of train, since too few documents are held out to meet the "
+                f"weights. Give every source a larger share for {split} in --split."
+            )
 
 
 SELECTOR = Selector(
     REASON,
     lambda options: options.mixes,
     _copies,
-    stages=[
-        Stage("Weigh", weigh_piece, set_quotas, _train_tasks),
-        Stage("ListLastRange", list_last_range, set_draws, _train_tasks),
-    ],
+    stages=[Stage("Weigh", weigh_piece, set_quotas), Stage("ListLastRange", list_last_range, set_draws)],
     prepare=_prepare,
     findings=_FINDINGS.load,
     summary=_summary,
+    warnings=_warnings,
     sees_survivors=True,
     samples=True,
     why_no_append="a mix draws its shares from whole sources, so new documents would change the draw",

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from tokcore.core.columns import LENGTH
 from tokcore.core.ragged import Ragged, offsets_of
 from tokcore.core.schema import unpadded_tokens
+from tokcore.encoders.spelling import MARKER
 from tokcore.export.documents import ids_of
 from tokcore.export.selectors.decontamination.index import (
     ASKS,
@@ -25,7 +26,7 @@ from tokcore.export.selectors.decontamination.index import (
     paired,
 )
 from tokcore.export.sources import Shape
-from tokcore.export.words import MARKER, HashedWords, hashes_of_rows, runs_in
+from tokcore.export.words import HashedWords, hashes_of_rows, runs_in
 
 _NEARLY_ALL = 0.85  # The share of a string's words that counts as the whole string.
 _NEAR, _RIGHT_BEHIND = 40, 8  # In words.
@@ -73,7 +74,7 @@ def matches_in(documents: pa.RecordBatch, shape: Shape, items: Items) -> tuple[l
     is_prompt = np.zeros(len(words.starts), bool)  # For each word, whether it is in a prompt.
     if mask := shape.main.loss_mask:
         is_trained = Ragged.from_arrow(documents[mask]).head(lengths).values > 0
-        changes = items.lexicon.token_starts(ids)[np.flatnonzero(np.diff(is_trained, prepend=True))]
+        changes = items.lexicon.speller.token_starts(ids)[np.flatnonzero(np.diff(is_trained, prepend=True))]
         is_prompt = np.searchsorted(changes, words.starts, side="right") % 2 == 1
     found = list(_matches(words, is_prompt, items.index))
     for sequence in shape.schema.further:

@@ -1,59 +1,83 @@
-"""`tokcore preview`, which prints the estimate of a run, a comparison of tokenizers, and examples of what is lost."""
+"""What a preview finds, and how it says so."""
 
-import contextlib
-import sys
 from collections.abc import Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING
 
-from tokcore.core.errors import plural, size
-from tokcore.core.runtime import EngineThreads
+import msgspec
+
+from tokcore.core.counts import Counts
+from tokcore.core.errors import duration, plural, short, size
+from tokcore.core.summary import Row, Section, Summarised, glimpse, quoted
 from tokcore.run.options import RejectLimit
+from tokcore.run.tokenization import commonly_spelt
+from tokcore.tools.distributions import Fields
 from tokcore.tools.options import PreviewRequest
-from tokcore_beam import process
-from tokcore_beam.cli.fields import print_fields
-from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.terminal import Row, duration, print_json, print_rows, quoted, short
-from tokcore_beam.jobs.call import Call
-
-if TYPE_CHECKING:
-    from tokcore.tools.preview import Preview
+from tokcore.tools.sample import Example
 
 _WORTH_A_NOTE = 0.02  # The share of the input that the sample could not reach.
 _QUOTED_CHARS = 100
 _MOST_GROUPS = 20
 
 
-def main(call: Call) -> None:
-    from tokcore.tools.preview import preview
-    from tokcore_beam.runners.local import usable_cores
+class Sampled(msgspec.Struct, frozen=True):
+    records: int
+    is_whole: bool  # Then the counts are exact.
+    unreached: float  # The share of the input that lies further into a file than the sample could get.
 
-    # One thread, since the CPU time that idle threads spend waiting would count as work.
-    threads = EngineThreads(1, 1) if process.is_ours() else None
-    with contextlib.redirect_stdout(sys.stderr):  # A step's prints must not get into the result.
-        found = preview(call.options, call.running.workers or usable_cores(), threads)
-    if call.display.json:
-        print_json(found)
-        return
+
+class Estimate(msgspec.Struct, frozen=True):
+    """The whole job, with one tokenizer."""
+
+    name: str
+    vocab_size: int | None  # None without a tokenizer. The counts' `tokens` are then bytes of text.
+    counts: Counts
+    output_bytes: int
+    # These four are of the records before truncation, and None if there are none.
+    tokens_per_word: float | None
+    unknown_rate: float | None
+    bytes_per_token: float | None
+    bytes_per_token_by: dict[str, float]  # For each input file, or each value of the field in --by.
+    cpu_seconds: float
+    seconds: float
+
+
+class Preview(msgspec.Struct, Summarised, frozen=True, dict=True):
+    """What a preview finds, as `--json` prints it. The figures outside `tokenizers` are the first tokenizer's."""
+
+    files: int
+    input_bytes: int
+    units: int
+    sample: Sampled
+    counts: Counts
+    splits: dict[str, int]
+    output_bytes: int
+    seconds: float
+    workers: int  # Those that would have a unit to work on.
+    tokenizers: list[Estimate]
+    examples: list[Example]
+    fields: Fields
+
+
+def sections_of(found: Preview, request: PreviewRequest) -> Iterator[Section]:
     source = f"{plural(found.files, 'file')}, {size(found.input_bytes)}"
     basis = f"Estimated from a sample of {plural(found.sample.records, 'record')}"
     basis = "All of it was read, so the counts are exact" if found.sample.is_whole else basis
-    notes = [("note", note) for note in _notes(found, call.options)]
-    print_rows(f"Preview of {source}. {basis}.", [*_ledger_rows(found), *_output_rows(found), *notes])
+    notes = [("note", note) for note in _notes(found, request)]
+    yield Section(f"Preview of {source}. {basis}.", [*_ledger_rows(found), *_output_rows(found), *notes])
     if len(found.tokenizers) > 1:
-        print_rows("Tokenizers", _comparison(found))
-    if found.tokenizers[0].bytes_per_token and (len(found.tokenizers) > 1 or call.options.by):
-        print_rows(f"Bytes a token, by {call.options.by or 'file'} (more is better)", _bytes_rows(found))
-    print_fields(found.fields, "the written records")
-    _print_examples(found)
+        yield Section("Tokenizers", list(_comparison(found)))
+    if found.tokenizers[0].bytes_per_token and (len(found.tokenizers) > 1 or request.by):
+        yield Section(f"Bytes a token, by {request.by or 'file'} (more is better)", list(_bytes_rows(found)))
+    yield from found.fields.sections("the written records")
+    yield from _examples(found)
 
 
-def _figure(found: "Preview", count: int) -> str:
+def _figure(found: Preview, count: int) -> str:
     """An estimate is shown to three digits."""
     return f"{count if found.sample.is_whole else round(count, 3 - len(str(count))):,}"
 
 
-def _ledger_rows(found: "Preview") -> Iterator[Row]:
+def _ledger_rows(found: Preview) -> Iterator[Row]:
     counts = found.counts
 
     def row(name: str, count: int, note: str = "") -> Row:
@@ -70,7 +94,7 @@ def _ledger_rows(found: "Preview") -> Iterator[Row]:
         yield "splits", ", ".join(f"{name} {_figure(found, count)}" for name, count in found.splits.items())
 
 
-def _output_rows(found: "Preview") -> Iterator[Row]:
+def _output_rows(found: Preview) -> Iterator[Row]:
     counts, first = found.counts, found.tokenizers[0]
     if first.vocab_size is None:
         yield "text", f"{_figure(found, counts.tokens)} bytes"
@@ -89,9 +113,7 @@ def _output_rows(found: "Preview") -> Iterator[Row]:
     yield "time", f"about {duration(found.seconds)} with {plural(found.workers, 'worker')} on cores like this machine's"
 
 
-def _notes(found: "Preview", request: PreviewRequest) -> Iterator[str]:
-    from tokcore.run.tokenization import commonly_spelt
-
+def _notes(found: Preview, request: PreviewRequest) -> Iterator[str]:
     counts = found.counts
     if RejectLimit(request.max_rejects).exceeded(counts.total_rejected, counts.read):
         yield f"a run would stop, since it rejects more than --max-rejects {request.max_rejects}"
@@ -106,7 +128,7 @@ def _notes(found: "Preview", request: PreviewRequest) -> Iterator[str]:
         )
 
 
-def _comparison(found: "Preview") -> Iterator[Row]:
+def _comparison(found: Preview) -> Iterator[Row]:
     yield "", "ids", "tokens", "a word", "unknown", "size", "time", ""
     for each in found.tokenizers:
         rates = f"{each.tokens_per_word or 0:.2f}", f"{each.unknown_rate or 0:.2%}"
@@ -114,7 +136,7 @@ def _comparison(found: "Preview") -> Iterator[Row]:
         yield short(each.name), f"{each.vocab_size:,}", _figure(found, each.counts.tokens), *rates, *costs, ""
 
 
-def _bytes_rows(found: "Preview") -> Iterator[Row]:
+def _bytes_rows(found: Preview) -> Iterator[Row]:
     all_of = found.tokenizers
     yield "", *(short(each.name) for each in all_of), ""
     yield "all", *(f"{each.bytes_per_token or 0:.2f}" for each in all_of), ""
@@ -125,18 +147,11 @@ def _bytes_rows(found: "Preview") -> Iterator[Row]:
         yield "", f"and {len(rest):,} smaller, which --json lists"
 
 
-def _print_examples(found: "Preview") -> None:
+def _examples(found: Preview) -> Iterator[Section]:
     for reason, examples in groupby(found.examples, lambda each: each.reason):
         rows: list[Row] = []
         for each in examples:
-            place = f"near byte {each.near_byte:,}" if each.line is None else f"line {each.line}"
-            text = "not quoted, since a step may mask or exclude it"
-            if each.text is not None:
-                text = quoted(each.text[:_QUOTED_CHARS]) + (" ..." if len(each.text) > _QUOTED_CHARS else "")
-            rows.append((f"{short(each.source)}, {place}:", text))
-            if each.detail:
-                rows.append(("", each.detail))
-        print_rows(f"{'Rejected' if reason in found.counts.rejected else 'Dropped'} as {reason}", rows)
-
-
-COMMAND = Command(PreviewRequest, main)
+            place = f", line {each.line}" if each.line else f", near byte {each.near_byte:,}" if each.near_byte else ""
+            rows.append((f"{short(each.source)}{place}:", glimpse(each.text)))
+            rows += [("", each.detail)] if each.detail else []
+        yield Section(f"{'Rejected' if reason in found.counts.rejected else 'Dropped'} as {reason}", rows)

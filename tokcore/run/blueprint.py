@@ -22,7 +22,7 @@ RULES = "rules"
 EXCLUDE = "exclude"
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class Blueprint(msgspec.Struct, frozen=True):
     tokenizer: TokenizerRecord | None
     options: dict[str, Any]
     schema: Schema | None = None  # It follows from the options. A user's own pipeline knows it only by its blocks.
@@ -30,7 +30,7 @@ class Recipe(msgspec.Struct, frozen=True):
     @classmethod
     def of(
         cls, tokenizer: TokenizerRecord | None, *groups: Options, steps: Sequence[StepRecord] = (), **settled: Any
-    ) -> "Recipe":
+    ) -> "Blueprint":
         options = {name: value for group in groups for name, value in flatten(group).items()} | settled
         return cls(tokenizer, options | that_are_set({"steps": msgspec.json.decode(msgspec.json.encode(steps))}))
 

@@ -1,0 +1,1 @@
+"""A recipe is one file for several runs and the export that mixes them."""

@@ -1,0 +1,127 @@
+"""`tokcore build`: checks a whole recipe, runs each source, and then exports them."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tokcore.core.errors import StepError, TokcoreError, short
+from tokcore.core.options import flatten
+from tokcore.dataset.lease import Busy
+from tokcore.dataset.manifest import find_manifest
+from tokcore.dataset.versions import open_in
+from tokcore.export.options import ExportRequest
+from tokcore.run.erasure import Stained
+from tokcore.run.options import RunRequest
+from tokcore.shards.folder import Folder
+from tokcore_beam import process
+from tokcore_beam.jobs.call import Call, ExportResult, RunResult
+from tokcore_beam.jobs.export import ExportJob
+from tokcore_beam.jobs.lifecycle import choose_runner, perform
+from tokcore_beam.jobs.run import RunJob
+from tokcore_beam.jobs.summaries import summarised
+from tokcore_beam.recipes.outlook import is_published, mix_outlook, rehearse
+from tokcore_beam.recipes.recipe import Part, Recipe, explained, read_recipe
+from tokcore_beam.recipes.results import BuildResult, built, planned
+from tokcore_beam.runners.base import Progress, no_progress
+
+_CHECK_BYTES, _DRY_RUN_BYTES = 64 << 10, 4 << 20  # Of each source's sample.
+
+
+def build_recipe(call: Call, progress: Callable[[str], Progress]) -> BuildResult:
+    started, build = time.monotonic(), _Build(read_recipe(call), progress)
+    with process.not_importing(*() if build.runs_users_code else ["pandas"]):  # As `perform` does for one job.
+        build.check()
+        return (build.plan if build.is_dry_run else build.make)(lambda: round(time.monotonic() - started, 2))
+
+
+class _Build:
+    def __init__(self, recipe: Recipe, progress: Callable[[str], Progress]) -> None:
+        self._recipe, self._progress = recipe, progress
+        self._calls = {name: each.call_for(RunRequest) for name, each in recipe.sources.items()}
+        self.runs_users_code = any(RunJob(each.options).runs_users_code for each in self._calls.values())
+        self.is_dry_run = any(each.options.dry_run for each in self._calls.values())
+        if recipe.export:
+            self._calls[recipe.export.name] = recipe.export.call_for(ExportRequest)
+
+    def _job(self, part: Part) -> RunJob | ExportJob:
+        request = self._calls[part.name].options
+        job = RunJob(request) if isinstance(request, RunRequest) else ExportJob(request)
+        job.runs_users_code = self.runs_users_code  # What one job hides from Arrow stays hidden for the next.
+        return job
+
+    def _perform(self, part: Part) -> Any:
+        job: Any = self._job(part)
+        verb = f"{job.verb} {part.name}" if isinstance(job, RunJob) else "Exporting"
+        with explained(part.place):
+            return summarised(job, perform(job, self._calls[part.name], self._progress(verb)))
+
+    def check(self) -> None:
+        """Refuses what any of the jobs would, as far as that can be known before the first has run."""
+        recipe, are_known = self._recipe, dict[str, bool]()  # Whether a source's dataset has the columns that it will.
+        for part in [*recipe.sources.values(), *filter(None, [recipe.export])]:
+            call, job = self._calls[part.name], self._job(part)
+            runner = choose_runner(call.running, call.beam_arguments, no_progress)
+            # Tonight's run of an earlier source will cure a stain.
+            with (
+                explained(part.place),
+                contextlib.closing(runner),
+                contextlib.suppress(*[Stained] if part.reads else []),
+            ):
+                runner.check(job.paths())
+                job.check_output()
+                if isinstance(job, RunJob) and all(are_known[name] for name in part.reads):
+                    job.check(runner)
+                    job.foresee_refusal()
+            are_known[part.name] = is_published(part) and not call.options.overwrite
+        is_new = any(not are_known[name] for each in recipe.sources.values() for name in each.reads)
+        if is_new or (recipe.export and not (all(are_known.values()) and self._is_as_published(recipe.export))):
+            with contextlib.suppress(StepError):  # The source's own run will say so, and the others go on.
+                rehearse(recipe, runs_steps=False, replaces=False, sample_bytes=_CHECK_BYTES)
+
+    def _is_as_published(self, export: Part) -> bool:
+        """Whether it has the sources and the options that it had last night, when it passed these checks."""
+        manifest, options = find_manifest(Folder(export.folder)), flatten(self._calls[export.name].options.exporting)
+        about = (manifest and manifest.export) or {"sources": [], "options": {}}
+        settled = {name: options[name] or about["options"].get(name) for name in ("format", "pack_mode")}
+        return [each["path"] for each in about["sources"]] == export.values["datasets"] and options | settled == about[
+            "options"
+        ]
+
+    def plan(self, seconds: Callable[[], float]) -> BuildResult:
+        recipe, plans, current = self._recipe, dict[str, RunResult](), set[str]()
+        for name, source in recipe.sources.items():
+            if current.issuperset(source.reads):
+                plans[name] = plan = self._perform(source)
+                current.update([] if plan.units.processed or plan.units.removed else [name])
+        export, mix, plan_of_export = recipe.export, None, None
+        if export and self._calls[export.name].options.exporting.mixes:
+            mix = mix_outlook(recipe, rehearse(recipe, current=current, sample_bytes=_DRY_RUN_BYTES))
+        if export and current.issuperset(export.reads) and (mix is None or mix.enough):
+            plan_of_export = self._perform(export)
+        return planned(recipe, plans, plan_of_export, mix, seconds())
+
+    def make(self, seconds: Callable[[], float]) -> BuildResult:
+        recipe, results, failures = self._recipe, dict[str, RunResult](), dict[str, TokcoreError]()
+        parts = [*recipe.sources.values(), *filter(None, [recipe.export])]
+        before = {each.name: open_in(Folder(each.folder)).number if is_published(each) else None for each in parts}
+        for name, source in recipe.sources.items():
+            try:
+                if all(each in results for each in source.reads):
+                    results[name] = self._perform(source)
+            except TokcoreError as error:
+                failures[name] = error
+                if isinstance(error, Busy):  # Two builds that went on would keep getting in each other's way.
+                    break
+        if failures:
+            raise _failure(recipe, [*failures.values()], [*results])
+        export: ExportResult | None = self._perform(recipe.export) if recipe.export else None
+        return built(recipe, results, export, before, seconds())
+
+
+def _failure(recipe: Recipe, errors: list[TokcoreError], finished: list[str]) -> TokcoreError:
+    """The first error, which now tells of the others too."""
+    untouched = [f"{short(recipe.export.folder)} was left as it was."] if recipe.export else []
+    kept = [f"These sources are finished, and are kept for the next try: {', '.join(finished)}."] if finished else []
+    errors[0].args = (" ".join([*map(str, errors), *untouched, *kept]),)
+    return errors[0]

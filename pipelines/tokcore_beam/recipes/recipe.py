@@ -1,0 +1,187 @@
+"""Reads a recipe, and makes of it the call of a run for each source, and that of an export."""
+
+import contextlib
+import graphlib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tokcore import storage
+from tokcore.chat.options import TuningOptions
+from tokcore.core.columns import LABEL
+from tokcore.core.errors import TokcoreError, UsageError, suggestion
+from tokcore.core.options import Options, job_values, overlaid, read_toml
+from tokcore.encoders.options import NO_TOKENIZER
+from tokcore.export.options import ExportRequest
+from tokcore.run.options import WITHOUT_A_TOKENIZER, RunRequest, TokenizeOptions
+from tokcore.shards import TEXT_FORMATS, TOKEN_FORMATS
+from tokcore.sources.options import ReadOptions
+from tokcore.tools.options import BuildRequest
+from tokcore_beam.jobs.call import Call, Display, call_of, names_in, require_known, with_beams, without
+from tokcore_beam.runners.base import RunnerOptions
+
+EXPORT = "export"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_OF_RUNS, _OF_EXPORTS, _OF_ANY_JOB = names_in(RunRequest), names_in(ExportRequest), names_in(RunnerOptions, Display)
+_OF_THE_WHOLE = {"output", "dry_run", *names_in(Display)}
+# Shared options that a source does without: the first if it writes text, and the second if it reads other sources.
+_FOR_TOKENS = (names_in(TokenizeOptions, TuningOptions) - WITHOUT_A_TOKENIZER) | {"dtype"}
+_FOR_FILES = names_in(ReadOptions) - {"keep_field", "max_record_bytes"}
+
+
+class Part(NamedTuple):
+    """A source, or the export."""
+
+    name: str
+    place: str  # In the file, for messages.
+    values: dict[str, Any]  # Its own keys, with those that it shares.
+    call: Call  # Of the whole recipe.
+    reads: tuple[str, ...] = ()  # Sources.
+    had_shared_steps: bool = False  # Whether its records have been through those, here or in a source that it reads.
+
+    @property
+    def folder(self) -> str:
+        return self.values["output"]
+
+    def call_for(self, request: type[Options], **values: Any) -> Call:
+        """`values` replace its own."""
+        known = names_in(request) | _OF_ANY_JOB
+        given = {name: value for name, value in self.call.given.items() if name in known and name != "output"}
+        with explained(self.place):
+            call = call_of(request, self.values | values, without(given, values), {})
+        return call._replace(beam_arguments=[*call.beam_arguments, *self.call.beam_arguments])
+
+
+class Recipe(NamedTuple):
+    output: str
+    sources: dict[str, Part]  # Each after those that it reads.
+    export: Part | None
+
+
+@contextlib.contextmanager
+def explained(place: str) -> Iterator[None]:
+    """Says where in the recipe an error comes from."""
+    try:
+        yield
+    except TokcoreError as error:
+        error.args = (f"{place}: {error}",)
+        raise
+
+
+def read_recipe(call: Call) -> Recipe:
+    request: BuildRequest = call.options
+    path, keys = request.recipe, read_toml(request.recipe)
+    tables = keys.get("sources")
+    if not (tables and isinstance(tables, dict) and all(isinstance(each, dict) for each in tables.values())):
+        slip = next((f" It has {key}." for key in keys if key != "sources" and suggestion(key, ["sources"], 0.8)), "")
+        raise UsageError(f"{path} has no table such as [sources.web].{slip} A single job's file is for tokcore run.")
+    shared = _values(without(keys, ["sources", EXPORT]), path, path, RunRequest, ["sources", EXPORT])
+    if not isinstance(shared.get("output", request.output), str) or shared.get("output") == "":
+        raise UsageError(f'{path} needs the folder that its datasets go into, as in output = "out", above its tables.')
+    if call.running.no_wait or shared.get("no_wait"):
+        raise UsageError("A build must see each of its jobs to the end. Leave out --no-wait.")
+    output, own = storage.absolute(request.output or shared["output"]), dict[str, dict[str, Any]]()
+    for name, table in tables.items():
+        if not _NAME.fullmatch(name) or name.lower() in (EXPORT, *map(str.lower, own)):
+            raise UsageError(
+                f"{path}: a source cannot be called {name!r}. Give each its own name of letters or digits."
+            )
+        own[name] = _values(table, path, f"{path}, [sources.{name}]", RunRequest, ["weight"])
+    # Where each source is, as the file may spell it, and where it is now, which --output may have changed.
+    homes = {
+        f"{storage.absolute(root)}/{name}": name for root in (shared.get("output") or output, output) for name in own
+    }
+    inputs = {name: _inputs(own[name].get("input", shared.get("input")), homes) for name in own}
+    sources: dict[str, Part] = {}
+    for name in _in_order({name: reads for name, (reads, _) in inputs.items()}, path):
+        reads, paths = inputs[name]
+        place, folder = f"{path}, [sources.{name}]", f"{output}/{name}"
+        with explained(place):
+            values = _with_shared(
+                without(own[name], ["weight"]), shared, [sources[each] for each in reads], bool(paths)
+            )
+        all_inputs = [*(f"{output}/{each}" for each in reads), *paths]
+        values |= {"output": folder, "input": all_inputs or None}
+        had_steps = not own[name].get("no_steps") or any(sources[each].had_shared_steps for each in reads)
+        sources[name] = Part(name, place, values, call, reads, had_steps)
+    weights = {name: values.get("weight") for name, values in own.items()}
+    has_export = EXPORT in keys or any(each is not None for each in weights.values())
+    export = _export(keys.get(EXPORT, {}), shared, sources, weights, f"{output}/{EXPORT}", call) if has_export else None
+    return Recipe(output, sources, export)
+
+
+def _values(keys: Any, path: str, place: str, request: type[Options], others: Collection[str]) -> dict[str, Any]:
+    """Of one table. `others` are the keys that it may have beside the request's options."""
+    if not isinstance(keys, dict):
+        raise UsageError(f"{place} must be a table.")
+    with explained(place):
+        values = with_beams(job_values(keys, path, request), "")
+    known = names_in(request) | _OF_ANY_JOB | {*others}
+    homes = dict.fromkeys(_OF_EXPORTS - known, "under [export]") | dict.fromkeys(_OF_RUNS - known, "with the sources")
+    homes |= {} if "weight" in known else {"weight": "in a source's own table"}
+    homes |= {} if place == path else dict.fromkeys([*_OF_THE_WHOLE, "no_wait"], "at the top, above the tables")
+    for name in sorted(values.keys() & homes.keys()):
+        hint = suggestion(name, others, 0.9)
+        raise UsageError(f"{place}: {name} does not belong here.{hint or f' Put it {homes[name]}.'}")
+    require_known(values, known, f"{place}: unknown key", request)
+    return values
+
+
+def _inputs(given: Any, homes: Mapping[str, str]) -> tuple[tuple[str, ...], list[Any]]:
+    """The sources among a source's inputs, and the others."""
+    listed = given if isinstance(given, list) else [given] if given else []
+    named = [homes.get(storage.absolute(each)) if isinstance(each, str) and each else None for each in listed]
+    return tuple(filter(None, named)), [each for each, name in zip(listed, named, strict=True) if not name]
+
+
+def _in_order(reads: Mapping[str, Collection[str]], path: str) -> list[str]:
+    order = graphlib.TopologicalSorter(dict.fromkeys(reads, ()))
+    for name, others in reads.items():
+        order.add(name, *others)
+    try:
+        return list(order.static_order())
+    except graphlib.CycleError as error:
+        circle = " is read by ".join(error.args[1])
+        raise UsageError(f"{path}: the sources read each other in a circle: {circle}. Check their input.") from None
+
+
+def _with_shared(own: dict[str, Any], shared: dict[str, Any], reads: list[Part], reads_files: bool) -> dict[str, Any]:
+    for each in (each for each in reads if each.values.get("tokenizer") != NO_TOKENIZER):
+        raise UsageError(f'It reads the source {each.name}, which needs tokenizer = "none" to hold text.')
+    if (shared | own).get("tokenizer") == NO_TOKENIZER:
+        shared = without(shared, _FOR_TOKENS | ({"format"} if shared.get("format") not in TEXT_FORMATS else set()))
+    if reads and not reads_files:
+        shared = without(shared, _FOR_FILES) | ({"label_field": LABEL} if shared.get("label_field") else {})
+    # A record goes through the shared steps once. A step may well do harm if it comes twice.
+    has_run = [each.had_shared_steps for each in reads]
+    if shared.get("steps") and any(has_run) and not own.get("no_steps"):
+        if reads_files or not all(has_run):
+            raise UsageError("Only some of its input has been through the shared steps. Give the rest its own source.")
+        shared = without(shared, ["steps"])
+    return overlaid(RunRequest, shared, own)
+
+
+def _export(
+    keys: Any, shared: dict[str, Any], sources: Mapping[str, Part], weights: Mapping[str, Any], folder: str, call: Call
+) -> Part:
+    """A source that another reads is only a step on the way, unless it has a weight."""
+    path, read = call.options.recipe, {name for each in sources.values() for name in each.reads}
+    values = _values(keys, path, place := f"{path}, [{EXPORT}]", ExportRequest, [])
+    names = tuple(name for name, weight in weights.items() if name not in read or weight is not None)
+    if "datasets" in values:
+        raise UsageError(f"{place}: its datasets are the recipe's sources. Leave out datasets.")
+    if weighted := [name for name in names if weights[name] is not None]:
+        for name in (name for name in names if type(weights[name]) not in (int, float) or not weights[name] >= 0):
+            raise UsageError(
+                f"{sources[name].place}: give it a number from 0 up as its weight, since {weighted[0]} has one."
+            )
+        if "weights" in values:
+            raise UsageError(f"{place}: it has weights, and so do the sources. Leave out one or the other.")
+        values["weights"] = [weights[name] for name in names]
+    has_tokens = all(sources[name].values.get("tokenizer") != NO_TOKENIZER for name in names)
+    fits = shared.get("format") in (TOKEN_FORMATS if has_tokens else TEXT_FORMATS)
+    of_the_job = without(shared, _OF_RUNS - {"overwrite", "max_shrink", "dry_run", *(["format"] if fits else [])})
+    values = without(of_the_job, [name for name in of_the_job if name.startswith("no_")]) | values
+    if call.options.overwrite or values.get("overwrite"):
+        values.pop("append", None)
+    return Part(EXPORT, place, values | {"output": folder, "datasets": [sources[n].folder for n in names]}, call, names)
