@@ -56,33 +56,31 @@ class Speller:
         if ids.values.ndim > 1:
             ids = Ragged(ids.values.reshape(-1), ids.offsets * ids.values.shape[1])
         edges = np.zeros(len(ids) + 1, np.int64)
-        _measure(ids.values, ids.offsets, self._spelt.offsets, edges)
-        text = np.empty(edges[-1] + 8, np.uint8)
-        _spell(ids.values, self._spelt.values, self._spelt.offsets, text)
-        return Ragged(text[:-8], edges)
+        text = np.empty(8 * len(ids.values) + 8, np.uint8)  # Nearly always enough. If not, the kernel says how much is.
+        while (size := _spell(ids.values, ids.offsets, self._spelt.values, self._spelt.offsets, text, edges)) + 8 > len(
+            text
+        ):
+            text = np.empty(size + 8, np.uint8)
+        return Ragged(text[:size], edges)
 
 
 @kernel
-def _measure(ids: np.ndarray, offsets: np.ndarray, starts: np.ndarray, edges: np.ndarray) -> None:
-    """Where the text of each row ends. An id beyond the vocabulary, as a damaged shard can have, is 8 NULs."""
-    size, last = 0, u(len(starts) - 2)
+def _spell(
+    ids: np.ndarray, offsets: np.ndarray, spelt: np.ndarray, starts: np.ndarray, text: np.ndarray, edges: np.ndarray
+) -> int:
+    """`edges` gets the end of each row. An id beyond the vocabulary, as a damaged shard can have, is 8 NULs."""
+    size, last, room = 0, u(len(starts) - 2), len(text) - 8
     for row in range(len(offsets) - 1):
         for at in range(offsets[row], offsets[row + 1]):
             token = min(u(ids[u(at)]), last)
-            size += starts[token + u(1)] - starts[token]
+            start, length = starts[token], starts[token + u(1)] - starts[token]
+            store8(text, min(size, room), load8(spelt, start))
+            if length > 8:
+                for done in range(8, length, 8):
+                    store8(text, min(size + done, room), load8(spelt, start + done))
+            size += length
         edges[row + 1] = size
-
-
-@kernel
-def _spell(ids: np.ndarray, spellings: np.ndarray, starts: np.ndarray, text: np.ndarray) -> None:
-    size, last = 0, u(len(starts) - 2)
-    for at in range(len(ids)):
-        token = min(u(ids[u(at)]), last)
-        start, length = starts[token], starts[token + u(1)] - starts[token]
-        store8(text, size, load8(spellings, start))
-        for done in range(8, length, 8):
-            store8(text, size + done, load8(spellings, start + done))
-        size += length
+    return size
 
 
 def spellings(engine: Engine) -> list[bytes]:

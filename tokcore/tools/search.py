@@ -18,7 +18,7 @@ from tokcore import storage
 from tokcore.core.columns import LENGTH, SEQ_LENGTHS
 from tokcore.core.errors import UsageError, as_tokcore_errors, plural, short
 from tokcore.core.options import build, pick
-from tokcore.core.ragged import Ragged, cut_bytes, even_runs, join_rows, offsets_of
+from tokcore.core.ragged import Ragged, even_runs, join_rows, offsets_of
 from tokcore.core.runtime import usable_cores
 from tokcore.core.schema import unpadded_tokens
 from tokcore.core.summary import Row, Section, Summarised
@@ -35,7 +35,7 @@ from tokcore.shards.reader import ShardReader
 from tokcore.tools.options import FindRequest
 from tokcore.tools.phrases import Phrase
 
-_TASK_TOKENS, _BATCH_TOKENS, _RECORD_TOKENS = 16 << 20, 1 << 20, 16  # The last is what a record weighs beside its own.
+_TASK_TOKENS, _BATCH_TOKENS, _RECORD_TOKENS = 16 << 20, 2 << 20, 16  # The last is what a record weighs beside its own.
 _CONTEXT_BYTES = 60  # On each side of the phrase.
 _REMOTE_THREADS = 8
 _ORIGIN = ["source", "line"]
@@ -152,14 +152,15 @@ class _Searcher:
     def _scans(self, task: tuple[Shard, int, range]) -> list[_Scan]:
         shard, first, rows = task
         try:
-            reader = reader_of(self._folder, self._manifest, shard)
+            # A reader keeps the columns that it decoded last, so the origins get one of their own.
+            reader, of_origins = (reader_of(self._folder, self._manifest, shard) for _ in range(2))
             lengths = reader.read(rows.start, rows.stop, [LENGTH])[LENGTH].to_numpy().astype(np.int64)
             runs = even_runs(lengths * self._manifest.width + _RECORD_TOKENS, _BATCH_TOKENS)
-            return [self._scan(self._documents(reader, first, rows[start:stop])) for start, stop in runs]
+            return [self._scan(self._documents(reader, of_origins, first, rows[start:stop])) for start, stop in runs]
         except pa.ArrowInvalid as error:
             raise damaged(self._folder.at(shard.path)) from error
 
-    def _documents(self, reader: ShardReader, first: int, rows: range) -> pa.RecordBatch:
+    def _documents(self, reader: ShardReader, of_origins: ShardReader, first: int, rows: range) -> pa.RecordBatch:
         """Or pieces of them."""
         schema, numbers = reader.schema, np.arange(rows.start, rows.stop)
         names = [*(each.name for each in schema.sequences[:1]), *(name for e in schema.further for name in e.names)]
@@ -175,7 +176,7 @@ class _Searcher:
                 texts = join_rows([texts, np.frombuffer(MARKER, np.uint8), further])
         else:
             ids = texts = Ragged.from_bytes(schema.content_of(records))
-        origins = reader.origins(rows.start, rows.stop)
+        origins = of_origins.origins(rows.start, rows.stop)
         nowhere = {"source": pa.nulls(len(ids), pa.string()), "line": pa.nulls(len(ids), pa.int64())}
         columns = nowhere if origins is None else {name: origins[name] for name in _ORIGIN}
         places = {"record": first + numbers, "last": first + numbers, "is_piece": ids.lengths == (self._row or -1)}
@@ -205,7 +206,10 @@ class _Searcher:
         at = texts.offsets[:-1] + self._phrase.starts_in(found["text"]).to_numpy()
         starts = np.maximum(at - _CONTEXT_BYTES, texts.offsets[:-1])
         ends = np.minimum(at + self._phrase.size + _CONTEXT_BYTES, texts.offsets[1:])
-        hits = found.select([*_ORIGIN, "record"]).append_column("context", cut_bytes(texts.values, starts, ends))
+        cuts = starts > texts.offsets[:-1], ends < texts.offsets[1:]
+        before, after = (Ragged.filled(np.uint8(ord(".")), 3 * each) for each in cuts)
+        context = join_rows([before, texts.spans(starts, ends), after]).to_bytes()
+        hits = found.select([*_ORIGIN, "record"]).append_column("context", context)
         if self._repeats:
             is_piece = found["is_piece"].to_numpy(zero_copy_only=False)
             return hits.append_column("content", pa.array(hashes_of_rows(texts), mask=is_piece))

@@ -18,6 +18,8 @@ from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import spec_for
+from tokcore.encoders.options import EncodeOptions
+from tokcore.encoders.spec import TokenizerSpec
 from tokcore.run.assembly import stages_of_run
 from tokcore.run.blueprint import list_hashes, steps_in
 from tokcore.run.chain import Chain, TextChain, require_fields
@@ -53,9 +55,9 @@ _WORTH_WARMING_UP = 1 << 20  # Bytes of input.
 
 
 class RunJob(DatasetJob[RunResult]):
-    def __init__(self, request: RunRequest) -> None:
+    def __init__(self, request: RunRequest, find_spec: Callable[[EncodeOptions], TokenizerSpec] = spec_for) -> None:
         super().__init__(request.output, request.dry_run)
-        self.request = request
+        self.request, self._find_spec = request, find_spec
         self.verb = "Tokenizing" if request.tokenizes else "Cleaning"
         self._engines: list[EngineUse] = []
         self.runs_users_code = any(call.use not in list(BUILT_IN) for call in request.stepping.steps)
@@ -85,7 +87,7 @@ class RunJob(DatasetJob[RunResult]):
 
     def _load_tokenizer(self) -> None:
         request = self.request
-        self._encoder = FramedEncoder(spec_for(request.tokenizing), request.tokenizing)
+        self._encoder = FramedEncoder(self._find_spec(request.tokenizing), request.tokenizing)
         self._tuning = settle_tuning(request.tuning, request.reading, request.tokenizing.tokenizer)
         BlockTokenizer(self._encoder, self._tuning).require_fit(request.reading)
 

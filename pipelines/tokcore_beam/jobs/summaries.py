@@ -9,6 +9,7 @@ from tokcore.core.counts import EngineUse
 from tokcore.core.errors import duration, plural, short, size
 from tokcore.core.summary import Row, Section
 from tokcore.dataset.manifest import Manifest
+from tokcore.encoders.kernels import TOO_LITTLE
 from tokcore.tools.ledger import contents, ledger_rows, summary_length_rows, tokenizer_row
 from tokcore_beam.jobs.call import ExportResult, RunResult
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from tokcore_beam.jobs.run import RunJob
 
 _MOST_UNITS_SHOWN = 20
+_UNITS = " (parts of the input)"
 _LEAST_SHARE_SHOWN = 0.01
 
 
@@ -34,7 +36,10 @@ def _run_sections(job: "RunJob", result: RunResult) -> Iterator[Section]:
     todo, seconds = result.bytes_processed, result.seconds
     if manifest:
         title = f"Wrote {output}" if found.pending or found.removed else f"{output} is up to date"
-        units = ("units", f"{len(found.pending):,} processed, {found.reused:,} reused, {found.removed:,} removed")
+        units = (
+            "units",
+            f"{len(found.pending):,} processed, {found.reused:,} reused, {found.removed:,} removed{_UNITS}",
+        )
         pace = ("time", duration(seconds) + (f", {size(todo / seconds)}/s" if todo >= 1e6 else ""))
         rows = _engine_rows(result.engines) + ledger_rows(job.folder, manifest)
         for use in manifest.excluded or ():
@@ -52,7 +57,7 @@ def _run_sections(job: "RunJob", result: RunResult) -> Iterator[Section]:
         )
         return
     doing = f"{len(found.pending):,} to process ({size(todo)})"
-    units = ("units", f"{doing}, {found.reused:,} to reuse, {found.removed:,} to remove")
+    units = ("units", f"{doing}, {found.reused:,} to reuse, {found.removed:,} to remove{_UNITS}")
     if result.job:
         yield Section(f"Submitted {result.job}. It will publish {output} by itself.", [source, units])
     else:
@@ -62,6 +67,8 @@ def _run_sections(job: "RunJob", result: RunResult) -> Iterator[Section]:
 def _engine_rows(uses: list[EngineUse]) -> list[Row]:
     total = sum(use.bytes for use in uses)
     shown = [use for use in uses if use.bytes >= total * _LEAST_SHARE_SHOWN]
+    if all(use.why_slow == TOO_LITTLE for use in shown):
+        return []  # Nobody has waited for it.
     rows: list[Row] = []
     for use in shown:
         share = f", for {use.bytes / total:.0%} of the text" if len(shown) > 1 else ""

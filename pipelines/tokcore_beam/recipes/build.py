@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from tokcore.core.errors import StepError, TokcoreError, short
@@ -10,6 +11,7 @@ from tokcore.core.options import flatten
 from tokcore.dataset.lease import Busy
 from tokcore.dataset.manifest import find_manifest
 from tokcore.dataset.versions import open_in
+from tokcore.encoders.loader import spec_for
 from tokcore.export.options import ExportRequest
 from tokcore.run.erasure import Stained
 from tokcore.run.options import RunRequest
@@ -38,6 +40,7 @@ def build_recipe(call: Call, progress: Callable[[str], Progress]) -> BuildResult
 class _Build:
     def __init__(self, recipe: Recipe, progress: Callable[[str], Progress]) -> None:
         self._recipe, self._progress = recipe, progress
+        self._find_spec = cache(spec_for)  # All sources get one revision of a model, however long the build takes.
         self._calls = {name: each.call_for(RunRequest) for name, each in recipe.sources.items()}
         self.runs_users_code = any(RunJob(each.options).runs_users_code for each in self._calls.values())
         self.is_dry_run = any(each.options.dry_run for each in self._calls.values())
@@ -46,7 +49,7 @@ class _Build:
 
     def _job(self, part: Part) -> RunJob | ExportJob:
         request = self._calls[part.name].options
-        job = RunJob(request) if isinstance(request, RunRequest) else ExportJob(request)
+        job = RunJob(request, self._find_spec) if isinstance(request, RunRequest) else ExportJob(request)
         job.runs_users_code = self.runs_users_code  # What one job hides from Arrow stays hidden for the next.
         return job
 

@@ -118,7 +118,7 @@ def _built_sections(result: BuildResult, runs: Mapping[str, RunResult]) -> Itera
         change = result.export_change
         news = "no change" if change is None else "new" if change.since is None else "made again"
         growth = (
-            [("growth", f"{change.of('written') or 0} records, {change.of('tokens') or 0} {manifest.unit}s")]
+            [("change", f"{change.of('written') or 0} records, {change.of('tokens') or 0} {manifest.unit}s")]
             if change and change.since
             else []
         )

@@ -9,6 +9,8 @@ import pytest
 import tokcore
 from tests import kinds
 from tests.support import BERT, GPT2, model, write, write_jsonl, write_lines
+from tokcore.core.ragged import Ragged
+from tokcore.encoders.spelling import Speller
 from tokcore.tools import search
 
 WORDS = ["Über", "naïve", "river", "Rivers", "stone", "the", "THE", "a", "1984", "Straße", "Ωμέγα", "x"]
@@ -113,7 +115,8 @@ def test_it_counts_all_and_lists_a_few_as_text(cli):
     said = cli("find", "out", "needle", "--limit", 2).out
     assert said.startswith("30 documents hold the phrase, in version 1 of out") and said.count("a.jsonl, line") == 2
     assert "a.jsonl, line 2: record 1 of train" in said and r"far near \x1b[31m needle 1 off" in said
-    assert len(tokcore.find("out", "needle").matches[0].context) < 130
+    context = tokcore.find("out", "needle").matches[0].context
+    assert len(context) < 140 and context[:3] == context[-3:] == "..."
 
 
 def test_masked_and_excluded_text_is_not_shown(cli):
@@ -147,3 +150,10 @@ def test_masked_and_excluded_text_is_not_shown(cli):
 def test_a_wrong_call_is_refused(cli, arguments, said):
     cli("run", "--input", write_lines("a.txt", ["a"]), "--output", "out")
     assert said in cli("find", "out", *arguments, code=2).err
+
+
+def test_ids_are_spelt_whole_however_long_their_tokens():
+    tokens = [b"", b"a", b"12345678", b"123456789", bytes(range(1, 200))]
+    rows = [[4] * 50, [], [0, 1, 2, 3, 4, 3], [1]]
+    spelt = Speller(tokens).text_of(Ragged.from_lists(rows)).to_bytes().to_pylist()
+    assert spelt == [b"".join(tokens[each] for each in row) for row in rows]
