@@ -244,7 +244,7 @@ def _load(
     spec.require_same_engine()
     encoder = FramedEncoder(spec, options)
     if threads:
-        with in_job(job_bytes):
+        with in_job(0 if tuning.chat else job_bytes):  # Conversations get an engine, and so a kernel, of their own.
             encoder.warm_up(threads)
     return BlockTokenizer(encoder, tuning, job_bytes)
 

@@ -183,7 +183,7 @@ def _with_special_pieces_hidden(definition: Json) -> Json | None:
         return _hide(token) if token in special else token
 
     if special and isinstance(model.get("vocab"), list):
-        model["vocab"] = [(spell(piece), score) for piece, score in model["vocab"]]
+        model["vocab"] = [(_hide(each[0]), each[1]) if each[0] in special else each for each in model["vocab"]]
     elif special and model.get("type") == "WordLevel":
         model["vocab"] = {spell(word): number for word, number in model["vocab"].items()}
         model["unk_token"] = spell(model["unk_token"])

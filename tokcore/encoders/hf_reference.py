@@ -4,8 +4,11 @@ Its versions know different Unicodes, so the kernels ask the installed one what 
 step only inside a whole tokenizer, so each such probe is a tiny tokenizer whose ids give the answer away.
 """
 
+import hashlib
 import re
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -38,19 +41,21 @@ _TEST_TEXTS = (
 
 BYTE_LETTERS = [BYTE_CHARS[byte] for byte in range(256)]
 _BYTES_AS_THEY_ARE = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+# Conversations need one tokenizer both with and without special tokens, and compiling it takes most of a second.
+_compiled: weakref.WeakValueDictionary[bytes, "Reference"] = weakref.WeakValueDictionary()
 
 
 class Reference:
     name = REFERENCE
 
     def __init__(self, definition: str, parse_special_tokens: bool) -> None:
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
         if COMPILES:
-            self.tokenizer = tokenizer.compile()
-            self._how = {"encode_special_tokens": not parse_special_tokens}
+            twin = _compiled.get(key := hashlib.sha256(definition.encode()).digest())
+            self.tokenizer: Any = twin.tokenizer if twin else tokenizers.Tokenizer.from_str(definition).compile()
+            self._how, _compiled[key] = {"encode_special_tokens": not parse_special_tokens}, self
         else:
-            tokenizer.encode_special_tokens = not parse_special_tokens
-            self.tokenizer, self._how = tokenizer, {}
+            self.tokenizer, self._how = tokenizers.Tokenizer.from_str(definition), {}
+            self.tokenizer.encode_special_tokens = not parse_special_tokens
 
     def encode_bare(self, texts: list[str]) -> Ragged:
         try:
