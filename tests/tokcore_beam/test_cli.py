@@ -6,7 +6,7 @@ import pytest
 import tokcore_beam
 from tests.support import imported_by, sentences, texts_in, write, write_lines
 from tokcore.core.errors import UsageError
-from tokcore_beam.cli import export, preview, run
+from tokcore_beam.cli import commands
 from tokcore_beam.cli.flags import parse
 from tokcore_beam.cli.main import command_named
 from tokcore_beam.cli.terminal import print_rows
@@ -54,15 +54,15 @@ def test_the_flags_that_are_taken_on_trust_are_beams():
     ["--save_main_session", "--no-pipeline-type-check", "--streaming true", "--project P", "--pickle_library dill"],
 )
 def test_a_flag_of_beams_takes_a_value_only_if_it_has_one(flags):
-    call = parse("export", "x", export.COMMAND, [*flags.split(), "A", "B", "--output", "out"])
+    call = parse("export", "x", commands.EXPORT, [*flags.split(), "A", "B", "--output", "out"])
     assert (call.options.datasets, call.beam_arguments[1:]) == (("A", "B"), flags.split()[1:])
 
 
 GIVEN = ["--input", "a", "--output", "o", "--tokenizer", "bytes"]
 
 
-def options(*given, command=run):
-    return parse("run", "x", command.COMMAND, given).options
+def options(*given, command=commands.RUN):
+    return parse("run", "x", command, given).options
 
 
 def test_a_list_or_an_equal_value_may_be_repeated_and_a_value_may_be_dashes():
@@ -106,14 +106,17 @@ def test_a_template_gets_the_line_ends_that_the_shell_left_as_backslashes():
 
 def test_flags_add_to_a_job_files_lists_but_replace_its_input(cli):
     write("j.toml", 'input = "z"\nkeep_field = "id"\n[[steps]]\nuse = "mask_pii"')
-    for command in (run, preview):
+    for command in (commands.RUN, commands.PREVIEW):
         added = options("j.toml", *GIVEN, "--step", "c4", "--keep-field", "url", command=command)
         assert [each.use for each in added.stepping.steps] == ["mask_pii", "c4"]
         assert (added.input, added.reading.keep_field) == (("a",), ("id", "url"))
     cleared = options("j.toml", *GIVEN, "--step", "c4", "--no-steps", "--no-keep-field")
     assert ([each.use for each in cleared.stepping.steps], cleared.reading.keep_field) == (["c4"], ())
     write("e.toml", 'datasets = "d"\noutput = "o"\ndecontaminate = ["/one"]')
-    assert options("e.toml", "--decontaminate", "/two", command=export).exporting.decontaminate == ("/one", "/two")
+    assert options("e.toml", "--decontaminate", "/two", command=commands.EXPORT).exporting.decontaminate == (
+        "/one",
+        "/two",
+    )
 
 
 def test_keywords_add_to_a_job_files_steps(cli):

@@ -13,11 +13,12 @@ import regex
 
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged
+from tokcore.core.words import SPACES
 from tokcore.encoders.engine import Engine, UnencodableText
-from tokcore.encoders.spelling import Speller
+from tokcore.encoders.spelling import MARKER, Speller
 
 _LONGEST = 1000  # Characters.
-_SPACE = r"[\s\pZ\x0b\x85]"
+_SPACE = f"[{SPACES.replace(MARKER.decode(), '')}]"  # No phrase reaches across a special token.
 _UNIT = re.compile(r"(\s*)([sS]{2}|\S)")
 _UNSPACED = "".join(rf"\p{{scx={each}}}" for each in ("Han", "Hira", "Kana", "Thai", "Lao", "Khmer", "Myanmar"))
 _IN_A_WORD = regex.compile(rf"(?![{_UNSPACED}])[\p{{L}}\p{{N}}]")
@@ -45,6 +46,8 @@ class Phrase:
 
     def starts_in(self, texts: pa.Array) -> pa.Array:
         """The first byte of each text's first match."""
+        if not texts:  # Arrow would still compile the pattern.
+            return pa.array([], pa.int64())
         return pc.find_substring_regex(texts.view(pa.large_string()), _either(list(map("".join, self._forms))))
 
     def may_begin_at_the_end_of(self, texts: pa.Array) -> pa.Array:

@@ -47,7 +47,8 @@ def test_a_block_is_freed_without_the_garbage_collector(name):
     """Arrays never set the collector off, so blocks in a reference cycle would pile up for the whole job."""
     texts = pages(20)
     verdicts(texts, name)  # Compiling leaves cycles of its own.
-    gc.collect()
+    while gc.collect():  # An earlier test's finalizers can leave more.
+        pass
     gc.disable()
     try:
         verdicts(texts, name)

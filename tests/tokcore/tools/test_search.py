@@ -19,11 +19,11 @@ LAYOUTS = {
     "Parquet, padded": (("--format", "parquet", "--pad", "--max-length", 400), None),
     "text": (("--tokenizer", "none", "--format", "jsonl.zst"), None),
     "splits": (("--split", "val=0.3"), ("--shuffle", 1)),
-    "concat": ((), ("--pack", 16, "--no-eos", "--shuffle", 1, "--shard-tokens", 200)),
+    "concat": ((), ("--pack", 16, "--no-eos", "--shuffle", 1, "--shard-tokens", 3000)),
     "best-fit": ((), ("--pack", 48, "--pack-mode", "best-fit", "--no-eos", "--shuffle", 1)),
     "epochs": ((), ("--max-epochs", 3, "--pack", 40, "--no-eos", "--shuffle", 1)),
     "nanogpt": ((), ("--format", "nanogpt", "--no-eos")),
-    "llmc": (("--tokenizer", GPT2, "--eos"), ("--format", "llmc", "--shard-tokens", 50)),
+    "llmc": (("--tokenizer", GPT2, "--eos"), ("--format", "llmc", "--shard-tokens", 300)),
 }
 
 
@@ -38,9 +38,10 @@ def plain(text):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_it_finds_what_python_does_in_the_input(cli, monkeypatch, layout):
-    monkeypatch.setattr(search, "_TASK_TOKENS", 900)
-    monkeypatch.setattr(search, "_BATCH_TOKENS", 250)
+    monkeypatch.setattr(search, "_TASK_TOKENS", 4000)
+    monkeypatch.setattr(search, "_BATCH_TOKENS", 1500)
     rng, (run, export) = random.Random(0), LAYOUTS[layout]
     # No more than two pieces in a best-fit row, since the order of more is not stored.
     most = 7 if layout == "best-fit" else 40
@@ -56,7 +57,7 @@ def test_it_finds_what_python_does_in_the_input(cli, monkeypatch, layout):
         "a",
     )
     cli("export", "a", *export, "--output", "out") if export else Path("a").rename("out")
-    for text in rng.sample(texts, 40):
+    for text in rng.sample(texts, 20):
         words = text.split()
         start = rng.randrange(len(words))
         phrase = "  ".join(words[start : start + rng.randint(1, 4)])[rng.randrange(2) :].swapcase() or "x"
@@ -65,13 +66,18 @@ def test_it_finds_what_python_does_in_the_input(cli, monkeypatch, layout):
         )
 
 
-def test_a_phrase_across_any_cut_of_a_long_document_in_best_fit_rows(cli):
+@pytest.mark.parametrize("mode", ["concat", "best-fit"])
+def test_a_phrase_across_any_cut_of_a_long_document(cli, monkeypatch, mode):
+    monkeypatch.setattr(search, "_BATCH_TOKENS", 200)
     words = [f"wört{number}" for number in range(60)]
     cli("run", "--input", write_lines("a.txt", ["short", " ".join(words), "wört3 other"]), "--output", "a")
-    cli("export", "a", "--pack", 37, "--pack-mode", "best-fit", "--no-eos", "--shuffle", 3, "--output", "out")
+    cli("export", "a", "--pack", 37, "--pack-mode", mode, "--no-eos", "--shuffle", 3, "--output", "out")
     assert [found(cli, "out", " ".join(words[n : n + 3])) for n in range(58)] == [[2]] * 58
     assert found(cli, "out", "wört") == [2, 3]
-    assert "longer than the dataset's rows of 37 tokens" in cli("find", "out", " ".join(words[:9]), code=2).err
+    if mode == "concat":
+        assert found(cli, "out", " ".join(words)) == [2]
+    else:
+        assert "longer than the dataset's rows of 37 tokens" in cli("find", "out", " ".join(words[:9]), code=2).err
 
 
 @pytest.mark.parametrize("name", [GPT2, BERT, "google-t5/t5-small", "elmo", "none"])

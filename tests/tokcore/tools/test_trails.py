@@ -58,9 +58,9 @@ def test_a_line_is_followed_through_every_dataset(cli, chain):
     )
 
 
-@pytest.mark.parametrize("line", [8, 51, 71, 91, 119])
-def test_an_id_leads_to_its_line_even_if_the_first_run_dropped_it(cli, chain, line):
-    assert trail(cli, "out", "--id", f"doc-{line}") == trail(cli, "out", "--line", f"raw/a.jsonl:{line}")
+def test_an_id_leads_to_its_line_even_if_the_first_run_dropped_it(cli, chain):
+    for line in (8, 51, 71, 91, 119):
+        assert trail(cli, "out", "--id", f"doc-{line}") == trail(cli, "out", "--line", f"raw/a.jsonl:{line}")
 
 
 def test_wrong_calls_name_their_cure(cli, chain):
