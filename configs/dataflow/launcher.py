@@ -5,10 +5,10 @@ import sys
 
 from tokcore import storage
 from tokcore.core.options import options_of
+from tokcore_beam.cli.commands import RUN
 from tokcore_beam.cli.main import main
-from tokcore_beam.cli.run import COMMAND
 
-OWN = {each.name: each for group in COMMAND.groups for each in options_of(group)}
+OWN = {each.name: each for group in RUN.groups for each in options_of(group)}
 
 
 def separate(arguments: list[str]) -> tuple[list[str], list[str]]:
