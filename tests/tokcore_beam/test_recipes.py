@@ -126,6 +126,7 @@ CLEAN = '[sources.clean]\ninput = "web"\ntokenizer = "none"\n'
         ("pack = 8\n" + MIX, "pack does not belong here. Put it under [export]."),
         (MIX + "min_words = 2", "[export]: min_words does not belong here. Put it with the sources."),
         (MIX + 'output = "x"', "[export]: output does not belong here. Put it at the top"),
+        ("json = true\n" + MIX, "json does not belong here. Put it on the command line"),
         (MIX + 'datasets = ["x"]', "Leave out datasets"),
         (MIX + 'weights = "1,2"', "it has weights, and so do the sources"),
         (MIX.replace("weight = 30", ""), "[sources.code]: give it a number from 0 up as its weight"),
@@ -176,6 +177,14 @@ def test_changed_options_are_refused_before_any_work_until_overwrite(build, edit
     assert build(MIX.replace(*edit), "--overwrite", "--json").json["export"]["version"] == 2
 
 
+def test_an_export_appends_unless_the_command_overwrites(build):
+    text = TOP + 'overwrite = true\n[sources.web]\ninput = "web"\n[export]\nappend = true\n'
+    build(text)
+    write_lines("web/b.txt", ["A new page"])
+    assert build(text, "--json").json["export"]["appended"] == 1
+    assert build(text + "shuffle = 1", "--json", "--overwrite").json["export"]["appended"] is None
+
+
 def test_a_failed_source_leaves_the_export_alone_and_the_others_finished(build):
     build()
     published = files_in("out/export")
@@ -218,7 +227,7 @@ def test_from_python(build, capsys):
     result = tokcore_beam.build("recipe.toml", workers=1)
     assert capsys.readouterr() == ("", "") and result.sources["code"].share == pytest.approx(0.3, abs=0.01)
     assert "web, version 1: 1 file added" in pickle.loads(pickle.dumps(result))._repr_html_()
-    assert json.loads(build(MIX, "--json").out).keys() == vars(result).keys() - {"_sections"}
+    assert json.loads(build(MIX, "--json").out).keys() == vars(result).keys() - {"_paragraphs"}
     with pytest.raises(tokcore.TokcoreError, match="Did you mean overwrite"):
         tokcore_beam.build("recipe.toml", overwrit=True)
 

@@ -16,6 +16,11 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def edges_of_equals(values: np.ndarray) -> np.ndarray:
+    """Where each run of equal values starts, and where the last one ends."""
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
+
+
 def places_in_rows(lengths: np.ndarray) -> np.ndarray:
     """0, 1, 2 and so on, starting again with each row."""
     offsets = offsets_of(lengths)

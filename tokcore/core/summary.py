@@ -14,29 +14,29 @@ BAR = "█"
 _BAR_CELLS, _QUOTED_CHARS = 24, 200
 
 
-class Section(NamedTuple):
+class Paragraph(NamedTuple):
     title: str
     rows: Sequence[Row] = ()
 
 
 class Summarised:
-    """A result whose fields are what `--json` prints. It overrides `sections`, or is told how to make them."""
+    """A result whose fields are what `--json` prints. It overrides `paragraphs`, or is told how to make them."""
 
     __slots__ = ()
 
-    def sections(self) -> Iterable[Section]:
-        return vars(self).get("_sections", tuple)()
+    def paragraphs(self) -> Iterable[Paragraph]:
+        return vars(self).get("_paragraphs", tuple)()
 
-    def summarised_by(self, make: Callable[[], Iterable[Section]]) -> Self:
+    def summarised_by(self, make: Callable[[], Iterable[Paragraph]]) -> Self:
         """For a summary that needs more than the fields hold. It costs nothing unless it is shown."""
-        vars(self)["_sections"] = make
+        vars(self)["_paragraphs"] = make
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sections": partial(list, list(self.sections()))}
+        return vars(self) | {"_paragraphs": partial(list, list(self.paragraphs()))}
 
     def _repr_html_(self) -> str:
-        return as_html("core/notebook.html.jinja", sections=self.sections(), records=())
+        return as_html("core/notebook.html.jinja", paragraphs=self.paragraphs(), records=())
 
 
 def tally(counts: Mapping[str, int]) -> str:

@@ -21,16 +21,16 @@ class ShownToken(NamedTuple):
     trained: bool | None  # None where the record has no loss mask.
 
 
-class Excerpt(NamedTuple):
+class ShownText(NamedTuple):
     pieces: list[ShownToken]
     starts_late: bool
     ends_early: bool
     has_tokens: bool = True
 
 
-class Sample(NamedTuple):
+class ShownRecord(NamedTuple):
     facts: list[str]
-    excerpts: list[tuple[str, Excerpt]]  # Each with its title, if it needs one.
+    excerpts: list[tuple[str, ShownText]]  # Each with its title, if it needs one.
 
     @property
     def has_mask(self) -> bool:
@@ -44,7 +44,7 @@ def sample_of(
     schema: Schema,
     encoder: FramedEncoder | None,
     most: int,
-) -> Sample:
+) -> ShownRecord:
     """`record` is as a trainer gets it. Each excerpt has up to `most` tokens."""
     facts = [f"Record {number:,}"]
     facts += [f"{posixpath.basename(each['source'])}, line {each['line']}" for each in origins[:_ORIGINS]]
@@ -52,25 +52,27 @@ def sample_of(
     facts += [f"{each.name}: {str(record[each.name])[:_FIELD_CHARS]}" for each in schema.fields if not each.is_content]
     if encoder is None:
         texts = [(name if schema.text is None else "", str(record[name])) for name in schema.content_columns]
-        return Sample(facts, [(title, _plain_excerpt(text, most * _CHARS)) for title, text in texts])
+        return ShownRecord(facts, [(title, _plain_excerpt(text, most * _CHARS)) for title, text in texts])
     if schema.parts:
         parts = [(_TITLES.get(name, f"The {name} answer"), record[ids_name(name)].tolist()) for name in schema.parts]
-        return Sample(facts, [(title, _excerpt(encoder, ids, most, [bool(title)] * len(ids))) for title, ids in parts])
+        return ShownRecord(
+            facts, [(title, _excerpt(encoder, ids, most, [bool(title)] * len(ids))) for title, ids in parts]
+        )
     length = int(np.sum(record.get(SEQ_LENGTHS, record.get(MASK, len(record[IDS])))))
     ids, labels = np.asarray(record[IDS])[:length].tolist(), np.asarray(record.get(LABELS, ()))
     facts.insert(1, plural(length, "token"))
     if schema.main.labels:
-        return Sample(facts, [("", _excerpt(encoder, ids, most, (labels != NO_LOSS).tolist()))])
+        return ShownRecord(facts, [("", _excerpt(encoder, ids, most, (labels != NO_LOSS).tolist()))])
     target = [("Its target", _excerpt(encoder, labels[labels != NO_LOSS].tolist(), most))] if schema.has_labels else []
-    return Sample(facts, [("", _excerpt(encoder, ids, most)), *target])
+    return ShownRecord(facts, [("", _excerpt(encoder, ids, most)), *target])
 
 
-def _plain_excerpt(text: str, most: int) -> Excerpt:
+def _plain_excerpt(text: str, most: int) -> ShownText:
     lines = text[:most].splitlines(keepends=True)
-    return Excerpt([ShownToken(line, "", None) for line in lines], False, len(text) > most, has_tokens=False)
+    return ShownText([ShownToken(line, "", None) for line in lines], False, len(text) > most, has_tokens=False)
 
 
-def _excerpt(encoder: FramedEncoder, ids: list[Any], most: int, trained: list[bool] | None = None) -> Excerpt:
+def _excerpt(encoder: FramedEncoder, ids: list[Any], most: int, trained: list[bool] | None = None) -> ShownText:
     """The text that each token adds. Tokens that make a character only together stay together."""
     # A long prompt would otherwise leave no room for the first answer.
     first = max(0, trained.index(True) - most // 2) if trained and any(trained) and len(ids) > most else 0
@@ -82,7 +84,7 @@ def _excerpt(encoder: FramedEncoder, ids: list[Any], most: int, trained: list[bo
             is_trained = trained[first + start] if trained else None
             pieces.append(ShownToken(text[len(before) :], shown_ids(shown[start:stop]), is_trained))
             start, before = stop, text
-    return Excerpt(pieces, starts_late=first > 0, ends_early=len(ids) > first + most)
+    return ShownText(pieces, starts_late=first > 0, ends_early=len(ids) > first + most)
 
 
 def shown_ids(tokens: Sequence[Any]) -> str:

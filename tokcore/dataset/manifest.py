@@ -231,6 +231,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             splits.setdefault(shard.split, []).append(shard)
         return dict(splits)
 
+    def require_split(self, name: str, of: str) -> None:
+        """`of` is what the user calls the dataset."""
+        if name not in (names := self.splits):
+            raise UsageError(f"{of} has no split {name!r}. It has {', '.join(names)}.")
+
     @property
     def packed_to(self) -> int | None:
         """The length of a row, if the records are rows of packed documents."""

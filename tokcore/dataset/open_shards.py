@@ -56,10 +56,6 @@ class ShardIndex:
         """Pickles hold this, so for the same shards it must be the same in every release."""
         return json_digest(self._shards)
 
-    @staticmethod
-    def split_names(manifest: Manifest) -> list[str]:
-        return list(manifest.splits)
-
     def locate(self, record: int) -> tuple[int, int]:
         """The number of the shard that holds a record, and the record's row in it. Every read calls this."""
         number = bisect_right(self._starts, record) - 1

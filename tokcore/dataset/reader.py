@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError, short
-from tokcore.core.summary import Section, as_html
+from tokcore.core.summary import Paragraph, as_html
 from tokcore.dataset.batch_loader import BatchMaker, Collate, Identity, Loader
 from tokcore.dataset.batches import columns_of_arrow, columns_of_records, ready_to_stack
 from tokcore.dataset.excerpts import sample_of
@@ -44,8 +44,7 @@ def open_dataset(
     """
     cached = _cache_setting(cache, cache_bytes)
     folder, manifest, _ = open_version(path, version)
-    if split not in (names := ShardIndex.split_names(manifest)):
-        raise UsageError(f"{folder.root} has no split {split!r}. It has {', '.join(names)}.")
+    manifest.require_split(split, folder.root)
     shards = OpenShards(folder, manifest, split, cached)
     return Dataset(folder, split, shards.index.identity, range(shards.index.records), shards, (), cached)
 
@@ -133,14 +132,14 @@ class Dataset:
             ("columns", ", ".join(self._shards.schema.for_trainers)),
             ("tokenizer", manifest.tokenizer.spec.name if manifest.tokenizer else "none"),
         ]
-        about = Section(f"{short(self._folder.root)}, version {self.version}", rows)
+        about = Paragraph(f"{short(self._folder.root)}, version {self.version}", rows)
         return self._as_html(range(len(self))[:_SHOWN_RECORDS], _TOKENS_OF_EACH, about)
 
-    def _as_html(self, indices: Sequence[int], tokens: int, *sections: Section) -> str:
+    def _as_html(self, indices: Sequence[int], tokens: int, *paragraphs: Paragraph) -> str:
         shards = self._shards
         encoder = own_encoder(shards.folder, shards.manifest) if shards.manifest.tokenizer and indices else None
         records = [sample_of(i % len(self), self[i], self.origins(i), shards.schema, encoder, tokens) for i in indices]
-        return as_html("core/notebook.html.jinja", sections=sections, records=records)
+        return as_html("core/notebook.html.jinja", paragraphs=paragraphs, records=records)
 
     def __len__(self) -> int:
         return len(self._order.rows)

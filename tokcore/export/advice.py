@@ -3,7 +3,7 @@
 import shlex
 
 from tokcore.core.errors import short
-from tokcore.core.summary import Row, Section
+from tokcore.core.summary import Paragraph, Row
 from tokcore.dataset.manifest import Manifest
 from tokcore.export.sources import SourceDataset
 from tokcore.shards import shard_format
@@ -13,7 +13,7 @@ from tokcore.shards.format import Written
 _UNCUT = ", max_length=None"  # By default TRL cuts or leaves out what is over 1,024 tokens.
 
 
-def advice_for(folder: Folder, manifest: Manifest) -> Section:
+def advice_for(folder: Folder, manifest: Manifest) -> Paragraph:
     output, export = short(folder.root), manifest.export or {}
     advice = (_trainer_rows(folder, manifest) if manifest.tokenizer else _text_rows(output)) + _trl_rows(
         output, manifest
@@ -22,7 +22,7 @@ def advice_for(folder: Folder, manifest: Manifest) -> Section:
         advice.append(("", "`model` is your transformers model"))
     if "mix" in export and export["options"]["shuffle"] is None and export["sources"][1:]:
         advice.append(("note", "the sources follow one another: give --shuffle SEED, or shuffle when you read"))
-    return Section("To train on it:" if manifest.tokenizer else "To use it:", advice)
+    return Paragraph("To train on it:" if manifest.tokenizer else "To use it:", advice)
 
 
 def _text_rows(output: str) -> list[Row]:

@@ -18,7 +18,8 @@ from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, even_runs, leading_ones, offsets_of
 from tokcore.core.schema import stored_type, unpadded_tokens
 from tokcore.export.plan import Piece, ShardSlice
-from tokcore.export.sources import Shape, unreadable
+from tokcore.export.shape import Shape
+from tokcore.export.sources import unreadable
 from tokcore.shards import shard_format
 from tokcore.shards.files import DTYPES, narrowed
 from tokcore.shards.reader import Contents, ShardReader

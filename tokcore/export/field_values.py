@@ -11,7 +11,8 @@ from tokcore.core.errors import UsageError, printable, suggestion
 from tokcore.core.schema import Schema, stored_type, type_name
 from tokcore.export.documents import read_piece
 from tokcore.export.plan import Piece
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.shape import Shape
+from tokcore.export.sources import SourceDataset
 from tokcore.sources.fields import reach, type_inside
 from tokcore.steps.where import Values, values_in
 

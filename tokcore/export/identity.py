@@ -18,7 +18,7 @@ from tokcore.export.documents import check_shard, reader_of_span
 from tokcore.export.epochs import random_keys
 from tokcore.export.facts import Fact, facts_of_spans
 from tokcore.export.plan import ExportPlan, Piece, ShardSlice
-from tokcore.export.sources import Shape
+from tokcore.export.shape import Shape
 
 NAME = "identity"
 _VERSION = 1  # Raising it makes published exports unable to follow a shard that is written again.

@@ -15,7 +15,8 @@ from tokcore.dataset.manifest import MANIFEST, CountedFile, InputTotal, Manifest
 from tokcore.export.options import ExportOptions, ExportRequest
 from tokcore.export.plan import UNGUARDED, name_prefix
 from tokcore.export.selectors import selectors_of
-from tokcore.export.sources import EVERY_FILE, Shape, SourceDataset, difference_in_meaning, end_id_of
+from tokcore.export.shape import Shape, end_id_of
+from tokcore.export.sources import EVERY_FILE, SourceDataset, difference_in_meaning
 from tokcore.run.erasure import upstream_through
 from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.shards.folder import Folder

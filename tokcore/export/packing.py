@@ -10,7 +10,7 @@ import pyarrow as pa
 from tokcore.core.columns import LENGTH, LINE, ORIGINS, SEQ_LENGTHS, SOURCE
 from tokcore.core.ragged import Ragged, join_padded, leading_ones, offsets_of
 from tokcore.export.documents import cut, sizes_of, token_values
-from tokcore.export.sources import Shape
+from tokcore.export.shape import Shape
 
 
 class Packing(msgspec.Struct, frozen=True):

@@ -17,7 +17,8 @@ from tokcore.core.stage import Scratch, Value
 from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.versions import PinnedFolder
 from tokcore.export.options import ExportOptions
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.shape import Shape
+from tokcore.export.sources import SourceDataset
 from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.shards.files import DTYPES
 from tokcore.shards.folder import PRIVATE, WORK, Folder, Shard, StoredFile, own_path

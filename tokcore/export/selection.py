@@ -21,7 +21,7 @@ from tokcore.export.documents import NUMBER, batch_edges, read_piece, sizes_of, 
 from tokcore.export.epochs import COPY_SHIFT
 from tokcore.export.line_cuts import LineCuts, cuts_of, lengths_left, without_cut_lines
 from tokcore.export.plan import ExportPlan, Piece, ShardSlice
-from tokcore.export.selectors import selectors_of, selectors_with_messages
+from tokcore.export.selectors import SELECTORS, selectors_of
 from tokcore.export.selectors.cuts import was_asked_for
 from tokcore.export.selectors.selector import epochs_of, survivors_before
 from tokcore.export.standing import VERDICTS, dropped_earlier, members
@@ -220,7 +220,7 @@ def source_summaries(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 def selector_summaries(manifest: Manifest, shown: Callable[[str], str] = str) -> Iterator[tuple[str, str]]:
     """Lines with a label. `shown` shortens a source's path."""
-    for selector in selectors_with_messages(manifest.export) if manifest.export else ():
+    for selector in SELECTORS if manifest.export else ():
         yield from selector.summary(manifest.export or {}, shown) if selector.summary else ()
 
 
@@ -234,5 +234,5 @@ def export_warnings(manifest: Manifest, shown: Callable[[str], str] = str) -> It
                 f"Warning: {shown(source['path'])} lost over half of its {documents:,} documents{left}: "
                 f"{losses.losses()}. tokcore inspect --dropped shows them."
             )
-    for selector in selectors_with_messages(manifest.export or ()):
+    for selector in SELECTORS:
         yield from selector.warnings(manifest.export or {}) if selector.warnings else ()

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.core.columns import IDS, LENGTH
-from tokcore.core.ragged import offsets_of, places_in_rows
+from tokcore.core.ragged import edges_of_equals, offsets_of, places_in_rows
 from tokcore.core.stage import Tick
 from tokcore.export.documents import NUMBER, batch_edges, cut, sizes_of, tokens_in, with_column
 from tokcore.export.epochs import EpochOrder, Passes, permuted, random_keys, salt_of
@@ -99,8 +99,3 @@ def sorted_bucket(plan: ExportPlan, split: str, bucket: int) -> Iterator[pa.Reco
         sizes = np.add.reduceat(sizes_of(documents, plan.shape)[order], edges[:-1])
         for start, stop in batch_edges(sizes, plan.shape):
             yield documents.take(order[edges[start] : edges[stop]])
-
-
-def edges_of_equals(values: np.ndarray) -> np.ndarray:
-    """Where each run of equal values starts, and where the last one ends."""
-    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])

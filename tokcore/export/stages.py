@@ -30,8 +30,9 @@ from tokcore.export.plan import HOME, PIECES, SIZES, ExportPlan, Limits, Piece, 
 from tokcore.export.selection import Taken, drop_lists, list_drops, save_survivors, source_figures
 from tokcore.export.selectors import selectors_of
 from tokcore.export.selectors.selector import Selector
+from tokcore.export.shape import Shape
 from tokcore.export.shuffle import scatter_piece
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.sources import SourceDataset
 from tokcore.export.standing import stages_of_append
 from tokcore.export.writer import SHARDS, write_shards
 from tokcore.run.writer import FileTally

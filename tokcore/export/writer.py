@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tokcore.core.columns import LENGTH
 from tokcore.core.errors import DatasetError
-from tokcore.core.ragged import Ragged, leading_ones, offsets_of
+from tokcore.core.ragged import Ragged, edges_of_equals, leading_ones, offsets_of
 from tokcore.core.stage import Scratch, Tick
 from tokcore.export.documents import NUMBER, cut, ids_of, sizes_of, tokens_in, with_column
 from tokcore.export.exchange import KEY
@@ -17,7 +17,7 @@ from tokcore.export.layout import LAYOUTS, ShardLayout
 from tokcore.export.packing import concatenated, rows_of
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selection import selected_documents
-from tokcore.export.shuffle import edges_of_equals, sorted_bucket
+from tokcore.export.shuffle import sorted_bucket
 from tokcore.shards.folder import Shard
 from tokcore.shards.writer import ShardWriter
 

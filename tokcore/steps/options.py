@@ -13,6 +13,7 @@ from msgspec.structs import force_setattr
 
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Count, Group, Name, Options, Positive, build, option, options_of
+from tokcore.steps import BUILT_IN
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Ratio = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
@@ -122,6 +123,10 @@ class StepOptions(Options, frozen=True, kw_only=True):
             each=("step", read_step),
         ),
     ] = ()
+
+    @property
+    def has_users_code(self) -> bool:
+        return any(call.use not in list(BUILT_IN) for call in self.steps)
 
 
 class WordLimits(Options, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from tokcore import storage
 from tokcore.core.errors import TokcoreError, UsageError, plural, printable, short, suggestion
 from tokcore.core.schema import Schema, stored_type, type_name
-from tokcore.core.summary import Row, Section, bar_rows, glimpse
+from tokcore.core.summary import Paragraph, Row, bar_rows, glimpse
 from tokcore.dataset.manifest import Manifest, reader_of, schema_of
 from tokcore.dataset.open_shards import ShardIndex
 from tokcore.dataset.versions import open_version
@@ -103,16 +103,16 @@ class Fields(msgspec.Struct, frozen=True):
     near: list[Near] = []
     sampled: int | None = None  # The records that the figures rest on, unless that is all.
 
-    def sections(self, of: str) -> Iterator[Section]:
+    def paragraphs(self, of: str) -> Iterator[Paragraph]:
         rows: list[Row] = []
         for each in self.distributions:
             rows += [(each.field, each.facts), *bar_rows([(bar.label, bar.records) for bar in each.bars])]
         if rows:
             basis = f", estimated from {plural(self.sampled, 'record')}" if self.sampled else ""
-            yield Section(f"Fields of {of}{basis}", rows)
+            yield Paragraph(f"Fields of {of}{basis}", rows)
         for near in self.near:
             inside = f", in {short(near.dataset)}" if near.dataset else ""
-            yield Section(f"Near {near.field}={near.threshold:.6g}, of {near.origin}{inside}", list(near.rows()))
+            yield Paragraph(f"Near {near.field}={near.threshold:.6g}, of {near.origin}{inside}", list(near.rows()))
 
 
 def nearest(numbers: np.ndarray, threshold: float) -> np.ndarray:

@@ -20,7 +20,7 @@ from tokcore.core.blocks import texts_as_read
 from tokcore.core.columns import IDS, LENGTH, LINE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, TokcoreError, UsageError, plural, short, suggestion
-from tokcore.core.summary import Row, Section, Summarised, quoted, tally
+from tokcore.core.summary import Paragraph, Row, Summarised, quoted, tally
 from tokcore.core.units import InputFile, Unit
 from tokcore.dataset.drop_lists import DropList, read_list
 from tokcore.dataset.first_files import paths_by_name
@@ -72,16 +72,16 @@ class Drops(msgspec.Struct, Summarised, frozen=True):
     unlisted: Unlisted | None
     dropped: Iterable[Drop]  # A list in Python. The command line reads them as it prints them.
 
-    def sections(self) -> Iterator[Section]:
+    def paragraphs(self) -> Iterator[Paragraph]:
         counts = {name: count for name, count in self.counts.dropped.items() if self.reason in (None, name)}
         lost = f"{sum(counts.values()):,} of {plural(self.counts.read, 'record')}: {tally(counts)}"
         notes = [("note", self.unlisted.note)] if self.unlisted else []
         has_lists = not self.unlisted or self.unlisted.records < self.counts.total_dropped
         if self.limit and has_lists and any(count > self.limit for count in counts.values()):
             notes.append(("note", f"these are the first {self.limit:,} of each reason; --limit 0 lists all"))
-        yield Section(f"{short(self.dataset)} dropped {lost if counts else 'nothing'}", notes)
+        yield Paragraph(f"{short(self.dataset)} dropped {lost if counts else 'nothing'}", notes)
         for drop in self.dropped:
-            yield Section(
+            yield Paragraph(
                 (f"{short(drop.source)}, line {drop.line}: " if drop.source else "") + drop.reason, drop.rows()
             )
 

@@ -7,7 +7,7 @@ import msgspec
 
 from tokcore.core.counts import Counts
 from tokcore.core.errors import duration, plural, short, size
-from tokcore.core.summary import Row, Section, Summarised, glimpse, quoted
+from tokcore.core.summary import Paragraph, Row, Summarised, glimpse, quoted
 from tokcore.run.options import RejectLimit
 from tokcore.run.tokenization import commonly_spelt
 from tokcore.tools.distributions import Fields
@@ -58,17 +58,17 @@ class Preview(msgspec.Struct, Summarised, frozen=True, dict=True):
     fields: Fields
 
 
-def sections_of(found: Preview, request: PreviewRequest) -> Iterator[Section]:
+def paragraphs_of(found: Preview, request: PreviewRequest) -> Iterator[Paragraph]:
     source = f"{plural(found.files, 'file')}, {size(found.input_bytes)}"
     basis = f"Estimated from a sample of {plural(found.sample.records, 'record')}"
     basis = "All of it was read, so the counts are exact" if found.sample.is_whole else basis
     notes = [("note", note) for note in _notes(found, request)]
-    yield Section(f"Preview of {source}. {basis}.", [*_ledger_rows(found), *_output_rows(found), *notes])
+    yield Paragraph(f"Preview of {source}. {basis}.", [*_ledger_rows(found), *_output_rows(found), *notes])
     if len(found.tokenizers) > 1:
-        yield Section("Tokenizers", list(_comparison(found)))
+        yield Paragraph("Tokenizers", list(_comparison(found)))
     if found.tokenizers[0].bytes_per_token and (len(found.tokenizers) > 1 or request.by):
-        yield Section(f"Bytes a token, by {request.by or 'file'} (more is better)", list(_bytes_rows(found)))
-    yield from found.fields.sections("the written records")
+        yield Paragraph(f"Bytes a token, by {request.by or 'file'} (more is better)", list(_bytes_rows(found)))
+    yield from found.fields.paragraphs("the written records")
     yield from _examples(found)
 
 
@@ -147,11 +147,11 @@ def _bytes_rows(found: Preview) -> Iterator[Row]:
         yield "", f"and {len(rest):,} smaller, which --json lists"
 
 
-def _examples(found: Preview) -> Iterator[Section]:
+def _examples(found: Preview) -> Iterator[Paragraph]:
     for reason, examples in groupby(found.examples, lambda each: each.reason):
         rows: list[Row] = []
         for each in examples:
             place = f", line {each.line}" if each.line else f", near byte {each.near_byte:,}" if each.near_byte else ""
             rows.append((f"{short(each.source)}{place}:", glimpse(each.text)))
             rows += [("", each.detail)] if each.detail else []
-        yield Section(f"{'Rejected' if reason in found.counts.rejected else 'Dropped'} as {reason}", rows)
+        yield Paragraph(f"{'Rejected' if reason in found.counts.rejected else 'Dropped'} as {reason}", rows)

@@ -11,9 +11,9 @@ from msgspec import UNSET, UnsetType
 from tokcore import storage
 from tokcore.chat.verdicts import verdicts_in
 from tokcore.core.counts import Counts, Verdicts
-from tokcore.core.errors import UsageError, as_tokcore_errors, plural, short
+from tokcore.core.errors import as_tokcore_errors, plural, short
 from tokcore.core.options import build
-from tokcore.core.summary import Row, Section, Summarised
+from tokcore.core.summary import Paragraph, Row, Summarised
 from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest
 from tokcore.dataset.pages import SplitSize, size_of
 from tokcore.dataset.versions import open_version
@@ -73,8 +73,7 @@ def carry_out(request: InspectRequest) -> Inspection | Drops:
     if request.dropped is not None:
         return drops_of(folder, manifest, request.dropped or None, request.limit or None)
     splits, split = manifest.splits, request.split
-    if split not in splits:
-        raise UsageError(f"{request.dataset} has no split {split!r}. It has {', '.join(splits)}.")
+    manifest.require_split(split, request.dataset)
     whole = request.record is not None
     record = describe_record(folder, manifest, split, request.record or 0) if whole or splits[split] else None
     lengths = Lengths(folder, manifest, () if whole and not request.html else splits[split])
@@ -97,24 +96,24 @@ def carry_out(request: InspectRequest) -> Inspection | Drops:
         fields=fields,
         record=record,
     )
-    return found.summarised_by(partial(_sections, found, request, folder, manifest, lengths))
+    return found.summarised_by(partial(_paragraphs, found, request, folder, manifest, lengths))
 
 
-def _sections(
+def _paragraphs(
     found: Inspection, request: InspectRequest, folder: Folder, manifest: Manifest, lengths: Lengths
-) -> Iterator[Section]:
+) -> Iterator[Paragraph]:
     if not (whole := request.record is not None):
         rows = [tokenizer_row(manifest), *ledger_rows(folder, manifest), *_input_rows(manifest, request.inputs)]
         rows.append(("version", str(found.version)))
         if found.lengths:
             rows.append(("lengths", ", ".join(f"{name} {value:,}" for name, value in found.lengths.items())))
             rows += histogram_rows(lengths)
-        yield Section(f"{short(folder.root)}: {contents(manifest)}", rows)
-        yield from found.fields.sections(found.split)
+        yield Paragraph(f"{short(folder.root)}: {contents(manifest)}", rows)
+        yield from found.fields.paragraphs(found.split)
     if found.record:
-        yield Section(f"Record {found.record['number']} of {found.split}", _record_rows(found.record, whole))
+        yield Paragraph(f"Record {found.record['number']} of {found.split}", _record_rows(found.record, whole))
     if found.html:
-        yield Section(f"Wrote {short(found.html)}")
+        yield Paragraph(f"Wrote {short(found.html)}")
 
 
 def _about_tokenizer(manifest: Manifest) -> dict[str, Any] | None:

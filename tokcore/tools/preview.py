@@ -62,7 +62,7 @@ from tokcore.tools.distributions import (
     nearest,
     thresholds_of_steps,
 )
-from tokcore.tools.estimates import Estimate, Preview, Sampled, sections_of
+from tokcore.tools.estimates import Estimate, Preview, Sampled, paragraphs_of
 from tokcore.tools.inspection import spread
 from tokcore.tools.options import PreviewRequest
 from tokcore.tools.sample import EXAMPLES, Example, Excerpt, Sample, SampleBatch, batches_of, example_in, take_sample
@@ -310,7 +310,7 @@ def preview(
         examples=[_quotable(each, discretion, hides) for each in examples],
         fields=fields.finish(discretion),
     )
-    return found.summarised_by(partial(sections_of, found, request))
+    return found.summarised_by(partial(paragraphs_of, found, request))
 
 
 def _with_tokenizer(

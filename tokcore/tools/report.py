@@ -16,7 +16,7 @@ from tokcore.core.columns import IDS, LENGTH
 from tokcore.core.errors import UsageError, plural
 from tokcore.core.ragged import Ragged, even_runs
 from tokcore.core.summary import as_html
-from tokcore.dataset.excerpts import Sample, sample_of, shown_ids
+from tokcore.dataset.excerpts import ShownRecord, sample_of, shown_ids
 from tokcore.dataset.manifest import Manifest, own_encoder, reader_of
 from tokcore.dataset.open_shards import OpenShards
 from tokcore.dataset.pages import size_of
@@ -187,7 +187,7 @@ def _sampled_ids(folder: Folder, manifest: Manifest, shards: Sequence[Shard]) ->
             yield Ragged.from_arrow(reader.read(start, stop, [IDS])[IDS]).head(lengths[start:stop]).values
 
 
-def _samples(folder: Folder, manifest: Manifest, split: str, encoder: FramedEncoder | None) -> Iterator[Sample]:
+def _samples(folder: Folder, manifest: Manifest, split: str, encoder: FramedEncoder | None) -> Iterator[ShownRecord]:
     shards = OpenShards(folder, manifest, split, None)
     for number in spread(range(shards.index.records), _SAMPLES):
         record, about = shards.record(number), describe_record(folder, manifest, split, number)

@@ -21,7 +21,7 @@ from tokcore.core.options import build, pick
 from tokcore.core.ragged import Ragged, even_runs, join_rows, offsets_of
 from tokcore.core.runtime import usable_cores
 from tokcore.core.schema import unpadded_tokens
-from tokcore.core.summary import Row, Section, Summarised
+from tokcore.core.summary import Paragraph, Row, Summarised
 from tokcore.dataset.first_files import paths_by_name
 from tokcore.dataset.manifest import own_encoder, reader_of
 from tokcore.dataset.versions import Version, open_version
@@ -29,6 +29,7 @@ from tokcore.encoders.spelling import MARKER, Speller
 from tokcore.export.options import ExportOptions
 from tokcore.export.words import hashes_of_rows
 from tokcore.run.erasure import Stains
+from tokcore.run.splits import TRAIN
 from tokcore.shards.files import damaged
 from tokcore.shards.folder import Shard
 from tokcore.shards.reader import ShardReader
@@ -57,15 +58,15 @@ class Found(msgspec.Struct, Summarised, frozen=True):
     documents: int  # A document that a mix repeats counts once.
     matches: list[Match]
 
-    def sections(self) -> Iterator[Section]:
+    def paragraphs(self) -> Iterator[Paragraph]:
         holds = f"{plural(self.documents, 'document')} {'holds' if self.documents == 1 else 'hold'} the phrase"
         more = f"these are the first {len(self.matches):,}; --limit 0 lists all"
         notes: list[Row] = [("note", more)] if len(self.matches) < self.documents else []
-        yield Section(f"{holds}, in version {self.version} of {short(self.dataset)}", notes)
+        yield Paragraph(f"{holds}, in version {self.version} of {short(self.dataset)}", notes)
         for each in self.matches:
             place = f"record {each.record} of {each.split}"
             text = ("no text", "an exclude list has since named it, or may have")
-            yield Section(
+            yield Paragraph(
                 f"{short(each.source)}, line {each.line}: {place}" if each.source else place.capitalize(),
                 [text if each.context is None else ("text", f'"{each.context}"')],
             )
@@ -83,8 +84,7 @@ def find(dataset: str | os.PathLike[str], phrase: str, **options: Any) -> Found:
 
 def search(request: FindRequest) -> Found:
     folder, manifest, number = version = open_version(request.dataset)
-    if request.split not in (None, *manifest.splits):
-        raise UsageError(f"{request.dataset} has no split {request.split!r}. It has {', '.join(manifest.splits)}.")
+    manifest.require_split(request.split or TRAIN, request.dataset)
     searcher, count, shown = _Searcher(version, request.phrase), 0, list[tuple[str, dict[str, Any]]]()
     for split in [request.split] if request.split else manifest.splits:
         tally = _Tally(request.limit - len(shown) if request.limit else None)

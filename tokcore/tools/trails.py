@@ -17,7 +17,7 @@ from tokcore import storage
 from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.errors import TokcoreError, UsageError, as_tokcore_errors, plural, short, suggestion
 from tokcore.core.options import build
-from tokcore.core.summary import Row, Section, Summarised
+from tokcore.core.summary import Paragraph, Row, Summarised
 from tokcore.dataset.first_files import first_files
 from tokcore.dataset.manifest import CountedFile, reader_of, schema_of
 from tokcore.dataset.versions import Version, kept_versions, open_version
@@ -77,13 +77,13 @@ class Trails(msgspec.Struct, Summarised, frozen=True):
     version: int
     trails: list[Trail]  # Several if several sources read the file, or several records have the id.
 
-    def sections(self) -> Iterator[Section]:
+    def paragraphs(self) -> Iterator[Paragraph]:
         where = f"version {self.version} of {short(self.dataset)}"
         if not self.trails:
-            yield Section(f"No record of {where} has that id, nor any dropped one whose file is unchanged.")
+            yield Paragraph(f"No record of {where} has that id, nor any dropped one whose file is unchanged.")
         for each in self.trails:
             rows = [*(row for stop in each.stops for row in stop.rows()), *(("note", note) for note in each.notes)]
-            yield Section(
+            yield Paragraph(
                 f"{short(each.source)}, line {each.line} is {'' if each.fate == 'kept' else 'not '}in {where}", rows
             )
 

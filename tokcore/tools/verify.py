@@ -31,7 +31,7 @@ from tokcore.core.errors import (
 )
 from tokcore.core.options import build, overlaid, pick, read_job_file
 from tokcore.core.ragged import Ragged
-from tokcore.core.summary import Section, Summarised
+from tokcore.core.summary import Paragraph, Summarised
 from tokcore.core.units import Unit
 from tokcore.dataset import fixed_names, lease
 from tokcore.dataset.commit import has_unfinished_commit
@@ -103,15 +103,15 @@ def carry_out(request: VerifyRequest) -> VerifyResult:
     erased_faults, erased_warnings = ([], []) if faults else _find_excluded(version)
     faults, warnings = faults + stale_faults + erased_faults, warnings + stale_warnings + erased_warnings
     result = VerifyResult("failed" if faults else "verified", faults, sampled, manifest.counts, warnings)
-    return result.summarised_by(partial(_sections, result, version, bool(erased_faults)))
+    return result.summarised_by(partial(_paragraphs, result, version, bool(erased_faults)))
 
 
-def _sections(result: VerifyResult, version: Version, holds_excluded: bool) -> Iterator[Section]:
+def _paragraphs(result: VerifyResult, version: Version, holds_excluded: bool) -> Iterator[Paragraph]:
     folder, manifest, number = version
     if result:
         same = "tokenized again gave the same ids" if manifest.tokenizer else "made again gave the same text"
         again = f"; {plural(result.sampled, 'record')} {same}" if result.sampled else ""
-        yield Section(f"{short(folder.root)} is whole: {contents(manifest)}{again}", [("version", str(number))])
+        yield Paragraph(f"{short(folder.root)} is whole: {contents(manifest)}{again}", [("version", str(number))])
         return
     cure = "Delete the files named above and run the job again, which rebuilds them."
     if result.sampled:
@@ -120,8 +120,8 @@ def _sections(result: VerifyResult, version: Version, holds_excluded: bool) -> I
         cure = f"They are of version {number}, which has been replaced, so no run repairs them."
     if holds_excluded:
         cure = "Do not train on it until it is mended."
-    yield from map(Section, result.faults[:_MOST_FAULTS_SHOWN])
-    yield Section(f"{short(folder.root)} has {plural(len(result.faults), 'fault')}. {cure}")
+    yield from map(Paragraph, result.faults[:_MOST_FAULTS_SHOWN])
+    yield Paragraph(f"{short(folder.root)} has {plural(len(result.faults), 'fault')}. {cure}")
 
 
 def _sample(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> tuple[list[str], int, list[str]]:

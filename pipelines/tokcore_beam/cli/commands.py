@@ -70,7 +70,7 @@ def _inspect(call: Call) -> None:
 def _verify(call: Call) -> int:
     result = _quietly(resolve_name("tokcore.tools.verify:carry_out"), call.options)
     show(result, call if result else call._replace(display=msgspec.structs.replace(call.display, quiet=True)))
-    print_warnings(() if result else (section.title for section in result.sections()))
+    print_warnings(() if result else (paragraph.title for paragraph in result.paragraphs()))
     return 0 if result else 1
 
 

@@ -31,8 +31,8 @@ def show(result: Summarised, call: Call, even_if_quiet: bool = False) -> None:
     if call.display.json:
         print_json(result)
     elif even_if_quiet or not call.display.quiet:
-        for section in result.sections():
-            print_rows(*section)
+        for paragraph in result.paragraphs():
+            print_rows(*paragraph)
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

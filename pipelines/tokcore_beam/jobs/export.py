@@ -24,7 +24,8 @@ from tokcore.export.outline import (
 from tokcore.export.plan import LIMITS, UNGUARDED, source_shards
 from tokcore.export.room import Need, need_of
 from tokcore.export.selection import export_warnings
-from tokcore.export.sources import open_sources, settled, shape_of
+from tokcore.export.shape import settled, shape_of
+from tokcore.export.sources import open_sources
 from tokcore.export.stages import plan_export, progress_of, ready_to_run, stages_of, write_plan
 from tokcore.export.standing import AppendRefused, cannot_append
 from tokcore.run.blueprint import refuse_replacing

@@ -44,7 +44,6 @@ from tokcore.sources.extraction import extras_of
 from tokcore.sources.files import find_files
 from tokcore.sources.reader import plan_units, settle_crawl
 from tokcore.sources.text_datasets import settle_datasets
-from tokcore.steps import BUILT_IN
 from tokcore.steps.loader import load_steps
 from tokcore_beam.jobs.call import RunResult, Units
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
@@ -60,7 +59,7 @@ class RunJob(DatasetJob[RunResult]):
         self.request, self._find_spec = request, find_spec
         self.verb = "Tokenizing" if request.tokenizes else "Cleaning"
         self._engines: list[EngineUse] = []
-        self.runs_users_code = any(call.use not in list(BUILT_IN) for call in request.stepping.steps)
+        self.runs_users_code = request.stepping.has_users_code
 
     def paths(self) -> Sequence[str]:
         return [*self.request.input, self.request.output]

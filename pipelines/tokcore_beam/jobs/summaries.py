@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokcore.core.counts import EngineUse
 from tokcore.core.errors import duration, plural, short, size
-from tokcore.core.summary import Row, Section
+from tokcore.core.summary import Paragraph, Row
 from tokcore.dataset.manifest import Manifest
 from tokcore.encoders.kernels import TOO_LITTLE
 from tokcore.tools.ledger import contents, ledger_rows, summary_length_rows, tokenizer_row
@@ -23,11 +23,11 @@ _LEAST_SHARE_SHOWN = 0.01
 
 
 def summarised(job: "RunJob | ExportJob", result: Any) -> Any:
-    sections: Any = _run_sections if isinstance(result, RunResult) else _export_sections
-    return result.summarised_by(partial(sections, job, result))
+    paragraphs: Any = _run_paragraphs if isinstance(result, RunResult) else _export_paragraphs
+    return result.summarised_by(partial(paragraphs, job, result))
 
 
-def _run_sections(job: "RunJob", result: RunResult) -> Iterator[Section]:
+def _run_paragraphs(job: "RunJob", result: RunResult) -> Iterator[Paragraph]:
     found, manifest, output = job.survey, job.manifest, short(job.folder.root)
     files, skipped, datasets = job.inputs
     passed_over = f"; skipped {plural(len(skipped), 'hidden or marker file')}" if skipped else ""
@@ -51,7 +51,7 @@ def _run_sections(job: "RunJob", result: RunResult) -> Iterator[Section]:
             rows.append(("compared", f"{amount} by content, for having moved or been touched"))
         if found.pending:
             rows += summary_length_rows(job.folder, manifest)
-        yield Section(
+        yield Paragraph(
             f"{title}: {contents(manifest)}",
             [tokenizer_row(manifest), *rows, source, units, *version_rows(result), pace],
         )
@@ -59,9 +59,9 @@ def _run_sections(job: "RunJob", result: RunResult) -> Iterator[Section]:
     doing = f"{len(found.pending):,} to process ({size(todo)})"
     units = ("units", f"{doing}, {found.reused:,} to reuse, {found.removed:,} to remove{_UNITS}")
     if result.job:
-        yield Section(f"Submitted {result.job}. It will publish {output} by itself.", [source, units])
+        yield Paragraph(f"Submitted {result.job}. It will publish {output} by itself.", [source, units])
     else:
-        yield Section(f"Plan for {output}. Nothing was written.", [source, units, *_pending_rows(job)])
+        yield Paragraph(f"Plan for {output}. Nothing was written.", [source, units, *_pending_rows(job)])
 
 
 def _engine_rows(uses: list[EngineUse]) -> list[Row]:
@@ -88,7 +88,7 @@ def _pending_rows(job: "RunJob") -> list[Row]:
     return rows
 
 
-def _export_sections(job: "ExportJob", result: ExportResult) -> Iterator[Section]:
+def _export_paragraphs(job: "ExportJob", result: ExportResult) -> Iterator[Paragraph]:
     from tokcore.export.advice import advice_for
 
     folder, manifest, output = job.folder, job.manifest, short(job.folder.root)
@@ -107,19 +107,19 @@ def _export_sections(job: "ExportJob", result: ExportResult) -> Iterator[Section
         ]
         if result.reused_stages:
             rows.append(("resumed", f"after {plural(len(result.reused_stages), 'stage')} of an earlier attempt"))
-        yield Section(f"{title}: {contents(manifest)}", rows)
+        yield Paragraph(f"{title}: {contents(manifest)}", rows)
         yield advice_for(folder, manifest)
         return
     rows = [("source", f"{short(each.folder.root)}: {contents(each.manifest)}") for each in job.sources]
     if result.job:
-        yield Section(f"Submitted {result.job}. It will publish {output} by itself.", rows)
+        yield Paragraph(f"Submitted {result.job}. It will publish {output} by itself.", rows)
     else:
         verdict = "is up to date" if result.up_to_date else f"would be made from {plural(len(rows), 'dataset')}"
         if job.appended_to:
             verdict = "would get the new documents of its sources"
         if job.need:
             rows.append(("disk", str(job.need)))
-        yield Section(f"{output} {verdict}. Nothing was written.", rows)
+        yield Paragraph(f"{output} {verdict}. Nothing was written.", rows)
 
 
 def _appended_rows(before: Manifest | None, now: Manifest) -> list[Row]:

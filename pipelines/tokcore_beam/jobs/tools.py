@@ -17,7 +17,7 @@ from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError, duration, plural, short
 from tokcore.core.options import pick
 from tokcore.core.stage import Stage
-from tokcore.core.summary import Row, Section, tally
+from tokcore.core.summary import Paragraph, Row, tally
 from tokcore.core.units import InputFile
 from tokcore.run.chain import TextChain, require_fields
 from tokcore.run.discretion import hides_rejects
@@ -30,7 +30,6 @@ from tokcore.sources.extraction import extras_of
 from tokcore.sources.files import find_files
 from tokcore.sources.reader import plan_reading, plan_units, settle_crawl
 from tokcore.sources.text_datasets import settle_datasets
-from tokcore.steps import BUILT_IN
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
 from tokcore.steps.options import StepOptions
@@ -86,11 +85,11 @@ class CountingJob(Job[VocabularyResult]):
         summary = msgspec.json.decode(storage.read_bytes(self._notes[0]), type=Summary) if is_written else None
         status = "written" if is_written else ending.status
         result = VocabularyResult(status, self._request.path, len(self._files), ending.job, ending.seconds, summary)
-        return result.summarised_by(partial(self._sections, result))
+        return result.summarised_by(partial(self._paragraphs, result))
 
-    def _sections(self, result: VocabularyResult) -> Iterator[Section]:
+    def _paragraphs(self, result: VocabularyResult) -> Iterator[Paragraph]:
         if not (found := result.summary):
-            yield Section(f"Submitted {result.job}. It will write {result.output} by itself.")
+            yield Paragraph(f"Submitted {result.job}. It will write {result.output} by itself.")
             return
         what, own_rows = self._described(found)
         losses = ("dropped", found.dropped), ("rejected", found.rejected)
@@ -99,10 +98,10 @@ class CountingJob(Job[VocabularyResult]):
             *((name, tally(lost)) for name, lost in losses if lost),
             ("words", f"{found.words:,}, of which {found.distinct:,} distinct"),
         ]
-        yield Section(f"Wrote {short(result.output)}: {what}", [*rows, *own_rows, ("time", duration(result.seconds))])
+        yield Paragraph(f"Wrote {short(result.output)}: {what}", [*rows, *own_rows, ("time", duration(result.seconds))])
 
     @abc.abstractmethod
-    def _described(self, found: Summary) -> Section: ...
+    def _described(self, found: Summary) -> Paragraph: ...
 
 
 def _add_up(choose: Choice, counts: Any, supervision: Supervision) -> Any:
@@ -153,17 +152,17 @@ class VocabJob(CountingJob):
             runner, counting, partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
         )
 
-    def _described(self, found: Summary) -> Section:
+    def _described(self, found: Summary) -> Paragraph:
         covered = f"{found.covered / found.words:.2%} of the words; the rest are unknown"
         ids = f"{found.vocab_size:,}, with 0 for padding and {self.request.oov_buckets:,} for unknown words"
-        return Section(plural(found.kept, "word"), [("covered", covered), ("ids", ids)])
+        return Paragraph(plural(found.kept, "word"), [("covered", covered), ("ids", ids)])
 
 
 class TrainJob(CountingJob):
     def __init__(self, request: TrainRequest) -> None:
         super().__init__(request, request.path)
         self.request = request
-        self.runs_users_code = any(call.use not in list(BUILT_IN) for call in request.stepping.steps)
+        self.runs_users_code = request.stepping.has_users_code
 
     def check(self, runner: Runner) -> None:
         from tokcore.tools import training
@@ -186,13 +185,13 @@ class TrainJob(CountingJob):
         settle_fields(self._chain, self._files, [], runner.is_cluster)
         require_fields(self._files, run, steps)
 
-    def _described(self, found: Summary) -> Section:
+    def _described(self, found: Summary) -> Paragraph:
         rows: list[Row] = []
         if left := found.distinct - found.kept:
             share = f"{1 - found.covered / found.words:.2%} of all words"
             rows.append(("left out", f"{left:,} distinct, {share}: very long, or too rare to fit in --table-mib"))
         rows.append(("to use it", f"tokcore run --tokenizer {shlex.quote(short(self.request.path))} --eos ..."))
-        return Section(f"a tokenizer with {found.vocab_size:,} ids", rows)
+        return Paragraph(f"a tokenizer with {found.vocab_size:,} ids", rows)
 
     def plan(self, runner: Runner) -> Work:
         from tokcore.tools import training

@@ -23,7 +23,7 @@ from tokcore_beam.jobs.lifecycle import choose_runner, perform
 from tokcore_beam.jobs.run import RunJob
 from tokcore_beam.jobs.summaries import summarised
 from tokcore_beam.recipes.outlook import is_published, mix_outlook, rehearse
-from tokcore_beam.recipes.recipe import Part, Recipe, explained, read_recipe
+from tokcore_beam.recipes.recipe import Recipe, RecipeJob, explained, read_recipe
 from tokcore_beam.recipes.results import BuildResult, built, planned
 from tokcore_beam.runners.base import Progress, no_progress
 
@@ -42,18 +42,18 @@ class _Build:
         self._recipe, self._progress = recipe, progress
         self._find_spec = cache(spec_for)  # All sources get one revision of a model, however long the build takes.
         self._calls = {name: each.call_for(RunRequest) for name, each in recipe.sources.items()}
-        self.runs_users_code = any(RunJob(each.options).runs_users_code for each in self._calls.values())
+        self.runs_users_code = any(each.options.stepping.has_users_code for each in self._calls.values())
         self.is_dry_run = any(each.options.dry_run for each in self._calls.values())
         if recipe.export:
             self._calls[recipe.export.name] = recipe.export.call_for(ExportRequest)
 
-    def _job(self, part: Part) -> RunJob | ExportJob:
+    def _job(self, part: RecipeJob) -> RunJob | ExportJob:
         request = self._calls[part.name].options
         job = RunJob(request, self._find_spec) if isinstance(request, RunRequest) else ExportJob(request)
         job.runs_users_code = self.runs_users_code  # What one job hides from Arrow stays hidden for the next.
         return job
 
-    def _perform(self, part: Part) -> Any:
+    def _perform(self, part: RecipeJob) -> Any:
         job: Any = self._job(part)
         verb = f"{job.verb} {part.name}" if isinstance(job, RunJob) else "Exporting"
         with explained(part.place):
@@ -82,14 +82,13 @@ class _Build:
             with contextlib.suppress(StepError):  # The source's own run will say so, and the others go on.
                 rehearse(recipe, runs_steps=False, replaces=False, sample_bytes=_CHECK_BYTES)
 
-    def _is_as_published(self, export: Part) -> bool:
+    def _is_as_published(self, export: RecipeJob) -> bool:
         """Whether it has the sources and the options that it had last night, when it passed these checks."""
         manifest, options = find_manifest(Folder(export.folder)), flatten(self._calls[export.name].options.exporting)
         about = (manifest and manifest.export) or {"sources": [], "options": {}}
         settled = {name: options[name] or about["options"].get(name) for name in ("format", "pack_mode")}
-        return [each["path"] for each in about["sources"]] == export.values["datasets"] and options | settled == about[
-            "options"
-        ]
+        paths = [each["path"] for each in about["sources"]]
+        return paths == export.values["datasets"] and options | settled == about["options"]
 
     def plan(self, seconds: Callable[[], float]) -> BuildResult:
         recipe, plans, current = self._recipe, dict[str, RunResult](), set[str]()

@@ -14,14 +14,15 @@ import msgspec
 from tokcore import storage
 from tokcore.core.errors import TokcoreError, plural
 from tokcore.core.runtime import EngineThreads, usable_cores
-from tokcore.core.summary import Row, Section, Summarised
+from tokcore.core.summary import Paragraph, Row, Summarised
 from tokcore.dataset.manifest import MANIFEST, find_manifest, read_manifest
 from tokcore.dataset.pages import size_of
 from tokcore.encoders.options import NO_TOKENIZER
 from tokcore.export.options import ExportOptions, ExportRequest
 from tokcore.export.outline import export_differences, outline, prepare
 from tokcore.export.selectors.mixing import largest_mix, shares_of, unit_of
-from tokcore.export.sources import open_sources, settled, shape_of
+from tokcore.export.shape import settled, shape_of
+from tokcore.export.sources import open_sources
 from tokcore.run.blueprint import refuse_replacing
 from tokcore.run.splits import TRAIN
 from tokcore.shards.folder import Folder
@@ -30,7 +31,7 @@ from tokcore.tools.options import PreviewRequest
 from tokcore.tools.preview import Rehearsal, preview
 from tokcore_beam.jobs.call import Call
 from tokcore_beam.jobs.export import require_appendable
-from tokcore_beam.recipes.recipe import Part, Recipe, explained, read_recipe
+from tokcore_beam.recipes.recipe import Recipe, RecipeJob, explained, read_recipe
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class MixOutlook:
     before_drops: bool  # Whether the export's own drops will leave less.
     sources: dict[str, Supply]
 
-    def section(self) -> Section:
+    def paragraph(self) -> Paragraph:
         rows: list[Row] = []
         for name, each in self.sources.items():
             has = f"has {'about ' if each.is_estimate else ''}{plural(each.available, self.unit)} in train"
@@ -64,7 +65,7 @@ class MixOutlook:
         cure = "" if self.enough else "; give a smaller budget, more max_epochs or other weights"
         rows.append(("limit", f"{self.limited_by} allows a mix of at most {plural(self.largest, self.unit)}{cure}"))
         rows += [("note", "this is before the export drops any documents")] if self.before_drops else []
-        return Section(f"A mix of {plural(self.size, self.unit)} {'can' if self.enough else 'cannot'} be met", rows)
+        return Paragraph(f"A mix of {plural(self.size, self.unit)} {'can' if self.enough else 'cannot'} be met", rows)
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,11 @@ class RecipePreview(Summarised):
     sources: dict[str, Preview | None]  # None if no record of the sample reaches it.
     mix: MixOutlook | None  # None unless the export weighs the sources.
 
-    def sections(self) -> Iterator[Section]:
+    def paragraphs(self) -> Iterator[Paragraph]:
         for name, found in self.sources.items():
-            sections = found.sections() if found else [Section("No record of the sample reaches it.")]
-            yield from (each._replace(title=f"{name}: {each.title}") for each in sections)
-        yield from [self.mix.section()] if self.mix else ()
+            paragraphs = found.paragraphs() if found else [Paragraph("No record of the sample reaches it.")]
+            yield from (each._replace(title=f"{name}: {each.title}") for each in paragraphs)
+        yield from [self.mix.paragraph()] if self.mix else ()
 
 
 def preview_recipe(call: Call, threads: EngineThreads | None) -> RecipePreview:
@@ -102,7 +103,7 @@ def rehearse(
     with tempfile.TemporaryDirectory(prefix="tokcore-") as scratch:
         others = {each.folder: f"{scratch}/{name}" for name, each in recipe.sources.items() if name not in current}
 
-        def has_records(part: Part) -> bool:
+        def has_records(part: RecipeJob) -> bool:
             return all(name in current or f"{scratch}/{name}" in scales for name in part.reads)
 
         for source in (each for each in recipe.sources.values() if each.folder in others):
@@ -189,12 +190,12 @@ def _estimated(found: Preview | None, unit: str) -> tuple[int, bool]:
     return in_all * records // counts.written, not found.sample.is_whole or records < counts.written
 
 
-def _published(part: Part, unit: str) -> tuple[int, bool]:
+def _published(part: RecipeJob, unit: str) -> tuple[int, bool]:
     shards = read_manifest(Folder(part.folder)).splits[TRAIN]
     if unit == "trained token":
         return sum(each.trained or 0 for each in shards), False
     return size_of(shards).records if unit == "record" else size_of(shards).tokens, False
 
 
-def is_published(part: Part) -> bool:
+def is_published(part: RecipeJob) -> bool:
     return bool(storage.stat(Folder(part.folder).at(MANIFEST)))

@@ -23,13 +23,12 @@ from tokcore_beam.runners.base import RunnerOptions
 EXPORT = "export"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _OF_RUNS, _OF_EXPORTS, _OF_ANY_JOB = names_in(RunRequest), names_in(ExportRequest), names_in(RunnerOptions, Display)
-_OF_THE_WHOLE = {"output", "dry_run", *names_in(Display)}
 # Shared options that a source does without: the first if it writes text, and the second if it reads other sources.
 _FOR_TOKENS = (names_in(TokenizeOptions, TuningOptions) - WITHOUT_A_TOKENIZER) | {"dtype"}
 _FOR_FILES = names_in(ReadOptions) - {"keep_field", "max_record_bytes"}
 
 
-class Part(NamedTuple):
+class RecipeJob(NamedTuple):
     """A source, or the export."""
 
     name: str
@@ -54,8 +53,8 @@ class Part(NamedTuple):
 
 class Recipe(NamedTuple):
     output: str
-    sources: dict[str, Part]  # Each after those that it reads.
-    export: Part | None
+    sources: dict[str, RecipeJob]  # Each after those that it reads.
+    export: RecipeJob | None
 
 
 @contextlib.contextmanager
@@ -92,7 +91,7 @@ def read_recipe(call: Call) -> Recipe:
         f"{storage.absolute(root)}/{name}": name for root in (shared.get("output") or output, output) for name in own
     }
     inputs = {name: _inputs(own[name].get("input", shared.get("input")), homes) for name in own}
-    sources: dict[str, Part] = {}
+    sources: dict[str, RecipeJob] = {}
     for name in _in_order({name: reads for name, (reads, _) in inputs.items()}, path):
         reads, paths = inputs[name]
         place, folder = f"{path}, [sources.{name}]", f"{output}/{name}"
@@ -103,7 +102,7 @@ def read_recipe(call: Call) -> Recipe:
         all_inputs = [*(f"{output}/{each}" for each in reads), *paths]
         values |= {"output": folder, "input": all_inputs or None}
         had_steps = not own[name].get("no_steps") or any(sources[each].had_shared_steps for each in reads)
-        sources[name] = Part(name, place, values, call, reads, had_steps)
+        sources[name] = RecipeJob(name, place, values, call, reads, had_steps)
     weights = {name: values.get("weight") for name, values in own.items()}
     has_export = EXPORT in keys or any(each is not None for each in weights.values())
     export = _export(keys.get(EXPORT, {}), shared, sources, weights, f"{output}/{EXPORT}", call) if has_export else None
@@ -119,7 +118,8 @@ def _values(keys: Any, path: str, place: str, request: type[Options], others: Co
     known = names_in(request) | _OF_ANY_JOB | {*others}
     homes = dict.fromkeys(_OF_EXPORTS - known, "under [export]") | dict.fromkeys(_OF_RUNS - known, "with the sources")
     homes |= {} if "weight" in known else {"weight": "in a source's own table"}
-    homes |= {} if place == path else dict.fromkeys([*_OF_THE_WHOLE, "no_wait"], "at the top, above the tables")
+    homes |= {} if place == path else dict.fromkeys(["output", "dry_run", "no_wait"], "at the top, above the tables")
+    homes |= dict.fromkeys(names_in(Display), "on the command line")
     for name in sorted(values.keys() & homes.keys()):
         hint = suggestion(name, others, 0.9)
         raise UsageError(f"{place}: {name} does not belong here.{hint or f' Put it {homes[name]}.'}")
@@ -145,7 +145,9 @@ def _in_order(reads: Mapping[str, Collection[str]], path: str) -> list[str]:
         raise UsageError(f"{path}: the sources read each other in a circle: {circle}. Check their input.") from None
 
 
-def _with_shared(own: dict[str, Any], shared: dict[str, Any], reads: list[Part], reads_files: bool) -> dict[str, Any]:
+def _with_shared(
+    own: dict[str, Any], shared: dict[str, Any], reads: list[RecipeJob], reads_files: bool
+) -> dict[str, Any]:
     for each in (each for each in reads if each.values.get("tokenizer") != NO_TOKENIZER):
         raise UsageError(f'It reads the source {each.name}, which needs tokenizer = "none" to hold text.')
     if (shared | own).get("tokenizer") == NO_TOKENIZER:
@@ -162,8 +164,13 @@ def _with_shared(own: dict[str, Any], shared: dict[str, Any], reads: list[Part],
 
 
 def _export(
-    keys: Any, shared: dict[str, Any], sources: Mapping[str, Part], weights: Mapping[str, Any], folder: str, call: Call
-) -> Part:
+    keys: Any,
+    shared: dict[str, Any],
+    sources: Mapping[str, RecipeJob],
+    weights: Mapping[str, Any],
+    folder: str,
+    call: Call,
+) -> RecipeJob:
     """A source that another reads is only a step on the way, unless it has a weight."""
     path, read = call.options.recipe, {name for each in sources.values() for name in each.reads}
     values = _values(keys, path, place := f"{path}, [{EXPORT}]", ExportRequest, [])
@@ -181,7 +188,8 @@ def _export(
     has_tokens = all(sources[name].values.get("tokenizer") != NO_TOKENIZER for name in names)
     fits = shared.get("format") in (TOKEN_FORMATS if has_tokens else TEXT_FORMATS)
     of_the_job = without(shared, _OF_RUNS - {"overwrite", "max_shrink", "dry_run", *(["format"] if fits else [])})
-    values = without(of_the_job, [name for name in of_the_job if name.startswith("no_")]) | values
-    if call.options.overwrite or values.get("overwrite"):
-        values.pop("append", None)
-    return Part(EXPORT, place, values | {"output": folder, "datasets": [sources[n].folder for n in names]}, call, names)
+    unshared = [name for name in of_the_job if name.startswith("no_") or (name == "overwrite" and values.get("append"))]
+    values = without(of_the_job, unshared) | without(values, ["append"] if call.options.overwrite else [])
+    return RecipeJob(
+        EXPORT, place, values | {"output": folder, "datasets": [sources[n].folder for n in names]}, call, names
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokcore.core.counts import Counts
 from tokcore.core.errors import DatasetError, duration, plural, short, size
-from tokcore.core.summary import Row, Section, Summarised
+from tokcore.core.summary import Paragraph, Row, Summarised
 from tokcore.dataset.versions import open_version
 from tokcore.export.advice import advice_for
 from tokcore.export.selectors.selector import epochs_of
@@ -20,7 +20,7 @@ from tokcore_beam.recipes.recipe import EXPORT, Recipe
 
 
 @dataclass(frozen=True)
-class Change:
+class Difference:
     """Since the version that there was when the build began."""
 
     since: int | None  # None if there was no dataset.
@@ -39,7 +39,7 @@ class SourceResult:
     version: int | None = None  # In a dry run, this and the rest are None.
     counts: Counts | None = None
     rejected_log: str | None = None
-    change: Change | None = None  # Also None if nothing has changed.
+    change: Difference | None = None  # Also None if nothing has changed.
     asked_share: float | None = None  # Of train, if the export has weights for the sources.
     share: float | None = None  # This and the rest are None if it is not exported.
     epochs: float | None = None
@@ -56,7 +56,7 @@ class BuildResult(Summarised):
     sources: dict[str, SourceResult]
     export: ExportResult | None  # None if the recipe has none, and in a dry run unless the sources are up to date.
     seconds: float
-    export_change: Change | None = None
+    export_change: Difference | None = None
     mix: MixOutlook | None = None  # In a dry run.
     warnings: list[str] = field(default_factory=list)
 
@@ -80,18 +80,18 @@ def built(
     up_to_date = not (change or any(each.change for each in sources.values()))
     warnings = [*(warning for each in runs.values() for warning in each.warnings), *(export.warnings if export else ())]
     result = BuildResult("committed", recipe.output, up_to_date, sources, export, seconds, change, warnings=warnings)
-    return result.summarised_by(partial(_built_sections, result, runs))
+    return result.summarised_by(partial(_built_paragraphs, result, runs))
 
 
-def _change(result: RunResult | ExportResult, before: int | None) -> Change | None:
+def _change(result: RunResult | ExportResult, before: int | None) -> Difference | None:
     if result.version == before:
         return None
     try:
         diff = diff_versions(result.output, before, result.version)
     except DatasetError:  # A gc has cleared that version meanwhile.
-        return Change(before, {}, {})
+        return Difference(before, {}, {})
     files = {kind: len(names) for kind, names in vars(diff.inputs).items()}
-    return Change(before, files, {name: each.after - each.before for name, each in diff.counts.items()})
+    return Difference(before, files, {name: each.after - each.before for name, each in diff.counts.items()})
 
 
 def _shares(recipe: Recipe, export: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -107,12 +107,12 @@ def _shares(recipe: Recipe, export: Mapping[str, Any]) -> Iterator[tuple[str, di
         )
 
 
-def _built_sections(result: BuildResult, runs: Mapping[str, RunResult]) -> Iterator[Section]:
+def _built_paragraphs(result: BuildResult, runs: Mapping[str, RunResult]) -> Iterator[Paragraph]:
     output, export = short(result.output), result.export
-    yield Section(f"{output} is up to date" if result.up_to_date else f"Built {output} in {duration(result.seconds)}")
+    yield Paragraph(f"{output} is up to date" if result.up_to_date else f"Built {output} in {duration(result.seconds)}")
     for name, each in result.sources.items():
         rows = [*_count_rows(each), *_share_rows(each), *version_rows(runs[name])[1:]]
-        yield Section(f"{name}, version {each.version}: {_what_changed(each.change)}", rows)
+        yield Paragraph(f"{name}, version {each.version}: {_what_changed(each.change)}", rows)
     if export:
         folder, manifest, _ = open_version(export.output, export.version)
         change = result.export_change
@@ -123,11 +123,11 @@ def _built_sections(result: BuildResult, runs: Mapping[str, RunResult]) -> Itera
             else []
         )
         rows = [*growth, *ledger_rows(folder, manifest, with_sources=False), *version_rows(export)[1:]]
-        yield Section(f"{EXPORT}, version {export.version}: {news}; {contents(manifest)}", rows)
+        yield Paragraph(f"{EXPORT}, version {export.version}: {news}; {contents(manifest)}", rows)
         yield from [advice_for(folder, manifest)] if change and change.since is None else ()
 
 
-def _what_changed(change: Change | None) -> str:
+def _what_changed(change: Difference | None) -> str:
     if change is None:
         return "no change"
     files = ", ".join(f"{plural(count, 'file')} {kind}" for kind, count in change.files.items() if count)
@@ -135,7 +135,7 @@ def _what_changed(change: Change | None) -> str:
 
 
 def _count_rows(source: SourceResult) -> Iterator[Row]:
-    counts, change = source.counts or Counts(), source.change or Change(None, {}, {})
+    counts, change = source.counts or Counts(), source.change or Difference(None, {}, {})
     yield "read", f"{counts.read:,}", change.of("read"), ""
     for kind, reasons in (("dropped", counts.dropped), ("rejected", counts.rejected)):
         gone = {name.partition(".")[2]: 0 for name in change.counts if name.startswith(f"{kind}.")}
@@ -161,10 +161,10 @@ def planned(
     has_work = any(not each.units or each.units.processed or each.units.removed for each in sources.values())
     up_to_date = not has_work and (not recipe.export or bool(export and export.up_to_date))
     result = BuildResult("planned", recipe.output, up_to_date, sources, export, seconds, mix=mix)
-    return result.summarised_by(partial(_planned_sections, result, recipe))
+    return result.summarised_by(partial(_planned_paragraphs, result, recipe))
 
 
-def _planned_sections(result: BuildResult, recipe: Recipe) -> Iterator[Section]:
+def _planned_paragraphs(result: BuildResult, recipe: Recipe) -> Iterator[Paragraph]:
     rows: list[Row] = []
     for name, each in result.sources.items():
         if each.units is None:
@@ -180,5 +180,5 @@ def _planned_sections(result: BuildResult, recipe: Recipe) -> Iterator[Section]:
             "be refused" if result.mix and not result.mix.enough else "be made",
         )
         rows.append((EXPORT, "is up to date" if is_current else f"would {verb}"))
-    yield Section(f"Plan for {short(result.output)}. Nothing was written.", rows)
-    yield from [result.mix.section()] if result.mix else ()
+    yield Paragraph(f"Plan for {short(result.output)}. Nothing was written.", rows)
+    yield from [result.mix.paragraph()] if result.mix else ()

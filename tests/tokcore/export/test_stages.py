@@ -23,7 +23,8 @@ from tokcore.export.outline import outline, prepare
 from tokcore.export.packing import concatenated
 from tokcore.export.plan import Limits
 from tokcore.export.selectors.selector import Selector
-from tokcore.export.sources import Shape, open_sources, settled, shape_of
+from tokcore.export.shape import Shape, settled, shape_of
+from tokcore.export.sources import open_sources
 from tokcore.export.stages import plan_export, ready_to_run, stages_of, write_plan
 from tokcore.shards.folder import Folder
 

@@ -19,7 +19,8 @@ from tokcore.export.field_values import require_field, values_by_shard
 from tokcore.export.options import ExportOptions, read_top
 from tokcore.export.plan import ExportPlan, Task
 from tokcore.export.selectors.selector import Selector, survivors
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.shape import Shape
+from tokcore.export.sources import SourceDataset
 from tokcore.run.splits import TRAIN
 from tokcore.steps.options import Condition
 from tokcore.steps.where import faults_in

@@ -24,8 +24,9 @@ from tokcore.export.facts import Fact, facts_of, numbered
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Piece
 from tokcore.export.selectors.selector import Load, ScratchUse, Selector, can_leak, prepared, survivors
+from tokcore.export.shape import Shape
 from tokcore.export.sieve import Sieve, make_sieve, then_for_earlier
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.sources import SourceDataset
 from tokcore.export.standing import dropped_earlier, published
 from tokcore.run.splits import TRAIN
 

@@ -25,7 +25,8 @@ from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.balance import TOLERANCE, Choice, Part, balanced, miss_of
 from tokcore.export.selectors.selector import Selector, epochs_of, prepared, survivors
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.shape import Shape
+from tokcore.export.sources import SourceDataset
 from tokcore.run.splits import TRAIN
 
 REASON = "not_sampled"

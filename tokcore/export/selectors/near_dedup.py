@@ -1,52 +1,37 @@
 """--near-dedup: drops a document whose words are nearly those of an earlier one. docs/exporting.md has the rules.
 
-A document is compared as a set of shingles, which are the hashes of its runs of five words. MinHash signatures find the
-pairs that are worth comparing, and each such pair is then compared exactly. Of a pair, the earlier is called the twin.
+A document is compared by its `shingles`. MinHash signatures find the pairs that are worth comparing, and each such pair
+is then compared exactly. Of a pair, the earlier is called the twin.
 """
 
-import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import IO
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import IDS, LABEL, LENGTH, PART, TRAINED, TYPE_IDS
+from tokcore.core.columns import LABEL
 from tokcore.core.errors import size as shown_size
 from tokcore.core.jit import kernel
-from tokcore.core.ragged import Ragged, join_rows, marks_before, offsets_of, places_in_rows
-from tokcore.core.schema import unpadded_tokens
+from tokcore.core.ragged import Ragged, edges_of_equals, offsets_of, places_in_rows
 from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.documents import NUMBER, ids_of, names_of, origin_columns, read_rows
-from tokcore.export.epochs import random_keys, salt_of
+from tokcore.export.documents import NUMBER, names_of, origin_columns, read_rows
 from tokcore.export.exchange import KEY, RANK, Exchange, Inquiry, Ranking, by_key
 from tokcore.export.facts import Fact, facts_of, numbered
-from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan, Piece
 from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared, survivors
-from tokcore.export.shuffle import edges_of_equals
+from tokcore.export.selectors.shingles import BANDS, Shingler, band_keys, fill_similarities, sets_of, shingler_for
 from tokcore.export.sieve import Sieve, make_sieve, then_for_earlier
-from tokcore.export.sources import Shape, SourceDataset
 from tokcore.export.standing import published
-from tokcore.export.words import Lexicon, distinct, engine_of, hashes_of_rows, runs_in
+from tokcore.export.words import distinct
 from tokcore.run.splits import TRAIN
 
 REASON = "near_duplicate"
 
-_WORDS = 5  # In a shingle.
-_QUESTION_TOKENS, _TURN_TOKENS = 32, 16  # The tokens before an answer, and before a turn's end, that form a part.
-_TURN_BYTES = 4 * _TURN_TOKENS  # The same in a dataset without tokens.
-_FEWEST_MARKERS = 3  # The special tokens that show a conversation. A plain document has at most a BOS and an EOS.
-_HASH_BITS, _PART_BITS = 44, 2
-_PART_SHIFT = np.uint64(_HASH_BITS)
-
-_BANDS, _MOST_HASHES_A_BAND = 16, 16
-_BAND_ODDS = 1 / 6  # The least chance that a band agrees at the threshold. One of the 16 then does 19 times in 20.
 # A document is paired only with the first 2 and the latest 4 of the earlier documents that share a band's key.
 # Otherwise a million documents that are alike would make 10^12 pairs.
 _FIRST, _LATEST = 2, 4
@@ -69,156 +54,6 @@ _CHAIN_LINKS = Scratch("chain-links", pa.RecordBatch)  # Only the numbers of tho
 _CHAIN_DROPS = Scratch("chain-drops", np.ndarray)  # For each of those, whether it drops its document.
 
 
-class Shingler(msgspec.Struct, frozen=True):
-    """Cuts documents into parts, and each part into shingles.
-
-    Records that share a long system prompt or context differ only in a small part, so each part must be similar.
-    """
-
-    lexicon: Lexicon
-    shape: Shape
-    has_masks: bool  # Whether the sources have loss masks of their own. Those that --labels adds show no answers.
-    has_bare_turns: bool  # Whether some conversations have no mask to show their answers.
-
-    @property
-    def columns(self) -> list[str]:
-        parting = [name for name in self.shape.schema.token_columns if name != TRAINED or self.has_masks]
-        parting += self._parts_of_text
-        return [IDS, *(name for name in self.shape.columns if name in parting)]
-
-    @property
-    def _parts_of_text(self) -> tuple[str, ...]:
-        return () if self.shape.schema.sequences else self.shape.schema.parts
-
-    def parts_of(self, documents: pa.RecordBatch) -> list[Ragged]:
-        """For each part, the hashes of each document's 5-grams. No row is empty."""
-        parts = list(self._ids_by_part(documents))
-        shingles = [runs_in(self.lexicon.words_of(ids, with_signs=True).hashes, _WORDS) for ids in parts]
-        if all(each.lengths.all() for each in shingles):
-            return shingles
-        # A part of under five words has no shingle. Its document then matches only those with the very same ids.
-        is_short = np.any(
-            [(ids.lengths > 0) & (s.lengths == 0) for ids, s in zip(parts, shingles, strict=True)], axis=0
-        )
-        whole = np.where(is_short, hashes_of_rows(*parts), 0)
-        kept = [each.head(each.lengths * ~is_short) for each in shingles]
-        return [join_rows([each, Ragged(whole[each.lengths == 0], offsets_of(each.lengths == 0))]) for each in kept]
-
-    def _ids_by_part(self, documents: pa.RecordBatch) -> Iterator[Ragged]:
-        lengths = documents[LENGTH].to_numpy().astype(np.int64)
-        ids, names = ids_of(documents, self.shape).head(lengths), documents.schema.names
-        if TYPE_IDS in names:
-            is_second = Ragged.from_arrow(documents[TYPE_IDS]).head(lengths).values > 0
-            is_second = is_second if is_second.any() else _after_first(ids, self.shape.eos_id)  # RoBERTa has no types.
-            yield from (_only(ids, ~is_second), _only(ids, is_second))
-        elif self._parts_of_text:
-            yield from (Ragged.from_bytes(self.shape.schema.content_of(documents, [n])) for n in self._parts_of_text)
-        else:
-            yield ids
-        if TRAINED in names and self.has_masks:
-            is_answer = Ragged.from_arrow(documents[TRAINED]).head(lengths).values > 0
-            # Each side is a part, so that a pair does not repeat the one with the opposite verdict.
-            sides = Ragged.from_arrow(documents[PART]).values if PART in names else is_answer
-            yield from (_only(ids, sides == number) for number in range(1, max(len(self.shape.schema.parts), 2)))
-            yield _only(ids, _leading_to(ids, is_answer, _QUESTION_TOKENS))
-        if self.has_bare_turns:
-            is_end = self.lexicon.is_marker[ids.values] & np.repeat(_have_turns(ids, self.lexicon), ids.lengths)
-            yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS if self.shape.schema.sequences else _TURN_BYTES))
-        for sequence in self.shape.schema.further:
-            yield unpadded_tokens(documents, sequence)
-
-
-def _only(ids: Ragged, wanted: np.ndarray) -> Ragged:
-    return Ragged(ids.values[wanted], marks_before(wanted, ids.offsets))
-
-
-def _after_first(ids: Ragged, token: int | None) -> np.ndarray:
-    """Marks what follows the first `token` of each row."""
-    seen = offsets_of(ids.values == token)
-    return seen[:-1] > np.repeat(seen[ids.offsets[:-1]], ids.lengths)
-
-
-def _have_turns(ids: Ragged, lexicon: Lexicon) -> np.ndarray:
-    return ids.sums(lexicon.is_marker[ids.values]) >= _FEWEST_MARKERS
-
-
-def _leading_to(ids: Ragged, is_marked: np.ndarray, count: int) -> np.ndarray:
-    """The last `count` tokens before each marked stretch."""
-    marked, places = offsets_of(is_marked), np.arange(len(is_marked))
-    reach = np.minimum(places + count + 1, np.repeat(ids.offsets[1:], ids.lengths))
-    return ~is_marked & (marked[reach] > marked[places])
-
-
-def _sets_of(parts: Sequence[Ragged]) -> Ragged:
-    """Each document's distinct shingles in order, with the number of its part above each hash."""
-    row_shift, tagged = _HASH_BITS + _PART_BITS, []
-    for number, part in enumerate(parts):
-        tags = np.arange(len(part), dtype=np.uint64) << row_shift | number << _HASH_BITS
-        tagged.append(np.repeat(tags, part.lengths) | part.values >> (64 - _HASH_BITS))
-    found = distinct(np.concatenate(tagged))  # With the rows' numbers on top, one sort does for all of them.
-    offsets = np.searchsorted(found, np.arange(len(parts[0]) + 1, dtype=np.uint64) << row_shift)
-    return Ragged(found & ((1 << row_shift) - 1), offsets)
-
-
-# The kernels. Each fills arrays that its caller has made.
-
-
-@kernel
-def _min_hashes(shingles: np.ndarray, offsets: np.ndarray, factors: np.ndarray, least: np.ndarray) -> None:
-    """Lowers `least[row, i]` to the row's least shingle in the order that the odd number `factors[i]` gives them."""
-    for row in range(len(offsets) - 1):
-        own = least[row]
-        for at in range(offsets[row], offsets[row + 1]):
-            shingle = np.uint32(shingles[at])
-            for i in range(len(factors)):  # In 32 bits, so that the processor does eight or more at once.
-                own[i] = min(own[i], np.uint32(shingle * factors[i]))
-
-
-@kernel
-def _fill_similarities(
-    some: np.ndarray, spans: np.ndarray, others: np.ndarray, other_spans: np.ndarray, found: np.ndarray
-) -> None:
-    """For each pair of spans of sorted sets, the Jaccard similarity of the part in which they are least alike."""
-    for pair in range(len(found)):
-        a, a_end, b, b_end = spans[pair, 0], spans[pair, 1], other_spans[pair, 0], other_spans[pair, 1]
-        least = 1.0
-        while a < a_end and b < b_end:
-            next_part = ((some[a] >> _PART_SHIFT) + np.uint64(1)) << _PART_SHIFT
-            shared, start = 0, a + b
-            while a < a_end and b < b_end and some[a] < next_part and others[b] < next_part:
-                mine, theirs = some[a], others[b]
-                shared += mine == theirs
-                a += mine <= theirs
-                b += theirs <= mine
-            while a < a_end and some[a] < next_part:
-                a += 1
-            while b < b_end and others[b] < next_part:
-                b += 1
-            least = min(least, shared / (a + b - start - shared))
-        found[pair] = least
-
-
-@kernel
-def _follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, count: int, drops: np.ndarray) -> int:
-    """Goes through pairs in order of their documents, and marks each document's first pair whose twin is kept.
-
-    A document with no such pair joins `kept[:count]`, which is ascending. Gives the new count.
-    """
-    is_dropped = False
-    for pair in range(len(documents)):
-        low, high = 0, count
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if kept[middle] < twins[pair] else (low, middle)
-        if not is_dropped and low < count and kept[low] == twins[pair]:
-            drops[pair] = is_dropped = True
-        if pair + 1 == len(documents) or documents[pair + 1] != documents[pair]:
-            if not is_dropped:
-                kept[count], count = documents[pair], count + 1
-            is_dropped = False
-    return count
-
-
 # First, find the pairs that are worth comparing: documents whose MinHash signatures agree in a band.
 
 
@@ -230,12 +65,12 @@ def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
     def signed(piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
         for documents in read_rows(piece, plan.shape, shingler.columns, rows):
-            yield numbered(documents, _band_keys(shingler.parts_of(documents), threshold))
+            yield numbered(documents, band_keys(shingler.parts_of(documents), threshold))
             tick(0)
 
     def keyed() -> Iterator[pa.RecordBatch]:
         about = shingler.lexicon.sha256, shingler.has_masks, shingler.has_bare_turns, threshold
-        fact, sieve = Fact(_BAND_KEYS.name, _BANDS, signed, about), Sieve(plan, _BAND_KEYS, split, number)
+        fact, sieve = Fact(_BAND_KEYS.name, BANDS, signed, about), Sieve(plan, _BAND_KEYS, split, number)
         for facts in facts_of(plan, fact, split, number, np.flatnonzero(is_kept), tick):
             rows, bands = np.nonzero(sieve.passes(facts[:, 1:]) & can_pair[facts[:, :1]])
             ranks = facts[rows, 0].view(np.int64) + ranking.first_of(split, number)
@@ -245,23 +80,7 @@ def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
 
 
 def sift_bands(plan: ExportPlan, _: object) -> None:
-    make_sieve(plan, _BAND_KEYS, _BANDS)
-
-
-def _band_keys(parts: Sequence[Ragged], threshold: float) -> np.ndarray:
-    """A row for each document, with a key for each band. The parts share a band's hashes."""
-    hashes = _MOST_HASHES_A_BAND
-    if threshold < 1:
-        hashes = min(hashes, int(math.log(_BAND_ODDS) / math.log(threshold)))
-    hashes = max(1, -(-hashes // len(parts)))
-    factors = (random_keys(np.arange(_BANDS * hashes), salt_of("MinHash")) | 1).astype(np.uint32)
-    keys = np.tile(np.arange(_BANDS, dtype=np.uint64), (len(parts[0]), 1))
-    for number, part in enumerate(parts):
-        least = np.full((len(part), len(factors)), 2**32 - 1, np.uint32)
-        _min_hashes(part.values, part.offsets, factors, least)
-        weights = random_keys(np.arange(hashes), salt_of("band", number))
-        keys += np.einsum("dbh,h->db", least.reshape(len(part), _BANDS, hashes), weights)
-    return random_keys(keys, 0)
+    make_sieve(plan, _BAND_KEYS, BANDS)
 
 
 def _rank_type(documents: int) -> np.dtype:
@@ -337,7 +156,7 @@ def _pairs_of(plan: ExportPlan, split: str, number: int) -> tuple[np.ndarray, np
 def _shingled(plan: ExportPlan, split: str, number: int, tick: Tick, rows: np.ndarray) -> Iterator[pa.RecordBatch]:
     shingler, labels = prepared(plan, REASON, Shingler), [LABEL] if plan.shape.has_label else []
     for documents in read_rows(plan.piece(split, number), plan.shape, [*shingler.columns, *labels], rows):
-        sets = _sets_of(shingler.parts_of(documents)).to_arrow()
+        sets = sets_of(shingler.parts_of(documents)).to_arrow()
         yield pa.record_batch({_SET: sets} | {name: _comparable(documents[name]) for name in labels})
         tick(0)
 
@@ -384,7 +203,7 @@ def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None
                 starts, stops = np.searchsorted(twins, ranks), np.searchsorted(twins, ranks, side="right")
                 theirs = np.repeat(np.arange(len(ranks)), stops - starts)
                 these, found = starts[theirs] + places_in_rows(stops - starts), np.zeros(len(theirs))
-                _fill_similarities(own.values, _spans(own, mine[these]), other.values, _spans(other, theirs), found)
+                fill_similarities(own.values, _spans(own, mine[these]), other.values, _spans(other, theirs), found)
                 if labels:  # As with --dedup, another label makes another record, unless the text is held out.
                     differs = pc.not_equal(labels.take(mine[these]), answers[LABEL].take(theirs))
                     found[differs.to_numpy(zero_copy_only=False) & same_split[these]] = 0
@@ -465,6 +284,27 @@ def settle_chains(plan: ExportPlan, _: object) -> None:
             _CHAIN_DROPS.save(plan, drops, *task)
 
 
+@kernel
+def _follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, count: int, drops: np.ndarray) -> int:
+    """Goes through pairs in order of their documents, and marks each document's first pair whose twin is kept.
+
+    A document with no such pair joins `kept[:count]`, which is ascending. Gives the new count.
+    """
+    is_dropped = False
+    for pair in range(len(documents)):
+        low, high = 0, count
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if kept[middle] < twins[pair] else (low, middle)
+        if not is_dropped and low < count and kept[low] == twins[pair]:
+            drops[pair] = is_dropped = True
+        if pair + 1 == len(documents) or documents[pair + 1] != documents[pair]:
+            if not is_dropped:
+                kept[count], count = documents[pair], count + 1
+            is_dropped = False
+    return count
+
+
 def _dropped(plan: ExportPlan, split: str, number: int) -> pa.RecordBatch:
     """A pair for each dropped document, with a twin that is kept."""
     chained = _CHAINED.load(plan, split, number)
@@ -486,29 +326,12 @@ def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> 
     return pc.binary_join_element_wise(percent, "% similar to ", pairs[_NAME], "")
 
 
-def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> Shingler:
-    lexicon = Lexicon.of(engine_of(sources, "--near-dedup"))
-    has_masks = any(each.has_loss_mask for each in sources)
-    return Shingler(lexicon, shape, has_masks, any(_has_bare_turns(each, lexicon) for each in sources))
-
-
-def _has_bare_turns(source: SourceDataset, lexicon: Lexicon) -> bool:
-    """Whether a source has conversations that were rendered beforehand and read as text, or that train every token."""
-    if not source.schema.sequences:
-        return source.schema.text is None and not source.manifest.settings.word_label_field  # It has messages.
-    if source.has_pairs or source.schema.further:
-        return False
-    if source.has_loss_mask and source.manifest.settings.train_on != "all":
-        return False
-    return bool(_have_turns(source.first_ids, lexicon).any())
-
-
 def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
     """The shingles take the place of the band keys. A word is at least a token, as a rule, and its shingle 8 bytes."""
-    keys, link = load.documents * _BANDS * 16, _rank_type(load.documents).itemsize * (1 + _FIRST + _LATEST)
-    passing = max(keys, load.tokens * _SENT_A_TOKEN) + load.new_documents * _BANDS * link
+    keys, link = load.documents * BANDS * 16, _rank_type(load.documents).itemsize * (1 + _FIRST + _LATEST)
+    passing = max(keys, load.tokens * _SENT_A_TOKEN) + load.new_documents * BANDS * link
     pairs = load.new_documents * (_PAIR_BYTES + _NAMES_A_PAIR * load.name_bytes)
-    return ScratchUse(load.documents * (1 + _BANDS) * 8, passing, 6, pairs, in_workers=8 * load.tokens)
+    return ScratchUse(load.documents * (1 + BANDS) * 8, passing, 6, pairs, in_workers=8 * load.tokens)
 
 
 _SIGN = Stage("Sign", sign_piece, sift_bands, reads_tokens=True)
@@ -520,13 +343,13 @@ _STAGES = [
     Stage("MarkOriginals", mark_originals),
     Stage("Settle", settle_piece, settle_chains, frees=(_ORIGINALS, _SIMILAR, _CHAIN_LINKS)),
 ]
-SELECTOR = Selector(
+SELECTOR: Selector = Selector(
     REASON,
     lambda options: options.near_dedup,
     _all_but_near_duplicates,
     stages=[*then_for_earlier(_SIGN), *(each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES)],
     evidence=_kept_twins,
-    prepare=_prepare,
+    prepare=shingler_for,
     sees_survivors=True,
     facts=[_BAND_KEYS.name],
     scratch=_scratch,

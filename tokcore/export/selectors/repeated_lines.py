@@ -23,7 +23,8 @@ from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.dedup import Firsts, as_words, sha256_of_each
 from tokcore.export.selectors.mixing import has_weight
 from tokcore.export.selectors.selector import Load, ScratchUse, Selector, survivors
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.shape import Shape
+from tokcore.export.sources import SourceDataset
 
 REASON = "repeated_lines"
 _SHORTEST_BYTES = 40

@@ -13,7 +13,8 @@ from tokcore.core.stage import Scratch, Stage, Value
 from tokcore.export.epochs import EpochOrder
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.shape import Shape
+from tokcore.export.sources import SourceDataset
 from tokcore.run.splits import TRAIN
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.errors import plural
-from tokcore.core.ragged import places_in_rows
+from tokcore.core.ragged import edges_of_equals, places_in_rows
 from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.export.documents import NUMBER, names_of, origin_columns, read_rows
 from tokcore.export.exchange import KEY, Exchange, Ranking, by_key
@@ -24,7 +24,6 @@ from tokcore.export.selectors.decontamination.index import Items
 from tokcore.export.selectors.decontamination.items import read_items
 from tokcore.export.selectors.decontamination.matches import matches_in
 from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared, survivors
-from tokcore.export.shuffle import edges_of_equals
 from tokcore.export.standing import cannot_append, published
 
 REASON = "contaminated"
@@ -179,7 +178,8 @@ _STAGES = [
 
 
 def _summary(export: Mapping[str, Any], shown: Callable[[str], str]) -> Iterator[tuple[str, str]]:
-    found = export["decontamination"]
+    if not (found := export.get("decontamination")):
+        return
     parts = {
         "short": "with a short question, found beside its answer or as a whole message",
         "wordless": "with no words",
@@ -190,14 +190,14 @@ def _summary(export: Mapping[str, Any], shown: Callable[[str], str]) -> Iterator
 
 
 def _warnings(export: Mapping[str, Any]) -> Iterator[str]:
-    if (found := export["decontamination"]).get("wordless"):
+    if (found := export.get("decontamination", {})).get("wordless"):
         yield (
             f"Warning: --decontaminate found no word to look for in {found['wordless']:,} of "
             f"{plural(found['items'], 'item')}. The first is {found['first_wordless']}."
         )
 
 
-SELECTOR = Selector(
+SELECTOR: Selector = Selector(
     REASON,
     lambda options: bool(options.decontaminate),
     _all_but_leaks,

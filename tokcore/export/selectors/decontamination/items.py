@@ -32,7 +32,8 @@ from tokcore.export.selectors.decontamination.index import (
     paired,
     run_starts,
 )
-from tokcore.export.sources import Shape, SourceDataset
+from tokcore.export.shape import Shape
+from tokcore.export.sources import SourceDataset
 from tokcore.export.words import Lexicon, distinct, engine_of, hashes_of_rows, runs_in
 from tokcore.sources.files import find_files
 from tokcore.sources.side_files import strings_in

@@ -25,7 +25,7 @@ from tokcore.export.selectors.decontamination.index import (
     covered_by,
     paired,
 )
-from tokcore.export.sources import Shape
+from tokcore.export.shape import Shape
 from tokcore.export.words import HashedWords, hashes_of_rows, runs_in
 
 _NEARLY_ALL = 0.85  # The share of a string's words that counts as the whole string.
