@@ -39,7 +39,7 @@ from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
 from tokcore.run.assembly import commit_unplanned
 from tokcore.run.blueprint import Blueprint
-from tokcore.run.chain import Chain, TextChain
+from tokcore.run.chain import Chain, TextChain, open_inputs
 from tokcore.run.discretion import hides_rejects
 from tokcore.run.options import RejectLimit, TokenizeOptions, WriteOptions, shrink_share
 from tokcore.run.plan import RunPlan
@@ -48,7 +48,6 @@ from tokcore.run.splits import TRAIN
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import Destination, UnitWriters
 from tokcore.shards.folder import Folder, is_foreign_file
-from tokcore.sources.files import find_files
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, plan_reading, plan_units, read_unit
 from tokcore.steps.execution import RunnableStep
@@ -143,8 +142,7 @@ class ReadBlocks(beam.PTransform):
     def __init__(self, input: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], **options: Any) -> None:
         super().__init__()
         given = [input] if isinstance(input, str | os.PathLike) else input
-        files = find_files(os.fspath(each) for each in given).files
-        chosen = build(ReadOptions, options)
+        (files, *_), chosen = open_inputs([os.fspath(each) for each in given], None, build(ReadOptions, options))
         if chosen.reads_conversations or chosen.word_label_field:
             raise UsageError("ReadBlocks does not read conversations, prompts or tags. Use tokcore_beam.run for those.")
         self.reading = plan_reading(files, chosen, {})

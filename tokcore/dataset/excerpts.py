@@ -37,7 +37,7 @@ class ShownRecord(NamedTuple):
         return any(piece.trained is not None for _, each in self.excerpts for piece in each.pieces)
 
 
-def sample_of(
+def shown_record(
     number: int,
     record: Mapping[str, Any],
     origins: Sequence[Mapping[str, Any]],

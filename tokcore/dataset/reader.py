@@ -11,7 +11,7 @@ from tokcore.core.errors import DatasetError, UsageError, short
 from tokcore.core.summary import Paragraph, as_html
 from tokcore.dataset.batch_loader import BatchMaker, Collate, Identity, Loader
 from tokcore.dataset.batches import columns_of_arrow, columns_of_records, ready_to_stack
-from tokcore.dataset.excerpts import sample_of
+from tokcore.dataset.excerpts import shown_record
 from tokcore.dataset.hf_view import to_hf
 from tokcore.dataset.manifest import own_encoder
 from tokcore.dataset.open_shards import Fetcher, OpenShards, ShardIndex
@@ -138,7 +138,9 @@ class Dataset:
     def _as_html(self, indices: Sequence[int], tokens: int, *paragraphs: Paragraph) -> str:
         shards = self._shards
         encoder = own_encoder(shards.folder, shards.manifest) if shards.manifest.tokenizer and indices else None
-        records = [sample_of(i % len(self), self[i], self.origins(i), shards.schema, encoder, tokens) for i in indices]
+        records = [
+            shown_record(i % len(self), self[i], self.origins(i), shards.schema, encoder, tokens) for i in indices
+        ]
         return as_html("core/notebook.html.jinja", paragraphs=paragraphs, records=records)
 
     def __len__(self) -> int:

@@ -25,13 +25,16 @@ from tokcore.dataset.manifest import TEXT_DTYPE, Manifest
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.encoders.spec import TokenizerRecord
 from tokcore.run.blueprint import RULES, Blueprint
+from tokcore.run.erasure import require_unstained
 from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.splits import DrawSplits
 from tokcore.run.tokenization import sequences_of
 from tokcore.shards.folder import Folder
 from tokcore.sources.fields import type_inside
+from tokcore.sources.files import FoundInputs, find_files
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reader import Reading, first_records, missing_fields, none_has, settle_types
+from tokcore.sources.reader import Reading, first_records, missing_fields, none_has, settle_crawl, settle_types
+from tokcore.sources.text_datasets import settle_datasets
 from tokcore.steps.execution import with_late_masks
 from tokcore.steps.options import WordLimits
 from tokcore.steps.step import BuiltInStep, Step
@@ -182,6 +185,16 @@ class Chain(TextChain):
         """With the tokenizer's files too."""
         spec = store_tokenizer(folder, self.tokenizer)[0].spec_in(folder.root)
         return replace(super().stored_in(folder), tokenizer=msgspec.structs.replace(self.tokenizer, spec=spec))
+
+
+def open_inputs(
+    paths: Iterable[str], output: str | None, reading: ReadOptions, keeps_text: bool = False
+) -> tuple[FoundInputs, ReadOptions]:
+    """How every command begins to read. Gives the files, and the options with what follows from those."""
+    inputs = find_files(paths, output)
+    for dataset in inputs.datasets:
+        require_unstained(dataset.version, "Nothing was read")
+    return inputs, settle_crawl(inputs.files, settle_datasets(inputs.files, inputs.datasets, reading), keeps_text)
 
 
 def _input_fields(steps: Iterable[Step], with_rare: bool = False) -> Iterator[tuple[Step, str]]:

@@ -58,7 +58,6 @@ def plan_units(files: Iterable[InputFile]) -> list[Unit]:
 
 
 def plan_reading(files: Sequence[InputFile], options: ReadOptions, recorded: Mapping[str, str]) -> Reading:
-    options = settle_crawl(files, options)
     return Reading(options, settle_types(files, options, recorded))
 
 

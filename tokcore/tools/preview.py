@@ -32,7 +32,7 @@ from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import spec_for
 from tokcore.encoders.options import NO_TOKENIZER, EncodeOptions
 from tokcore.run.assembly import assemble
-from tokcore.run.chain import Chain, TextChain, require_fields
+from tokcore.run.chain import Chain, TextChain, open_inputs, require_fields
 from tokcore.run.discretion import Discretion, NoText, hides_rejects
 from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RejectLimit
@@ -44,9 +44,7 @@ from tokcore.run.writer import counts_once_written
 from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.format import ShardSeries
-from tokcore.sources.files import find_files
-from tokcore.sources.reader import Reading, missing_fields, none_has, plan_units, read_unit, settle_crawl, settle_types
-from tokcore.sources.text_datasets import settle_datasets
+from tokcore.sources.reader import Reading, missing_fields, none_has, plan_units, read_unit, settle_types
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
 from tokcore.steps.options import WordLimits
@@ -252,11 +250,10 @@ def preview(
     request: PreviewRequest, workers: int, threads: EngineThreads | None, rehearsal: Rehearsal | None = None
 ) -> Preview:
     """`workers` are those of the run to be. `threads` is a limit for the tokenizers, if this process may have one."""
-    files, _, datasets = inputs = find_files(request.input, request.output and storage.absolute(request.output))
+    output = request.output and storage.absolute(request.output)
+    inputs, reading = open_inputs(request.input, output, request.reading, keeps_text=not request.tokenizes)
     require_something_to_split(inputs, request.writing)
-    request = request.with_reading(
-        settle_crawl(files, settle_datasets(files, datasets, request.reading), not request.tokenizes)
-    )
+    request, (files, _, datasets) = request.with_reading(reading), inputs
     units, size = plan_units(files), sum(file.size for file in files)
     steps = load_steps(request.stepping.steps)
     with contextlib.ExitStack() as stack:

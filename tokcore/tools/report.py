@@ -16,7 +16,7 @@ from tokcore.core.columns import IDS, LENGTH
 from tokcore.core.errors import UsageError, plural
 from tokcore.core.ragged import Ragged, even_runs
 from tokcore.core.summary import as_html
-from tokcore.dataset.excerpts import ShownRecord, sample_of, shown_ids
+from tokcore.dataset.excerpts import ShownRecord, shown_ids, shown_record
 from tokcore.dataset.manifest import Manifest, own_encoder, reader_of
 from tokcore.dataset.open_shards import OpenShards
 from tokcore.dataset.pages import size_of
@@ -191,7 +191,7 @@ def _samples(folder: Folder, manifest: Manifest, split: str, encoder: FramedEnco
     shards = OpenShards(folder, manifest, split, None)
     for number in spread(range(shards.index.records), _SAMPLES):
         record, about = shards.record(number), describe_record(folder, manifest, split, number)
-        sample = sample_of(number, record, shards.origins(number), shards.schema, encoder, _SAMPLE_TOKENS)
+        sample = shown_record(number, record, shards.origins(number), shards.schema, encoder, _SAMPLE_TOKENS)
         sample.facts.extend(["that file has changed since"] if about["changed_sources"] else [])
         sample.facts.extend([about["tags"][:_SAMPLE_CHARS]] if "tags" in about else [])
         yield sample

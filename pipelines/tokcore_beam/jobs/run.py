@@ -22,8 +22,8 @@ from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
 from tokcore.run.assembly import stages_of_run
 from tokcore.run.blueprint import list_hashes, steps_in
-from tokcore.run.chain import Chain, TextChain, require_fields
-from tokcore.run.erasure import require_unstained, upstream_through
+from tokcore.run.chain import Chain, TextChain, open_inputs, require_fields
+from tokcore.run.erasure import upstream_through
 from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.plan import (
@@ -41,9 +41,7 @@ from tokcore.run.splits import require_something_to_split
 from tokcore.run.tokenization import BlockTokenizer
 from tokcore.run.writer import files_by_path
 from tokcore.sources.extraction import extras_of
-from tokcore.sources.files import find_files
-from tokcore.sources.reader import plan_units, settle_crawl
-from tokcore.sources.text_datasets import settle_datasets
+from tokcore.sources.reader import plan_units
 from tokcore.steps.loader import load_steps
 from tokcore_beam.jobs.call import RunResult, Units
 from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
@@ -66,12 +64,8 @@ class RunJob(DatasetJob[RunResult]):
 
     def check(self, runner: Runner) -> None:
         request = self.request
-        self.inputs = find_files(request.input, self.folder.root)
-        for dataset in self.inputs.datasets:
-            require_unstained(dataset.version, "Nothing was read")
+        self.inputs, reading = open_inputs(request.input, self.folder.root, request.reading, not request.tokenizes)
         require_something_to_split(self.inputs, request.writing)
-        reading = settle_datasets(self.inputs.files, self.inputs.datasets, request.reading)
-        reading = settle_crawl(self.inputs.files, reading, keeps_text=not request.tokenizes)
         self.request = request = request.with_reading(reading)
         runner.require(extras_of(reading.extractor))
         is_new = self.check_output()

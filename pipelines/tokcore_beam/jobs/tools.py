@@ -19,17 +19,15 @@ from tokcore.core.options import pick
 from tokcore.core.stage import Stage
 from tokcore.core.summary import Paragraph, Row, tally
 from tokcore.core.units import InputFile
-from tokcore.run.chain import TextChain, require_fields
+from tokcore.run.chain import TextChain, open_inputs, require_fields
 from tokcore.run.discretion import hides_rejects
-from tokcore.run.erasure import require_unstained
 from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RunRequest
 from tokcore.run.splits import TRAIN
 from tokcore.shards.folder import Folder
 from tokcore.sources.extraction import extras_of
-from tokcore.sources.files import find_files
-from tokcore.sources.reader import plan_reading, plan_units, settle_crawl
-from tokcore.sources.text_datasets import settle_datasets
+from tokcore.sources.options import ReadOptions
+from tokcore.sources.reader import plan_reading, plan_units
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
 from tokcore.steps.options import StepOptions
@@ -69,6 +67,13 @@ class CountingJob(Job[VocabularyResult]):
                 storage.remove(note)
             if self._notes:  # Otherwise a cluster may still need the steps' files.
                 _clear(self._stem)
+
+    def _open_inputs(self, output: str | None) -> ReadOptions:
+        inputs, reading = open_inputs(self._request.input, output, self._request.reading)
+        self._files = [file for file in inputs.files if not file.shard or file.shard.split in (None, TRAIN)]
+        if not self._files:
+            raise UsageError("The input has only held-out records, which a tokenizer must not learn from.")
+        return reading
 
     def _work(self, runner: Runner, counting: Counting, choose: Choice, write: Callable[..., Summary]) -> Work:
         runner.require(extras_of(counting.reading.options.extractor))
@@ -137,16 +142,15 @@ class VocabJob(CountingJob):
         # Corpora such as WikiText have files called .tokens too.
         if storage.stat(path) and storage.read_bytes(path, 0, len(_HEADER)) != _HEADER:
             raise UsageError(f"{path} exists and is no vocabulary. Give another --output.")
-        self._files = [file for file in find_files(self.request.input).files if file.path != path]
+        self._reading = self._open_inputs(None)
+        self._files = [file for file in self._files if file.path != path]
         if not self._files:
             raise UsageError(f"The only input is the output, {path}. Check --input.")
 
     def plan(self, runner: Runner) -> Work:
         request = msgspec.structs.replace(self.request, input=(), output=self.request.path)
-        reading, count = (
-            plan_reading(self._files, request.reading, {}),
-            partial(vocab.count_plain_words, request.lowercase),
-        )
+        reading = plan_reading(self._files, self._reading, {})
+        count = partial(vocab.count_plain_words, request.lowercase)
         counting = Counting(reading, [], count, request.max_rejects, hides_rejects=False)
         return self._work(
             runner, counting, partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
@@ -169,13 +173,7 @@ class TrainJob(CountingJob):
 
         request = self.request
         training.require_fit(request)
-        files, _, datasets = find_files(request.input, request.path)
-        for dataset in datasets:
-            require_unstained(dataset.version, "Nothing was read")
-        self._files = [file for file in files if not file.shard or file.shard.split in (None, TRAIN)]
-        if not self._files:
-            raise UsageError("The input has only held-out records, which a tokenizer must not learn from.")
-        reading = settle_crawl(self._files, settle_datasets(self._files, datasets, request.reading))
+        reading = self._open_inputs(request.path)
         steps = load_steps(request.stepping.steps)
         runner.require(extra for step in steps for extra in step.extras)
         # The words are those that a run with these options would hand to its tokenizer.

@@ -2,7 +2,6 @@
 
 import contextlib
 import graphlib
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from tokcore.chat.options import TuningOptions
 from tokcore.core.columns import LABEL
 from tokcore.core.errors import TokcoreError, UsageError, suggestion
 from tokcore.core.options import Options, job_values, overlaid, read_toml
+from tokcore.dataset.versions import NAME
 from tokcore.encoders.options import NO_TOKENIZER
 from tokcore.export.options import ExportRequest
 from tokcore.run.options import WITHOUT_A_TOKENIZER, RunRequest, TokenizeOptions
@@ -21,7 +21,6 @@ from tokcore_beam.jobs.call import Call, Display, call_of, names_in, require_kno
 from tokcore_beam.runners.base import RunnerOptions
 
 EXPORT = "export"
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _OF_RUNS, _OF_EXPORTS, _OF_ANY_JOB = names_in(RunRequest), names_in(ExportRequest), names_in(RunnerOptions, Display)
 # Shared options that a source does without: the first if it writes text, and the second if it reads other sources.
 _FOR_TOKENS = (names_in(TokenizeOptions, TuningOptions) - WITHOUT_A_TOKENIZER) | {"dtype"}
@@ -81,7 +80,7 @@ def read_recipe(call: Call) -> Recipe:
         raise UsageError("A build must see each of its jobs to the end. Leave out --no-wait.")
     output, own = storage.absolute(request.output or shared["output"]), dict[str, dict[str, Any]]()
     for name, table in tables.items():
-        if not _NAME.fullmatch(name) or name.lower() in (EXPORT, *map(str.lower, own)):
+        if not NAME.fullmatch(name) or name.lower() in (EXPORT, *map(str.lower, own)):
             raise UsageError(
                 f"{path}: a source cannot be called {name!r}. Give each its own name of letters or digits."
             )

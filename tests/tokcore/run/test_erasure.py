@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tokcore
+import tokcore_beam
 from tests.paging import lower_limits
 from tests.support import AS_CLUSTER, files_in, texts_in, write, write_jsonl, write_lines
 from tokcore.run import reuse
@@ -202,6 +203,15 @@ def test_a_record_that_is_listed_and_deleted_from_the_input_at_once_is_found(cli
     put("b", ["bea", "ben"])
     assert night("bo", flags=("--max-shrink", "50%"))["holding_excluded"] == [1]
     assert "b.jsonl, line 1" in cli("verify", "export", code=1).err
+
+
+def test_no_command_reads_a_version_of_text_that_holds_them(cli, night):
+    night(flags=("--tokenizer", "none"))
+    night("bo", flags=("--tokenizer", "none"))
+    for call in (("preview",), ("vocab", "--size", "9"), ("train-tokenizer", "--vocab-size", "258")):
+        assert "has since excluded" in cli(*call, "--input", "out@1", "--output", "new", code=1).err
+    with pytest.raises(tokcore.TokcoreError, match="has since excluded"):
+        tokcore_beam.ReadBlocks("out@1")
 
 
 @pytest.mark.slow

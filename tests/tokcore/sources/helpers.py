@@ -10,7 +10,7 @@ from tokcore.core.errors import InputError
 from tokcore.core.units import Unit
 from tokcore.sources.files import find_files
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reader import lines_before, plan_reading, read_unit
+from tokcore.sources.reader import lines_before, plan_reading, read_unit, settle_crawl
 
 
 @dataclass
@@ -36,7 +36,9 @@ class Read:
 def read(path, cuts=(), block_bytes=1 << 20, recorded=None, step_fields=(), **options):
     """`cuts` are where one unit ends and the next begins. Line numbers are made true as the commit makes them."""
     files = find_files([str(path)]).files
-    reading = replace(plan_reading(files, ReadOptions(**options), recorded or {}), step_fields=step_fields)
+    reading = replace(
+        plan_reading(files, settle_crawl(files, ReadOptions(**options)), recorded or {}), step_fields=step_fields
+    )
     result = Read([], [], [], reading.field_types, 0)
     for file in files:
         before = 0

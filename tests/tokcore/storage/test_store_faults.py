@@ -74,7 +74,7 @@ def test_an_object_that_changes_after_the_plan_fails_the_run(cli, store, monkeyp
         store.fs.rm_file(url) if now is None else store.put("in/a.txt", now)
         return found
 
-    monkeypatch.setattr("tokcore_beam.jobs.run.find_files", find_and_change)
+    monkeypatch.setattr("tokcore.run.chain.find_files", find_and_change)
     assert f"a.txt {'was removed' if now is None else 'changed'} while it was read" in cli(*job_on(store), code=1).err
     assert not Path("out/manifest.json").exists()
 

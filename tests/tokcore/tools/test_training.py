@@ -15,6 +15,7 @@ import tokcore_beam
 from tests.support import files_in, ids_in, sentences, write, write_jsonl, write_lines
 from tokcore.core.ragged import Ragged
 from tokcore.encoders.kernels.tally import tally
+from tokcore.encoders.tfds import TokenTextEncoder
 from tokcore.tools.merges import learn_merges
 from tokcore.tools.training import fitting
 from tokcore.tools.vocab import table_of
@@ -126,6 +127,8 @@ def test_steps_run_and_held_out_records_are_not_learnt(cli):
     train(cli, "text", 257 + 2 * len(kept), "--max-words", 1, "--step", "shout.py:shout")
     assert {token for token in vocabulary() if len(token) == 4} == set(map(str.upper, kept))
     assert 5 < len(kept) < 25
+    cli("vocab", "--input", "text", "--size", 99, "--output", "words")
+    assert set(TokenTextEncoder.load_from_file("words").tokens) - {"ZZ"} == kept
 
 
 def test_a_conversation_gives_only_its_messages(cli):
