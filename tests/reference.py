@@ -75,16 +75,18 @@ def run_paragraphs(command):
 
 
 def other_paragraphs(name, command, groups_of_run):
-    """A group that `run` has too is linked to, and only the flags that differ from those of `run` are listed."""
-    links, bullets = [], []
+    """What `run` has too is only named, and the flags that differ from those of `run` are listed."""
+    shared, bullets = [], []
+    of_run = {flag_bullet(each) for options in groups_of_run.values() for each in options}
     for group, options in groups_of(command).items():
-        shared = next((each for each in groups_of_run if issubclass(group, each)), None)
-        if shared:
-            title = title_and_note(shared)[0]
-            links.append(f"[{title}](#{title.lower().replace(' ', '-')})")
-        listed = set(map(flag_bullet, groups_of_run.get(shared, ())))
-        bullets += [each for each in map(flag_bullet, options) if each not in listed]
-    yield wrapped(f"{usage(name, command)} It also takes these options of `run`: {', '.join(links)}.")
+        same = [each for each in options if flag_bullet(each) in of_run]
+        bullets += [flag_bullet(each) for each in options if each not in same]
+        title = next((title_and_note(each)[0] for each in groups_of_run if issubclass(group, each)), None)
+        if title is None:
+            shared += [f"`{each.flag}`" for each in same]
+        elif title != "Printing":
+            shared.append(f"[{title}](#{title.lower().replace(' ', '-')})")
+    yield wrapped(usage(name, command) + (f" As for `run`, it takes {', '.join(shared)}." if shared else ""))
     yield "\n".join(bullets)
 
 

@@ -21,7 +21,6 @@ from tokcore.chat.sides import SidesEncoder
 from tokcore.core.blocks import Block
 from tokcore.core.columns import CHAT, COMPLETION, PART, REJECTED, TEXT
 from tokcore.core.counts import Counts
-from tokcore.core.ragged import part_of
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.encoders.loader import resolve_tokenizer
 from tokcore.encoders.options import EncodeOptions
@@ -39,7 +38,7 @@ def ours(tokenizer, source, special_tokens):
     columns = {name: [json.dumps(each[n]) for each in PAIRS] for n, name in enumerate((CHAT, COMPLETION, REJECTED))}
     block = Block(pa.record_batch(columns | {TEXT: [""] * len(PAIRS)}), Counts())
     block, framed = SidesEncoder(encoder, chat, ("prompt", "chosen", "rejected")).frame(block)
-    parts = (part_of(framed.ids, framed.columns[PART], number).to_arrow().to_pylist() for number in range(3))
+    parts = (framed.ids.where(framed.columns[PART].values == number).to_arrow().to_pylist() for number in range(3))
     return set(block.counts.rejected) or list(zip(*parts, strict=True))
 
 

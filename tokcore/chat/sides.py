@@ -19,7 +19,7 @@ from tokcore.chat.verdicts import EQUAL_SIDES, with_verdicts
 from tokcore.chat.vocabulary import Text
 from tokcore.core.blocks import Block, arrow_strings
 from tokcore.core.columns import IDS, PART, TRAINED
-from tokcore.core.ragged import Ragged, join_rows, part_of
+from tokcore.core.ragged import Ragged, join_rows
 from tokcore.encoders.encoder import Framed, FramedEncoder
 
 
@@ -35,7 +35,7 @@ class SidesEncoder(Masker):
         """A verdict is on the whole of a side, so a record that is too long is dropped and never cut."""
         outcomes = exchanges_in(block.records, self._kind)
         ids, numbers, left_out = self._encode(outcomes)
-        faults = self._faults([part_of(ids, numbers, number) for number in range(self._count)])
+        faults = self._faults([ids.where(numbers.values == number) for number in range(self._count)])
         is_sound = np.array([not isinstance(each, Refused) for each in outcomes], bool)
         is_kept = is_sound & ~np.any(list(faults.values()), axis=0)
         block = without_refused(block, outcomes).drop({reason: fault[is_sound] for reason, fault in faults.items()})
@@ -43,7 +43,7 @@ class SidesEncoder(Masker):
         columns = {IDS: ids, PART: numbers}
         if self._count > 1:
             columns[TRAINED] = Ragged(np.minimum(numbers.values, 1), numbers.offsets)
-            parts = [part_of(ids, numbers, number) for number in range(self._count)]
+            parts = [ids.where(numbers.values == number) for number in range(self._count)]
             block = with_verdicts(block, [each.to_bytes() for each in parts], [each.lengths for each in parts])
         return with_losses(block, left_out, is_kept), Framed(columns, ids.lengths, np.zeros(len(ids), bool))
 

@@ -144,6 +144,10 @@ class Ragged:
         starts = self.offsets[:-1]
         return self if np.array_equal(lengths, self.lengths) else self.spans(starts, starts + lengths)
 
+    def where(self, marks: np.ndarray) -> "Ragged":
+        """Of each row, the values that are marked."""
+        return Ragged(self.values[marks], marks_before(marks, self.offsets))
+
     def sums(self, marks: np.ndarray) -> np.ndarray:
         """How many of each row's values are marked."""
         return np.diff(marks_before(marks, self.offsets))
@@ -181,12 +185,6 @@ def join_padded(parts: Sequence[Ragged | np.ndarray], value: Any, room: np.ndarr
     """`join_rows`, with `room[i]` copies of `value` at the end of row i."""
     dtype = next(part.values.dtype for part in parts if isinstance(part, Ragged))
     return join_rows([*parts, Ragged.filled(np.array(value, dtype), room)] if room.any() else parts)
-
-
-def part_of(rows: Ragged, numbers: Ragged, number: int) -> Ragged:
-    """Of each row, the values that have this number. `numbers` has one for each value."""
-    wanted = numbers.values == number
-    return Ragged(rows.values[wanted], marks_before(wanted, rows.offsets))
 
 
 def leading_ones(ones: np.ndarray, lengths: np.ndarray) -> Ragged:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokcore.core.columns import NO_LOSS
-from tokcore.core.ragged import Ragged, join_rows, offsets_of, part_of, places_in_rows
+from tokcore.core.ragged import Ragged, join_rows, offsets_of, places_in_rows
 from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import Kept
 from tokcore.shards.files import RowGroups, damaged
@@ -35,7 +35,7 @@ def _column(records: pa.RecordBatch, shown: Shown) -> pa.Array:
         return records[shown.source]
     ids, source = Ragged.from_arrow(records[shown.tokens]), Ragged.from_arrow(records[shown.source])
     if shown.kind == "part":
-        return part_of(ids, source, shown.number).to_arrow()
+        return ids.where(source.values == shown.number).to_arrow()
     if shown.kind == "labels":
         values = np.where(source.values, ids.values.astype(np.int32, copy=False), _NO_LOSS)
     else:  # They count from 0 in each document of a row, and in its padding.

@@ -19,7 +19,7 @@ Status = Literal["committed", "submitted", "planned"]
 
 
 class Display(Options, frozen=True, kw_only=True):
-    """Printing"""
+    """Printing (every command takes these)"""
 
     json: Annotated[bool, option("print the result as one JSON object")] = False
     quiet: Annotated[bool, option("print no progress and no summary")] = False

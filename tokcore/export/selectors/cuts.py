@@ -8,6 +8,7 @@ import contextlib
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from tokcore.core.stage import Scratch, Stage, Tick
 from tokcore.export.field_values import require_field, values_by_shard
 from tokcore.export.options import ExportOptions, read_top
 from tokcore.export.plan import ExportPlan, Task
-from tokcore.export.selectors.selector import Selector, survivors
+from tokcore.export.selectors.selector import Selector, all_but, entries_for, survivors
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
 from tokcore.run.splits import TRAIN
@@ -78,26 +79,16 @@ def _has(field: str, values: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(f"has {field} ", shown, "")
 
 
-def _meets_conditions(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    passes = np.ones(plan.sizes[split][number], bool)
-    passes[_failures(plan, split, number)["row"].to_numpy()] = False
-    return passes
-
-
-def _of_failures(column: str) -> Callable[[ExportPlan, str, int, np.ndarray], pa.Array]:
-    def look_up(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-        failures = _failures(plan, split, number)
-        return failures[column].take(pc.index_in(pa.array(rows), failures["row"]))
-
-    return look_up
+def _of_failures(column: str, plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
+    return entries_for(rows, _failures(plan, split, number))[column]
 
 
 WHERE = Selector(
     _WHERE,
     lambda options: bool(options.where or options.weights_by),
-    _meets_conditions,
-    evidence=_of_failures("evidence"),
-    reasons=_of_failures("reason"),
+    partial(all_but, _failures),
+    evidence=partial(_of_failures, "evidence"),
+    reasons=partial(_of_failures, "reason"),
     prepare=_require_conditions,
 )
 

@@ -23,7 +23,7 @@ from tokcore.export.documents import NUMBER, names_of, origin_columns, read_rows
 from tokcore.export.exchange import KEY, RANK, Exchange, Inquiry, Ranking, by_key
 from tokcore.export.facts import Fact, facts_of, numbered
 from tokcore.export.plan import ExportPlan, Piece
-from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared, survivors
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, all_but, entries_for, prepared, survivors
 from tokcore.export.selectors.shingles import BANDS, Shingler, band_keys, fill_similarities, sets_of, shingler_for
 from tokcore.export.sieve import Sieve, make_sieve, then_for_earlier
 from tokcore.export.standing import published
@@ -240,9 +240,7 @@ def _spans(sets: Ragged, rows: np.ndarray) -> np.ndarray:
 
 def mark_originals(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
     """An original is similar to no earlier document, and so is sure to be kept."""
-    piece = plan.piece(split, number)
-    is_original = np.ones(len(piece), bool)
-    is_original[_SIMILAR.load(plan, split, number)["row"].to_numpy()] = False
+    piece, is_original = plan.piece(split, number), all_but(_SIMILAR.load, plan, split, number)
 
     def fates(rows: np.ndarray) -> Iterator[pa.RecordBatch]:
         for documents in read_rows(piece, plan.shape, origin_columns(plan.shape), rows):
@@ -313,15 +311,8 @@ def _dropped(plan: ExportPlan, split: str, number: int) -> pa.RecordBatch:
     return pa.concat_batches([_COPIES.load(plan, split, number), chained])
 
 
-def _all_but_near_duplicates(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    wanted = np.ones(plan.sizes[split][number], bool)
-    wanted[_dropped(plan, split, number)["row"].to_numpy()] = False
-    return wanted
-
-
 def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    pairs = _dropped(plan, split, number)
-    pairs = pairs.take(pc.index_in(rows, pairs["row"]))
+    pairs = entries_for(rows, _dropped(plan, split, number))
     percent = pa.array((pairs["similarity"].to_numpy() * 100 + 1e-9).astype(np.int64)).cast(pa.string())
     return pc.binary_join_element_wise(percent, "% similar to ", pairs[_NAME], "")
 
@@ -346,7 +337,7 @@ _STAGES = [
 SELECTOR: Selector = Selector(
     REASON,
     lambda options: options.near_dedup,
-    _all_but_near_duplicates,
+    partial(all_but, _dropped),
     stages=[*then_for_earlier(_SIGN), *(each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES)],
     evidence=_kept_twins,
     prepare=shingler_for,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.stage import Scratch, Stage, Value
@@ -76,6 +77,18 @@ def epochs_of(taken: Mapping[str, Any]) -> str:
 def can_leak(splits: Collection[str]) -> bool:
     """Whether there is a held-out split, and a train split that could repeat it."""
     return TRAIN in splits and len(splits) > 1
+
+
+def all_but(dropped: Callable[..., pa.RecordBatch], plan: ExportPlan, split: str, number: int) -> np.ndarray:
+    """`copies`, given what gives a table of a piece's dropped documents, with their places as `row`."""
+    wanted = np.ones(plan.sizes[split][number], bool)
+    wanted[dropped(plan, split, number)["row"].to_numpy()] = False
+    return wanted
+
+
+def entries_for(rows: np.ndarray, dropped: pa.RecordBatch) -> pa.RecordBatch:
+    """Of such a table, in the order of `rows`."""
+    return dropped.take(pc.index_in(rows, dropped["row"]))
 
 
 def survivors(plan: ExportPlan, reason: str, split: str, number: int) -> np.ndarray:

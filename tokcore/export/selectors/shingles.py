@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tokcore.core.columns import IDS, LENGTH, PART, TRAINED, TYPE_IDS
 from tokcore.core.jit import kernel
-from tokcore.core.ragged import Ragged, join_rows, marks_before, offsets_of
+from tokcore.core.ragged import Ragged, join_rows, offsets_of
 from tokcore.core.schema import unpadded_tokens
 from tokcore.export.documents import ids_of
 from tokcore.export.epochs import random_keys, salt_of
@@ -70,7 +70,7 @@ class Shingler(msgspec.Struct, frozen=True):
         if TYPE_IDS in names:
             is_second = Ragged.from_arrow(documents[TYPE_IDS]).head(lengths).values > 0
             is_second = is_second if is_second.any() else _after_first(ids, self.shape.eos_id)  # RoBERTa has no types.
-            yield from (_only(ids, ~is_second), _only(ids, is_second))
+            yield from (ids.where(~is_second), ids.where(is_second))
         elif self._parts_of_text:
             yield from (Ragged.from_bytes(self.shape.schema.content_of(documents, [n])) for n in self._parts_of_text)
         else:
@@ -79,17 +79,13 @@ class Shingler(msgspec.Struct, frozen=True):
             is_answer = Ragged.from_arrow(documents[TRAINED]).head(lengths).values > 0
             # Each side is a part, so that a pair does not repeat the one with the opposite verdict.
             sides = Ragged.from_arrow(documents[PART]).values if PART in names else is_answer
-            yield from (_only(ids, sides == number) for number in range(1, max(len(self.shape.schema.parts), 2)))
-            yield _only(ids, _leading_to(ids, is_answer, _QUESTION_TOKENS))
+            yield from (ids.where(sides == number) for number in range(1, max(len(self.shape.schema.parts), 2)))
+            yield ids.where(_leading_to(ids, is_answer, _QUESTION_TOKENS))
         if self.has_bare_turns:
             is_end = self.lexicon.is_marker[ids.values] & np.repeat(_have_turns(ids, self.lexicon), ids.lengths)
-            yield _only(ids, _leading_to(ids, is_end, _TURN_TOKENS if self.shape.schema.sequences else _TURN_BYTES))
+            yield ids.where(_leading_to(ids, is_end, _TURN_TOKENS if self.shape.schema.sequences else _TURN_BYTES))
         for sequence in self.shape.schema.further:
             yield unpadded_tokens(documents, sequence)
-
-
-def _only(ids: Ragged, wanted: np.ndarray) -> Ragged:
-    return Ragged(ids.values[wanted], marks_before(wanted, ids.offsets))
 
 
 def _after_first(ids: Ragged, token: int | None) -> np.ndarray:

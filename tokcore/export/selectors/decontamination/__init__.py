@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokcore.core.errors import plural
 from tokcore.core.ragged import edges_of_equals, places_in_rows
@@ -23,7 +22,7 @@ from tokcore.export.plan import ExportPlan, Piece
 from tokcore.export.selectors.decontamination.index import Items
 from tokcore.export.selectors.decontamination.items import read_items
 from tokcore.export.selectors.decontamination.matches import matches_in
-from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared, survivors
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, all_but, entries_for, prepared, survivors
 from tokcore.export.standing import cannot_append, published
 
 REASON = "contaminated"
@@ -140,15 +139,8 @@ def refuse_published_leaks(plan: ExportPlan, results: Iterable[tuple[int, int, s
         raise cannot_append(plan.root, f"--decontaminate would now drop {count}, such as {leaks[0][2]}")
 
 
-def _all_but_leaks(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    wanted = np.ones(plan.sizes[split][number], bool)
-    wanted[_LEAKS.load(plan, split, number)["row"].to_numpy()] = False
-    return wanted
-
-
 def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    leaks = _LEAKS.load(plan, split, number)
-    return leaks["evidence"].take(pc.index_in(rows, leaks["row"]))
+    return entries_for(rows, _LEAKS.load(plan, split, number))["evidence"]
 
 
 def _findings(plan: ExportPlan) -> dict[str, Any]:
@@ -200,7 +192,7 @@ def _warnings(export: Mapping[str, Any]) -> Iterator[str]:
 SELECTOR: Selector = Selector(
     REASON,
     lambda options: bool(options.decontaminate),
-    _all_but_leaks,
+    partial(all_but, _LEAKS.load),
     stages=[each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES],
     evidence=_evidence,
     prepare=read_items,

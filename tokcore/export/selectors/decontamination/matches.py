@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.core.columns import LENGTH
-from tokcore.core.ragged import Ragged, offsets_of
+from tokcore.core.ragged import Ragged
 from tokcore.core.schema import unpadded_tokens
 from tokcore.encoders.spelling import MARKER
 from tokcore.export.documents import ids_of
@@ -82,7 +82,7 @@ def matches_in(documents: pa.RecordBatch, shape: Shape, items: Items) -> tuple[l
         found += _matches(answers, np.zeros(len(answers.starts), bool), items.index)
     identities, prompt_words = hashes_of_rows(words.hashes), words.hashes.sums(is_prompt)
     if prompt_words.any():
-        prompts = hashes_of_rows(Ragged(words.hashes.values[is_prompt], offsets_of(prompt_words)))
+        prompts = hashes_of_rows(words.hashes.where(is_prompt))
         identities = np.where(prompt_words >= FEWEST_WORDS, prompts, identities)
     return [each for each in found if len(each.rows)], identities
 
