@@ -138,7 +138,7 @@ def _merge_short(
                 own, start, left_over = lanes[u(lane), 0], lanes[u(lane), 1], lanes[u(lane), 2]
                 lanes[u(going), 0], lanes[u(going), 1], lanes[u(going), 2] = own, start, left_over
                 lanes[u(going), 3] = best = least_of_64(priorities, own)
-                prefetch(results, best >> _PLACE_BITS)
+                prefetch(results, (best >> _PLACE_BITS) * (best < none))
                 going += best < none
             busy = going
             for lane in range(busy):
