@@ -43,6 +43,11 @@ def step(tag, table="steps"):
     return f'[[{table}]]\nuse = "steps.py:mark"\ntag = "{tag}"\n'
 
 
+def test_an_empty_path_is_not_the_recipes_own_folder(cli):
+    recipe = write("jobs/recipe.toml", 'output = "out"\ntokenizer = "bytes"\n[sources.web]\ninput = ""\n')
+    assert "--input is required" in cli("build", recipe, code=2).err
+
+
 @pytest.mark.parametrize("runner", [[], pytest.param(AS_CLUSTER, marks=pytest.mark.slow)])
 def test_it_writes_what_the_commands_do_one_by_one(cli, build, runner):
     build(MIX, *runner)

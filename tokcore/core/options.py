@@ -264,7 +264,7 @@ def _beside(folder: str, value: Any, always: bool) -> Any:
     """Makes a path relative to the job file's folder. Unless `always`, the value may be a model's name instead."""
     if isinstance(value, list):
         return [_beside(folder, item, always) for item in value]
-    if not isinstance(value, str) or "://" in value:
+    if not isinstance(value, str) or not value or "://" in value:
         return value
     path = os.path.join(folder, os.path.expanduser(value))
     # A bare word such as `bytes` or `gpt2` is a name, unless a file is called that.

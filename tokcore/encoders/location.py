@@ -114,7 +114,7 @@ def _fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str)
     Offline, the cache answers alone.
     """
     import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
     repository, _, revision = name.partition("@")
     repository = _SHORT_NAMES.get(repository, repository)
@@ -143,7 +143,8 @@ def _fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str)
     except UsageError:
         raise
     except Exception as error:  # Which HTTP library's errors these are depends on the version of huggingface_hub.
-        if isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404):
+        is_refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404)
+        if is_refused or isinstance(error, HFValidationError):
             raise UsageError(
                 f"Unknown tokenizer {name}: no such file, folder or Hugging Face model.{hint} "
                 "For a private or gated model, set HF_TOKEN."

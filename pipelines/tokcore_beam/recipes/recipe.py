@@ -176,10 +176,11 @@ def _export(
     names = tuple(name for name, weight in weights.items() if name not in read or weight is not None)
     if "datasets" in values:
         raise UsageError(f"{place}: its datasets are the recipe's sources. Leave out datasets.")
-    if weighted := [name for name in names if weights[name] is not None]:
+    if any(weights[name] is not None for name in names):
         for name in (name for name in names if type(weights[name]) not in (int, float) or not weights[name] >= 0):
             raise UsageError(
-                f"{sources[name].place}: give it a number from 0 up as its weight, since {weighted[0]} has one."
+                f"{sources[name].place}: give it a number from 0 up as its weight, with no quotes. If one exported "
+                "source has a weight, all need one."
             )
         if "weights" in values:
             raise UsageError(f"{place}: it has weights, and so do the sources. Leave out one or the other.")

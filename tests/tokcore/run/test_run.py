@@ -150,6 +150,7 @@ GOOD = b'{"text": "fine"}\n' * 700
         ("a.txt", b"fine\n" * 2000 + b"caf\xe9\n", [], 1, r"a\.txt, line 2001: .*--encoding"),
         ("a.txt", b"one two\n", ["--min-words", 3], 1, "1 dropped as too_few_words"),
         ("a.txt", b"x", ["--tokenizer", "./nothing"], 2, "No such tokenizer"),
+        ("a.txt", b"x", ["--tokenizer", "bytes."], 2, "Unknown tokenizer .* Did you mean bytes"),
         ("a.txt", b"x", ["--tokenizer", "byte"], 2, "Did you mean bytes"),
         ("a.txt", b"x", ["--min-wrds", 3], 2, "Did you mean --min-words"),
         ("a.txt", b"x", ["--temp_locaton", "x"], 2, "Did you mean --temp_location"),
