@@ -127,6 +127,7 @@ def test_a_steps_state_does_not_outlive_its_run(texts):
         assert tokcore_beam.run(input="in", output=name, tokenizer="bytes", steps=steps).counts.written == len(texts)
 
 
+@pytest.mark.slow
 def test_no_thread_writes_after_a_failure(small_units):
     def slow_or_wrong(text):
         if text == "wrong":

@@ -96,6 +96,7 @@ def test_paths_are_relative_to_the_file_and_own_steps_follow_the_shared_ones(bui
     assert [each.name for each in Path("../out").iterdir()] == ["web"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--output", "other")])
 def test_a_source_reads_anothers_text_and_each_record_meets_the_shared_steps_once(build, cli, flags):
     write_jsonl("raw.jsonl", [{"body": text} for text in pages(50, 5)])
@@ -173,6 +174,7 @@ def test_the_check_calls_no_step_and_knows_the_fields_that_steps_add(build):
     assert build(text, "--json", "--output", "scored").json["export"]["counts"]["written"] == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", [('["code"]', '["code"]\nmax_words = 9'), ("weight = 30", "weight = 20")])
 def test_changed_options_are_refused_before_any_work_until_overwrite(build, edit):
     build()

@@ -73,6 +73,7 @@ def test_a_part_that_the_template_drops_stops_the_run_or_is_counted(run):
     assert "--allow-loss cannot be" in run(records, *CHAT, "--allow-loss", "tool_call", code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["jsonl", "csv", "parquet"])
 def test_an_input_joins_its_instruction(run, format):
     records = [{"instruction": "Sort.", "input": each, "output": " Done."} for each in ("9, 2", "", None)]
@@ -92,6 +93,7 @@ def test_an_input_joins_the_text_of_a_target_too(cli):
     assert ids_in("out") == [reference(GPT2)("Sort.\n\n9, 2").ids]
 
 
+@pytest.mark.slow
 def test_strings_become_a_conversation_on_request(run, cli):
     record = {"instruction": "Q", "input": "I", "output": "A", "system": "S", "history": [["H", "G"]]}
     turns = [system("S"), user("H"), answer("G"), user("Q\n\nI"), answer("A")]
@@ -120,6 +122,7 @@ def test_a_completion_is_never_cut_and_an_empty_one_has_no_loss(run):
     assert manifest_of("out")["counts"]["dropped"] == {"nothing_to_train": 2, "too_long": 1}
 
 
+@pytest.mark.slow
 def test_records_that_spell_special_tokens_need_a_decision(run):
     rendered = [{"instruction": "<|im_start|>user\nQ", "output": "A" + SMOL_END}] * 2
     ended = [{"instruction": "Q", "output": "A" + SMOL_END}]

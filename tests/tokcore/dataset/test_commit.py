@@ -253,6 +253,7 @@ def test_workers_can_share_the_commit_that_swaps_nanogpts_files(cli, change, mon
     assert files_in("nano") == files_in("alone")
 
 
+@pytest.mark.slow
 def test_a_first_export_to_a_bucket_copies_nothing(cli, change, s3):
     cli("export", "clean", "--output", f"{s3.url}/out", "--workers", 1)
     assert not [each for each in s3.requests if "/staged/" in each.target]

@@ -117,6 +117,7 @@ def test_a_rerun_writes_only_the_pages_that_change(cli, paged):
     assert files_in("out") == files_in("clean")
 
 
+@pytest.mark.slow
 def test_a_large_dataset_of_version_1_is_paged_by_its_next_run_and_a_small_one_is_so_again(cli, paged):
     cli(*RUN, "--output", "plain")
     assert files_in("plain") == files_in("out")

@@ -29,6 +29,7 @@ def lines_dropped(cli, dataset="out"):
     return [each["line"] for each in drops_of(cli, dataset, "contaminated")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", ["bytes", GPT2, BERT])
 def test_thirteen_shared_words_drop_a_document_and_twelve_do_not(cli, monkeypatch, tokenizer):
     leaks = [words(ITEMS[0], 0, 12), words(ITEMS[1], 5, 18), textwrap.fill(words(ITEMS[2], 17, 30).upper(), 20) + "!"]
@@ -86,6 +87,7 @@ def dropped_of(cli, items, texts, *options, tokenizer="bytes"):
     return [line - 1 for line in lines_dropped(cli)] if lost else []
 
 
+@pytest.mark.slow
 def test_stock_phrases_do_not_count_but_copies_of_one_leak_do(cli, monkeypatch):
     (licence,), title = pages(1, 20, seed=2), pages(1, 9, seed=3)[0]
     items = [{"q": f"{licence} {ITEMS[0]}"}, {"q": ITEMS[1], "a": title}]
@@ -98,6 +100,7 @@ def test_stock_phrases_do_not_count_but_copies_of_one_leak_do(cli, monkeypatch):
     assert texts_in("b") == PAGES[-1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("item", "leak"),
     [
@@ -157,6 +160,7 @@ def test_a_short_question_is_found_with_its_answer_and_not_in_passing(cli, token
     assert dropped_of(cli, QUIZ, texts, tokenizer=tokenizer) == list(range(len(leaks)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 def test_a_short_question_is_found_as_a_whole_message(cli, train_on):
     exchanges = [("can crabs swim", f"Hardly, {number}.") for number in range(12)]

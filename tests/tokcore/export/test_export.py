@@ -32,6 +32,7 @@ def export(cli):
     return call
 
 
+@pytest.mark.slow
 def test_datasets_are_joined_in_order_with_their_splits_and_origins(cli, export):
     make(cli, "a", sentences(300), "--split", "val=0.2")
     make(cli, "b", sentences(200, 1), "--format", "parquet", "--dtype", "uint16")
@@ -64,6 +65,7 @@ def test_dedup_compares_whole_digests(cli, export, monkeypatch):
     assert texts_in("out") == sentences(300)
 
 
+@pytest.mark.slow
 def test_a_shuffle_mixes_the_whole_split_and_follows_only_from_the_seed(cli, export, monkeypatch):
     texts = sentences(1500)
     make(cli, "a", texts)
@@ -82,6 +84,7 @@ def test_a_shuffle_mixes_the_whole_split_and_follows_only_from_the_seed(cli, exp
     assert 700 < (np.diff(places) > 0).sum() < 800
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["bin", "parquet"])
 @pytest.mark.parametrize("order", [(), ("--shuffle", 5)])
 def test_concat_joins_and_cuts(cli, export, format, order):
@@ -102,6 +105,7 @@ def test_concat_joins_and_cuts(cli, export, format, order):
     assert max(sizes) - min(sizes) <= 1 < max(sizes) <= 1000 // 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(), ("--shuffle", 5)])
 @pytest.mark.parametrize("texts", [MIXED, texts_of_lengths([38] * 200 + [26] * 200)], ids=["mixed", "sorted"])
 def test_best_fit_packs_the_whole_split_at_once(cli, export, texts, order):
@@ -126,6 +130,7 @@ def test_shuffled_best_fit_rows_do_not_keep_neighbours_together(cli, export):
     assert [each["line"] for each in record["origins"]] == (pairs[7] + 1).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "pad"), [(BERT, (), 0), (GPT2, (), 50256), (GPT2, ("--pad-token", "#"), 2)]
 )
@@ -135,6 +140,7 @@ def test_the_token_that_pads(cli, export, name, options, pad):
     assert ids_in("out") == [ids + [pad] * (6 - len(ids))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(), ("--shuffle", 2)])
 def test_shards_are_even(cli, export, order):
     export(make(cli, "a", MIXED), "--shard-tokens", 2000, *order)
@@ -144,6 +150,7 @@ def test_shards_are_even(cli, export, order):
     assert sorted(texts_in("out")) == sorted(MIXED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(), ("--shuffle", 2)])
 def test_documents_with_no_tokens_stay_unless_documents_are_joined(cli, export, order):
     texts = ["\u200b", "one two", "\u200b", "\u200b"] * 40
@@ -207,6 +214,7 @@ def test_labels_pairs_masks_and_fields_stay_with_their_records(cli, export, sour
     assert counts["padding"] == sum(each["attention_mask"].count(0) for each in expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "format"), [("bin", "parquet"), ("parquet", "bin"), ("bin", "nanogpt")])
 def test_kept_lists_and_objects_come_through_whole(cli, export, source, format):
     def fields(n):
@@ -246,6 +254,7 @@ def test_fields_that_cannot_be_carried_are_named(cli, export):
     assert tokcore.open_dataset("nano")[0]["id"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["bin", "parquet"])
 def test_elmo_rows_are_moved_whole(cli, export, format):
     make(cli, "a", sentences(60) * 2, "--tokenizer", "elmo")

@@ -16,6 +16,7 @@ def answered(answer):
     return [{"p": text, "c": answer} for text in TEXTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("split", "whole"), ("whole", "split")])
 def test_an_unsplit_copy_loses_the_held_out_documents_and_no_others(cli, monkeypatch, order):
     make(cli, "split", TEXTS, "--split", "val=0.2,test=0.1")
@@ -41,6 +42,7 @@ def test_nothing_is_digested_with_no_held_out_split(cli, monkeypatch):
     assert texts_in("out") == TEXTS * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("--dedup",)])
 def test_another_answer_to_a_held_out_prompt_goes(cli, monkeypatch, options):
     make_of_records(cli, "a", answered(" yes"), *FIELDS, "--split", "val=0.3")
@@ -62,6 +64,7 @@ def test_a_source_that_is_split_by_a_field_holds_out_no_prompts(cli):
     assert cli("export", "a", "b", "--output", "out", "--json").json["counts"]["dropped"] == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 def test_conversations_that_open_with_a_greeting_do_not_share_a_prompt(cli, train_on):
     roles = ("assistant", "user", "assistant")

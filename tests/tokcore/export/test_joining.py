@@ -47,6 +47,7 @@ def flat(rows):
     return [each for row in rows for each in row]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "made_with", [(), ("--eos",), ("--format", "parquet", "--dtype", "uint16"), ("--max-length", 99, "--pad")]
 )
@@ -65,6 +66,7 @@ def test_joined_documents_end_in_one_eos(cli, made_with):
     assert np.fromfile(shard, "<u2", offset=1024).tolist() == [GPT2_EOS, *flat(expected)[:-1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [BERT, T5])
 def test_a_tokenizers_own_end_marker_is_enough(cli, name):
     make(cli, "a", TEXTS, "--tokenizer", model(name))
@@ -127,6 +129,7 @@ def fitted(dataset, row):
         yield ids if len(ids) <= row else ids[: fitting[-1]] if fitting else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("made_with", [(), ("--format", "parquet", "--max-length", 200, "--pad")])
 def test_conversations_are_packed_whole_or_cut_after_an_answer(cli, made_with):
     expected = list(fitted(make_chats(cli, "whole"), 40))
@@ -149,6 +152,7 @@ def test_prompts_are_not_parted_from_their_completions(cli):
     assert "would part answers from their questions" in refusal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 @pytest.mark.parametrize("exports", [0, 2])
 def test_a_mix_cuts_only_its_plain_documents(cli, train_on, exports):
@@ -174,6 +178,7 @@ def test_an_older_export_of_conversations_is_packed_whole_too(cli):
     assert sorted(documents_in("out")) == sorted(filter(None, fitted("chats", ROW)))
 
 
+@pytest.mark.slow
 def test_two_chat_templates_are_refused_even_through_another_export(cli):
     make_chats(cli, "a", count=2)
     make_chats(cli, "same", template=TEMPLATE + "\n", count=2)
@@ -198,6 +203,7 @@ def swap_two_ids(content):
     vocab["!"], vocab["#"] = vocab["#"], vocab["!"]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_counts_by_what_its_ids_mean(cli):
     make(cli, "a", ["one"], "--tokenizer", model(GPT2))
     export(cli, "a", make(cli, "b", ["two"], "--tokenizer", copy_of(GPT2, "copy", lambda _: None)))

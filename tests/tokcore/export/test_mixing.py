@@ -39,6 +39,7 @@ def size(texts):
     return sum(map(len, texts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(), ("--shuffle", 3)])
 def test_a_mix_meets_its_weights_and_repeats_nothing_early(cli, monkeypatch, sources, order):
     options = ("--tokens", "50k", "--max-epochs", 3.5, *order)
@@ -81,6 +82,7 @@ def test_the_sample_is_uniform_seeded_and_grows_with_the_budget(cli, sources):
     assert 0.4 < len(half & sample(2, size(web) // 2)) / len(half) < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cleaning", [(), ("--dedup",)])
 def test_the_largest_budget_is_the_default_and_one_more_is_refused(cli, sources, cleaning):
     make(cli, "books", sources["books"] * 2, "--overwrite")
@@ -100,6 +102,7 @@ def shares_in(split, names=NAMES):
     return [size([text for text in texts if text[0] == name[0]]) / size(texts) for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [(70, 20, 10), (5, 90, 5), (0, 50, 50)])
 def test_a_held_out_split_has_the_shares_of_train_and_repeats_nothing(cli, sources, weights):
     said = mix(cli, "--max-epochs", 3, "--shuffle", 1, weights=",".join(map(str, weights)))

@@ -29,6 +29,7 @@ def lines_dropped(cli, dataset="out"):
     return [each["line"] for each in drops_of(cli, dataset, "near_duplicate")] if lost else []
 
 
+@pytest.mark.slow
 def test_planted_copies_go_by_their_true_similarity_however_the_work_is_cut(cli, monkeypatch):
     rng, originals = random.Random(0), pages(150)
     copies = [edited(text, number % 10, rng) for number, text in enumerate(originals)]
@@ -52,6 +53,7 @@ def test_planted_copies_go_by_their_true_similarity_however_the_work_is_cut(cli,
     assert all(true[copies.index(copy)] < 0.6 for copy in texts_in("low")[150:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["in order", "at random"])
 def test_a_chain_does_not_collapse(cli, monkeypatch, order):
     words = pages(1, 700)[0].split()
@@ -68,6 +70,7 @@ def test_a_chain_does_not_collapse(cli, monkeypatch, order):
         assert twin < drop["line"] and texts[twin - 1] in kept and similarity(texts[twin - 1], drop["text"]) >= 0.8
 
 
+@pytest.mark.slow
 def test_a_crowd_of_copies_leaves_the_first_and_a_warning(cli, monkeypatch):
     (page,) = pages(1, 40)
     make(cli, "crowd", [f"{page} {number}" for number in range(600)])
@@ -125,6 +128,7 @@ def test_a_minus_counts_but_the_punctuation_of_prose_does_not(cli):
     assert lines_dropped(cli) == [4, 5, 6, 7, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [("--chat-field", "m", "--train-on", "all"), ("--parse-special-tokens",)])
 def test_a_shared_system_prompt_makes_no_copies_of_conversations_with_no_mask(cli, options):
     system, said = pages(1, 600)[0], pages(12, 20, 1)
@@ -172,6 +176,7 @@ def test_another_question_answer_or_label_makes_another_record(cli, options):
     assert lines_dropped(cli) == [3, 4]
 
 
+@pytest.mark.slow
 def test_held_out_documents_win_over_train_and_not_over_each_other(cli, monkeypatch):
     texts = pages(60, 30)
     make(cli, "a", texts)

@@ -34,6 +34,7 @@ def texts(dataset, split="train"):
     return [record["text"] for record in tokcore.open_dataset(dataset, split)]
 
 
+@pytest.mark.slow
 def test_against_a_plain_model_on_any_runner(cli, monkeypatch):
     make_of_records(cli, "a", documents(150, 1), *AS_TEXT, "--split", "val=0.2")
     make_of_records(cli, "b", documents(100, 2), *AS_TEXT, "--format", "jsonl")

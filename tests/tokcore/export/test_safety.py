@@ -174,6 +174,7 @@ def test_a_users_train_bin_is_never_replaced_or_swept(cli):
     assert Path("out/train.bin").read_bytes() == mine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["bin", "nanogpt"])
 @pytest.mark.parametrize("then", ["bbb", "aaa"])
 def test_a_crash_just_before_the_manifest_is_mended_by_the_next_export(cli, monkeypatch, format, then):
@@ -200,6 +201,7 @@ def test_a_crash_just_before_the_manifest_is_mended_by_the_next_export(cli, monk
     assert unlisted("out") == []
 
 
+@pytest.mark.slow
 def test_the_graph_that_a_cluster_gets_commits_and_frees_the_folder(cli, monkeypatch):
     shrink(monkeypatch)
     cli("export", make(cli, "a", sentences(200) * 2), "--output", "local", *EVERYTHING)

@@ -53,6 +53,7 @@ def test_rebuild_reads_what_changed_in_secret_and_mends_damage(cli, small_units)
     cli("verify", "out", "--sample", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("split", "whole"), ("whole", "split")])
 def test_dedup_takes_held_out_documents_out_of_train(cli, small_units, monkeypatch, order):
     shrink(monkeypatch)
@@ -117,6 +118,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [("export", "a"), ("run", "--input", "a.txt")])
 def test_nanogpts_files_are_swept_after_a_kill_in_the_commit_that_replaced_them(cli, command):
     cli(

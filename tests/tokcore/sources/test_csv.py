@@ -14,6 +14,7 @@ from tokcore.sources.side_files import strings_in
 FIELDS = {"label_field": "label", "keep_field": ("id",)}
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     st.lists(st.tuples(*[st.text('aé🙂 ,;"\n\r', max_size=6)] * 2), max_size=8),

@@ -99,6 +99,7 @@ MEMBERS = st.lists(
 TYPES = st.sampled_from(["int", "float", "bool", "string"])
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.lists(MEMBERS, min_size=1, max_size=3), st.sampled_from(["text", "a.b", "a"]), TYPES, TYPES)
 def test_the_fast_path_agrees_with_the_slow(tmp_path, records, text_field, label, kept):

@@ -54,6 +54,7 @@ def test_every_code_point_as_an_escape():
     assert columns_of([json.dumps(dict.fromkeys(NAMES, text))])[0].to_pylist() == [text]
 
 
+@pytest.mark.slow
 def test_a_damaged_line_is_given_up_or_read_as_python_and_arrow_do():
     rng, taken = random.Random(1), 0
     for _ in range(8000):

@@ -146,5 +146,6 @@ def fuzz(folder, seeds):
     return results
 
 
+@pytest.mark.slow
 def test_any_bytes_give_the_same_result_however_cut_or_a_tokcore_error(tmp_path):
     assert 200 < fuzz(tmp_path, range(1000)) < 800

@@ -7,6 +7,7 @@ from tests.support import AS_CLUSTER, GPT2, ROOT, ids_in, reference, write
 SAMPLE = ROOT / "configs/sample/crawl.warc.wet"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [(), AS_CLUSTER])
 def test_the_recipe_takes_wet_files_to_shards(cli, runner):
     write("crawl/a.warc.wet.gz", gzip.compress(SAMPLE.read_bytes()))

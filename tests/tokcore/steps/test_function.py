@@ -321,6 +321,7 @@ def talk(text):
 """
 
 
+@pytest.mark.slow
 def test_a_step_imports_pandas_and_is_heard_without_spoiling_the_result():
     write("talks.py", TALKS)
     write("in/a.txt", "x" * 2**20 + "\n")  # Large enough to have the engine's threads limited.

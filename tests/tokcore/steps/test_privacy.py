@@ -118,6 +118,7 @@ def test_a_kept_copy_of_the_text_follows_it_and_reach_decides_the_rest(cli):
         assert [(each["text"], each["id"]) for each in tokcore.open_dataset("out")] == [("A b", expected)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps", [["mask_pii"], ["s.py:scrub"], ["s.py:scrub_long"], ["words min_words=3", "s.py:scrub"]]
 )

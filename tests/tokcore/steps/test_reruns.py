@@ -57,6 +57,7 @@ def processed(cli, *more, step="job/step.py:mark"):
     return cli(*RUN, "--json", "--step", step, *more).json["units"]["processed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", READERS)
 def test_work_is_done_again_when_what_a_step_reads_changes_and_only_then(cli, set_word, reader):
     write("job/step.py", HEAD + READERS[reader])
@@ -69,6 +70,7 @@ def test_work_is_done_again_when_what_a_step_reads_changes_and_only_then(cli, se
     assert manifest_of("out")["fingerprint"] != first
 
 
+@pytest.mark.slow
 def test_a_shared_commit_keeps_what_was_read(cli, set_word, monkeypatch):
     monkeypatch.setattr("tokcore.dataset.commit.WORTH_SHARING", 0)
     write("job/step.py", HEAD + READERS["cached"])

@@ -66,6 +66,7 @@ def test_it_finds_what_python_does_in_the_input(cli, monkeypatch, layout):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["concat", "best-fit"])
 def test_a_phrase_across_any_cut_of_a_long_document(cli, monkeypatch, mode):
     monkeypatch.setattr(search, "_BATCH_TOKENS", 200)

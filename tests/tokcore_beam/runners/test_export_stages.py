@@ -77,6 +77,7 @@ def test_an_interrupted_export_goes_on_from_its_finished_stages(cli, monkeypatch
     assert files_in("out") == expected
 
 
+@pytest.mark.slow
 def test_working_files_that_are_gone_or_of_other_work_are_not_used(cli, monkeypatch, expected):
     with monkeypatch.context() as patch:
         interrupt_at(patch, "write_shards")
