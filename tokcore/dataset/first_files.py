@@ -27,7 +27,6 @@ def first_files(folder: Folder, manifest: Manifest) -> Iterator[CountedFile]:
             has_shards = True
         else:
             yield file
-    # A user's own pipeline keeps no such list.
     if has_shards and (stored := next((each for each in manifest.other_files if each.path.startswith(_STEM)), None)):
         yield from read_first_files(folder, stored)
 

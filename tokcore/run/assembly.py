@@ -16,11 +16,12 @@ from tokcore.core.options import json_digest
 from tokcore.core.stage import Stage, Tick
 from tokcore.dataset import lease, pages
 from tokcore.dataset.commit import Commit, store_tokenizer
-from tokcore.dataset.first_files import read_first_files
+from tokcore.dataset.first_files import read_first_files, store_first_files
 from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_version_of, joined_totals, manifest_digest
 from tokcore.dataset.manifest_writer import is_too_long
 from tokcore.dataset.pages import Paged, Pages, size_of, write_page
 from tokcore.run.blueprint import Blueprint
+from tokcore.run.erasure import upstream_through
 from tokcore.run.options import RejectLimit
 from tokcore.run.parts import Part, SavedPart, Section, SectionTotals, gather, hash_sum, write_index
 from tokcore.run.plan import RunPlan, recognizing, save_beside_manifest, save_what_is_known, sections_of
@@ -31,6 +32,7 @@ from tokcore.run.tokenization import require_decision
 from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, StoredFile
 from tokcore.sources.options import ReadOptions
+from tokcore.sources.text_datasets import TextDataset, datasets_behind
 from tokcore.steps.exclude import uses_of_lists
 from tokcore.steps.function.watcher import as_written
 
@@ -121,8 +123,13 @@ def commit_unplanned(
     content = hashlib.sha256("".join(shard.path for each in ordered for shard in each.shards).encode())
     with lease.hold(folder) as run:
         parent = manifest_digest(folder) if overwrite else None
-        manifest = assemble(folder, blueprint, [SectionTotals(ordered)], limit, content.hexdigest(), "pipeline")
-        now = Input(manifest.inputs, manifest.recorded(ReadOptions))
+        totals = SectionTotals(ordered)
+        read = [TextDataset(root, each, prefix) for root, prefix, each in datasets_behind(totals.inputs) if each]
+        firsts = store_first_files(folder, (file for each in read for file in each.first_files())) if read else None
+        manifest = assemble(folder, blueprint, [totals], limit, content.hexdigest(), "pipeline", first_files=firsts)
+        upstream = [further for each in read for further in upstream_through(*each.version[:2], each.prefix)]
+        manifest = msgspec.structs.replace(manifest, upstream=upstream or msgspec.UNSET)
+        now = Input(manifest.inputs, manifest.recorded(ReadOptions), upstream=upstream)
         shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_blueprint=False)
         shrink.require_within(manifest.counts.read, manifest.counts.written)
         save_beside_manifest(folder, lists=b"", stamps=b"")

@@ -1,8 +1,9 @@
 """A dataset of text as an input: exactly the shards of one version, whose records keep their first file and line."""
 
+import contextlib
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,16 +13,16 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.columns import LABEL, LENGTH, LINE, NO_LOSS, SOURCE
-from tokcore.core.errors import DatasetError, InputError, UsageError, cause_of
+from tokcore.core.errors import DatasetError, InputError, TokcoreError, UsageError, cause_of
 from tokcore.core.ragged import Ragged, even_runs, offsets_of, places_in_rows
 from tokcore.core.schema import Field, Schema, stored_type
 from tokcore.core.units import InputFile, TextShard
 from tokcore.dataset.first_files import first_files
 from tokcore.dataset.lease import LOCK
 from tokcore.dataset.manifest import TEXT_DTYPE, CountedFile
-from tokcore.dataset.versions import NAME, PinnedFolder, Version, open_version
+from tokcore.dataset.versions import NAME, PinnedFolder, Version, kept_versions, open_version
 from tokcore.shards import shard_format
-from tokcore.shards.folder import PRIVATE, Shard, StoredFile
+from tokcore.shards.folder import PRIVATE, Folder, Shard, StoredFile
 from tokcore.shards.reader import Contents, ShardReader
 from tokcore.sources.batch import Batch, Unreadable
 from tokcore.sources.fields import Fields
@@ -98,6 +99,21 @@ def dataset_at(pattern: str, output: str | None, names: set[str]) -> TextDataset
         prefix = f"{posixpath.basename(opened.folder.root)}/{prefix}"
     names.update(prefix + name for name in own)
     return TextDataset(pattern, opened, prefix)
+
+
+def datasets_behind(files: Iterable[InputFile]) -> Iterator[tuple[str, str, Version | None]]:
+    """For shards that were read: each dataset's folder, prefix, and the version that has them or else the newest."""
+    shards: dict[tuple[str, str], set[str]] = {}
+    for file in files:
+        if file.shard:
+            root = file.path.removesuffix(f"/{file.shard.path}")
+            shards.setdefault((root, file.shard.prefix), set()).add(file.shard.path)
+    for (root, prefix), paths in shards.items():
+        found = None
+        with contextlib.suppress(TokcoreError):
+            *_, newest = versions = list(kept_versions(Folder(root)))
+            found = next((v for v in versions[::-1] if {each.path for each in v.manifest.shards} == paths), newest)
+        yield root, prefix, found
 
 
 def _is_dataset(path: str) -> bool:

@@ -20,12 +20,13 @@ from tokcore.core.options import build
 from tokcore.core.summary import Paragraph, Row, Summarised
 from tokcore.dataset.first_files import first_files
 from tokcore.dataset.manifest import CountedFile, reader_of, schema_of
-from tokcore.dataset.versions import Version, kept_versions, open_version
+from tokcore.dataset.versions import Version, open_version
 from tokcore.run.erasure import Stains, newer_list
 from tokcore.run.receipts import files_written_from, read_log
 from tokcore.run.recognition import Stamps
-from tokcore.shards.folder import Folder, Shard
+from tokcore.shards.folder import Shard
 from tokcore.sources.side_files import line_at
+from tokcore.sources.text_datasets import datasets_behind
 from tokcore.tools.dropped import Drop, DropReader, SourceTexts, checked_list, exported_version, find_unlisted
 from tokcore.tools.inspection import has_changed
 from tokcore.tools.options import WhyRequest
@@ -143,17 +144,7 @@ def _inputs_of(version: Version) -> Iterator[_Input]:
         with contextlib.suppress(TokcoreError):
             found = exported_version(each["path"], each.get("version"))
         yield _Input(each["path"], f"{number}/" if is_numbered else "", found)
-    shards: dict[tuple[str, str], set[str]] = {}
-    for file in () if export else version.manifest.inputs:
-        if file.shard:
-            root = file.path.removesuffix(f"/{file.shard.path}")
-            shards.setdefault((root, file.shard.prefix), set()).add(file.shard.path)
-    for (root, prefix), paths in shards.items():
-        found = None
-        with contextlib.suppress(TokcoreError):
-            *_, newest = versions = list(kept_versions(Folder(root)))
-            found = next((v for v in versions[::-1] if {each.path for each in v.manifest.shards} == paths), newest)
-        yield _Input(root, prefix, found)
+    yield from (_Input(*each) for each in datasets_behind(() if export else version.manifest.inputs))
 
 
 def _trail(version: Version, file: CountedFile, line: int) -> Trail:

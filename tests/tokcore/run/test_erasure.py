@@ -5,6 +5,7 @@ import random
 import shutil
 from pathlib import Path
 
+import apache_beam as beam
 import pytest
 
 import tokcore
@@ -212,6 +213,17 @@ def test_no_command_reads_a_version_of_text_that_holds_them(cli, night):
         assert "has since excluded" in cli(*call, "--input", "out@1", "--output", "new", code=1).err
     with pytest.raises(tokcore.TokcoreError, match="has since excluded"):
         tokcore_beam.ReadBlocks("out@1")
+
+
+def test_a_users_own_pipeline_answers_to_the_list_of_the_text_that_it_read(cli, night):
+    night(flags=("--tokenizer", "none"))
+    with beam.Pipeline(runner="FnApiRunner") as pipeline:
+        _ = pipeline | tokcore_beam.ReadBlocks("out") | tokcore_beam.Tokenize("bytes") | tokcore_beam.WriteShards("own")
+    cli("verify", "own")
+    night("bo", flags=("--tokenizer", "none"))
+    assert "b.jsonl, line 1" in cli("verify", "own", code=1).err
+    cli("versions", "gc", "out", "--excluded")
+    assert "b.jsonl, line 1" in cli("verify", "own", code=1).err
 
 
 @pytest.mark.slow
