@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -56,11 +57,10 @@ class Speller:
         if ids.values.ndim > 1:
             ids = Ragged(ids.values.reshape(-1), ids.offsets * ids.values.shape[1])
         edges = np.zeros(len(ids) + 1, np.int64)
+        spell = partial(_spell, ids.values, ids.offsets, self._spelt.values, self._spelt.offsets)
         text = np.empty(8 * len(ids.values) + 8, np.uint8)  # Nearly always enough. If not, the kernel says how much is.
-        while (size := _spell(ids.values, ids.offsets, self._spelt.values, self._spelt.offsets, text, edges)) + 8 > len(
-            text
-        ):
-            text = np.empty(size + 8, np.uint8)
+        if (size := spell(text, edges)) + 8 > len(text):
+            spell(text := np.empty(size + 8, np.uint8), edges)
         return Ragged(text[:size], edges)
 
 

@@ -62,7 +62,7 @@ class _Build:
     def check(self) -> None:
         """Refuses what any of the jobs would, as far as that can be known before the first has run."""
         recipe, are_known = self._recipe, dict[str, bool]()  # Whether a source's dataset has the columns that it will.
-        for part in [*recipe.sources.values(), *filter(None, [recipe.export])]:
+        for part in recipe.jobs:
             call, job = self._calls[part.name], self._job(part)
             runner = choose_runner(call.running, call.beam_arguments, no_progress)
             # Tonight's run of an earlier source will cure a stain.
@@ -105,8 +105,7 @@ class _Build:
 
     def make(self, seconds: Callable[[], float]) -> BuildResult:
         recipe, results, failures = self._recipe, dict[str, RunResult](), dict[str, TokcoreError]()
-        parts = [*recipe.sources.values(), *filter(None, [recipe.export])]
-        before = {each.name: open_in(Folder(each.folder)).number if is_published(each) else None for each in parts}
+        before = {job.name: open_in(Folder(job.folder)).number if is_published(job) else None for job in recipe.jobs}
         for name, source in recipe.sources.items():
             try:
                 if all(each in results for each in source.reads):

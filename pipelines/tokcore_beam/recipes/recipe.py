@@ -55,6 +55,11 @@ class Recipe(NamedTuple):
     sources: dict[str, RecipeJob]  # Each after those that it reads.
     export: RecipeJob | None
 
+    @property
+    def jobs(self) -> list[RecipeJob]:
+        """In the order in which they run."""
+        return [*self.sources.values(), *filter(None, [self.export])]
+
 
 @contextlib.contextmanager
 def explained(place: str) -> Iterator[None]:
