@@ -131,6 +131,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         Annotated[float, Meta(gt=0, le=100_000)] | None,
         option("how many times a mix may use a dataset, which may be a fraction; 1 by default", "E"),
     ] = None
+    whole_held_out: Annotated[bool, option("keep held-out splits whole, not sampled to the mix's shares")] = False
     shuffle: Annotated[
         Annotated[int, Meta(ge=0)] | None, option("shuffle each whole split uniformly, with this seed", "SEED")
     ] = None
@@ -193,8 +194,9 @@ class ExportOptions(Options, frozen=True, kw_only=True):
             )
         if self.tokens and (self.budget or not self.weighs_lengths):
             raise UsageError("--tokens is for a mix by tokens. Give only --budget, which counts in the --weights-unit.")
-        if self.weights_unit and not self.mixes:
-            raise UsageError("--weights-unit needs --weights or --budget.")
+        for name in ("weights_unit", "whole_held_out"):
+            if getattr(self, name) and not self.mixes:
+                raise UsageError(f"{flag(name)} needs --weights or --budget.")
 
     def _settle_packed_sft(self) -> None:
         if not self.pack:

@@ -88,6 +88,7 @@ def test_the_largest_budget_is_the_default_and_one_more_is_refused(cli, sources,
     make(cli, "books", sources["books"] * 2, "--overwrite")
     largest = 10 * size(sources["books"]) * (1 if cleaning else 2)
     largest, tightest = min((largest, "books"), (5 * size(sources["code"]), "code"))
+    cleaning = (*cleaning, "--whole-held-out")  # books has no val now.
     said = mix(cli, *cleaning, "--tokens", "10B", code=2).err
     assert f"from {tightest}," in said and re.search(r"--tokens (\d+)", said)[1] == str(largest)
     mix(cli, *cleaning, "--tokens", largest + 1, code=2)
@@ -123,20 +124,30 @@ def test_without_weights_a_held_out_split_follows_the_sizes_in_train(cli):
     assert shares_in("val", NAMES[:2]) == pytest.approx(shares_in("train", NAMES[:2]), abs=0.01)
 
 
-def test_a_split_that_a_source_lacks_is_mixed_of_the_others(cli, sources):
+def test_a_split_that_a_weighted_source_lacks_is_refused_or_kept_whole(cli, sources):
     make(cli, "plain", ["p" + each for each in texts_of_lengths([20] * 500)])
-    said = cli("export", "web", "code", "plain", "--weights", "30,10,60", "--output", "out").err
+    export = ("export", "web", "code", "plain", "--output", "out", "--weights")
+    assert "plain would be 0.0% of val and 60.0% of train" in cli(*export, "30,10,60", code=2).err
+    assert "plain would be 0.0% of val and 100.0% of train" in cli(*export, "0,0,1", code=2).err
+    assert not Path("out/manifest.json").exists()
+    cli(*export, "30,0,60", "--whole-held-out")
+    assert texts_in("out", "val") == texts_in("web", "val") + texts_in("code", "val") and not taken("code", "out")
+
+
+def test_a_split_that_only_a_minor_source_lacks_is_mixed_of_the_others(cli, sources):
+    make(cli, "plain", ["p" + each for each in texts_of_lengths([20] * 500)])
+    cli("export", "web", "code", "plain", "--weights", "72,24,4", "--output", "out")
     assert shares_in("val", NAMES[:2]) == pytest.approx([0.75, 0.25], abs=0.01)
-    assert "plain is 0.0% of val, and 60.0% of train" in said
-    cli("export", "web", "plain", "--weights", "0,1", "--output", "only")
-    assert texts_in("only", "val") == texts_in("web", "val") and not taken("web", "only")
 
 
-def test_a_tiny_held_out_split_has_something_of_each_source(cli):
+def test_a_tiny_held_out_split_comes_within_five_points_or_is_refused(cli):
     for seed, (name, length) in enumerate((("web", 10), ("books", 400))):
         make(cli, name, [name[0] + each for each in texts_of_lengths([length] * 40, seed)], "--split", "val=0.1")
-    cli("export", "web", "books", "--weights", "1,1", "--max-epochs", 50, "--output", "out")
+    export = ("export", "web", "books", "--max-epochs", 50, "--output", "out", "--weights")
+    assert "--split val=SHARE" in cli(*export, "1,1", code=2).err
+    cli(*export, "13,87")
     assert Counter(text[0] for text in texts_in("out", "val")) == {"w": len(texts_in("web", "val")), "b": 1}
+    assert 0.01 < abs(shares_in("val", NAMES[:2])[0] - 0.13) <= 0.05
 
 
 def can_be_met(lengths, shares, smallest, budget):

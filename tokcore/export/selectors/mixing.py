@@ -35,6 +35,7 @@ _KEY_SHIFT = 64 - _RANGE_BITS
 _LOTS = 128  # `balance` gets this many documents on each side of a share's end, and as many runs of the others.
 _LEAST_OF_BUDGET = 0.9  # A mix that falls further short of a user's budget is not the one that was asked for.
 _LEAST_OF_HELD_OUT = 0.5  # To give up more of a held-out split would cost more in noise than it gains in balance.
+_HELD_OUT_TOLERANCE = 0.05  # Wider than train's, since a held-out split may have only a few documents.
 
 
 class _Quota(NamedTuple):
@@ -191,7 +192,8 @@ def set_quotas(plan: ExportPlan, _: object) -> None:
     of_train = _budget(in_train, options, names, _unit(options, plan.shape)), shares_of(in_train, options)
     for split, by_part in totals.items():
         available, quotas = by_part.sum(axis=1).tolist(), []
-        budget, shares = of_train if split == TRAIN else _held_out_mix(available, of_train[1])
+        followed = [Fraction(0)] * len(names) if options.whole_held_out else of_train[1]
+        budget, shares = of_train if split == TRAIN else _held_out_mix(available, followed)
         for by_range, share, whole in zip(by_part, shares, available, strict=True):
             amount = int(budget * share)
             last = np.searchsorted(np.cumsum(by_range), amount % (whole or 1), side="right")
@@ -223,7 +225,22 @@ def set_draws(plan: ExportPlan, _: object) -> None:
     figures = {split: _draw(plan, split) for split in plan.pieces}
     mix = {"unit": _unit(plan.options, plan.shape), "parts": figures.pop(TRAIN)}
     wanted = [each.share for each in _QUOTAS.load(plan, TRAIN)]
+    if plan.options.weights and not plan.options.whole_held_out:
+        for split, parts in figures.items():
+            _require_shares(plan, split, [part["share"] for part in parts], wanted)
     _FINDINGS.save(plan, {"wanted_shares": wanted, "mix": mix | ({"held_out": figures} if figures else {})})
+
+
+def _require_shares(plan: ExportPlan, split: str, shares: Sequence[float], wanted: Sequence[float]) -> None:
+    gaps = np.subtract(wanted, shares)
+    if any(shares) and np.abs(gaps).max() > _HELD_OUT_TOLERANCE:
+        worst = int(gaps.argmax())
+        raise UsageError(
+            f"{_names(plan.options, plan.sources)[worst]} would be {shares[worst]:.1%} of {split} and "
+            f"{wanted[worst]:.1%} of train, since too few documents are held out to meet the weights. A loss on "
+            f"{split} would not mean what the training loss means, so nothing was published. Hold out more of every "
+            f"source with --split {split}=SHARE, or give --whole-held-out to keep held-out splits as they are."
+        )
 
 
 def _draw(plan: ExportPlan, split: str) -> list[dict[str, Any]]:
@@ -324,36 +341,20 @@ def _epoch_order(plan: ExportPlan, number: int) -> EpochOrder:
 # What the summary says.
 
 
-def _part_names(export: Mapping[str, Any], shown: Callable[[str], str]) -> list[str]:
-    if field := export["options"].get("weights_by"):
-        return [f"{field}={part['value']}" for part in export["mix"]["parts"]]
-    return [shown(each["path"]) for each in export["sources"]]
-
-
 def _summary(export: Mapping[str, Any], shown: Callable[[str], str]) -> Iterator[tuple[str, str]]:
     """Of a mix of sources by their tokens, the lines on the sources say all about train."""
     if not (mix := export.get("mix")):
         return
-    names = _part_names(export, shown)
-    if export["options"].get("weights_by") or export["options"].get("weights_unit"):
+    names = [shown(each["path"]) for each in export["sources"]]
+    if field := export["options"].get("weights_by"):
+        names = [f"{field}={part['value']}" for part in mix["parts"]]
+    if field or export["options"].get("weights_unit"):
         for name, part in zip(names, mix["parts"], strict=True):
             amount = plural(part["amount"], mix["unit"])
             yield "mix", f"{name}: {amount}, {part['share']:.1%} of those in train, {epochs_of(part)}"
     for split, parts in mix.get("held_out", {}).items() if names[1:] else ():
         shares = ", ".join(f"{name} {part['share']:.1%}" for name, part in zip(names, parts, strict=True))
         yield "held out", f"{split} has {plural(sum(part['amount'] for part in parts), mix['unit'])}: {shares}"
-
-
-def _warnings(export: Mapping[str, Any]) -> Iterator[str]:
-    for split, parts in export.get("mix", {}).get("held_out", {}).items() if export["options"].get("weights") else ():
-        gaps = [wanted - part["share"] for wanted, part in zip(export["wanted_shares"], parts, strict=True)]
-        if max(gaps) > TOLERANCE:
-            worst = gaps.index(max(gaps))
-            yield (
-                f"Warning: {_part_names(export, short)[worst]} is {parts[worst]['share']:.1%} of {split}, and "
-                f"{export['wanted_shares'][worst]:.1%} of train, since too few documents are held out to meet the "
-                f"weights. Give every source a larger share for {split} in --split."
-            )
 
 
 SELECTOR = Selector(
@@ -364,7 +365,6 @@ SELECTOR = Selector(
     prepare=_prepare,
     findings=_FINDINGS.load,
     summary=_summary,
-    warnings=_warnings,
     sees_survivors=True,
     samples=True,
     why_no_append="a mix draws its shares from whole sources, so new documents would change the draw",
