@@ -49,18 +49,13 @@ class Reader:
             module = ModuleType(name[1].replace("/", "."))
             self.monkeypatch.setitem(sys.modules, module.__name__, module)
             exec(code, vars(module))
-            self.scope[name[1].rpartition("/")[2]] = module
         elif name := re.match(r"# (\S+\.(py|toml))\n", code):
             write(name[1], code)
         else:
             getattr(self, kind)(code)
 
     def add_to_table(self, name, line):
-        table = resolve_name(name)
-        if isinstance(table, list):
-            self.monkeypatch.setattr(name, [*table, eval(line, self.scope)])
-        else:
-            self.monkeypatch.setitem(table, *eval(f"{{{line}}}").popitem())
+        self.monkeypatch.setitem(resolve_name(name), *eval(f"{{{line}}}").popitem())
 
     def sh(self, code):
         self.printed = ""

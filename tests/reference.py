@@ -1,7 +1,9 @@
 """Writes the lists of options in docs/options.md from the options' declarations. `make docs` runs it."""
 
+import re
 import textwrap
 from collections import defaultdict
+from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -22,8 +24,9 @@ def sentence(text):
     return f"{text[0].upper()}{text[1:]}."
 
 
-def bullet(spelling, option, note=""):
-    return wrapped(f"- `{spelling}`: {option.help}. {'Required.' if option.required else note}", indent="  ")
+def bullet(spelling, option, note="", indent=""):
+    text = f"{indent}- `{spelling}`: {option.help}. {'Required.' if option.required else note}"
+    return wrapped(text, indent=indent + "  ")
 
 
 def flag_bullet(option):
@@ -34,14 +37,22 @@ def flag_bullet(option):
     return bullet(f"{option.flag} {value}".strip(), option, f"Default: `{option.default}`." if has_default else "")
 
 
-def step_bullet(option):
+def step_bullet(option, note):
     if option.required or option.default in (None, ()):
         value = option.metavar
     elif isinstance(option.default, tuple):
         value = ",".join(option.default)
     else:
         value = str(option.default).lower() if option.kind is bool else option.default
-    return bullet(f"{option.name}={value}", option)
+    return bullet(f"{option.name}={value}", option, note, indent="  ")
+
+
+def step_bullets(options):
+    """Options that differ only in a number share a bullet."""
+    for _, alike in groupby(options, lambda option: re.sub(r"\d+", "N", option.help)):
+        first, *others = alike
+        likewise = ", ".join(f"`{each.name}={each.default}`" for each in others)
+        yield step_bullet(first, f"Likewise {likewise}." if others else "")
 
 
 def groups_of(command):
@@ -100,9 +111,10 @@ def paragraphs():
             yield from other_paragraphs(name, command, groups_of(commands["run"]))
     yield "## Built-in steps"
     yield "[Cleaning](cleaning.md) explains each step. An option is shown with its default, if it has one."
-    for name, home in BUILT_IN.items():
-        yield f"### {name}"
-        yield "\n".join(map(step_bullet, options_of(resolve_name(home).options_type)))
+    yield "\n".join(
+        "\n".join([f"- **{name}**", *step_bullets(options_of(resolve_name(home).options_type))])
+        for name, home in BUILT_IN.items()
+    )
 
 
 def renewed():

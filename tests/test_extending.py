@@ -1,4 +1,4 @@
-"""A step that adds fields, one more token sequence and an output format, each added here as a contributor would."""
+"""A step that adds fields, a token sequence, two formats and a selector, each added here as a contributor would."""
 
 import json
 from pathlib import Path
@@ -13,10 +13,19 @@ import tokcore
 from tests.datasets import plain
 from tests.support import manifest_of, texts_in, write, write_jsonl
 from tokcore import shards, steps
-from tokcore.core.columns import FURTHER_TEXTS, FurtherText, TokenColumn, TokenSequence
+from tokcore.core.columns import FURTHER_TEXTS, LENGTH, FurtherText, TokenColumn, TokenSequence
+from tokcore.core.counts import Reject
 from tokcore.core.options import Options
+from tokcore.export import selectors
+from tokcore.export.documents import read_piece
+from tokcore.export.selectors.selector import Selector
 from tokcore.shards.format import DatasetIndex, ShardFormat
 from tokcore.shards.stream import StreamReader, StreamWriter
+from tokcore.sources import formats
+from tokcore.sources.batch import Batch
+from tokcore.sources.fields import Row
+from tokcore.sources.format import InputFormat
+from tokcore.sources.lines import split_lines
 from tokcore.sources.options import ReadOptions
 from tokcore.steps.step import BuiltInStep
 
@@ -231,3 +240,40 @@ def test_a_run_writes_its_formats_index_too(cli, monkeypatch, is_paged):
     (index,) = Path("out").glob("*.list")
     assert [Path("out", line) for line in index.read_text().split()] == list(Path("out/train").iterdir())
     assert manifest_of("out")["format_version"] == 1 + is_paged and tokcore.verify("out")
+
+
+def read_pairs(file):
+    """Lines of key=value|key=value."""
+    for lines in split_lines(file.text(), file.max_bytes):
+        if isinstance(lines, Reject):
+            yield Batch(None, [lines], lines=1)
+            continue
+        rows = []
+        for number, line in enumerate(lines.data.decode().split("\n")[:-1], lines.first):
+            record = dict(pair.partition("=")[::2] for pair in line.split("|"))
+            rows.append(Row(number, [record.get(field.name) for field in file.fields.all], line, cells=True))
+        yield file.fields.of_rows(rows)._replace(lines=len(rows))
+
+
+PAIRS = InputFormat(read_pairs, suffixes=("pairs",))
+
+
+def test_an_input_format_is_known_by_its_suffix_and_gives_fields(cli, monkeypatch):
+    monkeypatch.setitem(formats.FORMATS, "pairs", f"{__name__}:PAIRS")
+    cli("run", "--input", write("in.pairs", "id=7|text=a bb\n"), "--keep-field", "id", "--output", "out")
+    assert records_in("out", "input_ids", "id") == [{"input_ids": ids_of("a bb"), "id": "7"}]
+
+
+def fits_a_row(plan, split, number):
+    batches = read_piece(plan.piece(split, number), plan.shape, [])
+    return np.concatenate([documents[LENGTH].to_numpy() <= plan.options.pack for documents in batches])
+
+
+FITTING = Selector("over_a_row", is_wanted=lambda options: options.best_fit, copies=fits_a_row)
+
+
+def test_a_selectors_drops_are_counted_under_its_reason(cli, monkeypatch):
+    monkeypatch.setattr(selectors, "SELECTORS", [*selectors.SELECTORS, FITTING])
+    cli("run", "--input", write_jsonl("in.jsonl", TEXTS), "--output", "a")
+    result = cli("export", "a", "--pack", 8, "--pack-mode", "best-fit", "--no-eos", "--output", "out", "--json").json
+    assert result["counts"]["dropped"] == {"over_a_row": 1} and result["counts"]["written"] == 3
