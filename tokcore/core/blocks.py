@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tokcore.core.columns import CHAT, LINE, SOURCE, TEXT, is_reserved, is_within, step_field
 from tokcore.core.counts import NO_NOTES, Counts, EngineUse, Notes, Reject, reject
 from tokcore.core.errors import UsageError
+from tokcore.core.ragged import edges_of_equals, places_in_rows
 from tokcore.core.units import Unit
 
 BLOCK_BYTES = 1 << 20
@@ -21,7 +22,7 @@ BLOCK_BYTES = 1 << 20
 class Dropped(NamedTuple):
     reason: str
     rows: np.ndarray  # Among the records as they were read.
-    exact: bool  # If not, each row is only the first on its record's line.
+    exact: bool  # If not, each row is only one of those on its record's line.
     numbers: pa.RecordBatch  # Their numeric fields, by which a preview finds those that just missed a threshold.
 
 
@@ -64,7 +65,12 @@ class Trail:
         found = pc.index_in(_places(records[SOURCE], records[LINE]), then)
         if found.null_count:  # A user's pipeline has made up records, so the drops can only be counted.
             return Trail(len(records))
-        return replace(self, left=found.to_numpy(), exact=len(then.unique()) == len(then))
+        if len(then.unique()) == len(then):
+            return replace(self, left=found.to_numpy(), exact=True)
+        # Records that share a line cannot be told apart, but a mask needs each to have a row of its own.
+        firsts, places = found.to_numpy(), then.to_numpy()
+        rows = np.minimum(firsts + places_in_rows(np.diff(edges_of_equals(firsts))), self.read - 1)
+        return replace(self, left=np.where(places[rows] == places[firsts], rows, firsts), exact=False)
 
     def without(self, faults: Mapping[str, np.ndarray], wanted: np.ndarray, records: pa.RecordBatch) -> "Trail":
         fields = (each for each in records.schema if each.type in (pa.int64(), pa.float64()))

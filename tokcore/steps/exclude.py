@@ -198,6 +198,8 @@ def _other_spellings(field: str) -> list[str]:
 
 def _keys(texts: pa.Array) -> pa.Array:
     """An e-mail address is the same in any case and under any name, and so is a UUID or a hash in any case."""
+    if pc.any(pc.match_substring(texts, ".00")).as_py():  # A column of decimals gives 7 as 7.00.
+        texts = pc.replace_substring_regex(texts, r"^(-?[0-9]+)\.0+$", r"\1")
     if pc.any(pc.match_substring(texts, "@")).as_py():
         texts = pc.replace_substring_regex(texts, _WRAPPED_ADDRESS, r"\1\2")
     return pc.if_else(pc.match_substring_regex(texts, _IN_ANY_CASE), pc.utf8_lower(texts), texts)

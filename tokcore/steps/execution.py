@@ -58,13 +58,17 @@ class RunnableStep:
         outside = checkpoint.set(check)
         try:
             result = self._with_declared_fields(block, self._applied(replace(block, step=self.step.name)))
-            if self.step.reach != "text" and self.step.name in result.trail.changed:  # It has given texts back.
+            if self._may_mask(result):
                 result = _with_others_masked(self.step, self._applied, block, result)
         finally:
             checkpoint.reset(outside)
         if self.step.name in result.trail.changed and not isinstance(self.step, BuiltInStep):
             result = replace(result, counts=result.counts + Counts(rewriters=(self.step.name,)))
         return replace(result, step=block.step)
+
+    def _may_mask(self, result: Block) -> bool:
+        """Unless its `reach` says so, only a step that has given texts back can be a mask."""
+        return self.step.reach == "all" or (self.step.reach is None and self.step.name in result.trail.changed)
 
     def _applied(self, block: Block) -> Block:
         result = self._apply.get()(block)
@@ -98,7 +102,7 @@ class RunnableStep:
 
     def masking(self, block: Block, names: Sequence[str]) -> Block:
         """Takes what the step has masked in the block's texts out of the fields `names`, which were added since."""
-        if self.step.name not in block.trail.changed:
+        if not self._may_mask(block):
             return block
         # As the step got it, but for any input field that one of its own has replaced.
         given = block.records.drop_columns(list(self.step.adds))

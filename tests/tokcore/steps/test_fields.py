@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
@@ -93,6 +94,14 @@ def test_exclude_matches_whole_ids_of_any_type(cli):
         others,
         {"exclude:f": len(listed)},
     )
+
+
+def test_exclude_matches_whole_numbers_in_a_decimal_column(cli):
+    ids = pa.array([Decimal(7), Decimal(70), Decimal("7.5"), Decimal(700)], pa.decimal128(38, 10))
+    pq.write_table(pa.table({"text": list("abcd"), "id": ids}), write("in/a.parquet", ""))
+    write("ids.txt", "7\n700\n")
+    cli(*RUN, "--step", "exclude ids=ids.txt")
+    assert texts_in("out") == ["b", "c"]
 
 
 def test_addresses_and_uuids_match_in_any_case_and_addresses_under_any_name(cli):

@@ -23,6 +23,12 @@ def scrub_long(text):
     return len(text) > 25 and scrub(text)
 def hide_author(text, author):
     return text.replace(author, "{MASK}")
+def hide_all_but_al(text, author):
+    return author != "Al" and hide_author(text, author)
+def scrub_if_there(text):
+    return scrub(text) if "@" in text else True
+def copy(text, author):
+    return {{"author": author}}
 def prefix(text):
     return "summarize: " + " ".join(text.lower().split())
 def cut(text):
@@ -177,3 +183,22 @@ def test_a_filter_of_the_users_hides_no_drop(cli):
     write_jsonl("a.jsonl", ["Short", "A text that is long enough to stay."])
     cli("run", *JOB, "--step", "s.py:not_short", "--output", "out")
     assert '"Short"' in cli("inspect", "out", "--dropped").out
+
+
+@pytest.mark.parametrize(
+    "steps", [["s.py:scrub_if_there reach=all"], ["s.py:scrub_if_there reach=all", "s.py:copy fields=author"]]
+)
+def test_reach_all_masks_a_field_although_no_text_needs_it(cli, steps):
+    write_jsonl("a.jsonl", [{"text": "No address.", "author": SECRET}])
+    stored = ("--keep-field", "author") if len(steps) == 1 else ()
+    cli("run", *JOB, *(f"--step={each}" for each in steps), *stored, "--output", "out")
+    assert tokcore.open_dataset("out")[0]["author"] == MASK
+
+
+def test_records_that_share_a_line_with_a_reject_are_masked_by_their_own_fields(cli):
+    records = [{"text": f"By {name}.", "author": name, "note": f"Ask {name}.", "id": 1} for name in ("Al", "Bo", "Cy")]
+    write("a.json", json.dumps([{"text": "It has no id."}, *records]))
+    write("ids.txt", "nobody\n")
+    steps = ("--step", "exclude ids=ids.txt", "--step", "s.py:hide_all_but_al fields=author")
+    cli("run", "--input", "a.json", *steps, "--keep-field", "note", "--max-rejects", 1, "--output", "out")
+    assert [each["note"] for each in tokcore.open_dataset("out")] == [f"Ask {MASK}."] * 2

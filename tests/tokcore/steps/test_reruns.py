@@ -1,6 +1,7 @@
 """Reruns of jobs with steps: what a step reads by itself, lists of ids, and the work of earlier releases."""
 
 import contextlib
+import gc
 import os
 import shutil
 import socket
@@ -97,6 +98,24 @@ def test_a_function_from_python_is_watched_too(set_word):
     assert (run(), run()) == (2, 0)
     set_word("2")
     assert (run(), texts_in("out")) == (2, ["a2", "b2"])
+
+
+MASKS_BY_FILE = """
+from pathlib import Path
+def mask(text, word: Path):
+    return text.replace(word.read_text(), "?")
+def tag(text):
+    return {"tag": text}
+"""
+
+
+def test_a_workers_copy_of_a_masks_file_is_no_change(cli, set_word, s3):
+    write("job/step.py", MASKS_BY_FILE)
+    steps = ("--step", "job/step.py:mask word=job/words.txt", "--step", "job/step.py:tag")
+    job = ("run", "--input", "in", "--output", f"{s3.url}/out", "--workers", 1, "--json", *steps)
+    assert cli(*job).json["units"]["processed"] == 2
+    gc.collect()  # Removes the copies, as the end of a process would.
+    assert cli(*job).json["units"]["processed"] == 0
 
 
 WRITES = """

@@ -79,7 +79,7 @@ class FunctionStep(Step):
         function = partial(self._function.get(), **self._options, **{key: Path(path) for key, path in files.items()})
         call, apply = _first_call_alone(function), self._on_block if self._takes == "block" else self._on_records
         watcher = self._watcher.get()
-        watcher.passed = set(files.values())
+        watcher.passed.update(files.values())  # A late mask sets the step up again, with other copies.
 
         def watched(block: Block) -> Block:
             with watcher.watching():

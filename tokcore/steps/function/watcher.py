@@ -90,7 +90,7 @@ class Watcher:
         self._variables: set[str] = set()
         self._temporary: deque[str] = deque(maxlen=256)
         self._noting = threading.RLock()
-        self.passed: Collection[str] = ()  # The files that it is given, which the definition covers.
+        self.passed: set[str] = set()  # The files that it is given, which the definition covers.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
