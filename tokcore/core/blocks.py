@@ -78,14 +78,6 @@ class Trail:
         dropped = (Dropped(reason, rows[fault], self.exact, numbers.filter(fault)) for reason, fault in faults.items())
         return replace(self, left=rows[wanted], dropped=(*self.dropped, *dropped))
 
-    def with_changes(self, step: str, differs: np.ndarray) -> tuple["Trail", int]:
-        """Also gives how many of these records the step had not changed before."""
-        mask = self.changed[step].copy() if step in self.changed else np.zeros(self.read, bool)
-        rows = self.rows[differs]
-        fresh = int(np.count_nonzero(~mask[rows]))
-        mask[rows] = True
-        return replace(self, changed={**self.changed, step: mask}), fresh
-
 
 def texts_as_read(records: pa.RecordBatch) -> pa.Array:
     """A conversation has no text when it is read, so its JSON stands for it."""
@@ -169,11 +161,10 @@ class Block:
             if fault.any():
                 first[reason] = fault
                 wanted &= ~fault
+        if not first:
+            return self
         counts = Counts(dropped={reason: int(np.count_nonzero(fault)) for reason, fault in first.items()})
-        return self._without(first, wanted, counts) if first else self
-
-    def _without(self, faults: Mapping[str, np.ndarray], wanted: np.ndarray, counts: Counts) -> "Block":
-        trail = self.trail.following(self.records).without(faults, wanted, self.records)
+        trail = self.trail.following(self.records).without(first, wanted, self.records)
         kept = replace(self, records=self.records.filter(wanted), counts=self.counts + counts, trail=trail)
         return kept.marked_unedited(self.is_unedited)
 
@@ -195,9 +186,17 @@ class Block:
         strings, repaired = (texts, 0) if isinstance(texts, pa.Array | pa.ChunkedArray) else arrow_strings(texts)
         strings = self._one_a_record(strings, "with_texts").cast(pa.string()).fill_null("")
         differs = pc.not_equal(strings, self.texts).fill_null(True).to_numpy(zero_copy_only=False)
-        trail, changed = self.trail.following(self.records).with_changes(self.step, differs)
         records = self.records.set_column(self.records.schema.get_field_index(TEXT), TEXT, strings)
-        counts = self.counts + Counts(repaired=repaired, changed={self.step: changed})
+        return self.with_changes(records, differs, self.step, repaired)
+
+    def with_changes(self, records: pa.RecordBatch, differs: np.ndarray, step: str, repaired: int = 0) -> "Block":
+        """The same records with other values. Those that differ are counted, unless `step` has changed them before."""
+        trail = self.trail.following(records)
+        rows = trail.rows[differs]
+        mask = trail.changed[step].copy() if step in trail.changed else np.zeros(trail.read, bool)
+        counts = self.counts + Counts(repaired=repaired, changed={step: int(np.count_nonzero(~mask[rows]))})
+        mask[rows] = True
+        trail = replace(trail, changed={**trail.changed, step: mask})
         return replace(self, records=records, counts=counts, trail=trail)
 
     def with_field(self, name: str, values: Any) -> "Block":

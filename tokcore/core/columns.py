@@ -37,6 +37,7 @@ WORDS, WORD_TAGS = "_words", "_word_tags"
 ASIDES = "_asides"  # A conversation's strings that are not in its text, such as names and the tools' schemas.
 PROMPT = "_prompt"  # What precedes a conversation's first answer.
 DRAW = "_draw"  # The hash that decides a record's split.
+_IN_BLOCKS = (TEXT, PAIR, CHAT, COMPLETION, REJECTED, WORDS, WORD_TAGS, ASIDES, PROMPT, DRAW)
 _STEP_FIELD, _BESIDE = "_step_field:", "_beside:"
 
 
@@ -152,24 +153,9 @@ def text_columns() -> list[str]:
 
 def is_reserved(name: str) -> bool:
     """Whether the name is tokcore's own. Any other column is a field."""
-    return (
-        name
-        in (
-            *BOOKKEEPING,
-            SEQ_LENGTHS,
-            CHAT,
-            COMPLETION,
-            REJECTED,
-            WORDS,
-            WORD_TAGS,
-            ASIDES,
-            PROMPT,
-            DRAW,
-            *text_columns(),
-        )
-        or name.startswith((_STEP_FIELD, _BESIDE))
-        or any(name in each.names for each in known_sequences())
-    )
+    if name in (*BOOKKEEPING, *_IN_BLOCKS, SEQ_LENGTHS, *text_columns()) or name.startswith((_STEP_FIELD, _BESIDE)):
+        return True
+    return any(name in each.names for each in known_sequences())
 
 
 def step_field(name: str) -> str:

@@ -136,28 +136,27 @@ class EngineUse(msgspec.Struct, frozen=True):
     why_slow: str | None = None  # Why no faster engine ran.
 
 
-_job_bytes: ContextVar[int] = ContextVar("job_bytes", default=0)
-_uses: ContextVar[list[EngineUse] | None] = ContextVar("uses", default=None)
+_job: ContextVar[tuple[int, list[EngineUse] | None]] = ContextVar("job", default=(0, None))
 
 
 @contextlib.contextmanager
 def in_job(size: int) -> Iterator[list[EngineUse]]:
     """Engines that are called inside this learn the size of the job's input, and add what they did to the list."""
     uses: list[EngineUse] = []
-    outer_size, outer_uses = _job_bytes.set(size), _uses.set(uses)
+    outside = _job.set((size, uses))
     try:
         yield uses
     finally:
-        _job_bytes.reset(outer_size)
-        _uses.reset(outer_uses)
+        _job.reset(outside)
 
 
 def job_bytes() -> int:
-    return _job_bytes.get()
+    return _job.get()[0]
 
 
 def record_use(name: str, size: int, why_slow: str | None = None) -> None:
-    if size and (uses := _uses.get()) is not None:
+    _, uses = _job.get()
+    if size and uses is not None:
         uses.append(EngineUse(name, size, why_slow))
 
 

@@ -139,11 +139,9 @@ def _range_count(file: InputFile, sizes: UnitSizes) -> int:
     return -(-file.size // min(max(file.size // 64, sizes.usual), sizes.largest))
 
 
-def _ranges(file: InputFile, sizes: UnitSizes) -> Iterator[Unit]:
+def _ranges(file: InputFile, sizes: UnitSizes) -> list[Unit]:
     """Cuts a file into equal ranges: about 64 of them, but within the usual and the largest size."""
     count = _range_count(file, sizes)
     if count == 1:
-        yield Unit((file,))
-        return
-    for index in range(count):
-        yield Unit((file,), file.size * index // count, file.size * (index + 1) // count)
+        return [Unit((file,))]
+    return [Unit((file,), file.size * index // count, file.size * (index + 1) // count) for index in range(count)]

@@ -1,7 +1,6 @@
 """Keeps the lines that read like sentences, by the rules of C4 (Raffel et al., 2020) as datatrove has them."""
 
 import functools
-from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 from tokcore.core.blocks import Block
 from tokcore.core.options import Count, Options, Positive, option
 from tokcore.core.words import SPACES, has_word_longer_than
-from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.step import BuiltInStep
 from tokcore.steps.text.spans import Spans, Texts, decimal_digits, split_lines
 from tokcore.steps.text.words import count_sentences
 
@@ -41,10 +40,7 @@ class C4(BuiltInStep[C4Options]):
     options_type = C4Options
     version = "1"
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._clean
-
-    def _clean(self, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         lines = split_lines(Texts(block.texts)).stripped()
         strings, wanted = self._sentence_lines(lines)
         found = self._phrases_in(strings, wanted)

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.errors import UsageError
-from tokcore.core.ragged import Ragged
+from tokcore.core.ragged import Ragged, find_byte
 from tokcore.sources.lines import Lines
 from tokcore.sources.side_files import streamed_lines
 
@@ -48,6 +48,7 @@ _HOSTS_LINE = re.compile(r"(?:\d{1,3}(?:\.\d{1,3}){3}|[0-9a-f]*:[0-9a-f]*:[0-9a-
 _ADBLOCK = re.compile(r"\|\|([^$^|]+)\^?\|?(?:\$(?:important|all|doc|document))?")
 _DNSMASQ = re.compile(r"(?:address|local)=/([^/]+)/[0-9a-f.:#]*|server=/([^/]+)/")
 _ENTRY = re.compile(URL + r"(?::\d*)?(?P<path>[/?][^\s*]*)?")
+_ADDRESS_RANGE = re.compile(r"[\d.]+/\d\d?")
 _HOST = re.compile(r"[a-z0-9_*-]+(\.[a-z0-9_*-]+)*|\[[0-9a-f:.]+\]")
 
 
@@ -103,8 +104,7 @@ class DomainList:
 
     def _stored(self, data: bytes) -> np.ndarray:
         """`data` has a line for each entry. Gives their slots."""
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-        places = np.concatenate([[0], ends + 1])[:-1] + self._file.tell()
+        places = np.concatenate([[0], find_byte(data, ord("\n")) + 1])[:-1] + self._file.tell()
         with storage.explained("write", "a temporary file"):
             self._file.write(data)
             self._file.flush()
@@ -116,8 +116,7 @@ class DomainList:
         data = b"\n" + lines.data.lower()
         for mark, wrapping in _WRAPPINGS:
             data = data.replace(wrapping, b"\n") if mark in data else data
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-        bare = Ragged(np.frombuffer(data, np.uint8)[1:], ends).to_bytes()
+        bare = Ragged(np.frombuffer(data, np.uint8)[1:], find_byte(data, ord("\n"))).to_bytes()
         is_plain = pc.match_substring_regex(bare, _PLAIN)
         self._has_a_domain |= bool(is_plain.true_count)
         others = np.flatnonzero(pc.invert(is_plain)).tolist()
@@ -145,7 +144,7 @@ class DomainList:
     def _entries_for(self, name: str, number: int) -> Iterator[str]:
         parts = _ENTRY.fullmatch(name.removesuffix("/*"))
         host = spelt_host(parts["host"][: 4 * LONGEST_HOST]).removeprefix("*.") if parts else ""
-        is_odd = "\ufffd" in name or "##" in name or "#@#" in name or re.fullmatch(r"[\d.]+/\d\d?", name)
+        is_odd = "\ufffd" in name or "##" in name or "#@#" in name or _ADDRESS_RANGE.fullmatch(name)
         if not parts or is_odd or ("@" in name.partition("/")[0]) or not _HOST.fullmatch(host) or not host.strip("*."):
             raise self._refusal(number, _fault_of(name))
         path = spelt_path(parts["path"] or "")
@@ -168,7 +167,7 @@ def _fault_of(name: str) -> str:
         return "this is not UTF-8"
     if re.search(r"^@@|^\||#[@?$]?#|[$^]|^/", name):
         return "this rule is an exception, a pattern or has a condition, and so does not block a whole domain"
-    if re.fullmatch(r"[\d.]+/\d\d?", name):
+    if _ADDRESS_RANGE.fullmatch(name):
         return "this is a range of addresses, but pages are known by their hosts' names"
     return "this is not one domain or URL"
 

@@ -101,21 +101,21 @@ class Exclude(BuiltInStep[ExcludeOptions]):
 
     def _filter(self, listed: _Listed, block: Block) -> Block:
         block = self._without_unknown(block)
-        values = _with_addresses_inside(values_of(block, self.options.field))
+        field, path, name = self.options.field, self.options.ids, posixpath.basename(self.options.ids)
+        values = _with_addresses_inside(values_of(block, field))
         has_urls = 2 * pc.match_substring_regex(values.texts, _URL).true_count > len(values.texts)
         if listed.first_domain and has_urls:
             raise InputError(
-                f"{posixpath.basename(self.options.ids)}, line {listed.first_domain}: this is a domain, but the field "
-                f"{self.options.field!r} has URLs, and exclude drops only values that equal an id. To drop a domain's "
-                f"pages, give --step 'blocklist domains={self.options.ids} field={self.options.field}'."
+                f"{name}, line {listed.first_domain}: this is a domain, but the field {field!r} has URLs, and exclude "
+                "drops only values that equal an id. "
+                f"To drop a domain's pages, give --step 'blocklist domains={path} field={field}'."
             )
-        field, texts = self.options.field, _keys(values.texts)
+        texts = _keys(values.texts)
         keys, loose = texts.to_pylist(), _loose(texts).to_pylist()
         is_listed = np.fromiter(map(listed.exact.__contains__, keys), bool, len(keys))
         excluded = values.any(is_listed)
         is_near = np.fromiter(map(listed.loose.__contains__, loose), bool, len(loose)) & ~excluded[values.rows]
         firsts = {loose[at]: int(values.rows[at]) for at in np.flatnonzero(is_near)[::-1].tolist()}
-        name = posixpath.basename(self.options.ids)
         near = [
             NearMiss(listed.exact[key], name, *block.origin(row), int(id_hashes(field, [key], [form])[0]))
             for form, row in firsts.items()
@@ -172,8 +172,8 @@ def uses_of_lists(listed: Sequence[tuple[str, int]], matches: Sequence[ListMatch
     `listed` has each step's field and number of ids, and `matches` are those of the whole dataset.
     """
     for each in matches:
-        field = listed[each.step][0]
-        for miss in each.near:
+        if each.near:
+            field, miss = listed[each.step][0], each.near[0]
             more = f" That goes for {plural(len(each.near), 'line')} of the list." if len(each.near) > 1 else ""
             raise InputError(
                 f"{miss.list_name}, line {miss.listed_at}: no record has this id, but the {field} at "

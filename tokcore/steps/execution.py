@@ -35,7 +35,6 @@ from tokcore.core.ragged import offsets_of
 from tokcore.core.runtime import PerProcess
 from tokcore.core.schema import stored_type
 from tokcore.shards.trainer_columns import as_values
-from tokcore.sources.formats.columnar import is_json
 from tokcore.sources.values import as_json, strings_in, with_strings
 from tokcore.steps.added_fields import declaration_of, inferred_type
 from tokcore.steps.step import Apply, BuiltInStep, Step, field_column, place_of
@@ -59,7 +58,7 @@ class RunnableStep:
         try:
             result = self._with_declared_fields(block, self._applied(replace(block, step=self.step.name)))
             if self._may_mask(result):
-                result = _with_others_masked(self.step, self._applied, block, result)
+                result = self._masked(block, result, _other_strings(result))
         finally:
             checkpoint.reset(outside)
         if self.step.name in result.trail.changed and not isinstance(self.step, BuiltInStep):
@@ -109,7 +108,17 @@ class RunnableStep:
         for name in self.step.fields:
             if any(is_within(name, each) for each in self.step.adds):
                 given = given.append_column(step_field(name), pa.nulls(len(given), pa.string()))
-        return _masked(self.step, self._applied, replace(block, records=given), block, names)
+        return self._masked(replace(block, records=given), block, names)
+
+    def _masked(self, before: Block, after: Block, names: Sequence[str]) -> Block:
+        """`after` is what the step has made of `before`. This applies the step to its columns `names` too."""
+        records = after.records
+        if not names or not records:
+            return after
+        mask = _Mask(self.step, self._applied, before, after)
+        for name in names:
+            records = records.set_column(records.schema.get_field_index(name), name, mask.column(records[name]))
+        return after.with_changes(records, mask.changed, self.step.name) if mask.changed.any() else after
 
 
 class LateMask(Step):
@@ -162,34 +171,23 @@ def _set_up(step: Step) -> Apply:
     return step.set_up({name: file.on_disk(scratch.name) for name, file in files.items()})
 
 
-def _with_others_masked(step: Step, apply: Apply, before: Block, after: Block) -> Block:
-    """`after` is what the step has made of `before`."""
+def _other_strings(block: Block) -> list[str]:
+    """The columns, apart from the text, that may quote a record."""
     texts = {ASIDES, *text_columns()} - {TEXT}
-    names = [name for name in after.records.schema.names if name in texts or not is_reserved(name)]
-    return _masked(step, apply, before, after, [name for name in names if name not in after.history.codes])
+    names = [name for name in block.records.schema.names if name in texts or not is_reserved(name)]
+    return [name for name in names if name not in block.history.codes]
 
 
-def _masked(step: Step, apply: Apply, before: Block, after: Block, names: Sequence[str]) -> Block:
-    records = after.records
-    if not names or not records:
-        return after
-    reach = _Reach(step, apply, before, after)
-    for name in names:
-        records = records.set_column(records.schema.get_field_index(name), name, reach.column(records[name]))
-    if not reach.changed.any():
-        return after
-    trail, changed = after.trail.following(records).with_changes(step.name, reach.changed)
-    return replace(after, records=records, trail=trail, counts=after.counts + Counts(changed={step.name: changed}))
+class _Mask:
+    """Gives a step the other strings of the records that it has kept, each as if it were its record's text."""
 
-
-class _Reach:
     def __init__(self, step: Step, apply: Apply, before: Block, after: Block) -> None:
         self._step, self._apply, self._after = step, apply, after
         given, kept = (block.trail.following(block.records).rows for block in (before, after))
         # The kept records, as the step got them.
         self._given = before.records if len(given) == len(kept) else before.records.take(np.searchsorted(given, kept))
         self._unmasked = self._given[TEXT]
-        self._spares_prose: dict[int, bool] = {}
+        self._trials: dict[int, bool] = {}  # By the copies of the prose.
         self.changed = np.zeros(len(after.records), bool)
 
     def column(self, values: pa.Array) -> pa.Array:
@@ -199,9 +197,8 @@ class _Reach:
             return masked
         # A kept copy of the text follows it, whatever the step does.
         is_copy = pc.and_(pc.equal(values, self._unmasked), pc.not_equal(values, self._after.texts)).fill_null(False)
-        return pc.if_else(
-            is_copy, self._where_hidden(values, pc.if_else(is_copy, self._after.texts, values), rows), masked
-        )
+        copies = self._where_hidden(values, pc.if_else(is_copy, self._after.texts, values), rows)
+        return pc.if_else(is_copy, copies, masked)
 
     def _within(self, values: pa.Array, rows: np.ndarray) -> pa.Array:
         """`rows` has the record of each value."""
@@ -213,7 +210,7 @@ class _Reach:
         if pa.types.is_struct(kind):
             parts = [self._within(each, rows) for each in values.flatten()]
             return pa.StructArray.from_arrays(parts, fields=list(kind), mask=nulls)
-        if is_json(kind):
+        if isinstance(kind, pa.JsonType):
             return self._within_json(values, rows)
         return self._strings(values, rows) if kind == pa.string() else values
 
@@ -226,7 +223,7 @@ class _Reach:
 
     def _strings(self, texts: pa.Array, rows: np.ndarray) -> pa.Array:
         is_filled = pc.greater(pc.binary_length(texts), 0).fill_null(False)
-        if not is_filled.true_count or not self._masks(pc.max(pc.binary_length(texts)).as_py()):
+        if not is_filled.true_count or not self._spares_prose(pc.max(pc.binary_length(texts)).as_py()):
             return texts
         filled, rows = texts.filter(is_filled), rows[np.asarray(is_filled)]
         results = self._results(filled, rows)
@@ -235,7 +232,7 @@ class _Reach:
         return pc.replace_with_mask(texts, is_filled, self._where_hidden(filled, results, rows))
 
     def _after_their_text(self, texts: pa.Array, rows: np.ndarray, results: pa.Array) -> pa.Array:
-        """For the strings that the step drops, as too short perhaps. It has kept their record's text."""
+        """For the strings that the step drops, as too short perhaps: it gets each again after its record's text."""
         dropped = np.asarray(results.is_null())
         texts, rows = texts.filter(dropped), rows[dropped]
         joined = self._results(pc.binary_join_element_wise(self._unmasked.take(rows), texts, "\n"), rows).to_pylist()
@@ -244,7 +241,7 @@ class _Reach:
         return pa.array([new[len(start) :] if new and new.startswith(start) else old for old, new, start in found])
 
     def _where_hidden(self, old: pa.Array, new: pa.Array, rows: np.ndarray) -> pa.Array:
-        """The new strings in which something is gone. A prefix or another case is meant for the text alone."""
+        """Takes a new string only if part of the old is gone. A prefix or another case is meant for the text alone."""
         differs = pc.not_equal(old, new).fill_null(False).to_numpy(zero_copy_only=False).copy()
         if self._step.reach != "all":
             pairs = zip(old.filter(differs).to_pylist(), new.filter(differs).to_pylist(), strict=True)
@@ -252,18 +249,19 @@ class _Reach:
         self.changed[rows[differs]] = True
         return pc.if_else(differs, new, old)
 
-    def _masks(self, longest: int) -> bool:
+    def _spares_prose(self, longest: int) -> bool:
+        """Whether the step masks rather than rewrites, as a trial on prose of about that many bytes shows."""
         if self._step.reach == "all":
             return True
         copies = 1 << (longest // len(_PROSE)).bit_length()  # A step that only cuts long texts must show it.
-        if copies not in self._spares_prose:
+        if copies not in self._trials:
             prose = " ".join([_PROSE] * copies)
             try:
                 result = self._results(pa.array([prose]), np.zeros(1, np.int64))[0].as_py()
             except StepError:
                 result = ""
-            self._spares_prose[copies] = result is None or _survives(prose, result)
-        return self._spares_prose[copies]
+            self._trials[copies] = result is None or _survives(prose, result)
+        return self._trials[copies]
 
     def _results(self, texts: pa.Array, rows: np.ndarray) -> pa.Array:
         """What the step makes of each string as the text of its record. Null where it drops one."""

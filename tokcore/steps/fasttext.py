@@ -80,12 +80,9 @@ class FastText(BuiltInStep[FastTextOptions]):
             known = {each.removeprefix(_PREFIX): each for each in labels_in(model.on_disk(scratch), model.path)}
         for label in options.label:
             if label not in known:
-                listed = ", ".join(list(known)[:_MOST_LABELS_SHOWN]) + (
-                    ", ..." if len(known) > _MOST_LABELS_SHOWN else ""
-                )
-                raise UsageError(
-                    printable(f"The model has no label {label}.{suggestion(label, known)} It has {listed}.")
-                )
+                more = ", ..." if len(known) > _MOST_LABELS_SHOWN else ""
+                hint = f"{suggestion(label, known)} It has {', '.join(list(known)[:_MOST_LABELS_SHOWN])}{more}."
+                raise UsageError(printable(f"The model has no label {label}.{hint}"))
         self._labels = {known[label] for label in options.label}
         field = options.field or re.sub(r"[^\w-]", "_", "_".join([self.name, *options.label]))
         self.adds = {field: "float"} if options.label else {field: "string", f"{field}_score": "float"}

@@ -1,6 +1,5 @@
 """Drops texts that look like lists or menus, by the rules of FineWeb (Penedo et al., 2024) as datatrove has them."""
 
-from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from tokcore.core.blocks import Block
 from tokcore.core.options import Count, Options, option
 from tokcore.steps.options import Ratio, Share
-from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.step import BuiltInStep
 from tokcore.steps.text.spans import ENDS_SENTENCE, Texts, are_repeats, share, split_at_newlines
 from tokcore.steps.text.words import words_of
 
@@ -28,10 +27,7 @@ class FineWebQuality(BuiltInStep[FineWebOptions]):
     options_type = FineWebOptions
     version = "1"
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._filter
-
-    def _filter(self, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         limits, texts = self.options, Texts(block.texts)
         lines = split_at_newlines(texts.whole, 1)
         stripped = lines.stripped()

@@ -1,6 +1,5 @@
 """Drops texts that do not read like English prose, by the rules of Gopher (Rae et al., 2021) as datatrove has them."""
 
-from collections.abc import Mapping
 from typing import Annotated
 
 import pyarrow as pa
@@ -10,7 +9,7 @@ from tokcore.core.blocks import Block
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Count, Name, Options, Positive, option
 from tokcore.steps.options import Ratio, Share, require_order
-from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.step import BuiltInStep
 from tokcore.steps.text.spans import LETTER, NOT_A_MARK, share, split_lines
 from tokcore.steps.text.words import contents_of, count_distinct, split
 
@@ -42,10 +41,7 @@ class GopherQuality(BuiltInStep[GopherQualityOptions]):
     options_type = GopherQualityOptions
     version = "1"
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._filter
-
-    def _filter(self, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         limits, texts = self.options, split(block.texts)
         words = texts.words
         kinds, lengths = contents_of(words)

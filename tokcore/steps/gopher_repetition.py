@@ -1,6 +1,5 @@
 """Drops texts that repeat themselves, by the rules of Gopher (Rae et al., 2021) as datatrove has them."""
 
-from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from tokcore.core.blocks import Block
 from tokcore.core.options import Options, option
 from tokcore.steps.options import Ratio
-from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.step import BuiltInStep
 from tokcore.steps.text.ngrams import NGrams
 from tokcore.steps.text.spans import are_repeats, share, split_at_newlines
 from tokcore.steps.text.words import split
@@ -41,17 +40,12 @@ class GopherRepetition(BuiltInStep[GopherRepetitionOptions]):
     options_type = GopherRepetitionOptions
     version = "1"
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._filter
-
-    def _filter(self, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         texts = split(block.texts)
         whole, ngrams = texts.words.texts.whole, NGrams(texts.words)
         shares = {}
-        for part, spans in (
-            ("paragraph", split_at_newlines(whole.stripped(), 2)),
-            ("line", split_at_newlines(whole, 1)),
-        ):
+        parts = {"paragraph": split_at_newlines(whole.stripped(), 2), "line": split_at_newlines(whole, 1)}
+        for part, spans in parts.items():
             repeats = spans.where(are_repeats(spans))
             shares[f"duplicate_{part}s"] = share(repeats.counts, spans.counts)
             shares[f"duplicate_{part}_chars"] = share(repeats.sums(repeats.lengths), whole.lengths)

@@ -1,8 +1,7 @@
 """Stores each text's language, as Compact Language Detector 2 tells it, and can keep texts by it."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Name, Options, Positive, option
 from tokcore.steps.added_fields import require_field_name
 from tokcore.steps.options import Share
-from tokcore.steps.step import Apply, BuiltInStep, import_extra
+from tokcore.steps.step import BuiltInStep, import_extra
 
 _MOST_CHARS = 1_000_000  # CLD2 works out its percentages in 32 bits.
 _THEIR_CODES = {"he": ["iw"], "jv": ["jw"], "nb": ["no"], "fil": ["tl"], "zh": ["zh", "zh-hant"], "zh-hans": ["zh"]}
@@ -66,12 +65,10 @@ class Language(BuiltInStep[LanguageOptions]):
                 raise UsageError(f"Unknown language {code}.{suggestion(nearest, known)} Give codes such as en,de.")
         self._kept = {theirs for code in options.keep for theirs in _THEIR_CODES.get(code, [code])}
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return partial(self._filter, import_extra("pycld2", "language"))
-
-    def _filter(self, cld2: Any, block: Block) -> Block:
-        detect, faults = partial(cld2.detect, isPlainText=True, bestEffort=self.options.guess), []
-        codes, shares = [], []
+    def apply(self, block: Block) -> Block:
+        cld2 = import_extra("pycld2", "language")
+        detect = partial(cld2.detect, isPlainText=True, bestEffort=self.options.guess)
+        faults, codes, shares = [], [], []
         for text in self._heads(block.texts):
             try:
                 found = detect(text)[2]

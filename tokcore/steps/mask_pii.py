@@ -5,7 +5,7 @@ doubt, it is an address. Arrow picks the texts that may have one, and every patt
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from importlib import resources
 from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import Annotated
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from tokcore.core.blocks import Block
 from tokcore.core.errors import UsageError
 from tokcore.core.options import Options, option
-from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.step import BuiltInStep
 
 _Stretches = Iterator[tuple[int, int]]
 _AROUND = 60  # Characters on each side that a verdict may rest on.
@@ -97,10 +97,7 @@ class MaskPii(BuiltInStep[MaskPiiOptions]):
     version = "2"
     hides, reach = "text", "all"
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._mask
-
-    def _mask(self, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         texts = block.texts
         if self.options.emails:
             texts = mask_emails(texts, self.options.email_mask)

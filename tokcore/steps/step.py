@@ -1,6 +1,5 @@
 """What a step provides, what it is given, and what the manifest records of it."""
 
-import abc
 import hashlib
 import os
 import posixpath
@@ -103,11 +102,13 @@ class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     adds: dict[str, str] = {}
 
 
-class Step(abc.ABC):
+class Step:
     """A step pickles small, since it travels to every worker. `set_up` loads what is large."""
 
     use: str  # What messages and the manifest call it.
     name: str  # What its drops are counted under, unless it gives a reason.
+    version = ""  # It must change whenever the same options could give another result.
+    settings: Mapping[str, Any] = {}  # Its options, but for the files, as JSON would hold them.
     fields: Sequence[str] = ()  # The fields that it needs: the input's, or those that an earlier step adds.
     rare_fields: Sequence[str] = ()  # More that it looks at, and that no record need have.
     adds: Mapping[str, str] = {}  # The type of each field that it adds with `Block.with_field`, such as "float".
@@ -120,51 +121,37 @@ class Step(abc.ABC):
     # Whether what it rewrites is rewritten in a record's other strings too. With None, `execution.py` finds that out.
     reach: Literal["text", "all"] | None = "text"
 
-    @abc.abstractmethod
+    def apply(self, block: Block) -> Block:
+        """Several threads call it at once. A step that must load something first overrides `set_up` instead."""
+        raise NotImplementedError
+
     def set_up(self, files: Mapping[str, str]) -> Apply:
-        """Called once in each process, with a local path for each file. Several threads call the result at once."""
+        """Called once in each process, with a local path for each file. The result takes the place of `apply`."""
+        return self.apply
 
-    def restart(self) -> None:  # noqa: B027
+    def restart(self) -> None:
         """If it `can_restart`, it forgets whatever it remembers of the records that it was given."""
-
-    def settings(self) -> dict[str, Any]:
-        """Its options, but for the files, as JSON would hold them."""
-        return {}
-
-    def fingerprint(self) -> str:
-        """It must change whenever the same options could give another result."""
-        return ""
 
     @property
     def record(self) -> StepRecord:
         files = {name: file.sha256 for name, file in self.files.items()}
-        return StepRecord(self.use, self.settings(), tuple(self.fields), self.fingerprint(), files, dict(self.adds))
+        return StepRecord(self.use, dict(self.settings), tuple(self.fields), self.version, files, dict(self.adds))
 
 
 class BuiltInStep(Step, Generic[Group]):
     """A step of tokcore's own. An option with `path="always"` names one of its files."""
 
     options_type: ClassVar[type[Options]]
-    version = ""  # Give it a new one whenever the same options could give another result.
     hides: ClassVar[Literal["nothing", "text", "records"]] = "nothing"  # What no log or report may then show.
 
     def __init__(self, options: Group, folder: str = "") -> None:
-        self.options = options
-        paths = {each.name: getattr(options, each.name) for each in options_of(self.options_type) if each.path}
+        self.use, self.options = self.name, options
+        declared, values = list(options_of(self.options_type)), flatten(options)
+        paths = {each.name: values[each.name] for each in declared if each.path}
         self.files = {name: StepFile.at(path, folder) for name, path in paths.items() if path}
-
-    @property
-    def use(self) -> str:  # type: ignore[override]
-        return self.name
-
-    def settings(self) -> dict[str, Any]:
-        values = flatten(self.options)
         # An option that is on by default must be recorded when it is off.
-        recorded = {*that_are_set(values), *(each.name for each in options_of(self.options_type) if each.default)}
-        return {name: value for name, value in values.items() if name in recorded and name not in self.files}
-
-    def fingerprint(self) -> str:
-        return self.version
+        recorded = {*that_are_set(values), *(each.name for each in declared if each.default)} - self.files.keys()
+        self.settings = {name: value for name, value in values.items() if name in recorded}
 
     def drop(self, block: Block, faults: Mapping[str, Any]) -> Block:
         """Drops each record under the first rule that it breaks, with the reason STEP:RULE."""

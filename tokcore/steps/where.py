@@ -5,7 +5,7 @@ Values are compared as text, so that JSON's 7, Parquet's 7.0 and CSV's "7" are o
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -19,7 +19,7 @@ from tokcore.core.columns import step_field
 from tokcore.core.errors import StepError
 from tokcore.sources.values import as_json, values_of_any
 from tokcore.steps.options import Condition, Listed
-from tokcore.steps.step import Apply, BuiltInStep, place_of, typed_field
+from tokcore.steps.step import BuiltInStep, place_of, typed_field
 
 BLANKS = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
 _ABSENT = ["null", "NaN", "Infinity", "-Infinity"]
@@ -38,10 +38,7 @@ class Where(BuiltInStep[Condition]):
         super().__init__(options, folder)
         self.fields = (options.field,)
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._filter
-
-    def _filter(self, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         return self.drop(block, faults_in(self.options, values_of(block, self.options.field)))
 
 

@@ -4,8 +4,7 @@ Some scripts put no space between words. Without a dictionary, a syllable has to
 """
 
 import unicodedata
-from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from tokcore.core.blocks import Block
 from tokcore.core.ragged import Ragged, offsets_of, slices_of
 from tokcore.core.words import count_words, has_word_longer_than
 from tokcore.steps.options import WordLimits
-from tokcore.steps.step import Apply, BuiltInStep
+from tokcore.steps.step import BuiltInStep
 
 _SPACE, _PUNCTUATION, _LETTER, _SYLLABLE, _PART_OF_SYLLABLE, _TSHEG = range(6)
 _RANGES = {
@@ -39,8 +38,8 @@ class WordFilter(BuiltInStep[WordLimits]):
     options_type = WordLimits
     counts_syllables = True
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return partial(filter_by_words, limits=self.options, counts_syllables=self.counts_syllables)
+    def apply(self, block: Block) -> Block:
+        return filter_by_words(block, self.options, self.counts_syllables)
 
 
 class SpacedWords(WordFilter):
@@ -55,17 +54,18 @@ def filter_by_words(block: Block, limits: WordLimits, counts_syllables: bool = T
     words = count_words(texts, enough=limits.max_words + 1 if limits.max_words else limits.min_words or 1)
     faults = {"empty": words == 0}
     if counts_syllables and (limits.min_words or limits.max_words):
-        words = words + further_words(
-            texts, words <= limits.max_words if limits.max_words else words < limits.min_words
-        )
+        undecided = words <= limits.max_words if limits.max_words else words < limits.min_words
+        words = words + further_words(texts, undecided)
     if limits.min_words:
         faults["too_few_words"] = words < limits.min_words
     if limits.max_words:
         faults["too_many_words"] = words > limits.max_words
     if limits.max_word_chars:
         faults["word_too_long"] = too_long = has_word_longer_than(texts, limits.max_word_chars)
-        rows, spaced = _spaced_out(texts, too_long & counts_syllables)
-        too_long[rows] = has_word_longer_than(spaced, limits.max_word_chars)
+        rows = _unspaced_among(texts, too_long & counts_syllables)
+        if len(rows):
+            spaced = pc.replace_substring_regex(texts.take(rows), f"{_UNSPACED}+", " ")
+            too_long[rows] = has_word_longer_than(spaced, limits.max_word_chars)
     return block.drop(faults)
 
 
@@ -78,12 +78,6 @@ def further_words(texts: pa.Array, wanted: np.ndarray) -> np.ndarray:
     if len(rows):
         counts[rows] = np.concatenate([_count(each) for each in slices_of(texts.take(rows), _SLICE_BYTES)])
     return counts
-
-
-def _spaced_out(texts: pa.Array, wanted: np.ndarray) -> tuple[np.ndarray, pa.Array]:
-    """The wanted rows that have such a script, and their texts with a space in its place."""
-    rows = _unspaced_among(texts, wanted)
-    return rows, pc.replace_substring_regex(texts.take(rows), f"{_UNSPACED}+", " ") if len(rows) else texts[:0]
 
 
 def _unspaced_among(texts: pa.Array, wanted: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,13 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from tokcore.core.errors import UsageError, suggestion
-from tokcore.core.options import Positive
+from tokcore.core.errors import UsageError, cause_of, suggestion
+from tokcore.core.options import Positive, that_are_set
 from tokcore.steps.added_fields import read_declaration
 from tokcore.steps.options import StepCall
 from tokcore.steps.step import StepFile
 
+_USUAL_BATCH = 64
 _COLLECTIONS = (list, tuple, set, frozenset)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -34,11 +36,53 @@ class Arguments(NamedTuple):
     assume_stable: bool  # Whether servers, programs and environment variables never change its results.
     reach: Literal["text", "all"] | None
     adds: dict[str, str] | None  # None unless the user has declared them.
-    batch_size: int | None
+    batch_size: int
+    settings: dict[str, Any]  # What the manifest records of all these, as JSON would hold it.
 
 
 def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
     """Refuses a misfit before any work. The caller puts the step's name in front of each message."""
+    first, named, takes_any = _parameters_of(function)
+    takes = _what_it_takes(first)
+    given = {key.replace("-", "_"): value for key, value in call.options.items()}
+
+    # These options are meant for tokcore. The function gets `reach` or `adds` instead if it has such a parameter.
+    fields = _keywords_of(_field_names(given.pop("fields", ())), named, takes_any)
+    is_stable = _converted("assume_stable", given.pop("assume_stable", False), bool, call.untyped)
+    reach = None if "reach" in named else given.pop("reach", None)
+    if reach not in (None, "text", "all"):
+        raise UsageError(f"cannot take reach={reach}. Give reach=text, or reach=all.")
+    adds = None if "adds" in named or "adds" not in given else read_declaration(given.pop("adds"))
+    if adds is None and takes != "block" and _cannot_return_fields(function):
+        adds = {}
+    size = None
+    if takes == "batch" and "batch_size" in given:  # A parameter of that name gets it too.
+        size = given["batch_size"] if "batch_size" in named else given.pop("batch_size")
+        try:
+            size = msgspec.convert(size, Positive, strict=False)
+        except msgspec.ValidationError:
+            raise UsageError(f"cannot take batch_size={size}. Give a whole number of at least 1.") from None
+
+    for key in [*given, *fields]:
+        if key == first.name or (key in given and key in fields):
+            raise UsageError(f"would get {key} twice. Rename its parameter, or leave one out.")
+        if key not in named and not takes_any:
+            what = f"the field {fields[key]}" if key in fields else "that option"
+            hint = suggestion(key, named) or f" It takes {', '.join(named) or 'only the text'}."
+            raise UsageError(f"has no parameter {key} for {what}.{hint}")
+    for name, parameter in named.items():
+        if parameter.default is Parameter.empty and name not in given and name not in fields:
+            raise UsageError(f"needs {name}. Give {name}=VALUE, or fields={name} if it is a field of the records.")
+
+    types = {key: _type_of(named[key], function) if key in named else Any for key in given}
+    files = {key: _file(key, given[key], call.folder) for key in given if types[key] in (Path, Path | None)}
+    options = {key: _converted(key, given[key], types[key], call.untyped) for key in given if key not in files}
+    settings = _as_json(options) | that_are_set({"reach": reach, "batch_size": size, "adds": adds})
+    return Arguments(takes, options, files, fields, is_stable, reach, adds, size or _USUAL_BATCH, settings)
+
+
+def _parameters_of(function: Callable[..., Any]) -> tuple[Parameter, dict[str, Parameter], bool]:
+    """The first, the others that can be given by name, and whether it takes any other keyword too."""
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise UsageError("must return its result. Make it a plain function, with no async and no yield.")
     try:
@@ -50,38 +94,7 @@ def fit_arguments(function: Callable[..., Any], call: StepCall) -> Arguments:
     if first.name == "block" and first.annotation is Parameter.empty:
         raise UsageError("does not say what `block` is. Annotate it as tokcore.Block, or as str for one text.")
     named = {each.name: each for each in others if each.kind in _NAMED}
-    takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in others)
-    given = {key if key == "fields" else key.replace("-", "_"): value for key, value in call.options.items()}
-    fields = _keywords_of(_field_names(given.pop("fields", ())), named, takes_any)
-    is_stable = _converted("assume_stable", given.pop("assume_stable", False), bool, call.untyped)
-    reach = None if "reach" in named else given.pop("reach", None)
-    if reach not in (None, "text", "all"):
-        raise UsageError(f"cannot take reach={reach}. Give reach=text, or reach=all.")
-    takes = _what_it_takes(first)
-    adds = None if "adds" in named or "adds" not in given else read_declaration(given.pop("adds"))
-    if adds is None and takes != "block" and _cannot_return_fields(function):
-        adds = {}
-    size = None
-    if takes == "batch" and "batch_size" in given:  # A parameter of that name gets it too.
-        size = given["batch_size"] if "batch_size" in named else given.pop("batch_size")
-        try:
-            size = msgspec.convert(size, Positive, strict=False)
-        except msgspec.ValidationError:
-            raise UsageError(f"cannot take batch_size={size}. Give a whole number of at least 1.") from None
-    for key in [*given, *fields]:
-        if key == first.name or (key in given and key in fields):
-            raise UsageError(f"would get {key} twice. Rename its parameter, or leave one out.")
-        if key not in named and not takes_any:
-            what = f"the field {fields[key]}" if key in fields else "that option"
-            hint = suggestion(key, named) or f" It takes {', '.join(named) or 'only the text'}."
-            raise UsageError(f"has no parameter {key} for {what}.{hint}")
-    for name, parameter in named.items():
-        if parameter.default is Parameter.empty and name not in given and name not in fields:
-            raise UsageError(f"needs {name}. Give {name}=VALUE, or fields={name} if it is a field of the records.")
-    types = {key: _type_of(named[key], function) if key in named else Any for key in given}
-    files = {key: _file(key, given[key], call.folder) for key in given if types[key] in (Path, Path | None)}
-    options = {key: _converted(key, given[key], types[key], call.untyped) for key in given if key not in files}
-    return Arguments(takes, options, files, fields, is_stable, reach, adds, size)
+    return first, named, any(each.kind is Parameter.VAR_KEYWORD for each in others)
 
 
 def _what_it_takes(first: Parameter) -> Takes:
@@ -133,7 +146,9 @@ def _type_of(parameter: Parameter, function: Callable[..., Any]) -> Any:
         with contextlib.suppress(NameError):  # A name that is imported only for a type checker.
             return typing.get_type_hints(SimpleNamespace(__annotations__={"it": parameter.annotation}), scope)["it"]
     kind = type(parameter.default)
-    return int | float if kind in (int, float) else kind if kind in (bool, str, *_COLLECTIONS) else Any
+    if kind in (int, float):
+        return int | float
+    return kind if kind in (bool, str, *_COLLECTIONS) else Any
 
 
 def _converted(key: str, value: Any, kind: Any, untyped: bool) -> Any:
@@ -152,3 +167,16 @@ def _converted(key: str, value: Any, kind: Any, untyped: bool) -> Any:
 def _is_collection(kind: Any) -> bool:
     origin = typing.get_origin(kind) or kind
     return origin in _COLLECTIONS or origin is Sequence
+
+
+def _as_json(options: dict[str, Any]) -> dict[str, Any]:
+    # JSON would make null of both infinities.
+    plain = {key: str(v) if isinstance(v, float) and not math.isfinite(v) else v for key, v in options.items()}
+    try:
+        # A table's order can matter to a step, and the definition's hash sorts keys, so a table is kept as pairs.
+        plain = {key: list(value.items()) if isinstance(value, dict) else value for key, value in plain.items()}
+        return msgspec.json.decode(msgspec.json.encode(plain, order="deterministic"))
+    except TypeError as error:
+        raise UsageError(
+            f"has an option that the manifest cannot hold ({cause_of(error)}). Bind it with functools.partial."
+        ) from None

@@ -38,9 +38,12 @@ class Module(NamedTuple):
     root: str  # The folder that its name starts from.
     text: str
 
-    @property
-    def is_package(self) -> bool:
-        return os.path.basename(self.path) == "__init__.py"
+    def parsed(self) -> ast.Module:
+        """Empty if it is not Python, since running it will say so."""
+        try:
+            return ast.parse(self.text)
+        except (SyntaxError, ValueError):
+            return ast.Module([], [])
 
 
 class _TextLoader(SourceLoader):
@@ -156,14 +159,13 @@ def source_code(use: str, folder: str, loaded: dict[str, PerProcess[Loaded]]) ->
     load = partial(_function_in, module, place, function)
     beside = home / entry.partition(".")[0] if is_library(modules[entry].path) else home
     paths = frozenset(each.path for each in modules.values())
-    strings = {string for each in modules.values() for string in _strings_in(each.text)}
+    strings = {string for each in modules.values() for string in _strings_in(each)}
     use, unload = f"{place}:{function}", module.forget if entry in travelling else None
     return Code(use, function.rpartition(".")[2], hash_of(modules), load, str(beside), paths, strings, unload)
 
 
 def hash_of(modules: dict[str, Module]) -> str:
-    texts = {name: module.text for name, module in modules.items()}
-    return json_digest(texts)
+    return json_digest({name: module.text for name, module in modules.items()})
 
 
 def with_imports(modules: dict[str, Module], home: Path | None, names: Iterable[str] = ()) -> dict[str, Module]:
@@ -217,15 +219,17 @@ def _read(path: Path, root: Path) -> Module:
 
 def _imported_by(name: str, module: Module) -> Iterator[str]:
     """A module's imports, wherever they stand. `from a import b` gives a.b, which may or may not be a module."""
-    package = name.split(".") if module.is_package else name.split(".")[:-1]
-    with contextlib.suppress(SyntaxError, ValueError):  # Running it will say so.
-        for node in ast.walk(ast.parse(module.text)):
-            if isinstance(node, ast.Import):
-                yield from (each.name for each in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = [*(package[: len(package) + 1 - node.level] if node.level else ()), *filter(None, [node.module])]
-                yield from (".".join([*base, each.name]) for each in node.names)
-                yield from [".".join(base)] if base else ()
+    is_package = os.path.basename(module.path) == "__init__.py"
+    package = name.split(".") if is_package else name.split(".")[:-1]
+    for node in ast.walk(module.parsed()):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            base += [node.module] if node.module else []
+            yield from (".".join([*base, each.name]) for each in node.names)
+            if base:
+                yield ".".join(base)
 
 
 def _function_in(loaded: PerProcess[Loaded], place: str, function: str) -> Callable[..., Any]:
@@ -239,13 +243,12 @@ def _function_in(loaded: PerProcess[Loaded], place: str, function: str) -> Calla
     raise UsageError(f"{place} has no function {function!r}.{hint}")
 
 
-def _strings_in(source: str) -> Iterator[str]:
-    """The string constants in a module, without those under `if __name__ == "__main__"`, which name a job's files."""
-    with contextlib.suppress(SyntaxError, ValueError):  # Running it will say so.
-        for statement in ast.parse(source).body:
-            if not (isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)):
-                constants = (each.value for each in ast.walk(statement) if isinstance(each, ast.Constant))
-                yield from (each for each in constants if isinstance(each, str))
+def _strings_in(module: Module) -> Iterator[str]:
+    """Its string constants, without those under `if __name__ == "__main__"`, which name a job's files."""
+    for statement in module.parsed().body:
+        if not (isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)):
+            constants = (each.value for each in ast.walk(statement) if isinstance(each, ast.Constant))
+            yield from (each for each in constants if isinstance(each, str))
 
 
 def named_files(strings: Iterable[str], folders: Iterable[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """A user's function as a step: calls it on each record, batch or block, and applies what it returns."""
 
-import math
 import os
 import reprlib
 import threading
@@ -10,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -18,7 +16,6 @@ from tokcore.core.blocks import Block
 from tokcore.core.columns import is_reserved
 from tokcore.core.counts import Notes, Read
 from tokcore.core.errors import StepError, UsageError, cause_of
-from tokcore.core.options import that_are_set
 from tokcore.core.runtime import PerProcess
 from tokcore.core.schema import JSON
 from tokcore.steps.added_fields import NAME_RULE, as_python, is_field_name
@@ -32,32 +29,30 @@ from tokcore.steps.user_code import Code, blamed, checkpoint
 _CURE = "Mend the step or the record, and run again."
 _AS_BATCH = "To get a batch of texts, annotate its first parameter as list[str], or else as str."
 _TEXT, _KEEP = "text", "keep"  # The keys of a returned dict that are no fields.
-_USUAL_BATCH = 64
 
 
 class FunctionStep(Step):
     def __init__(self, code: Code, call: StepCall) -> None:
-        self.use, self.name, self._sha256 = code.use, code.name, code.sha256
+        self.use, self.name, self.version = code.use, code.name, code.sha256
         self.key, self.folder = f"{code.use} {code.sha256[:8]}", code.folder
         self._watcher = PerProcess(partial(Watcher, self.key, code.folder, code.modules))
         self._function = PerProcess(partial(_load, code.load, self._watcher))
         self._unload, self.can_restart = code.unload, code.unload is not None
         function = self._function.get()
         try:
-            arguments = fit_arguments(function, call)
-            self._takes, self._options, self.files, self._keywords, self.assume_stable, self.reach, *_ = arguments
-            own = {"reach": self.reach, "batch_size": arguments.batch_size, "adds": arguments.adds}
-            self._settings = _as_json(self._options) | that_are_set(own)
+            self._arguments = given = fit_arguments(function, call)
         except UsageError as error:
             raise UsageError(f"The step {self.use} {error}") from None
-        self.adds, self.settling = arguments.adds or {}, "trial" if arguments.adds is None else None
-        self._batch_size = arguments.batch_size or _USUAL_BATCH
-        self.fields = list(self._keywords.values())
-        self.holds_gil = self._takes not in ("batch", "block")
+        self.settings, self.files, self.fields = given.settings, given.files, list(given.fields.values())
+        self.assume_stable, self.reach = given.assume_stable, given.reach
+        self.adds = given.adds or {}
+        self.settling = "trial" if given.adds is None else None
+        self.holds_gil = given.takes not in ("batch", "block")
         self.named = self._named_by(code, call)
 
     def _named_by(self, code: Code, call: StepCall) -> tuple[Read, ...]:
-        values = (each if isinstance(each, list) else [each] for each in self._settings.values())
+        """The files that the strings in its code and in its options name."""
+        values = (each if isinstance(each, list) else [each] for each in self.settings.values())
         strings = [*code.strings, *(each for listed in values for each in listed if isinstance(each, str))]
         own = (os.path.dirname(each) for each in code.modules if each.startswith(code.folder))
         paths = named_files(strings, [code.folder, *own, os.getcwd(), os.path.abspath(call.folder)])
@@ -69,21 +64,16 @@ class FunctionStep(Step):
         self._unload()
         self._function.forget()
 
-    def settings(self) -> dict[str, Any]:
-        return self._settings
-
-    def fingerprint(self) -> str:
-        return self._sha256
-
     def set_up(self, files: Mapping[str, str]) -> Apply:
-        function = partial(self._function.get(), **self._options, **{key: Path(path) for key, path in files.items()})
-        call, apply = _first_call_alone(function), self._on_block if self._takes == "block" else self._on_records
+        paths = {key: Path(path) for key, path in files.items()}
+        function = _first_call_alone(partial(self._function.get(), **self._arguments.options, **paths))
+        apply = self._on_block if self._arguments.takes == "block" else self._on_records
         watcher = self._watcher.get()
         watcher.passed.update(files.values())  # A late mask sets the step up again, with other copies.
 
         def watched(block: Block) -> Block:
             with watcher.watching():
-                block = apply(call, block) if block.records else block
+                block = apply(function, block) if block.records else block
             reads = watcher.reads()
             named = (read for read in self.named if as_written(self.key, read.name) not in reads)
             return block.noting(Notes(reads=(*named, *reads)))
@@ -92,11 +82,11 @@ class FunctionStep(Step):
 
     def _on_records(self, function: Callable[..., Any], block: Block) -> Block:
         texts = block.texts.to_pylist()
-        fields = {keyword: field_values(block, name) for keyword, name in self._keywords.items()}
-        results = (self._in_batches if self._takes == "batch" else self._one_by_one)(function, block, texts, fields)
+        fields = {keyword: field_values(block, name) for keyword, name in self._arguments.fields.items()}
+        call = self._in_batches if self._arguments.takes == "batch" else self._one_by_one
         wanted, changed = np.ones(len(texts), bool), False
         added: dict[Any, list[Any]] = defaultdict(lambda: [None] * len(texts))
-        for row, result in enumerate(results):
+        for row, result in enumerate(call(function, block, texts, fields)):
             if isinstance(result, str):
                 texts[row], changed = result, True
             elif _is_verdict(result):
@@ -130,10 +120,10 @@ class FunctionStep(Step):
     def _in_batches(
         self, function: Callable[..., Any], block: Block, texts: list[str], fields: Mapping[str, list[Any]]
     ) -> Iterator[Any]:
-        check = checkpoint.get() or (lambda: None)
-        for start in range(0, len(texts), self._batch_size):
+        check, size = checkpoint.get() or (lambda: None), self._arguments.batch_size
+        for start in range(0, len(texts), size):
             check()
-            rows = slice(start, min(start + self._batch_size, len(texts)))
+            rows = slice(start, min(start + size, len(texts)))
             try:
                 results = function(texts[rows], **{key: values[rows] for key, values in fields.items()})
             except (Exception, SystemExit) as error:
@@ -156,7 +146,7 @@ class FunctionStep(Step):
         return ({name: column[row] for name, column in zip(results, columns, strict=True)} for row in range(count))
 
     def _text_and_verdict(self, result: Any, block: Block, row: int) -> tuple[str | None, bool]:
-        if self._takes == "doubtful" and isinstance(result, Mapping | list):
+        if self._arguments.takes == "doubtful" and isinstance(result, Mapping | list):
             raise StepError(f"{self._at(block, row)} got one text. {_AS_BATCH}")
         if not isinstance(result, Mapping):
             raise StepError(
@@ -182,7 +172,7 @@ class FunctionStep(Step):
 
     def _on_block(self, function: Callable[..., Any], block: Block) -> Block:
         try:
-            fields = {keyword: _field_array(block, name) for keyword, name in self._keywords.items()}
+            fields = {keyword: _field_array(block, name) for keyword, name in self._arguments.fields.items()}
         except (pa.ArrowException, OverflowError) as error:
             raise StepError(
                 f"{self._across(block)} gets a field whose values have no one type ({cause_of(error)}). "
@@ -233,16 +223,3 @@ def _field_array(block: Block, name: str) -> pa.Array:
 def _load(load: Callable[[], Callable[..., Any]], watcher: PerProcess[Watcher]) -> Callable[..., Any]:
     with watcher.get().watching():
         return load()
-
-
-def _as_json(options: dict[str, Any]) -> dict[str, Any]:
-    # JSON would make null of both infinities.
-    plain = {key: str(v) if isinstance(v, float) and not math.isfinite(v) else v for key, v in options.items()}
-    try:
-        # A table's order can matter to a step, and the definition's hash sorts keys, so a table is kept as pairs.
-        plain = {key: list(value.items()) if isinstance(value, dict) else value for key, value in plain.items()}
-        return msgspec.json.decode(msgspec.json.encode(plain, order="deterministic"))
-    except TypeError as error:
-        raise UsageError(
-            f"has an option that the manifest cannot hold ({cause_of(error)}). Bind it with functools.partial."
-        ) from None

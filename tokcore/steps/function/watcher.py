@@ -61,16 +61,15 @@ def as_written(step: str, name: str) -> Read:
 def state_of(kind: str, name: str, folder: str) -> str:
     if kind == "variable":
         value = os.environ.get(name)
+        if value is None:
+            return ""
         # A slow hash, since the value may be a password.
-        return (
-            "" if value is None else hashlib.pbkdf2_hmac("sha256", os.fsencode(value), os.fsencode(name), 20_000).hex()
-        )
+        return hashlib.pbkdf2_hmac("sha256", os.fsencode(value), os.fsencode(name), 20_000).hex()
+    root = folder if name.startswith(_BESIDE) else ""
     if kind == "glob":
-        found = glob.glob(
-            name.removeprefix(_BESIDE), root_dir=folder if name.startswith(_BESIDE) else None, recursive=True
-        )
+        found = glob.glob(name.removeprefix(_BESIDE), root_dir=root or None, recursive=True)
         return hashlib.sha256(os.fsencode("\0".join(sorted(found)))).hexdigest()
-    path = os.path.join(folder, name.removeprefix(_BESIDE)) if name.startswith(_BESIDE) else name
+    path = os.path.join(root, name.removeprefix(_BESIDE))
     if os.path.isfile(path):  # Reading a pipe would take the step's data.
         with contextlib.suppress(OSError), open(path, "rb") as file:
             found_as = os.fstat(file.fileno())

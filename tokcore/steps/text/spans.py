@@ -4,7 +4,6 @@ Each byte is marked with the kind of character that it belongs to. The table of 
 Python's and Arrow's change with their versions, and verdicts must not.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import resources
@@ -261,7 +260,7 @@ def kinds_of(data: np.ndarray, wide_starts: np.ndarray) -> np.ndarray:
 @cache
 def decimal_digits() -> str:
     """Those of every script."""
-    return _characters(np.flatnonzero(_categories({"d": 1}, 0)))
+    return "".join(map(chr, np.flatnonzero(_categories({"d": 1}, 0))))
 
 
 @cache
@@ -296,11 +295,7 @@ def _categories(meanings: dict[str, int], otherwise: int) -> np.ndarray:
 
 def _in_ranges(ranges: str) -> str:
     ends = ([int(end, 16) for end in each.split("-")] for each in ranges.split())
-    return "".join(_characters(range(each[0], each[-1] + 1)) for each in ends)
-
-
-def _characters(codes: Iterable[int]) -> str:
-    return "".join(map(chr, codes))
+    return "".join(chr(code) for each in ends for code in range(each[0], each[-1] + 1))
 
 
 @kernel
