@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tokcore.core.columns import CHAT, LINE, SOURCE, TEXT, is_reserved, is_within, step_field
 from tokcore.core.counts import NO_NOTES, Counts, EngineUse, Notes, Reject, reject
 from tokcore.core.errors import UsageError
+from tokcore.core.ragged import edges_of_equals, places_in_rows
 from tokcore.core.units import Unit
 
 BLOCK_BYTES = 1 << 20
@@ -21,7 +22,7 @@ BLOCK_BYTES = 1 << 20
 class Dropped(NamedTuple):
     reason: str
     rows: np.ndarray  # Among the records as they were read.
-    exact: bool  # If not, each row is only the first on its record's line.
+    exact: bool  # If not, each row is only one of those on its record's line.
     numbers: pa.RecordBatch  # Their numeric fields, by which a preview finds those that just missed a threshold.
 
 
@@ -64,21 +65,18 @@ class Trail:
         found = pc.index_in(_places(records[SOURCE], records[LINE]), then)
         if found.null_count:  # A user's pipeline has made up records, so the drops can only be counted.
             return Trail(len(records))
-        return replace(self, left=found.to_numpy(), exact=len(then.unique()) == len(then))
+        if len(then.unique()) == len(then):
+            return replace(self, left=found.to_numpy(), exact=True)
+        # Records that share a line cannot be told apart, but a mask needs each to have a row of its own.
+        firsts, places = found.to_numpy(), then.to_numpy()
+        rows = np.minimum(firsts + places_in_rows(np.diff(edges_of_equals(firsts))), self.read - 1)
+        return replace(self, left=np.where(places[rows] == places[firsts], rows, firsts), exact=False)
 
     def without(self, faults: Mapping[str, np.ndarray], wanted: np.ndarray, records: pa.RecordBatch) -> "Trail":
         fields = (each for each in records.schema if each.type in (pa.int64(), pa.float64()))
         rows, numbers = self.rows, records.select([each.name for each in fields if not is_reserved(each.name)])
         dropped = (Dropped(reason, rows[fault], self.exact, numbers.filter(fault)) for reason, fault in faults.items())
         return replace(self, left=rows[wanted], dropped=(*self.dropped, *dropped))
-
-    def with_changes(self, step: str, differs: np.ndarray) -> tuple["Trail", int]:
-        """Also gives how many of these records the step had not changed before."""
-        mask = self.changed[step].copy() if step in self.changed else np.zeros(self.read, bool)
-        rows = self.rows[differs]
-        fresh = int(np.count_nonzero(~mask[rows]))
-        mask[rows] = True
-        return replace(self, changed={**self.changed, step: mask}), fresh
 
 
 def texts_as_read(records: pa.RecordBatch) -> pa.Array:
@@ -163,11 +161,10 @@ class Block:
             if fault.any():
                 first[reason] = fault
                 wanted &= ~fault
+        if not first:
+            return self
         counts = Counts(dropped={reason: int(np.count_nonzero(fault)) for reason, fault in first.items()})
-        return self._without(first, wanted, counts) if first else self
-
-    def _without(self, faults: Mapping[str, np.ndarray], wanted: np.ndarray, counts: Counts) -> "Block":
-        trail = self.trail.following(self.records).without(faults, wanted, self.records)
+        trail = self.trail.following(self.records).without(first, wanted, self.records)
         kept = replace(self, records=self.records.filter(wanted), counts=self.counts + counts, trail=trail)
         return kept.marked_unedited(self.is_unedited)
 
@@ -189,9 +186,17 @@ class Block:
         strings, repaired = (texts, 0) if isinstance(texts, pa.Array | pa.ChunkedArray) else arrow_strings(texts)
         strings = self._one_a_record(strings, "with_texts").cast(pa.string()).fill_null("")
         differs = pc.not_equal(strings, self.texts).fill_null(True).to_numpy(zero_copy_only=False)
-        trail, changed = self.trail.following(self.records).with_changes(self.step, differs)
         records = self.records.set_column(self.records.schema.get_field_index(TEXT), TEXT, strings)
-        counts = self.counts + Counts(repaired=repaired, changed={self.step: changed})
+        return self.with_changes(records, differs, self.step, repaired)
+
+    def with_changes(self, records: pa.RecordBatch, differs: np.ndarray, step: str, repaired: int = 0) -> "Block":
+        """The same records with other values. Those that differ are counted, unless `step` has changed them before."""
+        trail = self.trail.following(records)
+        rows = trail.rows[differs]
+        mask = trail.changed[step].copy() if step in trail.changed else np.zeros(trail.read, bool)
+        counts = self.counts + Counts(repaired=repaired, changed={step: int(np.count_nonzero(~mask[rows]))})
+        mask[rows] = True
+        trail = replace(trail, changed={**trail.changed, step: mask})
         return replace(self, records=records, counts=counts, trail=trail)
 
     def with_field(self, name: str, values: Any) -> "Block":
