@@ -240,6 +240,13 @@ class Block:
         counts = self.counts + Counts(rejected=Counter(each.reason for each in rejects))
         return replace(self, counts=counts, rejects=[*self.rejects, *rejects])
 
+    def rejecting(self, rejects: Mapping[int, Reject]) -> "Block":
+        """Takes out the records in these rows, and counts them as rejected."""
+        if not rejects:
+            return self
+        records = self.records.filter(~np.isin(np.arange(len(self.records)), list(rejects)))
+        return replace(self, records=records, trail=self.trail.following(records)).with_rejects([*rejects.values()])
+
     def noting(self, notes: Notes) -> "Block":
         return replace(self, notes=Notes(self.notes.reads + notes.reads, self.notes.matches + notes.matches))
 

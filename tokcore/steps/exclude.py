@@ -7,7 +7,6 @@ that has no id, and an id that nearly matches. No message quotes an id, since me
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -48,6 +47,7 @@ _WRAPPED_ADDRESS = rf"^(?:[^<>@]*<({_ADDRESS})>|(?i:mailto:)({_ADDRESS}))$"
 _BETWEEN_ADDRESSES = r"""[\s<>()\[\],;:"?]+"""
 # What copying an id by hand, or through a spreadsheet, adds or loses.
 _TRIMMINGS = r"^[^\pL\pN]*(https?://)?(www\.)?0*|[^\pL\pN]+$|\p{Cf}"
+_ROUNDED = r"^-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]+$"  # A long id that pandas has made a float, losing digits.
 _DOMAIN = r"^\*?\.?([\pL\pN_-]+\.)+\pL[\pL\pN-]+\.?$"
 _URL = r"^((?i:https?)://|([\pL\pN-]+\.)+\pL{2,}/.)"
 
@@ -127,28 +127,25 @@ class Exclude(BuiltInStep[ExcludeOptions]):
         return self.drop(block, {field: excluded}).noting(Notes(matches=(matches,)))
 
     def _without_unknown(self, block: Block) -> Block:
-        """Rejects the records that have no id, since they may be a listed person's. None of them is quoted."""
+        """Rejects the records whose id is not known, since they may be a listed person's. None of them is quoted."""
         field = self.options.field
-        missing = values_of(block, field).missing
-        if not missing.any():
-            return block
-        if self.options.keep_missing:
-            present = [name for name in self.rare_fields if step_field(name) in block.records.schema.names]
-            faults = {
-                f"has {name!r} in place of {field!r}": missing & ~values_of(block, name).missing for name in present
-            }
-            cure = "Rename the field."
-        else:
-            faults = {f"has no value in the field {field!r}": missing}
+        values = values_of(block, field)
+        missing, is_rounded = values.missing, values.any(pc.match_substring_regex(values.texts, _ROUNDED))
+        faults = [(is_rounded, f"has a floating-point number as its {field}", "Store ids as integers or strings.")]
+        if not self.options.keep_missing:
             cure = "Check how it spells the field. If such records are nobody's, give the step keep_missing=true."
-        found = {row: fault for fault, mask in faults.items() for row in np.flatnonzero(mask).tolist()}
-        rejects = []
-        for row, fault in found.items():
-            path, line = block.origin(row)
+            faults.append((missing, f"has no value in the field {field!r}", cure))
+        for name in self.rare_fields if missing.any() else ():
+            if step_field(name) in block.records.schema.names:
+                is_misspelt = missing & ~values_of(block, name).missing
+                faults.append((is_misspelt, f"has {name!r} in place of {field!r}", "Rename the field."))
+        rejects = {}
+        for mask, fault, cure in faults:
             detail = f"the record {fault}, so the step exclude cannot tell whether it is listed. {cure}"
-            rejects.append(Reject(line, "missing_field", detail, "", path))
-        records = block.records.filter(~np.isin(np.arange(len(missing)), list(found)))
-        return replace(block, records=records, trail=block.trail.following(records)).with_rejects(rejects)
+            for row in np.flatnonzero(mask).tolist():
+                path, line = block.origin(row)
+                rejects[row] = Reject(line, "missing_field", detail, "", path)
+        return block.rejecting(rejects)
 
 
 def _seen(block: Block, step: int, rows: np.ndarray, hashes: np.ndarray) -> bytes:

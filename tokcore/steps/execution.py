@@ -66,8 +66,10 @@ class RunnableStep:
         return replace(result, step=block.step)
 
     def _may_mask(self, result: Block) -> bool:
-        """Unless its `reach` says so, only a step that has given texts back can be a mask."""
-        return self.step.reach == "all" or (self.step.reach is None and self.step.name in result.trail.changed)
+        """A filter never gets the other strings, since it may be costly, fail on them or send them to a server."""
+        if self.step.reach is None:
+            return self.step.may_rewrite or self.step.name in result.trail.changed
+        return self.step.reach == "all"
 
     def _applied(self, block: Block) -> Block:
         result = self._apply.get()(block)

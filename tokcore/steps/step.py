@@ -120,6 +120,7 @@ class Step:
     holds_gil = False  # If so, a local run prefers processes to threads.
     # Whether what it rewrites is rewritten in a record's other strings too. With None, `execution.py` finds that out.
     reach: Literal["text", "all"] | None = "text"
+    may_rewrite = False  # Whether it may be a mask even in a block in which it has given no text back.
 
     def apply(self, block: Block) -> Block:
         """Several threads call it at once. A step that must load something first overrides `set_up` instead."""

@@ -104,6 +104,23 @@ def test_exclude_matches_whole_numbers_in_a_decimal_column(cli):
     assert texts_in("out") == ["b", "c"]
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv", "a.jsonl"])
+def test_exclude_rejects_a_long_id_that_has_become_a_float(cli, name):
+    rounded = float(12345678901234567)
+    pq.write_table(pa.table({"text": ["a"], "id": [rounded]}), write("a.parquet", ""))
+    write("a.csv", f"text,id\na,{rounded}\n")
+    write("a.jsonl", json.dumps({"text": "a", "id": rounded}))
+    step = f"exclude ids={write('ids.txt', '12345678901234567')} keep_missing=true"
+    said = cli("run", "--input", name, "--step", step, "--output", "out", code=1).err
+    assert "floating-point number as its id" in said and "12345" not in said
+
+
+def test_exclude_matches_a_shorter_id_that_has_become_a_float(cli):
+    pq.write_table(pa.table({"text": ["a", "b"], "id": [123456789012345.0, 7.0]}), write("in/a.parquet", ""))
+    cli(*RUN, "--step", f"exclude ids={write('ids.txt', '123456789012345')}")
+    assert texts_in("out") == ["b"]
+
+
 def test_addresses_and_uuids_match_in_any_case_and_addresses_under_any_name(cli):
     write("ids.txt", "Jo@Corp.com\nAl Lee <al@corp.com>\n123E4567-E89B-12D3-A456-426614174000\n")
     listed = ["jo@corp.com", "AL@CORP.COM", "mailto:jo@corp.com", "Bo <bo@corp.com>, 'Jo' <JO@corp.com>"]

@@ -27,6 +27,18 @@ def hide_all_but_al(text, author):
     return author != "Al" and hide_author(text, author)
 def scrub_if_there(text):
     return scrub(text) if "@" in text else True
+def scrub_early(text):
+    if "@" not in text:
+        return True
+    return scrub(text)
+def scrub_block(block: "Block"):
+    texts = block.texts.to_pylist()
+    return block.with_texts([scrub(each) for each in texts]) if "@" in "".join(texts) else block
+def only_prose(text):
+    assert "@" not in text
+    if len(text) > 99:
+        return True
+    return "." in text or not text
 def copy(text, author):
     return {{"author": author}}
 def prefix(text):
@@ -185,14 +197,20 @@ def test_a_filter_of_the_users_hides_no_drop(cli):
     assert '"Short"' in cli("inspect", "out", "--dropped").out
 
 
-@pytest.mark.parametrize(
-    "steps", [["s.py:scrub_if_there reach=all"], ["s.py:scrub_if_there reach=all", "s.py:copy fields=author"]]
-)
-def test_reach_all_masks_a_field_although_no_text_needs_it(cli, steps):
+@pytest.mark.parametrize("later", [(), ("s.py:copy fields=author",)])
+@pytest.mark.parametrize("mask", ["scrub_if_there reach=all", "scrub_if_there", "scrub_early", "scrub_block"])
+def test_a_mask_reaches_a_field_although_no_text_needs_it(cli, mask, later):
+    steps = [f"s.py:{mask}", *later]
     write_jsonl("a.jsonl", [{"text": "No address.", "author": SECRET}])
     stored = ("--keep-field", "author") if len(steps) == 1 else ()
     cli("run", *JOB, *(f"--step={each}" for each in steps), *stored, "--output", "out")
     assert tokcore.open_dataset("out")[0]["author"] == MASK
+
+
+def test_a_filter_never_gets_a_records_other_strings(cli):
+    write_jsonl("a.jsonl", [{"text": "No address.", "author": SECRET}])
+    cli("run", *JOB, "--step", "s.py:only_prose", "--keep-field", "author", "--output", "out")
+    assert tokcore.open_dataset("out")[0]["author"] == SECRET
 
 
 def test_records_that_share_a_line_with_a_reject_are_masked_by_their_own_fields(cli):

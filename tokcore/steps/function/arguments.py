@@ -1,14 +1,16 @@
 """The arguments of a user's function: how a step's options and fields are fitted to its parameters."""
 
 import contextlib
+import dis
 import inspect
 import math
 import re
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter
+from itertools import pairwise
 from pathlib import Path
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -110,6 +112,32 @@ def _cannot_return_fields(function: Callable[..., Any]) -> bool:
     """As its annotation tells, which spares it a trial."""
     words = re.findall(r"\w+", str(inspect.signature(function).return_annotation))
     return {"class", "typing", "Optional", "list", "str", "bool", "None"}.issuperset(words) and words[-1] != "list"
+
+
+def may_rewrite(function: Callable[..., Any]) -> bool:
+    """Whether its code has the shape of a mask that passes a clean text by, as in `scrub(text) if found else True`."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    if code is None or re.fullmatch(r"(<class ')?bool('>)?", str(inspect.signature(function).return_annotation)):
+        return False
+    returned = list(_returned_by(code))
+    passes = any(each.argval is True for each in returned)
+    return "with_texts" in code.co_names or (passes and not all(map(_is_verdict, returned)))
+
+
+def _returned_by(code: CodeType) -> Iterator[dis.Instruction]:
+    """The last instruction of each expression that it returns."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("COPY", "TO_BOOL")]
+    returns = {each.offset for each in instructions if each.opname == "RETURN_VALUE"}
+    yield from (each for each in instructions if each.opname == "RETURN_CONST")
+    for each, following in pairwise(instructions):
+        if following.offset in returns or (following.opcode in dis.hasjrel and following.argval in returns):
+            yield each
+
+
+def _is_verdict(last: dis.Instruction) -> bool:
+    if last.opcode in dis.hasconst:
+        return not isinstance(last.argval, str)
+    return last.opname in ("COMPARE_OP", "CONTAINS_OP", "IS_OP", "UNARY_NOT", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 
 
 def _file(key: str, path: Any, folder: str) -> StepFile:

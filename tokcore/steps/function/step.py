@@ -19,7 +19,7 @@ from tokcore.core.errors import StepError, UsageError, cause_of
 from tokcore.core.runtime import PerProcess
 from tokcore.core.schema import JSON
 from tokcore.steps.added_fields import NAME_RULE, as_python, is_field_name
-from tokcore.steps.function.arguments import fit_arguments
+from tokcore.steps.function.arguments import fit_arguments, may_rewrite
 from tokcore.steps.function.source import named_files
 from tokcore.steps.function.watcher import MOST_READS, Watcher, as_written, short_name, state_of
 from tokcore.steps.options import StepCall
@@ -44,7 +44,7 @@ class FunctionStep(Step):
         except UsageError as error:
             raise UsageError(f"The step {self.use} {error}") from None
         self.settings, self.files, self.fields = given.settings, given.files, list(given.fields.values())
-        self.assume_stable, self.reach = given.assume_stable, given.reach
+        self.assume_stable, self.reach, self.may_rewrite = given.assume_stable, given.reach, may_rewrite(function)
         self.adds = given.adds or {}
         self.settling = "trial" if given.adds is None else None
         self.holds_gil = given.takes not in ("batch", "block")
