@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokcore.core.errors import UsageError, cause_of
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.engine import Engine, EngineSource, Markers, PairLayout, UncorrectedTokenizer
+from tokcore.encoders.engine import Engine, EngineSource, Markers, UncorrectedTokenizer
 from tokcore.encoders.hf_accelerators import Fastest
 from tokcore.encoders.hf_json import (
     LLAMA3,
@@ -24,7 +24,7 @@ from tokcore.encoders.hf_json import (
     has_several_splitters,
     steps_in,
 )
-from tokcore.encoders.hf_reference import Reference
+from tokcore.encoders.hf_reference import COMPILES, Reference, layouts_of
 from tokcore.encoders.kernels import BYTES_FOR_A_KERNEL
 from tokcore.encoders.long_texts import reach_across_gaps
 
@@ -36,7 +36,7 @@ _OTHER_SPACES = (" {2,}", r"\s{2,}|[\n\r\t]", r"\A +| +\z", rf"\A{METASPACE}")
 _WORD_PATTERNS = (QWEN2, QWEN3_5, LLAMA3, O200K, TEKKEN)
 _ONLY_LITERALS = re.compile(r"(\\[^\w ]|[^\\.^$*+?{}\[\]() ▁])*")
 
-_FIRST, _SECOND = "the first of two a b", "and 1 2 3 then a second"  # Trial texts, which show the markers.
+_NEEDS_OLDER_LIBRARY = re.compile("v1 cannot load|is not supported|does not support")  # As tokenizers 1.x words it.
 
 
 class HuggingFaceEngine(Engine):
@@ -98,36 +98,13 @@ class HuggingFaceEngine(Engine):
         return max(self._reference.tokenizer.get_vocab_size(), highest + 1)
 
     def _find_markers(self, source: EngineSource) -> Markers:
-        """Learns the layout by trial, which works for every kind of post-processor and both APIs."""
-        bare, _ = self._reference.encode_one(_FIRST, markers=False)
-        marked, _ = self._reference.encode_one(_FIRST, markers=True)
-        start = _find(marked, bare)
-        if start is None:
-            raise ValueError("its post-processor changes the text's own ids")
         model = self.definition["model"]
         unknown = self.find_token(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
-        return Markers(
-            before=tuple(marked[:start]),
-            after=tuple(marked[start + len(bare) :]),
-            pair=self._find_pair_layout(bare),
+        return layouts_of(self.definition.get("post_processor"))._replace(
             eos=self._stated("eos", source),
             pad=self._stated("pad", source),
             unknown=range(0) if unknown is None else range(unknown, unknown + 1),
         )
-
-    def _find_pair_layout(self, first: list[int]) -> PairLayout | None:
-        second, _ = self._reference.encode_one(_SECOND, markers=False)
-        try:
-            ids, types = self._reference.encode_one(_FIRST, _SECOND, markers=True)
-        except Exception:
-            return None
-        a = _find(ids, first)
-        b = None if a is None else _find(ids, second, a + len(first))
-        if a is None or b is None or not first or not second:
-            return None
-        gaps = (slice(a), slice(a + len(first), b), slice(b + len(second), None))
-        before, between, after = (tuple(ids[gap]) for gap in gaps)
-        return PairLayout(before, between, after, tuple(t for gap in gaps for t in types[gap]), (types[a], types[b]))
 
     def _stated(self, role: str, source: EngineSource) -> int | None:
         """The token that the model's own files name for `role`. It is never guessed."""
@@ -148,13 +125,9 @@ def draft(source: EngineSource) -> UncorrectedTokenizer:
 
 
 def _unusable(source: EngineSource, error: BaseException) -> UsageError:
-    if "v1 cannot load" in str(error):
+    if COMPILES and _NEEDS_OLDER_LIBRARY.search(str(error)):
         return UsageError(f"{source.name}: {cause_of(error)}. Install the older library: pip install 'tokenizers<1'.")
     return UsageError(f"{source.name} is cut short or is no tokenizer ({cause_of(error)}). Fetch or save it again.")
-
-
-def _find(ids: list[int], part: list[int], start: int = 0) -> int | None:
-    return next((i for i in range(start, len(ids) - len(part) + 1) if ids[i : i + len(part)] == part), None)
 
 
 def _add_prefix_space(definition: Json, name: str) -> None:

@@ -51,12 +51,11 @@ def charsmap_step(definition: Json) -> Json | None:
 
 
 def byte_level_steps(definition: Json) -> list[Json]:
-    splitter = definition.get("pre_tokenizer") or {}
-    return [step for step in splitter.get("pretokenizers", [splitter]) if step.get("type") == "ByteLevel"]
+    return [step for step in steps_in(definition.get("pre_tokenizer")) if step.get("type") == "ByteLevel"]
 
 
 def has_several_splitters(definition: Json) -> bool:
-    return len((definition.get("pre_tokenizer") or {}).get("pretokenizers", ())) > 1
+    return len(steps_in(definition.get("pre_tokenizer"))) > 1
 
 
 def is_byte_level(definition: Json) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 import tokenizers
 
 from tokcore.core.ragged import Ragged
-from tokcore.encoders.engine import UnencodableText
+from tokcore.encoders.engine import Markers, PairLayout, UnencodableText
 from tokcore.encoders.hf_json import BYTE_CHARS, Json
 
 REFERENCE = f"tokenizers {tokenizers.__version__}"
@@ -73,10 +73,10 @@ class Reference:
             return Ragged.from_lists([each.ids for each in encodings])
         return Ragged.from_arrays([np.from_dlpack(each.ids_dlpack) for each in encodings])
 
-    def encode_one(self, *texts: str, markers: bool) -> tuple[list[int], list[int]]:
-        """The ids and token types of one text or a pair."""
+    def encode_marked(self, *texts: str) -> tuple[list[int], list[int]]:
+        """The ids and token types of one text or a pair, with the markers."""
         inputs = (texts,) if COMPILES and len(texts) == 2 else texts
-        encoding = self.tokenizer.encode(*inputs, add_special_tokens=markers, **self._how)
+        encoding = self.tokenizer.encode(*inputs, add_special_tokens=True, **self._how)
         return encoding.ids, encoding.type_ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -87,6 +87,42 @@ def probes_for(definition: Json) -> list[str]:
     """The texts on which an engine must equal the reference before it is used."""
     added = [token["content"] for token in definition.get("added_tokens") or []]
     return [*_TEST_TEXTS, *(f"a {token} b{token}{token}c \n{token}\n" for token in added[:200] + added[200:][-200:])]
+
+
+def layouts_of(post_processor: Json | None) -> Markers:
+    """The markers that a post-processor puts around a text and a pair, learnt by trial.
+
+    The trial has a vocabulary of its own, since the real one may lack any given text. The place of a text is where
+    the ids change with it.
+    """
+    model = {"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "a"}
+    trial = Reference(
+        msgspec.json.encode(
+            {"version": "1.0", "added_tokens": [], "post_processor": post_processor, "model": model}
+        ).decode(),
+        False,
+    )
+    ids, _ = trial.encode_marked("a")
+    places = _differences(ids, trial.encode_marked("b")[0])
+    if len(places) != 1:
+        raise ValueError("its post-processor changes the text's own ids")
+    return Markers(tuple(ids[: places[0]]), tuple(ids[places[0] + 1 :]), _pair_layout(trial))
+
+
+def _pair_layout(trial: Reference) -> PairLayout | None:
+    try:
+        ids, types = trial.encode_marked("a", "b")
+        a, b = _differences(ids, trial.encode_marked("b", "a")[0])
+    except Exception:  # The library has no layout for pairs, or it does not hold each text once.
+        return None
+    if (ids[a], ids[b]) != (0, 1):
+        return None
+    marker_types = tuple(kind for place, kind in enumerate(types) if place not in (a, b))
+    return PairLayout(tuple(ids[:a]), tuple(ids[a + 1 : b]), tuple(ids[b + 1 :]), marker_types, (types[a], types[b]))
+
+
+def _differences(ids: list[int], others: list[int]) -> list[int]:
+    return np.flatnonzero(np.not_equal(ids, others)).tolist()
 
 
 class NormalizerProbe:

@@ -9,6 +9,8 @@ from tests.support import BERT, GPT2, model, reference, vectors, write
 from tokcore import TokcoreError, load_tokenizer
 from tokcore.core.ragged import Ragged
 from tokcore.encoders.hf_accelerators import Accelerator
+from tokcore.encoders.hf_json import BYTE_CHARS, DIGITS, LLAMA3, WHITESPACE_SPLIT, metaspace, splitter_for
+from tokcore.encoders.spelling import spellings
 
 T5, ROBERTA, XLMR = "google-t5/t5-small", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,6 +102,47 @@ def test_eos_survives_truncation_and_is_not_added_after_one_that_the_text_spells
     assert load_tokenizer(model(GPT2), eos=True, max_length=2).encode("Hello world") == [15496, 50256]
     parsing = load_tokenizer(model(GPT2), eos=True, parse_special_tokens=True)
     assert parsing.encode_batch(["", "Hello<|endoftext|>"]).to_pylist() == [[50256], [15496, 50256]]
+
+
+DNA = {"[CLS]": 0, "[SEP]": 1, "A": 2, "C": 3, "G": 4, "T": 5, "AC": 6}
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        {"type": "BPE", "vocab": DNA, "merges": [["A", "C"]]},
+        {"type": "WordLevel", "vocab": DNA, "unk_token": "[CLS]"},
+        {"type": "WordLevel", "vocab": DNA, "unk_token": "[UNK]"},
+    ],
+    ids=["drops other text", "a marker is the unknown token", "refuses other text"],
+)
+def test_markers_keep_their_places_with_a_vocabulary_that_has_no_english(tmp_path, pieces):
+    markers = {"type": "BertProcessing", "cls": ["[CLS]", 0], "sep": ["[SEP]", 1]}
+    definition = {"version": "1.0", "added_tokens": [], "pre_tokenizer": WHITESPACE_SPLIT, "post_processor": markers}
+    encoder = load_tokenizer(write(tmp_path / "tokenizer.json", json.dumps(definition | {"model": pieces})))
+    assert encoder.encode("AC G") == [0, 6, 4, 1]
+    pair = encoder.frame(pa.array(["AC G"]), pa.array(["T"])).columns
+    assert pair["input_ids"].values.tolist() == [0, 6, 4, 1, 5, 1]
+    assert pair["token_type_ids"].values.tolist() == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.skipif(not tokenizers.__version__.startswith("0."), reason="tokenizers 1.0 refuses such a file")
+def test_a_byte_level_step_counts_inside_a_nested_sequence(tmp_path):
+    steps = {"type": "Sequence", "pretokenizers": [DIGITS, splitter_for(LLAMA3)]}
+    pieces = {"type": "BPE", "vocab": {char: byte for byte, char in BYTE_CHARS.items()}, "merges": []}
+    definition = {"version": "1.0", "added_tokens": [], "pre_tokenizer": steps, "model": pieces}
+    encoder = load_tokenizer(write(tmp_path / "tokenizer.json", json.dumps(definition)))
+    assert spellings(encoder.engine) == [bytes([byte]) for byte in range(256)]
+    assert encoder.encode_batch(["é 12"] * 9000)[0].as_py() == list("é 12".encode())
+
+
+@pytest.mark.skipif(tokenizers.__version__.startswith("0."), reason="tokenizers 0.2x takes these files")
+@pytest.mark.parametrize("steps", [[WHITESPACE_SPLIT, metaspace("never")], [DIGITS, splitter_for(LLAMA3)]])
+def test_a_whole_file_that_needs_the_older_library_is_not_called_damaged(tmp_path, steps):
+    definition = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    definition["model"] = {"type": "BPE", "vocab": DNA, "merges": []}
+    with pytest.raises(TokcoreError, match="pip install 'tokenizers<1'"):
+        load_tokenizer(write(tmp_path / "tokenizer.json", json.dumps(definition)))
 
 
 def test_stored_truncation_and_padding_are_off():
