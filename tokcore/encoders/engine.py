@@ -5,6 +5,7 @@ The checks on the files, texts and ids that every family is given are here too.
 
 import abc
 import os
+from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class UncorrectedTokenizer(NamedTuple):
     """A draft: the tokenizer that the vocabulary files make by themselves, before any corrections."""
 
     definition: Json  # As in a tokenizer.json.
-    settings: Mapping[str, Any]
+    settings: Mapping[str, Any] = {}  # These name its EOS and pad token.
 
 
 class Corrections(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -89,19 +90,31 @@ class Markers(NamedTuple):
     unknown: range = range(0)  # The ids that stand for text outside the vocabulary.
 
 
-class EngineSource(msgspec.Struct, frozen=True):
+class LoadedFile(NamedTuple):
+    data: bytes
+    name: str  # For messages.
+
+    @classmethod
+    def at(cls, path: PathLike) -> "LoadedFile":
+        where = storage.absolute(path)
+        if not storage.stat(where):
+            raise UsageError(f"No such tokenizer file: {os.fspath(path)}. Check the path.")
+        return cls(storage.read_bytes(where), os.fspath(path))
+
+    def json(self, kind: Any) -> Any:
+        """Raises a ValueError unless the file is JSON of that type."""
+        return msgspec.json.decode(self.data.removeprefix(BOM_UTF8), type=kind)
+
+
+class EngineSource(NamedTuple):
     """What an engine is made from."""
 
     name: str  # For messages.
-    files: Mapping[str, bytes]  # By role, such as "tokenizer.json".
-    settings: Mapping[str, Any]  # From the model's config files.
+    files: Mapping[str, LoadedFile] = {}  # By role, such as "tokenizer.json".
+    settings: Mapping[str, Any] = {}  # From the model's config files.
     parse_special_tokens: bool = False
     add_prefix_space: bool = False
-    paths: Mapping[str, str] = {}  # By role, for messages.
     corrections: Corrections = Corrections()
-
-    def name_of(self, role: str) -> str:
-        return self.paths.get(role, self.name)
 
 
 class Engine(abc.ABC):
@@ -163,13 +176,6 @@ class ByteEngine(Engine):
 
     def find_token(self, text: str) -> int | None:
         return ord(text) + 1 if len(text) == 1 and text.isascii() else None
-
-
-def read_file(path: PathLike) -> bytes:
-    where = storage.absolute(path)
-    if not storage.stat(where):
-        raise UsageError(f"No such tokenizer file: {os.fspath(path)}. Check the path.")
-    return storage.read_bytes(where)
 
 
 def text_of(data: bytes, name: str) -> str:

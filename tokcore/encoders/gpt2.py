@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import regex
 
-from tokcore.encoders.engine import Engine, EngineSource, PathLike, as_strings, read_file
+from tokcore.encoders.engine import Engine, EngineSource, LoadedFile, PathLike, UncorrectedTokenizer, as_strings
 from tokcore.encoders.hf_engine import HuggingFaceEngine
-from tokcore.encoders.hf_json import BYTE_CHARS
+from tokcore.encoders.hf_json import BYTE_CHARS, GPT2
 from tokcore.encoders.pieces import PieceTokenizer
 from tokcore.encoders.vocab_files import read_bpe
 from tokcore.storage import write_file
 
 __all__ = ["GPT2Tokenizer", "GPT2TokenizerFast"]
 
-_WORD = regex.compile(r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
+_WORD = regex.compile(GPT2)
 _CHAR_BYTES = {char: bytes([byte]) for byte, char in BYTE_CHARS.items()}
 _END = "<|endoftext|>"
 _MOST_CACHED_WORDS = 100_000
@@ -45,7 +45,7 @@ class GPT2Tokenizer(PieceTokenizer):
         parse_special_tokens: bool = False,
     ) -> None:
         self._name = os.fspath(vocab_file)
-        self._bpe = read_bpe(read_file(vocab_file), self._name, read_file(merges_file), os.fspath(merges_file))
+        self._bpe = read_bpe(LoadedFile.at(vocab_file), LoadedFile.at(merges_file))
         named = {"unk": unk_token, "bos": bos_token, "eos": eos_token}
         super().__init__(self._bpe.vocab, named, (), parse_special_tokens)
         self.errors, self.add_prefix_space = errors, add_prefix_space
@@ -151,7 +151,7 @@ class GPT2TokenizerFast(GPT2Tokenizer):
     def _engine(self) -> Engine:
         lacks_bytes = not _CHAR_BYTES.keys() <= self._ids.keys()
         unknown = self.unk_token if lacks_bytes and self.unk_token in self._ids else None
-        return HuggingFaceEngine(self._bpe.definition(unknown=unknown), EngineSource(self._name, {}, {}))
+        return HuggingFaceEngine(UncorrectedTokenizer(self._bpe.definition(unknown=unknown)), EngineSource(self._name))
 
     def _tokenize(self, text: str) -> list[str]:
         return [self._tokens[number] for number in self._engine.encode_bare(as_strings([text])).values.tolist()]

@@ -16,22 +16,11 @@ import pyarrow.compute as pc
 from tokcore.core.counts import job_bytes, record_use
 from tokcore.core.ragged import Ragged, slices_of
 from tokcore.core.runtime import engine_threads
+from tokcore.encoders import kernels
 from tokcore.encoders.engine import BYTES_A_THREAD
 from tokcore.encoders.hf_json import Json, added_token, byte_level_steps, can_overlap, has_several_splitters
-from tokcore.encoders.hf_reference import COMPILES, REFERENCE, Reference, probes_for
-from tokcore.encoders.kernels import (
-    BYTE_LEVEL,
-    METASPACE_BPE,
-    SWITCH,
-    TOO_LITTLE,
-    UNIGRAM,
-    WORDPIECE,
-    WORTH_A_CALL,
-    Plan,
-    UnsupportedError,
-    are_switched_off,
-    plan_for,
-)
+from tokcore.encoders.hf_reference import COMPILES, Reference, probes_for
+from tokcore.encoders.kernels import BYTE_LEVEL, METASPACE_BPE, TOO_LITTLE, UNIGRAM, WORDPIECE, WORTH_A_CALL
 
 if TYPE_CHECKING:
     from tokcore.encoders.kernels.engine import KernelEngine
@@ -52,6 +41,8 @@ if not COMPILES:
 
 class Accelerator:
     """fastokens, for the byte-level BPE on which it agrees with tokenizers."""
+
+    name = "fastokens"
 
     def __init__(self, definition: Json, parse_special_tokens: bool) -> None:
         import fastokens
@@ -76,12 +67,10 @@ def _accelerate(definition: Json, parse_special_tokens: bool, reference: Referen
     probes = probes_for(definition)
     try:
         accelerator = Accelerator(definition, parse_special_tokens)
-        got = accelerator.encode_bare(probes)
+        is_same = accelerator.encode_bare(probes).to_arrow() == reference.encode_bare(probes).to_arrow()
     except (ImportError, ValueError, RuntimeError):
         return None
-    expected = reference.encode_bare(probes)
-    same = np.array_equal(got.offsets, expected.offsets) and np.array_equal(got.values, expected.values)
-    return accelerator if same else None
+    return accelerator if is_same else None
 
 
 def _takes_slow_path(definition: Json) -> bool:
@@ -119,7 +108,7 @@ class _Joiner:
     def __init__(self, definition: Json, parse_special_tokens: bool, vocab_size: int) -> None:
         separator = added_token(SEPARATOR, vocab_size, special=False) | {"normalized": False}
         extended = definition | {"added_tokens": [*(definition.get("added_tokens") or []), separator]}
-        self._reference = Reference(msgspec.json.encode(extended).decode(), parse_special_tokens)
+        self._reference = Reference(extended, parse_special_tokens)
         self.separator_id = self._reference.tokenizer.token_to_id(SEPARATOR)
 
     def encode_bare(self, texts: pa.Array) -> Ragged | None:
@@ -156,13 +145,13 @@ class _KernelLoader:
         self.obstacle = ""  # Why no kernel can run, once that is known.
 
     @cached_property
-    def plan(self) -> Plan | None:
-        if are_switched_off():
-            self.obstacle = f"{SWITCH} is set"
+    def plan(self) -> kernels.Plan | None:
+        if kernels.are_switched_off():
+            self.obstacle = f"{kernels.SWITCH} is set"
             return None
         try:
-            return plan_for(self._definition)
-        except UnsupportedError as error:
+            return kernels.plan_for(self._definition)
+        except kernels.UnsupportedError as error:
             self.obstacle = f"no kernel takes {error}"
         except KeyError as error:  # The reference has a default for it, which a kernel must not guess.
             self.obstacle = f"no kernel takes a tokenizer.json that leaves out {error}"
@@ -175,7 +164,8 @@ class _KernelLoader:
     def engine(self) -> "KernelEngine | None":
         from tokcore.encoders.kernels.engine import TokenizersStages, tried
 
-        assert self.plan
+        if not self.plan:
+            return None
         stages = partial(TokenizersStages, self.plan, self._parse, self._reference.tokenizer.token_to_id)
         engine, self.obstacle = tried(stages, self._reference, probes_for(self._definition))
         return engine
@@ -202,29 +192,27 @@ class Fastest:
         return _joiner_for(self._definition, self._parse, self._vocab_size)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
-        records = Ragged.from_bytes(texts)
-        size = len(records.values)
-        with self._loading:
-            self._seen += size
-            is_too_long = size > _TOO_LONG and records.lengths.max() > _TOO_LONG and self.kernels.plan
-            kernel = self.kernels.engine if is_too_long or (size >= WORTH_A_CALL and self._wants_kernel()) else None
-        if kernel:
+        if kernel := self._kernel_for(Ragged.from_bytes(texts)):
             return kernel.encode_bare(texts)
         return Ragged.stacked([*map(self._with_a_library, slices_of(texts, BYTES_A_THREAD * engine_threads()))])
 
-    def _wants_kernel(self) -> bool:
+    def _kernel_for(self, records: Ragged) -> "KernelEngine | None":
         """A large job starts on its kernel. Other callers change over once they have brought enough text."""
-        return self.kernels.repays(max(self._seen, job_bytes()))
+        size = len(records.values)
+        with self._loading:
+            self._seen += size
+            is_needed = size > _TOO_LONG and records.lengths.max() > _TOO_LONG
+            is_worth_it = size >= WORTH_A_CALL and self.kernels.repays(max(self._seen, job_bytes()))
+            return self.kernels.engine if is_needed or is_worth_it else None
 
     def _with_a_library(self, texts: pa.Array) -> Ragged:
         size = len(Ragged.from_bytes(texts).values)
         if size < _WORTH_ACCELERATING and "engine" not in vars(self):
-            record_use(REFERENCE, size, self.kernels.obstacle or TOO_LITTLE)
+            record_use(self._reference.name, size, self.kernels.obstacle or TOO_LITTLE)
             return self._reference.encode_bare(texts.to_pylist())
         with self._loading:
             engine = self.engine
             joiner = self.joiner if _WORTH_ACCELERATING <= size < _WORTH_JOINING * len(texts) else None
         is_fast = engine is not self._reference and not _takes_slow_path(self._definition)
-        name = REFERENCE if engine is self._reference else "fastokens"
-        record_use(name, size, None if is_fast else self.kernels.obstacle or TOO_LITTLE)
+        record_use(engine.name, size, None if is_fast else self.kernels.obstacle or TOO_LITTLE)
         return (joiner and joiner.encode_bare(texts)) or engine.encode_bare(texts.to_pylist())

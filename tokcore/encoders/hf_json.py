@@ -3,16 +3,18 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+Json = dict[str, Any]
+
 METASPACE = "▁"
 NFC, NFKD, LOWERCASE, STRIP_ACCENTS = ({"type": name} for name in ("NFC", "NFKD", "Lowercase", "StripAccents"))
 STRIP_RIGHT = {"type": "Strip", "strip_left": False, "strip_right": True}
 CHARSMAP = {"type": "Precompiled"}  # Stands for the vocabulary's own, and is left out if it has none.
+MARK_SPACES: Json = {"type": "Replace", "pattern": {"String": " "}, "content": METASPACE}
 WHITESPACE_SPLIT = {"type": "WhitespaceSplit"}
 BERT_SPLIT = {"type": "BertPreTokenizer"}
 DIGITS = {"type": "Digits", "individual_digits": True}
 PUNCTUATION = {"type": "Punctuation", "behavior": "Isolated"}
-
-Json = dict[str, Any]
+WORD_PIECES = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}  # The settings of BERT's model.
 
 # The patterns by which well-known models cut text into words.
 _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
@@ -35,6 +37,7 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
 # A visible byte stands for itself. The others take the characters from U+0100 on, so a space is Ġ.
 BYTE_CHARS = {byte: chr(byte) for byte in _VISIBLE} | {byte: chr(256 + i) for i, byte in enumerate(_INVISIBLE)}
+BYTE_LETTERS = "".join(BYTE_CHARS[byte] for byte in range(256))  # The same, in the order of the bytes.
 
 
 def steps_in(step: Json | None) -> list[Json]:
@@ -81,6 +84,13 @@ def ids_by_piece(definition: Json) -> dict[str, int]:
     return vocab if isinstance(vocab, dict) else dict(numbered_pieces(definition))
 
 
+def highest_id(definition: Json) -> int:
+    """Of the model's pieces and the added tokens. It is -1 if there are none."""
+    vocab = definition["model"]["vocab"]
+    own = vocab.values() if isinstance(vocab, dict) else [len(vocab) - 1]
+    return max([*own, *(token["id"] for token in definition.get("added_tokens") or [])], default=-1)
+
+
 def can_overlap(some: Collection[str], others: Collection[str]) -> bool:
     """Whether a token of `some` and one of `others` can compete for the same characters of a text."""
     return bool(some and others) and (_can_start_inside(some, others) or _can_start_inside(others, some))
@@ -94,6 +104,12 @@ def _can_start_inside(inner: Collection[str], outer: Collection[str]) -> bool:
 
 
 # The parts from which a tokenizer.json is written.
+
+
+def tokenizer(model: Json, added_tokens: Iterable[Json] = (), **steps: Json | None) -> Json:
+    """A whole tokenizer.json. `steps` are its normalizer, pre_tokenizer, post_processor and decoder."""
+    unset = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
+    return {"version": "1.0", "added_tokens": list(added_tokens), **unset, **steps, "model": model}
 
 
 def added_token(content: str, number: int, special: bool = True) -> Json:
@@ -120,12 +136,8 @@ def split(pattern: str, behavior: str = "Isolated", invert: bool = False) -> Jso
 
 
 def byte_level(add_prefix_space: bool | None, use_regex: bool = True) -> Json:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": bool(add_prefix_space),
-        "trim_offsets": True,
-        "use_regex": use_regex,
-    }
+    switches = {"add_prefix_space": bool(add_prefix_space), "trim_offsets": True, "use_regex": use_regex}
+    return {"type": "ByteLevel", **switches}
 
 
 def splitter_for(pattern: str) -> Json:
@@ -139,8 +151,10 @@ def metaspace(prepend_scheme: str = "always", split: bool = True) -> Json:
     return {"type": "Metaspace", "replacement": METASPACE, "prepend_scheme": prepend_scheme, "split": split}
 
 
-def bert_normalizer(lowercase: bool, strip_accents: bool | None = None, chinese: bool = True) -> Json:
-    switches = {"handle_chinese_chars": chinese, "strip_accents": strip_accents, "lowercase": lowercase}
+def bert_normalizer(settings: Json) -> Json:
+    """`settings` have the names of a tokenizer_config.json."""
+    lowercase, chinese = (bool(settings.get(key, True)) for key in ("do_lower_case", "tokenize_chinese_chars"))
+    switches = {"handle_chinese_chars": chinese, "strip_accents": settings.get("strip_accents"), "lowercase": lowercase}
     return {"type": "BertNormalizer", "clean_text": True, **switches}
 
 

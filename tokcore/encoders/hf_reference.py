@@ -15,8 +15,9 @@ import numpy as np
 import tokenizers
 
 from tokcore.core.ragged import Ragged
+from tokcore.encoders import hf_json
 from tokcore.encoders.engine import Markers, PairLayout, UnencodableText
-from tokcore.encoders.hf_json import BYTE_CHARS, Json
+from tokcore.encoders.hf_json import BYTE_LETTERS, Json
 
 REFERENCE = f"tokenizers {tokenizers.__version__}"
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # Whether this is 1.x.
@@ -39,8 +40,6 @@ _TEST_TEXTS = (
     "=" * 300 + " " * 300 + "ab" * 300,
 )
 
-BYTE_LETTERS = [BYTE_CHARS[byte] for byte in range(256)]
-_BYTES_AS_THEY_ARE = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 # Conversations need one tokenizer both with and without special tokens, and compiling it takes most of a second.
 _compiled: weakref.WeakValueDictionary[bytes, "Reference"] = weakref.WeakValueDictionary()
 
@@ -48,13 +47,14 @@ _compiled: weakref.WeakValueDictionary[bytes, "Reference"] = weakref.WeakValueDi
 class Reference:
     name = REFERENCE
 
-    def __init__(self, definition: str, parse_special_tokens: bool) -> None:
+    def __init__(self, definition: Json | str, parse_special_tokens: bool = False) -> None:
+        text = definition if isinstance(definition, str) else msgspec.json.encode(definition).decode()
         if COMPILES:
-            twin = _compiled.get(key := hashlib.sha256(definition.encode()).digest())
-            self.tokenizer: Any = twin.tokenizer if twin else tokenizers.Tokenizer.from_str(definition).compile()
+            twin = _compiled.get(key := hashlib.sha256(text.encode()).digest())
+            self.tokenizer: Any = twin.tokenizer if twin else tokenizers.Tokenizer.from_str(text).compile()
             self._how, _compiled[key] = {"encode_special_tokens": not parse_special_tokens}, self
         else:
-            self.tokenizer, self._how = tokenizers.Tokenizer.from_str(definition), {}
+            self.tokenizer, self._how = tokenizers.Tokenizer.from_str(text), {}
             self.tokenizer.encode_special_tokens = not parse_special_tokens
 
     def encode_bare(self, texts: list[str]) -> Ragged:
@@ -96,12 +96,7 @@ def layouts_of(post_processor: Json | None) -> Markers:
     the ids change with it.
     """
     model = {"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "a"}
-    trial = Reference(
-        msgspec.json.encode(
-            {"version": "1.0", "added_tokens": [], "post_processor": post_processor, "model": model}
-        ).decode(),
-        False,
-    )
+    trial = Reference(hf_json.tokenizer(model, post_processor=post_processor))
     ids, _ = trial.encode_marked("a")
     places = _differences(ids, trial.encode_marked("b")[0])
     if len(places) != 1:
@@ -125,42 +120,34 @@ def _differences(ids: list[int], others: list[int]) -> list[int]:
     return np.flatnonzero(np.not_equal(ids, others)).tolist()
 
 
-class NormalizerProbe:
-    """Tells what a normalizer makes of a text."""
-
-    def __init__(self, normalizer: Json) -> None:
-        self._tokenizer = _tokenizer(normalizer, _BYTES_AS_THEY_ARE, _byte_model([]))
-
-    def normalize(self, texts: list[str]) -> Ragged:
-        """The bytes of each normalized text, as int32."""
-        return self._tokenizer.encode_bare(texts)
+def normalizing(normalizer: Json) -> Reference:
+    """A tokenizer whose ids are the bytes of the normalized text."""
+    as_bytes = hf_json.byte_level(False, use_regex=False)
+    return Reference(hf_json.tokenizer(_byte_model([]), normalizer=normalizer, pre_tokenizer=as_bytes))
 
 
 class WordCounter:
-    """Tells into how many words a pre-tokenizer cuts a text."""
+    """Tells into how many words a pre-tokenizer cuts a `context`, such as "a{}a", with each character in it."""
 
-    def __init__(self, pre_tokenizer: Json) -> None:
-        self._tokenizer = _tokenizer(None, pre_tokenizer, {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"})
+    def __init__(self, pre_tokenizer: Json, context: str) -> None:
+        model = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
+        self._context, self._tokenizer = context, Reference(hf_json.tokenizer(model, pre_tokenizer=pre_tokenizer))
 
-    def count(self, texts: list[str]) -> np.ndarray:
-        return self._tokenizer.encode_bare(texts).lengths
+    def count(self, characters: list[str]) -> np.ndarray:
+        return self._tokenizer.encode_bare([self._context.format(each) for each in characters]).lengths
 
 
 class JoinProbe:
     """Tells whether a byte-level pre-tokenizer keeps a character in one word with the text `before` it."""
 
     def __init__(self, pre_tokenizer: Json, before: str) -> None:
-        self._before, last = before, BYTE_LETTERS[before.encode()[-1]]
-        self._tokenizer = _tokenizer(None, pre_tokenizer, _byte_model([(last, each) for each in BYTE_LETTERS]))
+        last = BYTE_LETTERS[before.encode()[-1]]
+        model = _byte_model([(last, each) for each in BYTE_LETTERS])
+        self._before, self._tokenizer = before, Reference(hf_json.tokenizer(model, pre_tokenizer=pre_tokenizer))
 
     def joins(self, characters: list[str]) -> np.ndarray:
         ids = self._tokenizer.encode_bare([self._before + each for each in characters])
         return ids.sums(ids.values >= len(BYTE_LETTERS)) > 0
-
-
-def _tokenizer(normalizer: Json | None, pre_tokenizer: Json, model: Json) -> Reference:
-    steps = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": model}
-    return Reference(msgspec.json.encode({"version": "1.0", "added_tokens": [], **steps}).decode(), False)
 
 
 def _byte_model(merges: list[tuple[str, str]]) -> Json:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from functools import cache
 from typing import NamedTuple
 
 import msgspec
@@ -79,7 +78,8 @@ def read_model(name: str, place: Place) -> ConfiguredTokenizer:
     config = ModelConfig.at(place)
     spec = TokenizerSpec.of(name, family, paths, config.settings(FAMILIES[family].config_keys))
     # A user who names a .model, though a tokenizer.json lies beside it, wants sentencepiece's own ids.
-    if is_by_itself := family == "sentencepiece" and "tokenizer.json" in place.names:
+    is_by_itself = family == "sentencepiece" and "tokenizer.json" in place.names
+    if is_by_itself:
         _refuse_renumbered(spec, place.folder)
     if is_by_itself or not config.describes_a_tokenizer:
         return ConfiguredTokenizer(spec, config, {role: spec.settings[role] for role in ROLES if role in spec.settings})
@@ -104,7 +104,7 @@ def _refuse_renumbered(spec: TokenizerSpec, folder: str) -> None:
 
     try:
         ids = ids_by_piece(msgspec.json.decode(storage.read_bytes(f"{folder}/tokenizer.json")))
-        pieces = parse_model(spec.source().files["*.model"]).pieces
+        pieces = parse_model(spec.read_files()["*.model"]).pieces
     except (DecodeError, FileNotFoundError, KeyError, TypeError, ValueError):
         return  # Nothing can be compared. A damaged .model is refused later, when it is loaded.
     sample = range(0, len(pieces), len(pieces) // 100 + 1)
@@ -118,8 +118,8 @@ def _refuse_renumbered(spec: TokenizerSpec, folder: str) -> None:
 def _followed(spec: TokenizerSpec, config: ModelConfig) -> ConfiguredTokenizer:
     """Adds to the spec the corrections that make its ids those of transformers' AutoTokenizer."""
     is_json = spec.family == "tokenizer.json"
-    draft_of_spec = cache(lambda: _draft(spec))
-    name = class_for(spec.name, config, lambda: is_json and is_byte_level(draft_of_spec().definition))
+    own_json = _draft(spec) if is_json else None
+    name = class_for(spec.name, config, own_json is not None and is_byte_level(own_json.definition))
     kind, title = CLASSES[name], f"the class {name}Tokenizer"
     given = kind.defaults | config.arguments()
     if not is_json and (kind.needs_json or (spec.family == "sentencepiece" and not kind.pieces)):
@@ -129,15 +129,13 @@ def _followed(spec: TokenizerSpec, config: ModelConfig) -> ConfiguredTokenizer:
     elif name == AS_IT_IS and not is_json and config.names_a_kind:
         stated = config.model.get("model_type") or config.stated_class
         raise UsageError(f"{spec.name} is a {stated}, whose rules its files lack. Give its tokenizer.json.")
-    draft = draft_of_spec()
+    draft = own_json or _draft(spec)
     if kind.model_type not in (None, found := model_type_of(draft.definition)):
         raise CannotFollow(f"{title}, which is for {kind.model_type}, with a {found} vocabulary")
     if given.get("fix_mistral_regex") and _would_be_fixed(draft.definition, config):
         raise CannotFollow("fix_mistral_regex")
-    built = build_tokenizer(draft, kind, config, given, is_json)
-    return ConfiguredTokenizer(
-        msgspec.structs.replace(spec, corrections=built.corrections), config, built.special_tokens
-    )
+    corrections, special_tokens = build_tokenizer(draft, kind, config, given, is_json)
+    return ConfiguredTokenizer(msgspec.structs.replace(spec, corrections=corrections), config, special_tokens)
 
 
 def _draft(spec: TokenizerSpec) -> UncorrectedTokenizer:
@@ -147,24 +145,29 @@ def _draft(spec: TokenizerSpec) -> UncorrectedTokenizer:
 def _converted(
     spec: TokenizerSpec, kind: TokenizerClass, config: ModelConfig, given: Json
 ) -> tuple[TokenizerSpec, Json]:
-    """transformers 5 runs a SentencePiece model on tokenizers, whose ids are not always those of sentencepiece."""
-    from tokcore.encoders.spm_model import Pieces
+    """The spec of the model as a tokenizer.json, and the class's arguments with those that the model supplies.
+
+    transformers 5 runs a SentencePiece model on tokenizers, whose ids are not always those of sentencepiece.
+    """
+    from tokcore.encoders.spm_model import CONTROL, UNIGRAM, USER_DEFINED, open_model, parse_model, spellings_of
 
     assert kind.pieces
-    source = spec.source()
-    pieces = Pieces.read(source.files["*.model"], source.name_of("*.model"))
-    settings = kind.pieces(given) | {"model_type": kind.model_type or pieces.model_type}
-    marks = [{"content": piece, "special": True} for piece in pieces.controls]
+    file = spec.source().files["*.model"]
+    library, model = open_model(*file), parse_model(file.data)
+    own_type = "Unigram" if model.trainer.model_type == UNIGRAM else "BPE"
+    settings = kind.pieces(given) | {"model_type": kind.model_type or own_type}
+    marks = [{"content": piece, "special": True} for piece in spellings_of(model, CONTROL)]
     if kind.model_type == "BPE":
-        marks += [{"content": piece, "normalized": False} for piece in pieces.user_defined]
-    given = given | {"additional_special_tokens": marks, "unk_id": pieces.unknown_id}
+        marks += [{"content": piece, "normalized": False} for piece in spellings_of(model, USER_DEFINED)]
+    given = given | {"additional_special_tokens": marks, "unk_id": library.unk_id()}
     if not kind.rules:
         stated = stated_tokens(config, [])
-        names = {str(number): token["content"] for number, token in stated.items() if number < len(pieces.pieces)}
+        names = {str(number): token["content"] for number, token in stated.items() if number < len(model.pieces)}
         settings |= {"own_rules": True, "legacy": bool(given.get("legacy", True)), "names": names}
-        given = pieces.named_tokens | given | {"stated_are_raw": pieces.adds_space}
-    paths = {role: file.path for role, file in spec.files.items()}
-    return TokenizerSpec.of(spec.name, CONVERTED, paths, settings), given
+        ids = {"bos_token": library.bos_id(), "eos_token": library.eos_id(), "unk_token": library.unk_id()}
+        named = {role: model.pieces[number].spelling for role, number in ids.items() if number >= 0}
+        given = named | given | {"stated_are_raw": model.normalizer.adds_space}
+    return TokenizerSpec.of(spec.name, CONVERTED, {"*.model": file.name}, settings), given
 
 
 def _would_be_fixed(definition: Json, config: ModelConfig) -> bool:

@@ -4,7 +4,8 @@ import contextlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection
+from codecs import BOM_UTF8
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from functools import partial
@@ -14,6 +15,7 @@ import msgspec
 
 from tokcore import storage
 from tokcore.core.errors import UsageError, cause_of, suggestion
+from tokcore.encoders.engine import LoadedFile
 from tokcore.encoders.spec import FAMILIES
 from tokcore.storage.clients import patiently, without_secrets
 
@@ -26,10 +28,18 @@ _SHORT_NAMES = {
     **{name: f"google-t5/{name}" for name in ("t5-small", "t5-base", "t5-large")},
 }
 _TIMEOUT_SECONDS = 30
+CONFIG_FILES = (
+    "generation_config.json",
+    "config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "added_tokens.json",
+)
 _CONFIGS = ("tokenizer_config.json", "config.json")
 
+_BUILT_IN = [name for name, family in FAMILIES.items() if not family.files]
 _PATTERNS = list(dict.fromkeys(pattern for family in FAMILIES.values() for pattern in family.files))
-_SAVED_BY_TFDS = ("*.tokens", "*.subwords", "*.bytes")  # TFDS refuses one of these that has another's content.
+_SAVED_BY_TFDS = ("*.tokens", "*.subwords", "*.bytes")
 _RARER_PATTERNS = ("*.model.v*", "tekken*.json")  # Looked for only in a folder with none of the others.
 _HEAD_BYTES = 4096
 _BY_BEGINNING = {
@@ -41,16 +51,6 @@ _BY_BEGINNING = {
     "merges.txt": rb"#version",
     "vocab.txt": rb"(.*\n)?\[UNK\]\r?\n",
 }
-
-CONFIG_FILES = (
-    "generation_config.json",
-    "config.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "added_tokens.json",
-)
-_SAVED_BY_PREFIX = [pattern.lstrip("*") for pattern in _SAVED_BY_TFDS]
-_BUILT_IN = [name for name, family in FAMILIES.items() if not family.files]
 
 
 class Place(NamedTuple):
@@ -69,7 +69,7 @@ def locate(name: str, also: Collection[str] = ()) -> Place | None:
     path = storage.absolute(name)
     if not storage.stat(path) and not os.path.isdir(path) and name not in _SHORT_NAMES:
         # save_to_file and `tokcore vocab` take a prefix, so users give that too.
-        path = next((path + suffix for suffix in _SAVED_BY_PREFIX if storage.stat(path + suffix)), path)
+        path = next(filter(storage.stat, (pattern.replace("*", path) for pattern in _SAVED_BY_TFDS)), path)
     if storage.stat(path):
         folder, chosen = posixpath.split(path.replace(os.sep, "/"))
         return Place(folder, _names_in(folder), chosen)
@@ -80,17 +80,7 @@ def locate(name: str, also: Collection[str] = ()) -> Place | None:
             return Place(path, names)
     if not _is_model_name(name) or any(fnmatchcase(name, "*" + p.lstrip("*")) for p in _PATTERNS):
         raise UsageError(f"No such tokenizer file or folder: {name}. Check the path.")
-
-    def wanted(names: Collection[str]) -> list[str]:
-        others = [each for each in names if any(fnmatchcase(each, pattern) for pattern in (*CONFIG_FILES, *also))]
-        names = [each for each in names if "/" not in each]
-        first = _preferred_file(name, names)
-        if not first:
-            return []
-        role = _role_by_name(first)
-        return list(dict.fromkeys([*(_files_with(name, names, first, role)[1].values() if role else [first]), *others]))
-
-    folder = _fetch(name, wanted, hint=suggestion(name, [*_BUILT_IN, *_SHORT_NAMES]))
+    folder = _fetch(name, also)
     return Place(folder, _names_in(folder))
 
 
@@ -108,11 +98,19 @@ def _is_model_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name, re.ASCII))
 
 
-def _fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str) -> str:
-    """A local folder with the files that `wanted` picks from the model's, the vocabulary first.
+def _wanted(name: str, names: Collection[str], also: Collection[str] = ()) -> list[str]:
+    """Those of a model's files that are fetched, the vocabulary first. Empty if it has no vocabulary."""
+    others = [each for each in names if any(fnmatchcase(each, pattern) for pattern in (*CONFIG_FILES, *also))]
+    names = [each for each in names if "/" not in each]
+    first = _preferred_file(name, names)
+    if not first:
+        return []
+    role = _role_by_name(first)
+    return list(dict.fromkeys([*(_files_with(name, names, first, role)[1].values() if role else [first]), *others]))
 
-    Offline, the cache answers alone.
-    """
+
+def _fetch(name: str, also: Collection[str]) -> str:
+    """A local folder with the model's tokenizer files. Offline, the cache answers alone."""
     import huggingface_hub as hub
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
@@ -127,7 +125,7 @@ def _fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str)
     try:
         ask = partial(hub.model_info, repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
         model = patiently(ask, reconnects=False)
-        files = wanted([each.rfilename for each in model.siblings or ()])
+        files = _wanted(name, [each.rfilename for each in model.siblings or ()], also)
         if not files:
             raise UsageError(f"The model {name} has no tokenizer files. Name the model that it was trained from.")
         if set(_CONFIGS).isdisjoint(files):
@@ -143,13 +141,14 @@ def _fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str)
     except UsageError:
         raise
     except Exception as error:  # Which HTTP library's errors these are depends on the version of huggingface_hub.
+        hint = suggestion(name, [*_BUILT_IN, *_SHORT_NAMES])
         is_refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404)
         if is_refused or isinstance(error, HFValidationError):
             raise UsageError(
                 f"Unknown tokenizer {name}: no such file, folder or Hugging Face model.{hint} "
                 "For a private or gated model, set HF_TOKEN."
             ) from error
-        if cached := _cached_folder(repository, revision, wanted):
+        if cached := _cached_folder(name, repository, revision):
             return cached
         raise UsageError(
             f"Cannot get the tokenizer {name} from Hugging Face ({without_secrets(cause_of(error))}).{hint} "
@@ -157,14 +156,14 @@ def _fetch(name: str, wanted: Callable[[Collection[str]], list[str]], hint: str)
         ) from error
 
 
-def _cached_folder(repository: str, revision: str, wanted: Callable[[Collection[str]], list[str]]) -> str | None:
+def _cached_folder(name: str, repository: str, revision: str) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
     if not any(try_to_load_from_cache(repository, file, revision=revision or None) for file in _CONFIGS):
         return None  # Another program fetched the vocabulary alone.
     for file in ("tokenizer.json", "tokenizer_config.json", "config.json", "vocab.json", "vocab.txt", "tekken.json"):
         found = try_to_load_from_cache(repository, file, revision=revision or None)
-        if isinstance(found, str) and wanted(os.listdir(os.path.dirname(found))):
+        if isinstance(found, str) and _wanted(name, os.listdir(os.path.dirname(found))):
             return os.path.dirname(found)
     return None
 
@@ -178,6 +177,7 @@ def files_at(name: str, folder: str, names: Collection[str], chosen: str | None)
     if not chosen:
         raise UsageError(f"{name} holds no tokenizer. It needs one of {', '.join(_PATTERNS)}.")
     by_content, by_name = _role_by_content(f"{folder}/{chosen}"), _role_by_name(chosen)
+    # Among TFDS's files the suffix decides, as it does in TFDS, so one with another's content is refused on loading.
     role = by_name if by_name in _SAVED_BY_TFDS and by_content in _SAVED_BY_TFDS else by_content or by_name
     if not role:
         raise UsageError(f"{name} is not a tokenizer's file. Give one of {', '.join(_PATTERNS)}, or its folder.")
@@ -227,7 +227,7 @@ def _role_by_content(path: str) -> str | None:
 
 def _role_of_json(path: str) -> str | None:
     try:
-        parts = msgspec.json.decode(storage.read_bytes(path).removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw])
+        parts = LoadedFile(storage.read_bytes(path), path).json(dict[str, msgspec.Raw])
     except ValueError:
         return None
     if parts and all(bytes(part).isdigit() for part in parts.values()):
@@ -243,7 +243,7 @@ def _head(path: str) -> bytes:
     if not storage.stat(path):
         raise UsageError(f"The tokenizer's file {path} is a broken link. Fetch it again.")
     with storage.open_read(path) as file:
-        head = file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
+        head = file.read(_HEAD_BYTES).removeprefix(BOM_UTF8)
     refuse_pointer(head, path)
     return head
 

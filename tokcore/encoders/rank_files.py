@@ -2,23 +2,28 @@
 
 import hashlib
 from binascii import a2b_base64
-from codecs import charmap_decode
+from codecs import BOM_UTF8, charmap_decode
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy import ndarray
 
 from tokcore.core.errors import UsageError, cause_of
+from tokcore.core.jit import inlined, kernel, u
 from tokcore.core.options import Count
+from tokcore.core.ragged import Ragged
 from tokcore.encoders import hf_json
 from tokcore.encoders.engine import EngineSource, UncorrectedTokenizer
-from tokcore.encoders.hf_json import BYTE_CHARS, SPLIT_PATTERNS, Json
-from tokcore.encoders.rank_merges import last_pairs
+from tokcore.encoders.hf_json import SPLIT_PATTERNS, Json
+from tokcore.encoders.kernels.trie import ROOT, build_trie, longest_match
 
-_BOM = b"\xef\xbb\xbf"
-_LETTERS: Any = "".join(BYTE_CHARS[byte] for byte in range(256))  # A string is the fastest table to decode by.
+_LETTERS: Any = hf_json.BYTE_LETTERS  # A string is the fastest table to decode by.
 _LONGEST_TOKEN = 1024  # Bytes. Finding a token's halves takes the square of its length.
 _MOST_IDS = 1 << 24
+_NO_TOKEN = 1 << 40  # In place of a rank.
 _TEST_TEXT = "It's 12345, camelCase_x.\r\n\n\t  é 中文 \U0001f469  "
 
 
@@ -90,7 +95,7 @@ def named_tokens(source: EngineSource) -> Mapping[str, str]:
 
 
 def _lines_of(source: EngineSource) -> list[bytes]:
-    return source.files["*.tiktoken"].removeprefix(_BOM).rstrip().splitlines()
+    return source.files["*.tiktoken"].data.removeprefix(BOM_UTF8).rstrip().splitlines()
 
 
 def _published(lines: list[bytes]) -> _Encoding | None:
@@ -98,7 +103,7 @@ def _published(lines: list[bytes]) -> _Encoding | None:
 
 
 def draft_tiktoken(source: EngineSource) -> UncorrectedTokenizer:
-    name, lines = source.name_of("*.tiktoken"), _lines_of(source)
+    name, lines = source.files["*.tiktoken"].name, _lines_of(source)
     ranks, last = dict[bytes, int](), -1
     for number, line in enumerate(lines, 1):
         if not line:
@@ -155,9 +160,9 @@ class _Tekken(msgspec.Struct):
 
 def draft_tekken(source: EngineSource) -> UncorrectedTokenizer:
     """The special tokens take the first ids, and as many ranks follow as the vocabulary's size allows."""
-    name = source.name_of("tekken.json")
+    name = source.files["tekken.json"].name
     try:
-        file = msgspec.json.decode(source.files["tekken.json"].removeprefix(_BOM), type=_Tekken)
+        file = source.files["tekken.json"].json(_Tekken)
         first, size = file.config.default_num_special_tokens, file.config.default_vocab_size
         ranks = {each.token_bytes: first + each.rank for each in file.vocab[: size - first]}
         if size > _MOST_IDS or not ranks or list(ranks.values()) != list(range(first, size)):
@@ -188,19 +193,18 @@ def _draft(name: str, ranks: dict[bytes, int], encoding: _Encoding) -> Uncorrect
     if both := vocab.keys() & special_ids.keys():
         raise UsageError(f"{name} has {min(both)!r} as an ordinary token, so it cannot be special. Spell it otherwise.")
     vocab |= special_ids  # Or tokenizers would give them ids of its own choice.
-    lefts, rights = (map(pieces.__getitem__, half) for half in last_pairs(tokens).T.tolist())
+    lefts, rights = (map(pieces.__getitem__, half) for half in _last_pairs(tokens).T.tolist())
     merges = list(zip(lefts, rights, strict=True))
+    # tiktoken takes a whole word that is a token, even if no merge makes it.
+    model = {"type": "BPE", "ignore_merges": len(merges) + 256 < len(tokens), "vocab": vocab, "merges": merges}
     bos = encoding.roles.get("bos_token")
-    definition = {
-        "version": "1.0",
-        "added_tokens": [hf_json.added_token(*each) for each in special_ids.items()],
-        "normalizer": None,
-        "pre_tokenizer": _splitter(name, encoding.pattern, tokens),
-        "post_processor": bos and hf_json.template("bos A", "bos A bos:1 B:1", lambda _: (bos, special_ids[bos])),
-        "decoder": hf_json.byte_level(False),
-        # tiktoken takes a whole word that is a token, even if no merge makes it.
-        "model": {"type": "BPE", "ignore_merges": len(merges) + 256 < len(tokens), "vocab": vocab, "merges": merges},
-    }
+    definition = hf_json.tokenizer(
+        model,
+        [hf_json.added_token(*each) for each in special_ids.items()],
+        pre_tokenizer=_splitter(name, encoding.pattern, tokens),
+        post_processor=hf_json.template("bos A", "bos A bos:1 B:1", lambda _: (bos, special_ids[bos])) if bos else None,
+        decoder=hf_json.byte_level(False),
+    )
     return UncorrectedTokenizer(definition, encoding.roles)
 
 
@@ -230,3 +234,52 @@ def _require_usable(name: str, pattern: str) -> None:
             f"The pattern for {name} has {found[0]}, which the tokenizers library reads otherwise than tiktoken. "
             rf"Write \A for ^, \z for $, and (?>x{{1,3}}) for x{{1,3}}+, or give one of {', '.join(SPLIT_PATTERNS)}."
         )
+
+
+def _last_pairs(tokens: list[bytes]) -> ndarray:
+    """The two halves of each token that merging reaches, as places in `tokens`, which is in the order of rank.
+
+    tiktoken has no merges: it joins the neighbours whose bytes together have the lowest rank. Wherever a token comes
+    about, nothing has crossed its edges, so its bytes have merged just as they do alone. Thus only one pair ever makes
+    it: the last to be left when the token itself is encoded. With these pairs as merges, BPE gives tiktoken's ids.
+    """
+    spelt = Ragged.from_bytes(pa.array(tokens, pa.large_binary()))
+    edges, joined = np.empty((2, int(spelt.lengths.max()) + 1), np.int64)
+    halves = np.empty((len(tokens), 2), np.int64)
+    count = _merge_each(spelt.values, spelt.offsets, build_trie(spelt, np.arange(len(tokens))), edges, joined, halves)
+    return halves[:count]
+
+
+@inlined
+def _rank(trie: ndarray, text: ndarray, start: int, stop: int) -> int:
+    rank, end = longest_match(trie, np.int64(ROOT), text, start, stop)
+    return rank if end == stop else _NO_TOKEN
+
+
+@kernel
+def _merge_each(
+    text: ndarray, offsets: ndarray, trie: ndarray, edges: ndarray, joined: ndarray, halves: ndarray
+) -> int:
+    """Part i of a token lies between `edges[i]` and the next. `joined[i]` is its rank together with the next part."""
+    count = 0
+    for token in range(len(offsets) - 1):
+        start, parts = offsets[token], offsets[token + 1] - offsets[token]
+        for at in range(parts + 1):
+            edges[at] = start + at
+            joined[at] = _rank(trie, text, start + at, start + at + 2) if at + 1 < parts else _NO_TOKEN
+        while parts > 2:
+            best = 0
+            for at in range(parts - 1):
+                best = at if joined[u(at)] < joined[u(best)] else best
+            if joined[best] == _NO_TOKEN:
+                break
+            for at in range(best + 1, parts):
+                edges[u(at)], joined[u(at)] = edges[u(at + 1)], joined[u(at + 1)]
+            parts -= 1
+            for at in range(max(best - 1, 0), min(best + 1, parts - 1)):
+                joined[at] = _rank(trie, text, edges[at], edges[at + 2])
+        if parts == 2:
+            for side in range(2):
+                halves[count, side] = _rank(trie, text, edges[side], edges[side + 1])
+            count += 1
+    return count

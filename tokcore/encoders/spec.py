@@ -2,7 +2,7 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -12,11 +12,13 @@ import msgspec
 from tokcore import storage
 from tokcore.core.errors import TokcoreError
 from tokcore.core.options import json_digest
-from tokcore.encoders.engine import Corrections, Engine, EngineSource, UncorrectedTokenizer
+from tokcore.encoders.engine import Corrections, Engine, EngineSource, LoadedFile, UncorrectedTokenizer
 
 _ADDED = ("added_tokens.json",)
 _KIND = ("tokenizer_class", "model_type", "additional_special_tokens")
 _UNCORRECTED = Corrections()
+_OWN, _TOKENIZERS = "tokcore", "tokenizers"
+_UNICODE = "Python's Unicode"  # It decides what a letter is, and what its lower case is.
 CONVERTED = "converted-sentencepiece"  # A SentencePiece model that has a configuration beside it.
 
 
@@ -24,7 +26,6 @@ class Family(NamedTuple):
     """A kind of tokenizer: the files that it is made from, and the library that decides its ids."""
 
     engine: str  # The library's name, for the manifest and for messages.
-    engine_version: Callable[[], str]  # As much of its version as can change ids.
     files: tuple[str, ...] = ()  # Each is a name or *.suffix. A built-in tokenizer has none.
     optional_files: tuple[str, ...] = ()
     # These two are given as module:name in this package, and are imported only when used.
@@ -37,7 +38,7 @@ class Family(NamedTuple):
     def load(self, source: EngineSource) -> Engine:
         if self.loader:
             return _imported(self.loader)(source)
-        return _imported("hf_engine:HuggingFaceEngine").of(self.draft(source), source)
+        return _imported("hf_engine:HuggingFaceEngine")(self.draft(source), source)
 
     def draft(self, source: EngineSource) -> UncorrectedTokenizer:
         return _imported(self.drafter)(source)
@@ -47,33 +48,23 @@ def _imported(name: str) -> Any:
     return resolve_name(f"tokcore.encoders.{name}")
 
 
-def _tokenizers_version() -> str:
-    return ".".join(import_module("tokenizers").__version__.split(".")[:2])
+def _installed_version(engine: str) -> str:
+    """As much of its version as can change ids. Even a patch release of sentencepiece has broken ties another way."""
+    if engine == _OWN:
+        return "1"
+    if engine == _UNICODE:
+        return unicodedata.unidata_version
+    version = import_module(engine).__version__
+    return ".".join(version.split(".")[:2]) if engine == _TOKENIZERS else version
 
-
-def _first_version() -> str:
-    return "1"
-
-
-def _sentencepiece_version() -> str:
-    return import_module("sentencepiece").__version__  # Even a patch release has broken ties another way.
-
-
-def _unicode_version() -> str:
-    return unicodedata.unidata_version  # Python's, which decides what a letter is and what its lower case is.
-
-
-_OWN = ("tokcore", _first_version)
-_TOKENIZERS = ("tokenizers", _tokenizers_version)
-_UNICODE = ("Python's Unicode", _unicode_version)
 
 # In order of preference, where a folder holds the files of several.
 FAMILIES = {
-    "bytes": Family(*_OWN, loader="engine:ByteEngine"),
-    "elmo": Family(*_OWN, loader="elmo:ElmoEngine"),
-    "tokenizer.json": Family(*_TOKENIZERS, ("tokenizer.json",), drafter="hf_engine:draft", takes_prefix_space=True),
+    "bytes": Family(_OWN, loader="engine:ByteEngine"),
+    "elmo": Family(_OWN, loader="elmo:ElmoEngine"),
+    "tokenizer.json": Family(_TOKENIZERS, ("tokenizer.json",), drafter="hf_engine:draft", takes_prefix_space=True),
     "vocab.json": Family(
-        *_TOKENIZERS,
+        _TOKENIZERS,
         ("vocab.json", "merges.txt"),
         _ADDED,
         loader="vocab_files:load_bpe",
@@ -82,24 +73,22 @@ FAMILIES = {
         config_keys=_KIND,
     ),
     "vocab.txt": Family(
-        *_TOKENIZERS,
+        _TOKENIZERS,
         ("vocab.txt",),
         _ADDED,
         loader="vocab_files:load_wordpiece",
         drafter="vocab_files:draft_wordpiece",
         config_keys=(*_KIND, "vocab_size"),
     ),
-    "sentencepiece": Family(
-        "sentencepiece", _sentencepiece_version, ("*.model",), loader="spm_engine:SentencePieceEngine"
-    ),
-    CONVERTED: Family(*_TOKENIZERS, ("*.model",), drafter="spm_model:draft"),
-    "tekken": Family(*_TOKENIZERS, ("tekken.json",), drafter="rank_files:draft_tekken", reads_config=False),
-    "tiktoken": Family(*_TOKENIZERS, ("*.tiktoken",), drafter="rank_files:draft_tiktoken", reads_config=False),
-    "tfds-bytes": Family(*_OWN, ("*.bytes",), loader="tfds_engines:TfdsByteEngine", reads_config=False),
+    "sentencepiece": Family("sentencepiece", ("*.model",), loader="spm_engine:SentencePieceEngine"),
+    CONVERTED: Family(_TOKENIZERS, ("*.model",), drafter="spm_model:draft"),
+    "tekken": Family(_TOKENIZERS, ("tekken.json",), drafter="rank_files:draft_tekken", reads_config=False),
+    "tiktoken": Family(_TOKENIZERS, ("*.tiktoken",), drafter="rank_files:draft_tiktoken", reads_config=False),
+    "tfds-bytes": Family(_OWN, ("*.bytes",), loader="tfds_engines:TfdsByteEngine", reads_config=False),
     "tfds-tokens": Family(
-        *_UNICODE, ("*.tokens",), ("*.tokens.tokenizer",), loader="tfds_engines:TokenEngine", reads_config=False
+        _UNICODE, ("*.tokens",), ("*.tokens.tokenizer",), loader="tfds_engines:TokenEngine", reads_config=False
     ),
-    "tfds-subwords": Family(*_UNICODE, ("*.subwords",), loader="tfds_engines:SubwordEngine", reads_config=False),
+    "tfds-subwords": Family(_UNICODE, ("*.subwords",), loader="tfds_engines:SubwordEngine", reads_config=False),
 }
 
 
@@ -128,8 +117,8 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, name: str, family: str, paths: Mapping[str, str], settings: dict[str, Any]) -> "TokenizerSpec":
         files = {role: TokenizerFile(path, storage.sha256_of(path)) for role, path in paths.items()}
-        kind = FAMILIES[family]
-        return cls(name, family, kind.engine, kind.engine_version(), files, dict(sorted(settings.items())))
+        engine = FAMILIES[family].engine
+        return cls(name, family, engine, _installed_version(engine), files, dict(sorted(settings.items())))
 
     @property
     def sha256(self) -> str:
@@ -160,18 +149,14 @@ class TokenizerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return data
 
     def source(self, parse_special_tokens: bool = False, add_prefix_space: bool = False) -> EngineSource:
-        paths = {role: file.path for role, file in self.files.items()}
-        switches = (parse_special_tokens, add_prefix_space)
-        return EngineSource(self.name, self.read_files(), self.settings, *switches, paths, self.corrections)
-
-    @property
-    def installed_engine_version(self) -> str:
-        return FAMILIES[self.family].engine_version()
+        files = {role: LoadedFile(self._read(file), file.path) for role, file in self.files.items()}
+        return EngineSource(self.name, files, self.settings, parse_special_tokens, add_prefix_space, self.corrections)
 
     def require_same_engine(self) -> None:
-        if self.installed_engine_version != self.engine_version:
+        installed = _installed_version(FAMILIES[self.family].engine)
+        if installed != self.engine_version:
             raise TokcoreError(
-                f"This machine has {self.engine} {self.installed_engine_version}, which can give other ids than the "
+                f"This machine has {self.engine} {installed}, which can give other ids than the "
                 f"job's {self.engine_version}. Install {self.engine} {self.engine_version} here."
             )
 

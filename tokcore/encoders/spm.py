@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from tokcore.encoders.engine import PathLike, read_file
+from tokcore.encoders.engine import LoadedFile, PathLike
 from tokcore.encoders.pieces import PieceTokenizer
 from tokcore.encoders.spm_model import open_model
 from tokcore.storage import write_file
@@ -34,7 +34,7 @@ class ReformerTokenizer(PieceTokenizer):
     ) -> None:
         self.vocab_file = os.fspath(vocab_file)
         self.additional_special_tokens = list(additional_special_tokens or ())
-        self._file = read_file(vocab_file)
+        self._file = LoadedFile.at(vocab_file).data
         self._model = open_model(self._file, self.vocab_file)
         vocab = {piece: i for i, piece in enumerate(self._model.id_to_piece(list(range(self.vocab_size))))}
         self._added = [token for token in dict.fromkeys(self.additional_special_tokens) if token not in vocab]

@@ -108,7 +108,7 @@ class SentencePieceEngine(Engine):
     bytes_a_thread = BYTES_FOR_A_KERNEL
 
     def __init__(self, source: EngineSource) -> None:
-        self._model = model = open_model(source.files["*.model"], source.name_of("*.model"))
+        self._model = model = open_model(*source.files["*.model"])
         self._parse, self._library = source.parse_special_tokens, _Library(model)
         self._loading, self._seen = threading.Lock(), 0
         self.vocab_size = model.get_piece_size()

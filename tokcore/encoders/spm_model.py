@@ -4,7 +4,7 @@ import base64
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
@@ -71,82 +71,47 @@ def _model_class() -> Any:
     return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())["Model"]
 
 
-class _Piece(NamedTuple):
-    spelling: str
-    score: float = 0.0
-    kind: int = CONTROL
-
-
-class Pieces(NamedTuple):
-    """What the conversion needs of a model."""
-
-    pieces: list[_Piece]
-    trainer: Any
-    normalizer: Any
-    unknown_id: int
-    named_tokens: dict[str, str]
-
-    @classmethod
-    def read(cls, data: bytes, name: str) -> "Pieces":
-        model, stated = open_model(data, name), parse_model(data)
-        pieces = [_Piece(piece.spelling, piece.score, piece.kind) for piece in stated.pieces]
-        ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
-        named = {role: pieces[number].spelling for role, number in ids.items() if number >= 0}
-        return cls(pieces, stated.trainer, stated.normalizer, model.unk_id(), named)
-
-    @property
-    def model_type(self) -> str:
-        return "Unigram" if self.trainer.model_type == UNIGRAM else "BPE"
-
-    @property
-    def adds_space(self) -> bool:
-        return self.normalizer.adds_space
-
-    @property
-    def controls(self) -> list[str]:
-        return [piece.spelling for piece in self.pieces if piece.kind == CONTROL]
-
-    @property
-    def user_defined(self) -> list[str]:
-        return [piece.spelling for piece in self.pieces if piece.kind == USER_DEFINED]
+def spellings_of(model: Any, kind: int) -> list[str]:
+    return [piece.spelling for piece in model.pieces if piece.kind == kind]
 
 
 def draft(source: EngineSource) -> UncorrectedTokenizer:
-    """The model as a tokenizer.json.
-
-    The settings come from the tokenizer's class. `own_rules` means that there is no class, so the model's own apply.
-    """
-    settings = source.settings
-    model = Pieces.read(source.files["*.model"], source.name_of("*.model"))
-    first, last = ([*map(_Piece, settings.get(key, ()))] for key in ("first", "last"))
-    pieces = [*first, *model.pieces[settings.get("skipped", 0) :], *last]
+    """The model as a tokenizer.json. The settings come from the tokenizer's class, in `loader._converted`."""
+    file, settings = source.files["*.model"], source.settings
+    unknown_id, model = open_model(*file).unk_id(), parse_model(file.data)
     if settings["model_type"] == "BPE":
-        model = model._replace(pieces=_renamed(pieces, settings.get("names", {})))
-        vocabulary = _bpe(model, settings.get("own_rules", False))
+        unknown = model.pieces[unknown_id].spelling
+        _rename(model, settings.get("names", {}))
+        vocabulary = {"type": "BPE", "unk_token": unknown, **_bpe(model, settings.get("own_rules", False))}
     else:
-        vocabulary = {"type": "Unigram", "unk_id": model.unknown_id, "vocab": [piece[:2] for piece in pieces]}
+        first, last = ([(token, 0.0) for token in settings.get(key, ())] for key in ("first", "last"))
+        own = [(piece.spelling, piece.score) for piece in model.pieces[settings.get("skipped", 0) :]]
+        vocabulary = {"type": "Unigram", "unk_id": unknown_id, "vocab": first + own + last}
     vocabulary["byte_fallback"] = model.trainer.byte_fallback
-    definition: Json = {"version": "1.0", "added_tokens": [], "post_processor": None, "model": vocabulary}
-    return UncorrectedTokenizer(definition | _steps(model, settings.get("legacy", True)), {})
+    return UncorrectedTokenizer(hf_json.tokenizer(vocabulary, **_steps(model, settings.get("legacy", True))))
 
 
-def _renamed(pieces: list[_Piece], names: Mapping[str, str]) -> list[_Piece]:
-    """Models give new names to pieces that they kept spare."""
-    kept = {piece.spelling for number, piece in enumerate(pieces) if str(number) not in names}
-    free = {int(number): name for number, name in names.items() if name not in kept}
-    return [piece._replace(spelling=free[number]) if number in free else piece for number, piece in enumerate(pieces)]
+def _rename(model: Any, names: Mapping[str, str]) -> None:
+    """Models give new names to pieces that they kept spare. `names` is by id."""
+    kept = {piece.spelling for number, piece in enumerate(model.pieces) if str(number) not in names}
+    for number, piece in enumerate(model.pieces):
+        if str(number) in names and names[str(number)] not in kept:
+            piece.spelling = names[str(number)]
 
 
-def _bpe(model: Pieces, own_rules: bool) -> Json:
-    """The file has no merges, so any two pieces that spell a third are one. transformers ranks them in two ways."""
+def _bpe(model: Any, own_rules: bool) -> Json:
+    """The file has no merges, so any two pieces that spell a third are one.
+
+    transformers ranks them by id. With `own_rules`, which means that the tokenizer has no class, it goes by score.
+    """
     ids = {piece.spelling: number for number, piece in enumerate(model.pieces)}
     if own_rules:
         scores = {piece.spelling: piece.score for piece in model.pieces if piece.kind == NORMAL}
         merges = sorted(_halves(scores), key=lambda pair: (-scores["".join(pair)], ids["".join(pair)], pair))
     else:
         merges = sorted(_halves(ids), key=lambda pair: ids["".join(pair)])
-    switches = {"fuse_unk": True, "ignore_merges": own_rules and bool(model.user_defined)}
-    return {"type": "BPE", "unk_token": model.named_tokens["unk_token"], **switches, "vocab": ids, "merges": merges}
+    ignore_merges = own_rules and bool(spellings_of(model, USER_DEFINED))
+    return {"fuse_unk": True, "ignore_merges": ignore_merges, "vocab": ids, "merges": merges}
 
 
 def _halves(pieces: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -156,22 +121,22 @@ def _halves(pieces: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 yield piece[:cut], piece[cut:]
 
 
-def _steps(model: Pieces, legacy: bool) -> Json:
+def _steps(model: Any, legacy: bool) -> Json:
     normalizers, splitters = [], []
     if charsmap := model.normalizer.charsmap:
         normalizers.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()})
     if model.normalizer.trims_spaces:
         normalizers += [hf_json.substitute(r"\A +| +\z", ""), hf_json.substitute(" {2,}", " ")]
     if model.normalizer.escapes_spaces:
-        normalizers.append(hf_json.replace(" ", METASPACE))
-    if model.adds_space:
+        normalizers.append(hf_json.MARK_SPACES)
+    if model.normalizer.adds_space:
         if legacy:
             normalizers.append(hf_json.substitute(rf"\A{METASPACE}", METASPACE * 2))
         splitters.append(hf_json.metaspace("always" if legacy else "first", split=False))
-    if model.user_defined:
-        splitters.append(hf_json.split("|".join(map(re.escape, sorted(model.user_defined, key=len, reverse=True)))))
+    if user_defined := spellings_of(model, USER_DEFINED):
+        splitters.append(hf_json.split("|".join(map(re.escape, sorted(user_defined, key=len, reverse=True)))))
     return {
         "normalizer": hf_json.joined("normalizers", normalizers),
         "pre_tokenizer": hf_json.joined("pretokenizers", splitters),
-        "decoder": hf_json.joined("decoders", hf_json.piece_decoders(model.adds_space)),
+        "decoder": hf_json.joined("decoders", hf_json.piece_decoders(model.normalizer.adds_space)),
     }

@@ -10,13 +10,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 
 from tokcore.core.errors import UsageError, cause_of
-from tokcore.encoders.engine import PathLike, UnencodableText, checked_ids, read_file, text_of
+from tokcore.encoders.engine import LoadedFile, PathLike, UnencodableText, checked_ids, text_of
 from tokcore.storage import write_file
 
 __all__ = [
@@ -33,6 +33,7 @@ _METADATA = "### Metadata: "
 
 Text = str | bytes
 Ids = Sequence[int] | np.ndarray
+_Read = Callable[[str], LoadedFile]
 
 _WORDS, _RUNS = re.compile(r"\w+"), re.compile(r"\w+|\W+")
 _MIXED = re.compile(r"\w\W|\W\w")
@@ -51,34 +52,26 @@ _MOST_CACHED_TOKENS = 1 << 18
 _LONGEST_CACHED_TOKEN = 64
 
 
-class Saved(NamedTuple):
-    """A file in TFDS's format: `### ClassName`, then `### Metadata: ` with JSON, then a token on each line."""
+def _parse_file(file: LoadedFile, kind: str, types: Mapping[str, Any] = {}) -> tuple[list[str], dict[str, Any]]:
+    """TFDS's format is `### ClassName`, then `### Metadata: ` with JSON, then a token on each line.
 
-    data: bytes
-    name: str  # For messages.
-
-    @classmethod
-    def at(cls, prefix: PathLike, suffix: str) -> "Saved":
-        path = os.fspath(prefix) + suffix
-        return cls(read_file(path), path)
-
-    def parse(self, kind: str, types: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
-        """The lines, and the metadata, whose keys and values must fit `types`."""
-        text = text_of(self.data, self.name)
-        if text.startswith(f"### {kind}\r\n"):  # Git or an editor has changed the line ends.
-            text = text.replace("\r\n", "\n")
-        header, *lines = text.split("\n")
-        if header != f"### {kind}":
-            raise UsageError(f"{self.name} does not start with `### {kind}`. Give a file that save_to_file wrote.")
-        if len(lines) < 2 or lines.pop():
-            raise UsageError(f"{self.name} is cut short: its last line has no line end. Fetch or save it again.")
-        try:
-            metadata = msgspec.convert(json.loads(lines[0].removeprefix(_METADATA)), dict[str, Any])
-            if unknown := metadata.keys() - types.keys():
-                raise ValueError(f"{min(unknown)} is no argument of {kind}")
-            return lines[1:], {key: msgspec.convert(value, types[key], strict=False) for key, value in metadata.items()}
-        except ValueError as error:
-            raise UsageError(f"{self.name}, line 2: bad metadata ({cause_of(error)}). Save it again.") from None
+    Gives the tokens, and the metadata, whose keys and values must fit `types`.
+    """
+    text = text_of(*file)
+    if text.startswith(f"### {kind}\r\n"):  # Git or an editor has changed the line ends.
+        text = text.replace("\r\n", "\n")
+    header, *lines = text.split("\n")
+    if header != f"### {kind}":
+        raise UsageError(f"{file.name} does not start with `### {kind}`. Give a file that save_to_file wrote.")
+    if len(lines) < 2 or lines.pop():
+        raise UsageError(f"{file.name} is cut short: its last line has no line end. Fetch or save it again.")
+    try:
+        metadata = msgspec.convert(json.loads(lines[0].removeprefix(_METADATA)), dict[str, Any])
+        if unknown := metadata.keys() - types.keys():
+            raise ValueError(f"{min(unknown)} is no argument of {kind}")
+        return lines[1:], {key: msgspec.convert(value, types[key], strict=False) for key, value in metadata.items()}
+    except ValueError as error:
+        raise UsageError(f"{file.name}, line 2: bad metadata ({cause_of(error)}). Save it again.") from None
 
 
 def _format_file(kind: str, lines: Sequence[str], metadata: Mapping[str, Any]) -> bytes:
@@ -87,6 +80,17 @@ def _format_file(kind: str, lines: Sequence[str], metadata: Mapping[str, Any]) -
             raise UsageError(f"Cannot save the token {line!r}: its line feed would shift all later ids. Remove it.")
     head = [f"### {kind}", _METADATA + json.dumps(metadata, sort_keys=True)]
     return "\n".join([*head, *lines, ""]).encode()
+
+
+class _Loadable(abc.ABC):
+    @classmethod
+    def load_from_file(cls, filename_prefix: PathLike) -> Self:
+        return cls._from_files(os.fspath(filename_prefix), LoadedFile.at)
+
+    @classmethod
+    @abc.abstractmethod
+    def _from_files(cls, prefix: str, read: _Read) -> Self:
+        """An engine has its files in memory already, so it gives a `read` of its own."""
 
 
 def _as_text(text: Text) -> str:
@@ -147,7 +151,7 @@ class _Reserved:
         return self._pattern.split(text) if self.tokens else [text]
 
 
-class Tokenizer:
+class Tokenizer(_Loadable):
     """Splits text into runs of word characters. With `alphanum_only` false, the other runs are kept too.
 
     Then `join(tokenize(s))` is `s`.
@@ -179,15 +183,12 @@ class Tokenizer:
         write_file(os.fspath(filename_prefix) + ".tokenizer", _format_file("Tokenizer", [], metadata))
 
     @classmethod
-    def load_from_file(cls, filename_prefix: PathLike) -> Self:
-        return cls._from_saved(Saved.at(filename_prefix, ".tokenizer"))
-
-    @classmethod
-    def _from_saved(cls, saved: Saved) -> Self:
-        return cls(**saved.parse("Tokenizer", {"alphanum_only": bool, "reserved_tokens": list[str] | None})[1])
+    def _from_files(cls, prefix: str, read: _Read) -> Self:
+        types = {"alphanum_only": bool, "reserved_tokens": list[str] | None}
+        return cls(**_parse_file(read(f"{prefix}.tokenizer"), "Tokenizer", types)[1])
 
 
-class ByteTextEncoder(TextEncoder):
+class ByteTextEncoder(_Loadable, TextEncoder):
     """An id for each byte. n additional tokens take the ids 1 to n, and a byte is its value + n + 1."""
 
     def __init__(self, additional_tokens: Iterable[Text] | None = None) -> None:
@@ -217,15 +218,11 @@ class ByteTextEncoder(TextEncoder):
         write_file(os.fspath(filename_prefix) + ".bytes", _format_file("ByteTextEncoder", self._reserved.tokens, {}))
 
     @classmethod
-    def load_from_file(cls, filename_prefix: PathLike) -> Self:
-        return cls._from_saved(Saved.at(filename_prefix, ".bytes"))
-
-    @classmethod
-    def _from_saved(cls, saved: Saved) -> Self:
-        return cls(saved.parse("ByteTextEncoder", {})[0])
+    def _from_files(cls, prefix: str, read: _Read) -> Self:
+        return cls(_parse_file(read(f"{prefix}.bytes"), "ByteTextEncoder")[0])
 
 
-class TokenTextEncoder(TextEncoder):
+class TokenTextEncoder(_Loadable, TextEncoder):
     """The entries of `vocab_list` take the ids from 1, and the buckets for unknown tokens follow.
 
     >>> TokenTextEncoder(["hello", "world"]).encode("hello, new world!")
@@ -314,22 +311,18 @@ class TokenTextEncoder(TextEncoder):
         write_file(path, data)
 
     @classmethod
-    def load_from_file(cls, filename_prefix: PathLike) -> Self:
-        saved = Saved.at(filename_prefix, ".tokens")
-        return cls._from_saved(saved, lambda: Saved.at(filename_prefix, ".tokens.tokenizer"))
-
-    @classmethod
-    def _from_saved(cls, saved: Saved, saved_tokenizer: Callable[[], Saved]) -> Self:
-        tokens, options = saved.parse("TokenTextEncoder", _TOKEN_METADATA)
+    def _from_files(cls, prefix: str, read: _Read) -> Self:
+        file = read(f"{prefix}.tokens")
+        tokens, options = _parse_file(file, "TokenTextEncoder", _TOKEN_METADATA)
         if options.pop("has_tokenizer", False):
-            options["tokenizer"] = Tokenizer._from_saved(saved_tokenizer())
+            options["tokenizer"] = Tokenizer._from_files(f"{prefix}.tokens", read)
         try:
             return cls(tokens, **options)
         except UsageError as error:
-            raise UsageError(f"{saved.name}: {error}") from None
+            raise UsageError(f"{file.name}: {error}") from None
 
 
-class SubwordTextEncoder(TextEncoder):
+class SubwordTextEncoder(_Loadable, TextEncoder):
     """Takes the longest subword that fits, or else bytes. The subwords have the ids from 1, and the bytes follow."""
 
     def __init__(self, vocab_list: Iterable[Text] | None = None) -> None:
@@ -388,12 +381,8 @@ class SubwordTextEncoder(TextEncoder):
         write_file(os.fspath(filename_prefix) + ".subwords", _format_file("SubwordTextEncoder", lines, {}))
 
     @classmethod
-    def load_from_file(cls, filename_prefix: PathLike) -> Self:
-        return cls._from_saved(Saved.at(filename_prefix, ".subwords"))
-
-    @classmethod
-    def _from_saved(cls, saved: Saved) -> Self:
-        return cls([line[1:-1] for line in saved.parse("SubwordTextEncoder", {})[0]])
+    def _from_files(cls, prefix: str, read: _Read) -> Self:
+        return cls([line[1:-1] for line in _parse_file(read(f"{prefix}.subwords"), "SubwordTextEncoder")[0]])
 
 
 class TextEncoderConfig:

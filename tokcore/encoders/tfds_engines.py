@@ -1,8 +1,8 @@
 """TFDS's three encoders for whole blocks. Tests hold each equal to its readable class in `tfds`."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from tokcore.core.errors import UsageError
 from tokcore.core.ragged import Ragged, cut_bytes, offsets_of
-from tokcore.encoders.engine import Engine, EngineSource, Markers
-from tokcore.encoders.tfds import UNDERSCORE, ByteTextEncoder, Saved, SubwordTextEncoder, Tokenizer, TokenTextEncoder
+from tokcore.encoders.engine import Engine, EngineSource, LoadedFile, Markers
+from tokcore.encoders.tfds import UNDERSCORE, ByteTextEncoder, SubwordTextEncoder, Tokenizer, TokenTextEncoder
 
 _OPEN, _CLOSE = 0xFE, 0xFF  # Put around reserved tokens. UTF-8 has neither.
 _DROPPED, _WORD, _OTHER, _RESERVED = range(4)
@@ -19,6 +19,7 @@ _DROPPED, _WORD, _OTHER, _RESERVED = range(4)
 LONGEST = 15  # Bytes. With its length, such a word fits into two 64-bit numbers.
 _MASKS = np.array([(1 << 8 * min(max(size, 0), 8)) - 1 for size in range(-8, LONGEST + 2)], np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
+_Readable = TypeVar("_Readable", ByteTextEncoder, TokenTextEncoder, SubwordTextEncoder)
 
 
 class Tokens(NamedTuple):
@@ -159,32 +160,34 @@ def _keys(data: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.n
     return low, high
 
 
-def _saved(source: EngineSource, role: str) -> Saved:
+def _read(source: EngineSource, role: str) -> LoadedFile:
     if role not in source.files:
-        name = source.name_of("*.tokens")
+        name = source.files["*.tokens"].name
         raise UsageError(f"{name} needs {name}.tokenizer beside it. Copy that from where the vocabulary was saved.")
-    return Saved(source.files[role], source.name_of(role))
+    return source.files[role]
 
 
-class _TfdsEngine(Engine):
+class _TfdsEngine(Engine, Generic[_Readable]):
     markers = Markers(pad=0)
 
-    def __init__(self, encoder: ByteTextEncoder | TokenTextEncoder | SubwordTextEncoder) -> None:
-        self._readable, self.vocab_size = encoder, encoder.vocab_size
+    def __init__(self, kind: type[_Readable], source: EngineSource) -> None:
+        self._encoder: _Readable = kind._from_files(
+            "*", partial(_read, source)
+        )  # A file's role is * and then its suffix.
+        self.vocab_size = self._encoder.vocab_size
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._readable.decode(ids)
+        return self._encoder.decode(ids)
 
     def find_token(self, text: str) -> int | None:
         """An entry of the vocabulary, or else a single byte."""
-        ids = self._readable.encode(text)
-        return self._readable._ids.get(text) or (ids[0] if len(ids) == 1 else None)
+        ids = self._encoder.encode(text)
+        return self._encoder._ids.get(text) or (ids[0] if len(ids) == 1 else None)
 
 
-class TfdsByteEngine(_TfdsEngine):
+class TfdsByteEngine(_TfdsEngine[ByteTextEncoder]):
     def __init__(self, source: EngineSource) -> None:
-        self._encoder = ByteTextEncoder._from_saved(_saved(source, "*.bytes"))
-        super().__init__(self._encoder)
+        super().__init__(ByteTextEncoder, source)
         self._bracketing = _Bracketing(self._encoder.additional_tokens)
         self._tokens = pa.array(self._encoder.additional_tokens, pa.large_binary())
 
@@ -201,13 +204,11 @@ class TfdsByteEngine(_TfdsEngine):
         return Ragged(np.delete(ids, gone), text.offsets - np.searchsorted(gone, text.offsets))
 
 
-class TokenEngine(_TfdsEngine):
+class TokenEngine(_TfdsEngine[TokenTextEncoder]):
     def __init__(self, source: EngineSource) -> None:
-        encoder = TokenTextEncoder._from_saved(_saved(source, "*.tokens"), lambda: _saved(source, "*.tokens.tokenizer"))
-        super().__init__(encoder)
-        self._encoder, self._splitter = encoder, Splitter(encoder.tokenizer)
-        self.markers = Markers(pad=0, unknown=range(len(encoder.tokens) + 1, encoder.vocab_size))
-        self._table = WordTable(encoder._ids)
+        super().__init__(TokenTextEncoder, source)
+        self.markers = Markers(pad=0, unknown=range(len(self._encoder.tokens) + 1, self.vocab_size))
+        self._splitter, self._table = Splitter(self._encoder.tokenizer), WordTable(self._encoder._ids)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:
         tokens = self._splitter.split(lowercased(texts) if self._encoder.lowercase else texts)
@@ -228,10 +229,9 @@ class TokenEngine(_TfdsEngine):
         return self._encoder._ids.get(text.lower() if self._encoder.lowercase else text)
 
 
-class SubwordEngine(_TfdsEngine):
+class SubwordEngine(_TfdsEngine[SubwordTextEncoder]):
     def __init__(self, source: EngineSource) -> None:
-        self._encoder = SubwordTextEncoder._from_saved(_saved(source, "*.subwords"))
-        super().__init__(self._encoder)
+        super().__init__(SubwordTextEncoder, source)
         self._splitter = Splitter(self._encoder._tokenizer)
 
     def encode_bare(self, texts: pa.Array) -> Ragged:

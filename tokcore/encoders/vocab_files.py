@@ -7,9 +7,10 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from tokcore.core.errors import UsageError, cause_of, plural
-from tokcore.encoders.engine import EngineSource, UncorrectedTokenizer, text_of
+from tokcore.encoders import hf_json
+from tokcore.encoders.engine import EngineSource, LoadedFile, UncorrectedTokenizer, text_of
 from tokcore.encoders.hf_engine import HuggingFaceEngine
-from tokcore.encoders.hf_json import BERT_SPLIT, BYTE_CHARS, Json, added_token, bert_normalizer, byte_level
+from tokcore.encoders.hf_json import BYTE_CHARS, Json, added_token, byte_level
 
 _LIKE_A_MARKER = re.compile(r"<.*\w.*>|\[\w+\]")
 _CURE = "Copy both files again from one model."
@@ -30,15 +31,9 @@ class Bpe(NamedTuple):
 
     def definition(self, special: Iterable[str] = (), unknown: str | None = None) -> Json:
         """The same tokenizer as a tokenizer.json."""
-        return {
-            "version": "1.0",
-            "added_tokens": [added_token(token, self.vocab[token]) for token in special],
-            "normalizer": None,
-            "pre_tokenizer": byte_level(False),
-            "post_processor": None,
-            "decoder": byte_level(False),
-            "model": {"type": "BPE", "unk_token": unknown, "vocab": self.vocab, "merges": self.merges},
-        }
+        model = {"type": "BPE", "unk_token": unknown, "vocab": self.vocab, "merges": self.merges}
+        added = [added_token(token, self.vocab[token]) for token in special]
+        return hf_json.tokenizer(model, added, pre_tokenizer=byte_level(False), decoder=byte_level(False))
 
 
 def load_bpe(source: EngineSource) -> HuggingFaceEngine:
@@ -46,14 +41,13 @@ def load_bpe(source: EngineSource) -> HuggingFaceEngine:
     marks_ends = sum(token.endswith("</w>") for token in draft.definition["model"]["vocab"]) > 1
     if marks_ends and not source.corrections.model.get("end_of_word_suffix"):
         raise UsageError(f"{source.name} marks word ends with </w>, so it is not GPT-2's BPE. Give its tokenizer.json.")
-    return HuggingFaceEngine.of(draft, source)
+    return HuggingFaceEngine(draft, source)
 
 
 def draft_bpe(source: EngineSource) -> UncorrectedTokenizer:
     stated = source.settings.get("tokenizer_class", "").lower().partition("tokenizer")[0]
     kind = stated or source.settings.get("model_type", "")
-    files, name_of = source.files, source.name_of
-    bpe = read_bpe(files["vocab.json"], name_of("vocab.json"), files["merges.txt"], name_of("merges.txt"))
+    bpe = read_bpe(source.files["vocab.json"], source.files["merges.txt"])
     is_roberta = kind in _LIKE_ROBERTA and {"<s>", "</s>"} <= bpe.vocab.keys()
     # RoBERTa's vocabulary has GPT-2's marker left in it, as an ordinary entry.
     definition = bpe.definition(token for token in bpe.markers if not (is_roberta and token == "<|endoftext|>"))
@@ -68,12 +62,13 @@ def draft_bpe(source: EngineSource) -> UncorrectedTokenizer:
     return UncorrectedTokenizer(definition, source.settings)
 
 
-def read_bpe(vocab_data: bytes, vocab_name: str, merges_data: bytes, merges_name: str) -> Bpe:
-    vocab = _read_ids(vocab_data, vocab_name)
+def read_bpe(vocab_file: LoadedFile, merges_file: LoadedFile) -> Bpe:
+    vocab_name, merges_name = vocab_file.name, merges_file.name
+    vocab = _read_ids(vocab_file)
     if not vocab:
         raise UsageError(f"{vocab_name} has no tokens. Fetch it again.")
     merges, made = [], set()
-    for number, line in enumerate(_lines_of(merges_data, merges_name), 1):
+    for number, line in enumerate(_lines_of(merges_file), 1):
         if not line.strip() or (number == 1 and line.startswith("#version")):
             continue
         try:
@@ -102,54 +97,35 @@ def _has_halves(token: str, vocab: dict[str, int]) -> bool:
 
 
 def load_wordpiece(source: EngineSource) -> HuggingFaceEngine:
-    draft = draft_wordpiece(source)
-    sizes = [_size_of(each.definition) for each in (draft, source.corrections.applied_to(draft))]
-    _require_size(source.name_of("vocab.txt"), sizes, source.settings.get("vocab_size", 0))
-    return HuggingFaceEngine.of(draft, source)
+    draft, stated = draft_wordpiece(source), source.settings.get("vocab_size", 0)
+    # A model's embeddings may or may not have been grown for the tokens that its configuration adds.
+    sizes = [hf_json.highest_id(each.definition) + 1 for each in (draft, source.corrections.applied_to(draft))]
+    if stated and not any(size == stated or (stated % 8 == 0 and 0 < stated - size < _ROUNDING) for size in sizes):
+        raise UsageError(
+            f"{source.files['vocab.txt'].name} has {sizes[0]:,} tokens, but config.json says {stated:,}: it is cut "
+            "short or is another model's. Fetch it again, or correct vocab_size."
+        )
+    return HuggingFaceEngine(draft, source)
 
 
 def draft_wordpiece(source: EngineSource) -> UncorrectedTokenizer:
-    name, settings = source.name_of("vocab.txt"), source.settings
-    lines = _lines_of(source.files["vocab.txt"], name)
+    file, settings = source.files["vocab.txt"], source.settings
+    name, lines = file.name, _lines_of(file)
     vocab = {token: number for number, token in enumerate(lines)}
     tokens = {role: settings.get(f"{role}_token", usual) for role, usual in _BERT_TOKENS.items()}
     for role in ("unk", "cls", "sep"):
         if tokens[role] not in vocab:
             raise UsageError(f"{name} has no line {tokens[role]}: it is cut short, or is not BERT's. Fetch it again.")
-    added = _added_tokens(source, vocab)
-    definition = {
-        "version": "1.0",
-        "added_tokens": [added_token(token, vocab[token]) for token in sorted(vocab.keys() & tokens.values())] + added,
-        "normalizer": bert_normalizer(
-            settings.get("do_lower_case", not _is_cased(lines)),
-            settings.get("strip_accents"),
-            settings.get("tokenize_chinese_chars", True),
-        ),
-        "pre_tokenizer": BERT_SPLIT,
-        "post_processor": {"type": "BertProcessing", **{r: [tokens[r], vocab[tokens[r]]] for r in ("cls", "sep")}},
-        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-        "model": {
-            "type": "WordPiece",
-            "unk_token": tokens["unk"],
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-            "vocab": vocab,
-        },
-    }
+    special = [added_token(token, vocab[token]) for token in sorted(vocab.keys() & tokens.values())]
+    definition = hf_json.tokenizer(
+        {"type": "WordPiece", "unk_token": tokens["unk"], **hf_json.WORD_PIECES, "vocab": vocab},
+        special + _added_tokens(source, vocab),
+        normalizer=hf_json.bert_normalizer({"do_lower_case": not _is_cased(lines), **settings}),
+        pre_tokenizer=hf_json.BERT_SPLIT,
+        post_processor={"type": "BertProcessing", **{r: [tokens[r], vocab[tokens[r]]] for r in ("cls", "sep")}},
+        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
+    )
     return UncorrectedTokenizer(definition, {**settings, "pad_token": tokens["pad"]})
-
-
-def _size_of(definition: Json) -> int:
-    return 1 + max([*definition["model"]["vocab"].values(), *(token["id"] for token in definition["added_tokens"])])
-
-
-def _require_size(name: str, sizes: list[int], stated: int) -> None:
-    """A model's embeddings may or may not have been grown for the tokens that its configuration adds."""
-    if stated and not any(size == stated or (stated % 8 == 0 and 0 < stated - size < _ROUNDING) for size in sizes):
-        raise UsageError(
-            f"{name} has {sizes[0]:,} tokens, but config.json says {stated:,}: it is cut short or is another model's. "
-            "Fetch it again, or correct vocab_size."
-        )
 
 
 def _is_cased(tokens: list[str]) -> bool:
@@ -159,10 +135,9 @@ def _is_cased(tokens: list[str]) -> bool:
 
 
 def _added_tokens(source: EngineSource, vocab: dict[str, int]) -> list[Json]:
-    if "added_tokens.json" not in source.files:
+    if not (file := source.files.get("added_tokens.json")):
         return []
-    name = source.name_of("added_tokens.json")
-    ids = {token: n for token, n in _read_ids(source.files["added_tokens.json"], name).items() if token not in vocab}
+    name, ids = file.name, {token: number for token, number in _read_ids(file).items() if token not in vocab}
     if sorted(ids.values()) != list(range(len(vocab), len(vocab) + len(ids))):
         raise UsageError(f"The ids in {name} do not follow the vocabulary's last. Copy the files again from one model.")
     special = {token for key, token in source.settings.items() if key.endswith("_token")}
@@ -170,18 +145,17 @@ def _added_tokens(source: EngineSource, vocab: dict[str, int]) -> list[Json]:
     return [added_token(token, ids[token], token in special) for token in sorted(ids, key=ids.__getitem__)]
 
 
-def _read_ids(data: bytes, name: str) -> dict[str, int]:
-    kind = dict[str, Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+def _read_ids(file: LoadedFile) -> dict[str, int]:
     try:
-        ids = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
+        ids = file.json(dict[str, Annotated[int, msgspec.Meta(ge=0, lt=2**31)]])
     except ValueError as error:
-        raise UsageError(f"{name} is cut short or is no vocabulary ({cause_of(error)}). Fetch it again.") from None
+        raise UsageError(f"{file.name} is cut short or is no vocabulary ({cause_of(error)}). Fetch it again.") from None
     if len(set(ids.values())) < len(ids):
-        raise UsageError(f"{name} gives one id to several tokens. Fetch it again.")
+        raise UsageError(f"{file.name} gives one id to several tokens. Fetch it again.")
     return ids
 
 
-def _lines_of(data: bytes, name: str) -> list[str]:
+def _lines_of(file: LoadedFile) -> list[str]:
     """Only LF and CRLF end a line: a token may hold any other line separator."""
-    text = text_of(data, name).replace("\r\n", "\n")
+    text = text_of(*file).replace("\r\n", "\n")
     return text.removesuffix("\n").split("\n") if text else []

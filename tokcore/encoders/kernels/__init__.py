@@ -7,18 +7,8 @@ import os
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from tokcore.encoders.hf_json import (
-    LLAMA3,
-    METASPACE,
-    O200K,
-    QWEN2,
-    TEKKEN,
-    Json,
-    model_type_of,
-    replace,
-    steps_in,
-    substitute,
-)
+from tokcore.encoders import hf_json
+from tokcore.encoders.hf_json import MARK_SPACES, METASPACE, Json, model_type_of, steps_in, substitute
 
 SWITCH = "TOKCORE_NO_KERNELS"  # An environment variable.
 WORDPIECE, UNIGRAM, BYTE_LEVEL, METASPACE_BPE = "WordPiece", "Unigram", "byte-level BPE", "Metaspace BPE"
@@ -26,9 +16,9 @@ WORTH_A_CALL = 1 << 12  # Bytes in a batch. For fewer, a pass through all of a k
 BYTES_FOR_A_KERNEL = 3 << 20  # In a batch. The GIL is held between its stages, so it does better on large ones.
 TOO_LITTLE = "there was too little text to repay a faster engine"
 
-_MOST_DIGITS = {LLAMA3: 3, QWEN2: 1, O200K: 3, TEKKEN: 1}  # That each pattern puts in one word.
+MOST_DIGITS = {hf_json.LLAMA3: 3, hf_json.QWEN2: 1, hf_json.O200K: 3, hf_json.TEKKEN: 1}  # In one word, by pattern.
+
 _PREPEND = {"type": "Prepend", "prepend": METASPACE}
-_MARK_SPACES = replace(" ", METASPACE)
 _SQUEEZES = [substitute(" {2,}", " "), substitute(" {2,}", METASPACE)]
 
 
@@ -62,10 +52,8 @@ class Plan:
     marks_in_normalizer: bool = False  # Whether the normalizer writes that, and not the pre-tokenizer.
     drops_whitespace: bool = False
     splits_at_spaces: bool = False
-    pattern: Json = field(default_factory=dict)  # The byte-level pre-tokenizer, with no prefix and no Digits step.
-    most_digits: int = 0  # In a word, by cl100k's or o200k's pattern. It is 0 with GPT-2's.
-    splits_at_case: bool = False  # As o200k's and Tekken's patterns do, in camelCase.
-    joins_contractions: bool = False  # To the word before them, as o200k's does.
+    splitter: Json = field(default_factory=dict)  # The byte-level pre-tokenizer, with no prefix and no Digits step.
+    pattern: str = hf_json.GPT2  # By which it cuts.
     digits_alone: bool = False
 
 
@@ -79,8 +67,8 @@ def require(condition: object, what: str) -> None:
 
 
 def plan_for(definition: Json) -> Plan:
-    known = {"version", "truncation", "padding", "added_tokens", "model", "post_processor", "decoder"}
-    others = [key for key in definition.keys() - known - {"normalizer", "pre_tokenizer"} if definition[key]]
+    known = {"truncation", "padding", *hf_json.tokenizer({})}
+    others = [key for key in definition.keys() - known if definition[key]]
     require(definition.get("version", "1.0") == "1.0" and not others, "this version of tokenizer.json")
     plan = Plan(definition["model"], definition.get("added_tokens") or [])
     require(all(token["content"] for token in plan.added_tokens), "an empty added token")
@@ -119,7 +107,7 @@ def _describe(steps: list[Json]) -> str:
 
 
 def _read_normalizers(plan: Plan, steps: list[Json]) -> None:
-    if steps in ([_MARK_SPACES], [_PREPEND, _MARK_SPACES]):
+    if steps in ([MARK_SPACES], [_PREPEND, MARK_SPACES]):
         plan.has_markers = plan.marks_in_normalizer = True
         plan.prefix = Prefix.ALWAYS if _PREPEND in steps else Prefix.NEVER
         return
@@ -155,15 +143,12 @@ def _read_byte_level(plan: Plan, steps: list[Json]) -> None:
     require(not (before and last.get("add_prefix_space")), "a space before each word")
     plan.prefix = Prefix.IF_MISSING if last.get("add_prefix_space") else Prefix.NEVER
     if last.get("use_regex", True):
-        plan.digits_alone = before == [{"type": "Digits", "individual_digits": True}]
+        plan.digits_alone = before == [hf_json.DIGITS]
         require(plan.digits_alone or not before, _describe(steps))
-        plan.pattern = last | {"add_prefix_space": False}
+        plan.splitter = last | {"add_prefix_space": False}
         return
     require(_types(before) == ["Split"], _describe(steps))
     split = before[0]
-    pattern = split["pattern"].get("Regex")
-    plan.most_digits = _MOST_DIGITS.get(pattern, 0)
-    plan.splits_at_case, plan.joins_contractions = pattern in (O200K, TEKKEN), pattern == O200K
+    plan.pattern, plan.splitter = split["pattern"].get("Regex"), {"type": "Sequence", "pretokenizers": steps}
     keeps_matches = (split["behavior"], split["invert"]) in (("Isolated", False), ("Removed", True))
-    require(plan.most_digits and keeps_matches, "this pattern for splitting")
-    plan.pattern = {"type": "Sequence", "pretokenizers": steps}
+    require(plan.pattern in MOST_DIGITS and keeps_matches, "this pattern for splitting")

@@ -8,9 +8,9 @@ from numpy import ndarray
 from tokcore.core.jit import kernel, u
 from tokcore.core.ragged import Ragged, offsets_of
 from tokcore.core.utf8 import character_at
-from tokcore.encoders.hf_json import METASPACE
-from tokcore.encoders.hf_reference import BYTE_LETTERS, JoinProbe, WordCounter
-from tokcore.encoders.kernels import Plan, require
+from tokcore.encoders.hf_json import BYTE_LETTERS, DIGITS, GPT2, METASPACE, O200K, TEKKEN
+from tokcore.encoders.hf_reference import JoinProbe, WordCounter
+from tokcore.encoders.kernels import MOST_DIGITS, Plan, require
 from tokcore.encoders.kernels.chunks import LIKE_CL100K, LIKE_GPT2, LIKE_O200K, NO_CUTS, cut_chunks
 from tokcore.encoders.kernels.merging import Merges
 from tokcore.encoders.kernels.pretokenizers import (
@@ -51,7 +51,8 @@ class ByteLevelBpe:
 
     def __init__(self, plan: Plan) -> None:
         model, vocab = plan.model, plan.model["vocab"]
-        self._merges, self._plan = Merges(model), plan
+        self._merges, self._pattern = Merges(model), plan.pattern
+        self._splits_at_case = plan.pattern in (O200K, TEKKEN)  # As in camelCase.
         # A byte that the vocabulary lacks is left out, as SmolLM2 leaves out some control characters.
         self._byte_ids = np.array([vocab.get(letter, NOTHING) for letter in BYTE_LETTERS], np.int32)
         require(not model.get("unk_token") or NOTHING not in self._byte_ids[_UTF8_BYTES], "unknown bytes")
@@ -62,46 +63,44 @@ class ByteLevelBpe:
             is_cut, is_left_out = self._merges.unmerged_neighbours(tokens, numbers), self._byte_ids == NOTHING
             is_cut[is_left_out] = is_cut[:, is_left_out] = 0  # The bytes around it will meet.
             self._whole_words, self._is_cut = build_trie(tokens.slice(0, 0), numbers[:0]), is_cut.reshape(-1)
-        self._probes = [JoinProbe(plan.pattern, before) for before in ("a", "?!", "\t")]
-        self._digits = WordCounter({"type": "Digits", "individual_digits": True}) if plan.digits_alone else None
-        if plan.splits_at_case:
-            self._after_capital, self._words = (
-                JoinProbe(plan.pattern, "A"),
-                WordCounter(plan.pattern["pretokenizers"][0]),
-            )
+        self._probes = [JoinProbe(plan.splitter, before) for before in ("a", "?!", "\t")]
+        self._digits = WordCounter(DIGITS, "a{}") if plan.digits_alone else None
+        if self._splits_at_case:
+            self._after_capital = JoinProbe(plan.splitter, "A")
+            self._before_capital = WordCounter(plan.splitter["pretokenizers"][0], "{}Aa")
         self._table = CharacterTable(self._learn)
         self._rule = rule_table(_starts_gpt2_word)
-        self._folds_long_s = not JoinProbe(plan.pattern, "a'ſ").joins(["a"])[0]
+        self._folds_long_s = not JoinProbe(plan.splitter, "a'ſ").joins(["a"])[0]
 
     def _learn(self, characters: list[str]) -> ndarray:
         letter, symbol, blank = joins = np.zeros((3, len(characters)), bool)
         letter[:] = self._probes[0].joins(characters)
         # Most are letters, and need no more trials. Only where case counts can one be a symbol too, as a mark is.
-        others = np.flatnonzero(~letter | self._plan.splits_at_case)
+        others = np.flatnonzero(~letter | self._splits_at_case)
         joins[1:, others] = [probe.joins([characters[at] for at in others.tolist()]) for probe in self._probes[1:]]
-        alone = self._digits.count([f"a{each}" for each in characters]) == 2 if self._digits else False
+        alone = self._digits.count(characters) == 2 if self._digits else False
         codes = np.array([ord(each) for each in characters])
         tests = [alone, codes == ord(" "), np.isin(codes, [*b"\r\n"]), letter, symbol, blank]
         kinds = np.select(tests, [ALONE, SPACE, NEWLINE, LETTER, SYMBOL, BLANK], NUMBER)
-        if not self._plan.splits_at_case:
+        if not self._splits_at_case:
             return kinds
         upper = self._after_capital.joins(characters) & ~letter
-        lower = letter & (self._words.count([f"{each}Aa" for each in characters]) == 2)
+        lower = letter & (self._before_capital.count(characters) == 2)
         return np.select([upper, lower, letter & symbol], [UPPER, LOWER, MARK], kinds)
 
     def cut(self, texts: Ragged) -> WordBounds:
-        if self._plan.most_digits:
-            return cut_chunks(texts, self._table, LIKE_O200K if self._plan.splits_at_case else LIKE_CL100K)
-        return cut_chunks(texts, self._table, LIKE_GPT2, self._is_cut)
+        if self._pattern == GPT2:
+            return cut_chunks(texts, self._table, LIKE_GPT2, self._is_cut)
+        return cut_chunks(texts, self._table, LIKE_O200K if self._splits_at_case else LIKE_CL100K)
 
     def words_in(self, texts: Ragged) -> WordBounds:
-        table, plan = self._table, self._plan
-        settings = (table.kinds, plan.most_digits, self._folds_long_s)
-        if plan.splits_at_case:
-            return cut_with(texts, table, cut_like_o200k, *settings, plan.joins_contractions)
-        if plan.most_digits:
-            return cut_with(texts, table, cut_like_cl100k, *settings)
-        return cut_with(texts, table, cut_by_kinds, table.kinds, self._rule, True)
+        table = self._table
+        if self._pattern == GPT2:
+            return cut_with(texts, table, cut_by_kinds, table.kinds, self._rule, True)
+        settings = (table.kinds, MOST_DIGITS[self._pattern], self._folds_long_s)
+        if self._splits_at_case:
+            return cut_with(texts, table, cut_like_o200k, *settings, self._pattern == O200K)
+        return cut_with(texts, table, cut_like_cl100k, *settings)
 
     def encode(self, chunks: Ragged) -> Ragged:
         words = self.words_in(chunks)

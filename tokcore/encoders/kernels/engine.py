@@ -17,19 +17,9 @@ from tokcore.core.errors import TokcoreError, cause_of
 from tokcore.core.ragged import Ragged, slices_of
 from tokcore.core.runtime import engine_threads
 from tokcore.core.utf8 import is_utf8
+from tokcore.encoders import kernels
 from tokcore.encoders.hf_json import METASPACE
-from tokcore.encoders.kernels import (
-    BYTE_LEVEL,
-    BYTES_FOR_A_KERNEL,
-    METASPACE_BPE,
-    SWITCH,
-    UNIGRAM,
-    WORDPIECE,
-    Plan,
-    Prefix,
-    UnsupportedError,
-    require,
-)
+from tokcore.encoders.kernels import BYTES_FOR_A_KERNEL, SWITCH, Plan, Prefix, UnsupportedError, require
 from tokcore.encoders.kernels.bpe import ByteLevelBpe, MetaspaceBpe
 from tokcore.encoders.kernels.cache import ID_BITS, Caches, WordCache
 from tokcore.encoders.kernels.normalizers import Normalizer, Spacer, tidy
@@ -70,34 +60,6 @@ def _excerpt_of(records: Ragged) -> ndarray:
     return np.frombuffer(whole_characters.encode(), np.uint8)
 
 
-class _SpotCheck:
-    """Compares a little of every batch with the reference, so that a fault of a kernel stops the job."""
-
-    def __init__(self, reference: Library, name: str) -> None:
-        self._reference, self._name = reference, name
-        self._allowance = 0  # Bytes that may be checked. Threads that race for it change only the sample's size.
-
-    def check(self, records: Ragged, ids: Ragged) -> None:
-        """Checks the last record, which is the excerpt, and as many others as the allowance covers."""
-        rows = [len(records) - 1]
-        self._allowance += len(records.values) // _ONE_IN
-        for row in _random.choices(range(len(records)), k=_MOST_RECORDS):
-            size = int(records.offsets[row + 1] - records.offsets[row])
-            if size > self._allowance:
-                break
-            self._allowance -= size
-            rows.append(row)
-        texts = strings_at(records, rows)
-        expected = self._reference.encode_bare(texts)
-        for place, row in enumerate(rows):
-            if not np.array_equal(ids.slice(row, row + 1).values, expected.slice(place, place + 1).values):
-                raise KernelMismatch(
-                    f"{self._name} and {self._reference.name} give different ids for "
-                    f"the text {texts[place][:200]!r}. That is a fault in tokcore: please report it. Meanwhile set "
-                    f"{SWITCH}=1, and run again with --rebuild."
-                )
-
-
 class _KernelModel(Protocol):
     def cut(self, texts: Ragged) -> WordBounds:
         """A text's ids must be those of its chunks, one after another."""
@@ -107,10 +69,10 @@ class _KernelModel(Protocol):
 
 
 _MODELS: dict[str, Callable[[Plan], _KernelModel]] = {
-    WORDPIECE: WordPiece,
-    UNIGRAM: Unigram,
-    BYTE_LEVEL: ByteLevelBpe,
-    METASPACE_BPE: MetaspaceBpe,
+    kernels.WORDPIECE: WordPiece,
+    kernels.UNIGRAM: Unigram,
+    kernels.BYTE_LEVEL: ByteLevelBpe,
+    kernels.METASPACE_BPE: MetaspaceBpe,
 }
 
 
@@ -173,7 +135,8 @@ class KernelEngine:
 
     def __init__(self, stages: Stages, reference: Library, cache_bits: int = _CACHE_BITS) -> None:
         self._name, self._stages, self._cache_bits = f"tokcore's {stages.name} kernel", stages, cache_bits
-        self._reference, self._sampler = reference, _SpotCheck(reference, self._name)
+        self._reference = reference
+        self._allowance = 0  # Bytes that may be checked. Threads that race for it change only the sample's size.
         # A thread borrows caches for one call. It gets the ones used last, so the others are made only if needed.
         self._idle: queue.LifoQueue[Caches | None] = queue.LifoQueue()
         for _ in range(os.cpu_count() or 1):
@@ -204,11 +167,31 @@ class KernelEngine:
         records = Ragged(text, np.append(records.offsets, len(text)))
         ids, handed_over = self._through_stages(records)
         ids = self._completed(records, ids, handed_over)
-        self._sampler.check(records, ids)
+        self._spot_check(records, ids)
         handed_bytes = int(records.lengths[handed_over[handed_over < len(texts)]].sum()) if len(handed_over) else 0
         record_use(self._name, size - handed_bytes)
         record_use(self._reference.name, handed_bytes, "those records have an added token that no kernel takes")
         return ids.slice(0, len(texts))
+
+    def _spot_check(self, records: Ragged, ids: Ragged) -> None:
+        """Compares the last record, which is the excerpt, and as many others as the allowance covers."""
+        rows = [len(records) - 1]
+        self._allowance += len(records.values) // _ONE_IN
+        for row in _random.choices(range(len(records)), k=_MOST_RECORDS):
+            size = int(records.offsets[row + 1] - records.offsets[row])
+            if size > self._allowance:
+                break
+            self._allowance -= size
+            rows.append(row)
+        texts = strings_at(records, rows)
+        expected = self._reference.encode_bare(texts)
+        for place, row in enumerate(rows):
+            if not np.array_equal(ids.slice(row, row + 1).values, expected.slice(place, place + 1).values):
+                raise KernelMismatch(
+                    f"{self._name} and {self._reference.name} give different ids for "
+                    f"the text {texts[place][:200]!r}. That is a fault in tokcore: please report it. Meanwhile set "
+                    f"{SWITCH}=1, and run again with --rebuild."
+                )
 
     def _through_stages(self, records: Ragged) -> tuple[Ragged, ndarray]:
         caches = self._idle.get()

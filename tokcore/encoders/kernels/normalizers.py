@@ -12,19 +12,11 @@ from tokcore.core.jit import bits_between, inlined, kernel, load64, lowest_bit, 
 from tokcore.core.ragged import Ragged
 from tokcore.core.utf8 import character_at
 from tokcore.encoders import long_texts
-from tokcore.encoders.hf_json import METASPACE, Json
-from tokcore.encoders.hf_reference import NormalizerProbe, WordCounter
+from tokcore.encoders.hf_json import METASPACE, WHITESPACE_SPLIT, Json
+from tokcore.encoders.hf_reference import WordCounter, normalizing
 from tokcore.encoders.kernels import Plan, Prefix
 from tokcore.encoders.kernels.cache import WordCache
-from tokcore.encoders.kernels.rows import (
-    MET_UNSEEN,
-    UNSEEN,
-    CharacterTable,
-    WordBounds,
-    in_windows,
-    splice,
-    to_arrow,
-)
+from tokcore.encoders.kernels.rows import MET_UNSEEN, UNSEEN, CharacterTable, WordBounds, in_windows, splice, to_arrow
 
 _PLAIN, _CHANGES, _JOINS_PREVIOUS, _JOINS_NEXT = 1, 2, 4, 8
 
@@ -55,10 +47,10 @@ class Normalizer:
     """
 
     def __init__(self, step: Json) -> None:
-        self._probe = NormalizerProbe(step)
+        self._probe = normalizing(step)
         self._joins_previous, self._joins_next = (regex.compile(f"[{each}]").match for each in _REACH[step["type"]])
         # An ASCII character that becomes one other, as a capital does, needs no span.
-        normalized = self._probe.normalize([chr(code) for code in range(128)])
+        normalized = self._probe.encode_bare([chr(code) for code in range(128)])
         single = np.flatnonzero(normalized.lengths == 1)
         shifts = np.zeros(128, np.int64)
         shifts[single] = normalized.values[normalized.offsets[single]] - single
@@ -68,7 +60,7 @@ class Normalizer:
         self._skips_usual = bool((self._table.kinds[[_TAB, _LF, *range(_SPACE, _TILDE + 1)]] == _PLAIN).all())
 
     def _learn(self, characters: list[str]) -> ndarray:
-        normalized = self._probe.normalize(characters)
+        normalized = self._probe.encode_bare(characters)
         results = Ragged(normalized.values.astype(np.uint8), normalized.offsets).to_bytes().to_pylist()
         kinds = [
             (_PLAIN if result == each.encode() or (each.isascii() and len(result) == 1) else _CHANGES)
@@ -107,7 +99,7 @@ class Normalizer:
         return splice(mapped, starts[:count], stops[:count], firsts, patches, each[:-1])
 
     def _ask(self, spans: Ragged) -> Ragged:
-        return self._probe.normalize(to_arrow(spans).to_pylist())
+        return self._probe.encode_bare(to_arrow(spans).to_pylist())
 
 
 @inlined
@@ -183,8 +175,7 @@ class Spacer:
     def __init__(self, plan: Plan) -> None:
         self._prefix, self._has_markers, self._table = plan.prefix, plan.has_markers, None
         if plan.drops_whitespace:
-            counter = WordCounter({"type": "WhitespaceSplit"})
-            self._table = CharacterTable(lambda characters: counter.count([f"a{each}a" for each in characters]))
+            self._table = CharacterTable(WordCounter(WHITESPACE_SPLIT, "a{}a").count)
 
     def apply(self, texts: Ragged, firsts: ndarray) -> Ragged:
         """`firsts` are the texts that start a record. The others follow an added token."""

@@ -6,6 +6,7 @@ from numpy import ndarray
 from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged
 from tokcore.core.utf8 import character_at
+from tokcore.encoders.hf_json import BERT_SPLIT
 from tokcore.encoders.hf_reference import WordCounter
 from tokcore.encoders.kernels import Plan
 from tokcore.encoders.kernels.chunks import LIKE_BERT, cut_chunks
@@ -27,9 +28,9 @@ class WordPiece:
         self._trie = build_trie(from_strings(list(vocab)), np.fromiter(vocab.values(), np.int32))
         self._prefix = from_strings([model["continuing_subword_prefix"]]).values
         self._unknown, self._longest = vocab[model["unk_token"]], model["max_input_chars_per_word"]
-        counter = WordCounter({"type": "BertPreTokenizer"})
+        counter = WordCounter(BERT_SPLIT, "a{}a")
         by_count = np.array([0, LETTER, BLANK, ALONE])
-        self._table = CharacterTable(lambda characters: by_count[counter.count([f"a{each}a" for each in characters])])
+        self._table = CharacterTable(lambda characters: by_count[counter.count(characters)])
         self._rule = rule_table(_starts_word)
 
     def cut(self, texts: Ragged) -> WordBounds:

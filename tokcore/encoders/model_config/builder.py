@@ -6,44 +6,29 @@ Otherwise every scheduled job on that model would be refused for a tokenizer tha
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from tokcore.encoders import hf_json
 from tokcore.encoders.engine import Corrections, UncorrectedTokenizer
-from tokcore.encoders.hf_json import (
-    BYTE_CHARS,
-    CHARSMAP,
-    METASPACE,
-    Json,
-    can_overlap,
-    charsmap_step,
-    ids_by_piece,
-    joined,
-    replace,
-    steps_in,
-    template,
-)
+from tokcore.encoders.hf_json import CHARSMAP, Json, can_overlap, charsmap_step, joined, steps_in
 from tokcore.encoders.model_config import ROLES, ModelConfig, named_tokens, spelling, unnamed_tokens
 from tokcore.encoders.model_config.classes import CannotFollow, Rules, TokenizerClass, bos_and_eos
 
 _NO_MARKERS = ([("A", 0)], [("A", 0), ("B", 1)])
 _FOR_UNKNOWN_TEXT = ("unk_token", "fuse_unk")
-
 _SWITCHES = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
 _MARKER_SWITCHES = {"add_bos_token", "add_eos_token"}
-
-
-class _Built(NamedTuple):
-    corrections: Corrections
-    special_tokens: dict[str, str]  # By role.
 
 
 def build_tokenizer(
     draft: UncorrectedTokenizer, kind: TokenizerClass, config: ModelConfig, given: Json, is_json: bool
-) -> _Built:
-    """`given` are the class's arguments. `is_json` says whether the draft is the model's own tokenizer.json."""
+) -> tuple[Corrections, dict[str, str]]:
+    """The corrections, and the special tokens by role.
+
+    `given` are the class's arguments. `is_json` says whether the draft is the model's own tokenizer.json.
+    """
     old = draft.definition
-    pieces, vocab = old["model"]["vocab"], ids_by_piece(old)
+    pieces, vocab = old["model"]["vocab"], hf_json.ids_by_piece(old)
     if is_json:
         given = {key: value for key, value in given.items() if key not in _MARKER_SWITCHES}
         given = {"pad_token": (old.get("padding") or {}).get("pad_token")} | given
@@ -66,7 +51,7 @@ def build_tokenizer(
         new["post_processor"] = _markers(bos_and_eos(given), given, kind, added)
     named = {role: spelling(token) or "" for role, token in named_tokens(given).items()}
     ids = _changed_ids(draft, vocab, named, added)
-    return _Built(_corrections_between(old, new, vocab, ids), named)
+    return _corrections_between(old, new, vocab, ids), named
 
 
 def _by_rules(old: Json, rules: Rules) -> Json:
@@ -118,7 +103,7 @@ def _add_configured(added: _AddedTokens, stated: Mapping[int, Json], arguments: 
     named, unnamed = named_tokens(arguments), unnamed_tokens(arguments)
     if kind.mask_takes_space and isinstance(named.get("mask_token"), str):
         named["mask_token"] = {"content": named["mask_token"], "lstrip": True}
-    if arguments.get("stated_are_raw"):
+    if arguments.get("stated_are_raw"):  # For a .model with no class that puts a space before each text.
         stated = {number: token | {"normalized": False} for number, token in stated.items()}
     with_a_role = {*map(spelling, named.values())}
     present = [_in_full(token) for token in added.by_spelling.values()]
@@ -160,7 +145,7 @@ def _markers(layouts: tuple[str, str], given: Json, kind: TokenizerClass, added:
             raise CannotFollow(f"{key}, since {token!r} is not in the vocabulary")
         return token, number
 
-    return template(*layouts, token_of)
+    return hf_json.template(*layouts, token_of)
 
 
 # Which differences between two definitions can change an id.
@@ -245,9 +230,7 @@ def _splitters(definition: Json) -> list[Any]:
         return step
 
     steps = steps_in(definition.get("pre_tokenizer"))
-    if _normalizers(definition)[-1:] == [
-        replace(" ", METASPACE)
-    ]:  # Gemma then splits at the spaces that are left: none.
+    if _normalizers(definition)[-1:] == [hf_json.MARK_SPACES]:  # Gemma then splits at spaces, of which none is left.
         steps = [step for step in steps if step.get("pattern") != {"String": " "}]
     return [meaning(step) for step in steps]
 
@@ -280,8 +263,7 @@ def _model_settings(definition: Json, vocab: Mapping[str, int]) -> Json:
     model = definition["model"]
     idle = ["type", "vocab", "merges", "dropout"]
     if "merges" in model:
-        is_byte_level = any(step["type"] == "ByteLevel" for step in steps_in(definition.get("pre_tokenizer")))
-        if is_byte_level and all(char in vocab for char in BYTE_CHARS.values()):
+        if hf_json.byte_level_steps(definition) and all(char in vocab for char in hf_json.BYTE_LETTERS):
             idle += [*_FOR_UNKNOWN_TEXT, "byte_fallback"]
         elif model.get("byte_fallback") and all(f"<0x{byte:02X}>" in vocab for byte in range(256)):
             idle += _FOR_UNKNOWN_TEXT

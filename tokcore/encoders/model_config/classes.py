@@ -8,17 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from tokcore.encoders import hf_json
-from tokcore.encoders.hf_json import (
-    CHARSMAP,
-    CLIP,
-    METASPACE,
-    QWEN2,
-    QWEN3_5,
-    STRIP_RIGHT,
-    WHITESPACE_SPLIT,
-    Json,
-    metaspace,
-)
+from tokcore.encoders.hf_json import CHARSMAP, METASPACE, STRIP_RIGHT, Json, metaspace
 from tokcore.encoders.model_config import ModelConfig, spelling
 
 
@@ -78,6 +68,7 @@ _BERT_LAYOUTS = ("cls A sep", "cls A sep B:1 sep:1")
 _ROBERTA_LAYOUTS = ("cls A sep", "cls A sep sep B sep")
 _BOS_EOS_LAYOUTS = ("bos A eos", "bos A eos eos B eos")
 _BERT_TOKENS = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+_DEBERTA_TOKENS = _BERT_TOKENS | _tokens(bos="[CLS]", eos="[SEP]")
 _ROBERTA_TOKENS = _tokens(bos="<s>", eos="</s>", sep="</s>", cls="<s>", unk="<unk>", pad="<pad>", mask="<mask>")
 
 
@@ -116,7 +107,7 @@ def _clip(given: Json) -> Rules:
     return Rules(
         _bpe(spelling(given["unk_token"]), end="</w>"),
         [hf_json.NFC, hf_json.substitute(r"\s+", " "), hf_json.LOWERCASE],
-        [hf_json.split(CLIP, "Removed", invert=True), hf_json.byte_level(False)],
+        [hf_json.split(hf_json.CLIP, "Removed", invert=True), hf_json.byte_level(False)],
         [hf_json.byte_level(False), hf_json.replace("</w>", " ")],
         _BOS_EOS_LAYOUTS,
     )
@@ -124,18 +115,12 @@ def _clip(given: Json) -> Rules:
 
 def _openai_gpt(given: Json) -> Rules:
     model, decoder = _bpe(spelling(given["unk_token"]), end="</w>"), {"type": "BPEDecoder", "suffix": "</w>"}
-    return Rules(model, [hf_json.bert_normalizer(True)], [hf_json.BERT_SPLIT], [decoder])
+    return Rules(model, [hf_json.bert_normalizer({"do_lower_case": True})], [hf_json.BERT_SPLIT], [decoder])
 
 
 def _bert(given: Json, layouts: tuple[str, str] = _BERT_LAYOUTS) -> Rules:
-    model = {
-        "unk_token": spelling(given["unk_token"]),
-        "continuing_subword_prefix": "##",
-        "max_input_chars_per_word": 100,
-    }
-    lowercase, chinese = (bool(given.get(key, True)) for key in ("do_lower_case", "tokenize_chinese_chars"))
-    normalizer = hf_json.bert_normalizer(lowercase, given.get("strip_accents"), chinese)
-    return Rules(model, [normalizer], [hf_json.BERT_SPLIT], layouts=layouts)
+    model = {"unk_token": spelling(given["unk_token"]), **hf_json.WORD_PIECES}
+    return Rules(model, [hf_json.bert_normalizer(given)], [hf_json.BERT_SPLIT], layouts=layouts)
 
 
 def _dpr(given: Json) -> Rules:
@@ -164,10 +149,10 @@ _WORD_CLASSES = {
     **dict.fromkeys(("DPRContextEncoder", "DPRQuestionEncoder"), _BERT._replace(rules=_dpr)),
     "ConvBert": _BERT._replace(keeps_json=True),
     "GPTNeoX": TokenizerClass("BPE", _neox, _GPT2_TOKENS | _tokens(pad="<|padding|>")),
-    "Qwen2": TokenizerClass("BPE", partial(_qwen, QWEN2), _QWEN_TOKENS, resets="all"),
-    "Qwen3_5": TokenizerClass("BPE", partial(_qwen, QWEN3_5), _QWEN_TOKENS, needs_json=True),
+    "Qwen2": TokenizerClass("BPE", partial(_qwen, hf_json.QWEN2), _QWEN_TOKENS, resets="all"),
+    "Qwen3_5": TokenizerClass("BPE", partial(_qwen, hf_json.QWEN3_5), _QWEN_TOKENS, needs_json=True),
     "Cohere": TokenizerClass("BPE", _cohere, _COHERE_TOKENS, resets="unstated"),
-    "Deberta": _ROBERTA._replace(defaults=_BERT_TOKENS | _tokens(bos="[CLS]", eos="[SEP]")),
+    "Deberta": _ROBERTA._replace(defaults=_DEBERTA_TOKENS),
     "Whisper": TokenizerClass("BPE", _whisper, _GPT2_TOKENS),
     "CLIP": TokenizerClass("BPE", _clip, _QWEN_TOKENS | _tokens(bos="<|startoftext|>")),
     "OpenAIGPT": TokenizerClass("BPE", _openai_gpt, _tokens(unk="<unk>")),
@@ -200,7 +185,7 @@ def _code_llama(given: Json) -> Rules:
 
 def _gemma(given: Json) -> Rules:
     model = _bpe(spelling(given["unk_token"]), fuse_unk=True, byte_fallback=True)
-    return Rules(model, [hf_json.replace(" ", METASPACE)], [], hf_json.piece_decoders(False))
+    return Rules(model, [hf_json.MARK_SPACES], [], hf_json.piece_decoders(False))
 
 
 def _reformer(given: Json) -> Rules:
@@ -215,7 +200,7 @@ def _nllb(given: Json) -> Rules:
 
 def _by_words(given: Json, unknown_id: int, layouts: tuple[str, str]) -> Rules:
     splitter = metaspace("always" if given.get("add_prefix_space", True) else "never")
-    return Rules(_unigram(unknown_id), [CHARSMAP], [WHITESPACE_SPLIT, splitter], [splitter], layouts)
+    return Rules(_unigram(unknown_id), [CHARSMAP], [hf_json.WHITESPACE_SPLIT, splitter], [splitter], layouts)
 
 
 def _sentinels(given: Json) -> list[str]:
@@ -295,7 +280,6 @@ def _as_fairseq(given: Json) -> Json:
 _LLAMA_TOKENS = _tokens(unk="<unk>", bos="<s>", eos="</s>")
 _INFILLING = _tokens(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>", fill="<FILL_ME>")
 _GEMMA_TOKENS = _tokens(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
-_DEBERTA_TOKENS = _BERT_TOKENS | _tokens(bos="[CLS]", eos="[SEP]")
 _XLNET_TOKENS = _ROBERTA_TOKENS | _tokens(sep="<sep>", cls="<cls>")
 _MBART_DEFAULTS = _ROBERTA_TOKENS | {"src_lang": "en_XX"}
 _MBART50_DEFAULTS = _MBART_DEFAULTS | _tokens(bos=None)
@@ -321,7 +305,7 @@ _PIECE_CLASSES = {
 
 AS_IT_IS = "PreTrained"
 _OTHER_NAMES = ("TokenizersBackend", "MistralCommonBackend", "Bloom", "MT5")  # These mean AS_IT_IS. 5.x has no MT5.
-CLASSES = {AS_IT_IS: TokenizerClass(None, None, {}, lambda given: {})} | _WORD_CLASSES | _PIECE_CLASSES
+CLASSES = {AS_IT_IS: TokenizerClass(None, None, {}, _in_order)} | _WORD_CLASSES | _PIECE_CLASSES
 # Hub models that transformers knows to name a wrong class.
 _MISLABELLED = (
     *("deepseek-ai/deepseek-r1-distill-llama-*", "deepseek-ai/deepseek-coder-*", "allenai/dolma2-tokenizer"),
@@ -330,8 +314,8 @@ _MISLABELLED = (
 )
 
 
-def class_for(name: str, config: ModelConfig, is_byte_level: Callable[[], bool]) -> str:
-    """A key of CLASSES. `name` is the user's."""
+def class_for(name: str, config: ModelConfig, is_byte_level: bool) -> str:
+    """A key of CLASSES. `name` is the user's, and `is_byte_level` describes the model's tokenizer.json."""
     custom = config.tokenizer.get("auto_map")
     if custom and (not isinstance(custom, dict) or custom.get("AutoTokenizer")):
         raise CannotFollow("auto_map, which names a tokenizer in the model's own Python code")
@@ -343,7 +327,7 @@ def class_for(name: str, config: ModelConfig, is_byte_level: Callable[[], bool])
     return chosen if chosen in CLASSES else AS_IT_IS
 
 
-def _chosen(name: str, config: ModelConfig, is_byte_level: Callable[[], bool]) -> str:
+def _chosen(name: str, config: ModelConfig, is_byte_level: bool) -> str:
     usual_classes, overruled = model_types()
     model, stated = config.model, (config.stated_class or "").removesuffix("Tokenizer")
     kind = model.get("model_type", "")
@@ -355,7 +339,7 @@ def _chosen(name: str, config: ModelConfig, is_byte_level: Callable[[], bool]) -
     usual, is_overruled = usual_classes.get(kind), kind in overruled or model.get("model_name") in overruled
     if usual and (is_overruled or usual == AS_IT_IS):
         return usual
-    return AS_IT_IS if stated == "Llama" and is_byte_level() else stated
+    return AS_IT_IS if stated == "Llama" and is_byte_level else stated
 
 
 @cache
