@@ -61,80 +61,38 @@ class FoundInputs(NamedTuple):
 
 class _Found(NamedTuple):
     path: str
-    root: str  # The folder that its name is relative to.
+    below: str  # The end of the path: the part below the folder that was given, or below a glob's literal folders.
     stat: storage.Stat
     stamp: str | None = None
 
 
 def find_files(inputs: Iterable[str], output: str | None = None) -> FoundInputs:
     """In the order of `inputs`, and sorted within each. A file is listed once, and `output` is never entered."""
-    listing = FoundInputs([], [], [])
-    seen: set[str] = set()
+    files: dict[str, InputFile] = {}  # By where they really are.
+    datasets = []
     names: set[str] = set()
-    patterns = {storage.absolute(given): given for given in inputs}
-    commits = _commits_for(patterns)
-    named = {hub.at_commit(pattern, commits.get(pattern)) for pattern in patterns}
-    for pattern, given in patterns.items():
+    search = _Search({storage.absolute(given): given for given in inputs}, output)
+    for pattern in search.patterns:
         if dataset := dataset_at(pattern, output, names):
-            shards = [file for file in dataset.shards() if file.path not in seen]
-            seen.update(file.path for file in shards)
-            listing.datasets.append(dataset)
-            listing.files.extend(shards)
+            datasets.append(dataset)
+            for shard in dataset.shards():
+                files.setdefault(shard.path, shard)
             continue
-        search = _WebSearch if web.is_web(pattern) else _RemoteSearch if storage.is_remote(pattern) else _LocalSearch
-        commit = commits.get(pattern)
-        matches = search(output, listing.skipped).matches(hub.at_commit(pattern, commit))
-        found = sorted(matches, key=lambda each: each.path)
-        if not found:
-            raise InputError(f"No input files at {given}. Check the path; hidden files and --output do not count.")
-        if unknown := next((each.path for each in found if not each.stat.version), None):
-            raise InputError(
-                f"The store of {unknown} does not say when a file changes, so a rerun could miss that. "
-                "Copy the input to a disk, S3 or GCS."
-            )
-        left_out = set() if web.is_web(pattern) else _not_of_the_dataset([each.path for each in found], named)
-        listing.skipped.extend(each.path for each in found if each.path in left_out)
-        found = [_as_given(each, pattern, commit) for each in found if each.path not in left_out]
-        _refuse_non_data(pattern, [each.path for each in found], patterns)
-        below_root = [each.path[len(each.root) + 1 :] for each in found]
-        _refuse_partial_splits(pattern, below_root)
-        if output:  # A vocabulary or a list of benchmarks may well cover all the splits.
-            _refuse_mixed_splits(pattern, below_root)
-        for each in found:
+        commit = search.commits.get(pattern)
+        for each in search.data_at(pattern):
             target = storage.link_target(each.path)
-            if (identity := target or each.path) not in seen:
-                seen.add(identity)
+            if (real := target or each.path) not in files:
                 size, version, encoding, checksum = each.stat
                 name = _unique_name(each, names)
-                file = InputFile(name, each.path, size, version, target, commit, encoding, checksum, each.stamp)
-                listing.files.append(file)
-    return listing
-
-
-def _commits_for(patterns: Iterable[str]) -> dict[str, str]:
-    """For those on the Hub. Patterns in one branch share a commit."""
-    latest: dict[hub.Repository, str] = {}
-    commits = {}
-    for pattern in patterns:
-        if parts := hub.split_url(pattern):
-            repository = parts[0]._replace(revision=parts[0].revision or "main")
-            commits[pattern] = latest[repository] = latest.get(repository) or hub.latest_commit(parts[0], pattern)
-    return commits
-
-
-def _as_given(found: _Found, pattern: str, commit: str | None) -> _Found:
-    """Takes the Hub's commit out of the path again, or every file would count as new after any push."""
-    if not (commit and (parts := hub.split_url(pattern))):
-        return found
-    given, cut = pattern.removesuffix(parts[1]), len(parts[0].url_at(commit))
-    return _Found(given + found.path[cut:], given + found.root[cut:], found.stat)
+                files[real] = InputFile(name, each.path, size, version, target, commit, encoding, checksum, each.stamp)
+    return FoundInputs(list(files.values()), search.skipped, datasets)
 
 
 def _unique_name(found: _Found, taken: set[str]) -> str:
-    """The path below its root. If that is taken, folders above the root are put before it until it is free."""
+    """Its path `below`. If that is taken, the folders above are put before it until it is free."""
     path, _, query = found.path.partition("?") if web.is_web(found.path) else (found.path, "", "")
-    parts = path.replace(os.sep, "/").split("/")
-    depth = path[len(found.root) :].replace(os.sep, "/").strip("/").count("/") + 1
+    parts = path.split("/")
+    depth = found.below.strip("/").count("/") + 1
     if query:
         parts.insert(-1, query)  # The name must end in the file's suffix, which tells its format.
     while (name := "/".join(parts[-depth:])) in taken and depth < len(parts):
@@ -146,26 +104,48 @@ def _unique_name(found: _Found, taken: set[str]) -> str:
 # Listing a disk, a web server or a store.
 
 
-def _dataset_inside(path: str) -> InputError:
-    return InputError(
-        f"{path} is a tokcore dataset, which is not read as a folder of files. Narrow --input so as to leave it out; "
-        "or, if it holds text, give it as an --input of its own."
-    )
-
-
 class _Search:
-    def __init__(self, output: str | None, skipped: list[str]) -> None:
-        self.output, self.skipped = output, skipped
+    """Finds the data files of each pattern. `patterns` has them as absolute paths, each with how it was given."""
 
-    def is_skipped(self, path: str, names: Iterable[str]) -> bool:
+    def __init__(self, patterns: dict[str, str], output: str | None) -> None:
+        self.patterns, self._output, self.commits = patterns, output, _commits_for(patterns)
+        self._pinned = {hub.at_commit(pattern, self.commits.get(pattern)) for pattern in patterns}
+        self.skipped: list[str] = []
+
+    def data_at(self, pattern: str) -> list[_Found]:
+        """Sorted by path."""
+        pinned = hub.at_commit(pattern, self.commits.get(pattern))
+        matches = self._in_store(pinned) if storage.is_remote(pattern) else self._on_disk(pattern)
+        found = sorted(matches, key=lambda each: each.path)
+        if not found:
+            raise InputError(
+                f"No input files at {self.patterns[pattern]}. Check the path; hidden files and --output do not count."
+            )
+        if unknown := next((each.path for each in found if not each.stat.version), None):
+            raise InputError(
+                f"The store of {unknown} does not say when a file changes, so a rerun could miss that. "
+                "Copy the input to a disk, S3 or GCS."
+            )
+        if web.is_web(pattern):  # It is one file, which the user has named.
+            return found
+        left_out = _not_of_the_dataset([each.path for each in found], self._pinned)
+        self.skipped += [each.path for each in found if each.path in left_out]
+        found = [each for each in found if each.path not in left_out]
+        if pinned != pattern:  # With the commit in its path, every file would count as new after any push.
+            found = [each._replace(path=hub.spelled_as(pattern, each.path)) for each in found]
+        _refuse_non_data(pattern, [each.path for each in found], self.patterns)
+        _refuse_partial_splits(pattern, [each.below for each in found])
+        if self._output:  # A vocabulary or a list of benchmarks may well cover all the splits.
+            _refuse_mixed_splits(pattern, [each.below for each in found])
+        return found
+
+    def _is_skipped(self, path: str, names: Iterable[str]) -> bool:
         if any(_MARKERS.fullmatch(name) for name in names):
             self.skipped.append(path)
             return True
         return False
 
-
-class _LocalSearch(_Search):
-    def matches(self, pattern: str) -> Iterator[_Found]:
+    def _on_disk(self, pattern: str) -> Iterator[_Found]:
         # A name such as x[1].txt is taken as it is, if it exists. So are the leading folders of a glob.
         root = pattern
         while not os.path.lexists(root):
@@ -178,13 +158,13 @@ class _LocalSearch(_Search):
             # A glob would also find a dataset's older shards there.
             if PRIVATE in parts and not self._is_output(path):
                 raise _dataset_inside(os.path.normpath(os.path.join(root, *parts[: parts.index(PRIVATE)])))
-            if not self.is_skipped(path, [name for name in parts if not name.startswith(".")]):
+            if not self._is_skipped(path, [name for name in parts if not name.startswith(".")]):
                 yield from self._visit(os.path.normpath(path), root, ())
 
     def _is_output(self, path: str) -> bool:
-        if self.output is None or storage.is_remote(self.output):
+        if self._output is None or storage.is_remote(self._output):
             return False
-        return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(self.output) + os.sep)
+        return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(self._output) + os.sep)
 
     def _visit(self, path: str, root: str, above: tuple[str, ...]) -> Iterator[_Found]:
         try:
@@ -201,33 +181,29 @@ class _LocalSearch(_Search):
         except OSError as error:
             raise InputError(f"Cannot read {path}: {cause_of(error)}. Check its permissions.") from None
         if stat.S_ISREG(found.st_mode):
-            yield _Found(path, root, storage.Stat(found.st_size, str(found.st_mtime_ns)), stamp_of(found))
+            below = path.removeprefix(root).lstrip("/")
+            yield _Found(path, below, storage.Stat(found.st_size, str(found.st_mtime_ns)), stamp_of(found))
         elif not is_folder:
             raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
         elif PRIVATE in names:
             raise _dataset_inside(path)
         elif (real := os.path.realpath(path)) not in above:  # A link may lead back to a folder above.
             for name in names:
-                if not self.is_skipped(child := os.path.join(path, name), [name]):
+                if not self._is_skipped(child := os.path.join(path, name), [name]):
                     yield from self._visit(child, root, (*above, real))
 
-
-class _WebSearch(_Search):
-    def matches(self, pattern: str) -> Iterator[_Found]:
-        path = pattern.partition("?")[0]
-        if "*" in path:
+    def _in_store(self, pattern: str) -> Iterator[_Found]:
+        is_web = web.is_web(pattern)
+        if is_web and "*" in pattern.partition("?")[0]:
             raise InputError(f"{pattern} is a glob, but a web server cannot be listed. Give --input each file's URL.")
         if found := storage.stat(pattern):
-            yield _Found(pattern, path.rpartition("/")[0], found)
+            yield _Found(pattern, basename(pattern), found)
+        elif not is_web:
+            yield from self._listed(pattern)
 
-
-class _RemoteSearch(_Search):
-    def matches(self, pattern: str) -> Iterator[_Found]:
+    def _listed(self, pattern: str) -> Iterator[_Found]:
         from fsspec.utils import glob_translate
 
-        if found := storage.stat(pattern):
-            yield _Found(pattern, pattern.rpartition("/")[0], found)
-            return
         root, matcher = pattern, None
         files = {} if "*" in pattern else storage.list_files(root)
         if not files and (magic := re.search(r"[*?[]", pattern)):
@@ -238,10 +214,28 @@ class _RemoteSearch(_Search):
             path, parts = f"{root}/{name}", name.split("/")
             # A glob that matches a folder takes what is in it.
             wanted = matcher is None or any(matcher.match("/".join(parts[: i + 1])) for i in range(len(parts)))
-            if wanted and not path.startswith(f"{self.output}/") and not self.is_skipped(path, parts):
+            if wanted and not path.startswith(f"{self._output}/") and not self._is_skipped(path, parts):
                 if PRIVATE in parts:
                     raise _dataset_inside("/".join([root, *parts[: parts.index(PRIVATE)]]))
-                yield _Found(path, root, found)
+                yield _Found(path, name, found)
+
+
+def _commits_for(patterns: Iterable[str]) -> dict[str, str]:
+    """For those on the Hub. Patterns in one branch share a commit."""
+    latest: dict[hub.Repository, str] = {}
+    commits = {}
+    for pattern in patterns:
+        if parts := hub.split_url(pattern):
+            repository = parts[0]._replace(revision=parts[0].revision or "main")
+            commits[pattern] = latest[repository] = latest.get(repository) or hub.latest_commit(parts[0], pattern)
+    return commits
+
+
+def _dataset_inside(path: str) -> InputError:
+    return InputError(
+        f"{path} is a tokcore dataset, which is not read as a folder of files. Narrow --input so as to leave it out; "
+        "or, if it holds text, give it as an --input of its own."
+    )
 
 
 # Guards on what one folder or glob gave.
@@ -253,7 +247,7 @@ def _refuse_non_data(pattern: str, paths: Sequence[str], named: Collection[str])
     Scripts and Markdown are data too, README.md included, where no file is named as a data format.
     """
     suffixes = {path: suffix_of(path) for path in paths}
-    non_data = {path for path in paths if _NON_DATA.fullmatch(path.rpartition("/")[2])}
+    non_data = {path for path in paths if _NON_DATA.fullmatch(basename(path))}
     others = [path for path in paths if path not in non_data]
     data = next((path for path in others if format_with_suffix(suffixes[path])), None)
     if data:
@@ -275,7 +269,7 @@ def _refuse_non_data(pattern: str, paths: Sequence[str], named: Collection[str])
 def _glob_for(pattern: str, model: str, odd: Sequence[str]) -> str:
     """A glob that takes files like `model`."""
     root = pattern if model.startswith(pattern + "/") else re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-    name = model.rpartition("/")[2]
+    name = basename(model)
     ending = re.search(r"\.[a-z0-9]+(\.(gz|bz2|xz|zstd?))?$", name, re.IGNORECASE)
     if ending and format_with_suffix(suffix_of(name)) and not any(path.endswith(ending[0]) for path in odd):
         return f"{root}/**/*{ending[0]}"
@@ -360,9 +354,8 @@ def _listed_in(folder: str, names: Collection[str]) -> set[str] | None:
 
 def _require_all(folder: str, listed: Collection[str]) -> None:
     names = sorted(listed)
-    for name, found in zip(
-        names, storage.for_each(folder, storage.stat, (f"{folder}/{n}" for n in names)), strict=True
-    ):
+    stats = storage.for_each(folder, storage.stat, (f"{folder}/{name}" for name in names))
+    for name, found in zip(names, stats, strict=True):
         if not found or not found.size:
             raise InputError(
                 f"{folder}/{name} is {'empty' if found else 'missing'}, though {_STATE} lists it. "

@@ -1,5 +1,6 @@
 """Files on a local disk or in an object store, by path or URL."""
 
+# ruff: noqa: F401
 from tokcore.storage.clients import (
     EXTRAS,
     explained,
@@ -35,39 +36,3 @@ from tokcore.storage.files import (
 )
 from tokcore.storage.object_stores import create_object
 from tokcore.storage.ranges import RangedFile, open_ranges, reading_ahead
-
-__all__ = [
-    "EXTRAS",
-    "Draft",
-    "RangedFile",
-    "Stat",
-    "absolute",
-    "copy_cheaply",
-    "create_object",
-    "explained",
-    "filesystem",
-    "for_each",
-    "is_remote",
-    "iter_between",
-    "iter_files",
-    "iter_objects",
-    "link_target",
-    "list_files",
-    "lists_ranges",
-    "may_be_missing",
-    "modified",
-    "move",
-    "open_ranges",
-    "open_read",
-    "read_bytes",
-    "read_lines",
-    "reading_ahead",
-    "remove",
-    "remove_all",
-    "service_of",
-    "sha256_of",
-    "stat",
-    "sync_folder",
-    "without_secrets",
-    "write_file",
-]

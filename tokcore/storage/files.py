@@ -27,23 +27,12 @@ from tokcore.storage.clients import (
     refuse_secrets,
     service_of,
 )
-from tokcore.storage.object_stores import copy_object, list_between, list_objects, remove_objects
+from tokcore.storage.object_stores import copy_object, list_objects, remove_objects
 from tokcore.storage.ranges import read_ahead
 
 # Where stores keep a file's version, best first. GCS's `etag` is worse than its generation: metadata changes it too.
-_VERSION_KEYS = (
-    "ETag",
-    "generation",
-    "etag",
-    "blob_id",
-    "mtime",
-    "LastModified",
-    "updated",
-    "modify",
-    "modificationTime",
-    "created",
-)
-
+_TAG_KEYS = ("ETag", "generation", "etag", "blob_id")
+_TIME_KEYS = ("mtime", "LastModified", "updated", "modify", "modificationTime", "created")
 # Some gateways to a disk give an ETag of zeros, or make one of the file's time.
 _HASHED_ETAG = re.compile(r'"(?!0{32})[0-9a-f]{32}(-[0-9]+)?"')
 
@@ -81,19 +70,16 @@ def link_target(path: str) -> str | None:
 
 def stat(path: str) -> Stat | None:
     """None unless `path` is a file."""
-    try:
-        with explained("read", path):
-            if web.is_web(path):
-                return Stat(*web.size_and_version(path))
-            if is_remote(path):
-                ask = partial(filesystem(path).info, path)
-                info = ask() if service_of(path) else patiently(ask)
-                return _remote_stat(info) if info["type"] == "file" else None
-            with contextlib.suppress(NotADirectoryError):
-                found = os.stat(path)
-                return Stat(found.st_size, str(found.st_mtime_ns)) if stat_modes.S_ISREG(found.st_mode) else None
-    except FileNotFoundError:
-        pass
+    with contextlib.suppress(FileNotFoundError), explained("read", path):
+        if web.is_web(path):
+            return Stat(*web.size_and_version(path))
+        if is_remote(path):
+            ask = partial(filesystem(path).info, path)
+            info = ask() if service_of(path) else patiently(ask)
+            return _remote_stat(info) if info["type"] == "file" else None
+        with contextlib.suppress(NotADirectoryError):
+            found = os.stat(path)
+            return Stat(found.st_size, str(found.st_mtime_ns)) if stat_modes.S_ISREG(found.st_mode) else None
     return None
 
 
@@ -106,7 +92,7 @@ def modified(path: str) -> float:
 
 
 def _remote_stat(info: Mapping[str, Any]) -> Stat:
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    version = next((str(info[key]) for key in _TAG_KEYS + _TIME_KEYS if info.get(key)), "")
     is_on_gcs = bool(info.get("generation"))
     return Stat(int(info["size"] or 0), version, _encoding_of(info) if is_on_gcs else None, _checksum_of(info))
 
@@ -144,40 +130,31 @@ def iter_files(folder: str, skipped: str | None = None) -> Iterator[tuple[str, S
                     yield path[len(folder) + 1 :].replace(os.sep, "/"), found
 
 
-def iter_objects(folder: str, prefix: str = "") -> Iterator[tuple[str, Stat]]:
-    """As `iter_files` for a remote folder, but only those whose relative path begins with `prefix`."""
+def iter_objects(folder: str, prefix: str = "", start: str = "", end: str | None = None) -> Iterator[tuple[str, Stat]]:
+    """As `iter_files` for a remote folder, but only those whose relative path begins with `prefix`.
+
+    `start` and `end` are hints, for a store that `lists_ranges`.
+    """
     if web.is_web(folder):
         raise UsageError(f"Cannot list {folder}, since a web server does not say what a folder holds. Download it.")
     with contextlib.suppress(FileNotFoundError), explained("list", folder):
-        for name, info in list_objects(folder, prefix):
-            if _is_file_name(name):
+        for name, info in list_objects(folder, prefix, start, end):
+            if name and not name.endswith("/"):  # Consoles make empty objects that end in a slash, as folders.
                 yield name, _remote_stat(info)
 
 
 def iter_between(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
-    """As `iter_files`, from the relative path `start` to just before `end`, and with no promise of versions.
+    """As `iter_files`, from the relative path `start` to just before `end`.
 
     With it, several workers can each list a part of one large folder.
     """
-    found = _objects_between(folder, start, end) if lists_ranges(folder) else iter_files(folder)
+    found = iter_objects(folder, "", start, end) if lists_ranges(folder) else iter_files(folder)
     return ((name, stat) for name, stat in found if start <= name and (end is None or name < end))
 
 
 def lists_ranges(folder: str) -> bool:
     """Whether `iter_between` can skip the other names, and need not list them all."""
     return bool(service_of(folder)) and not is_directory_bucket(folder)
-
-
-def _objects_between(folder: str, start: str, end: str | None) -> Iterator[tuple[str, Stat]]:
-    with explained("list", folder):
-        for name, info in list_between(folder, start, end):
-            if _is_file_name(name):
-                yield name, Stat(int(info["size"]), "")
-
-
-def _is_file_name(name: str) -> bool:
-    """Consoles make empty objects that end in a slash, to stand for folders."""
-    return bool(name) and not name.endswith("/")
 
 
 def open_read(path: str) -> BinaryIO:
@@ -199,10 +176,11 @@ def read_bytes(path: str, start: int | None = None, end: int | None = None) -> b
         if is_remote(path):
             if end is not None and start == end:
                 return b""
-            if web.is_web(path):
-                return web.read(path, start, end)
-            return filesystem(path).cat_file(path, start=start, end=end)
-        with open(path, "rb") as file:
+            if not web.is_web(path):
+                return filesystem(path).cat_file(path, start=start, end=end)
+            if end is not None and (part := web.read_range(path, start or 0, end)):
+                return part[0]
+        with open_read(path) as file:  # A web server that sends no ranges gives the whole file.
             file.seek(start or 0)
             return file.read(-1 if end is None else end - (start or 0))
 
@@ -219,10 +197,7 @@ def read_lines(path: str) -> Iterator[bytes]:
 
 def sha256_of(path: str) -> str:
     with open_read(path) as file, explained("read", path):
-        digest = hashlib.sha256()
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-        return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 class Draft:

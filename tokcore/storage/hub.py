@@ -2,7 +2,7 @@
 
 import re
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from tokcore.core.errors import InputError
@@ -22,9 +22,6 @@ class Repository(NamedTuple):
     name: str
     revision: str | None
 
-    def url_at(self, commit: str) -> str:
-        return f"hf://{'' if self.kind == 'model' else self.kind + 's/'}{self.name}@{commit}"
-
 
 def split_url(url: str) -> tuple[Repository, str] | None:
     """The repository, and the rest of the URL from its slash on. None unless it is in a repository on the Hub."""
@@ -34,46 +31,55 @@ def split_url(url: str) -> tuple[Repository, str] | None:
 
 
 def at_commit(url: str, commit: str | None) -> str:
-    return parts[0].url_at(commit) + parts[1] if commit and (parts := split_url(url)) else url
+    if not (commit and (parts := split_url(url))):
+        return url
+    (kind, name, _), rest = parts
+    return f"hf://{'' if kind == 'model' else kind + 's/'}{name}@{commit}{rest}"
+
+
+def spelled_as(model: str, url: str) -> str:
+    """Undoes `at_commit`: `url`, with its repository and revision written as the URL `model` has them."""
+    wanted, found = _URL.match(model), _URL.match(url)
+    assert wanted and found
+    return wanted[0] + url[found.end() :]
 
 
 def latest_commit(repository: Repository, url: str) -> str:
     """`url` is for messages."""
-    from huggingface_hub import repo_info
-
+    if found := _info(repository, url):
+        return str(found.sha)
     kind, name, revision = repository
-    with explained("read", url):
-        try:
-            return str(
-                patiently(partial(repo_info, name, revision=revision, repo_type=kind, timeout=_TIMEOUT_SECONDS)).sha
-            )
-        except Exception as error:
-            if http_status(error) not in _REFUSED:
-                raise
-            hint = " A dataset's URL begins with hf://datasets/." if kind == "model" else ""
-            at = f" at {revision}" if revision else ""
-            raise InputError(
-                f"No input files at {url}: the Hub shows no {kind} {name}{at}. "
-                f"Check the name, and set HF_TOKEN if it is private.{hint}"
-            ) from error
+    hint = " A dataset's URL begins with hf://datasets/." if kind == "model" else ""
+    at = f" at {revision}" if revision else ""
+    raise InputError(
+        f"No input files at {url}: the Hub shows no {kind} {name}{at}. "
+        f"Check the name, and set HF_TOKEN if it is private.{hint}"
+    )
 
 
 def needs_own_token(url: str) -> bool:
     """Whether this machine has a token, without which the Hub would not give the files."""
-    from huggingface_hub import get_token, repo_info
+    from huggingface_hub import get_token
 
     if not (parts := split_url(url)) or not get_token():
         return False
+    found = _info(parts[0]._replace(revision=None), url, token=False)
+    return found is None or bool(found.gated)
+
+
+def _info(repository: Repository, url: str, token: bool | None = None) -> Any:
+    """What the Hub says of a repository. None if it shows no such repository."""
+    from huggingface_hub import repo_info
+
+    kind, name, revision = repository
+    ask = partial(repo_info, name, revision=revision, repo_type=kind, token=token, timeout=_TIMEOUT_SECONDS)
     with explained("read", url):
         try:
-            found = patiently(
-                partial(repo_info, parts[0].name, repo_type=parts[0].kind, token=False, timeout=_TIMEOUT_SECONDS)
-            )
+            return patiently(ask)
         except Exception as error:
             if http_status(error) in _REFUSED:
-                return True
+                return None
             raise
-    return bool(found.gated)
 
 
 class HubFile:
@@ -89,9 +95,10 @@ class HubFile:
         self._url = hf_hub_url(repository.name, name, repo_type=repository.kind, revision=repository.revision)
         self._size, self._location = size, ""
 
-    def fetch(self, start: int, stop: int) -> bytes:
+    def fetch(self, start: int, stop: int) -> tuple[bytes, None]:
+        """Gives no version, since a file at a commit cannot change."""
         try:
-            return patiently(partial(self._fetch, start, stop))
+            return patiently(partial(self._fetch, start, stop)), None
         except Exception as error:
             if http_status(error) == 404:
                 raise FileNotFoundError(self._url) from error

@@ -4,7 +4,6 @@ import contextlib
 import errno
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from tokcore.core.errors import StorageError
@@ -15,62 +14,55 @@ _KEYS_A_DELETE = 1000  # S3's limit.
 _BODY_ATTEMPTS = 5
 
 
-def list_objects(folder: str, prefix: str = "") -> Iterator[Entry]:
+def list_objects(folder: str, prefix: str, start: str, end: str | None) -> Iterator[Entry]:
     """Each object whose name below `folder` begins with `prefix`, and its details under the keys that `info` uses.
 
+    S3 and GCS leave out most names before `start`, and all from `end` on. They are listed a page at a time, since
     fsspec's own listing holds a kilobyte or two for every object until the last page.
     """
     store = filesystem(folder)
     # The Hub's client takes `models/` in a path, but leaves it out of the names that it lists.
-    root = store._strip_protocol(folder.replace("hf://models/", "hf://", 1)).rstrip("/") + "/"
+    above = store._strip_protocol(folder.replace("hf://models/", "hf://", 1)).rstrip("/") + "/"
     if service := service_of(folder):
-        bucket, _, above = root.partition("/")
+        bucket, _, above = above.partition("/")
+        listed = above if is_directory_bucket(folder) else above + prefix
         pages = _s3_pages if service == "s3" else _gcs_pages
-        found = pages(store, bucket, above if is_directory_bucket(folder) else above + prefix)
-        yield from ((name[len(above) :], info) for name, info in found if name.startswith(above + prefix))
-        return
-    for name, info in _beginning_with(store, folder, root + prefix) if prefix else _all_below(store, folder):
-        if name.startswith(root) and info["type"] == "file":
-            yield name[len(root) :], info
-
-
-def list_between(folder: str, start: str, end: str | None) -> Iterator[Entry]:
-    """The same for the names from `start` to just before `end`, on S3 or GCS. S3 may give some before `start` too."""
-    store = filesystem(folder)
-    bucket, _, above = (store._strip_protocol(folder).rstrip("/") + "/").partition("/")
-    if service_of(folder) == "s3":
-        # S3 can only start after a name, and knows no end.
-        found = _s3_pages(store, bucket, above, **({"StartAfter": above + start[:-1]} if start[:-1] else {}))
-        found = takewhile(lambda each: end is None or each[0] < above + end, found)
+        found = pages(store, bucket, listed, start and above + start, end and above + end)
     else:
-        found = _gcs_pages(store, bucket, above, startOffset=above + start or None, endOffset=end and above + end)
-    return ((name[len(above) :], info) for name, info in found)
+        found = _beginning_with(store, folder, above + prefix) if prefix else _all_below(store, folder)
+    return ((name.removeprefix(above), info) for name, info in found if name.startswith(above + prefix))
 
 
 def _beginning_with(store: Any, folder: str, beginning: str) -> Iterator[Entry]:
     for info in patiently(partial(store.ls, folder, detail=True)):
-        if info["name"].startswith(beginning):
-            is_folder = info["type"] == "directory"
-            yield from _all_below(store, info["name"]) if is_folder else [(info["name"], info)]
+        if info["type"] == "file":
+            yield info["name"], info
+        elif info["type"] == "directory" and info["name"].startswith(beginning):
+            yield from _all_below(store, info["name"])
 
 
 def _all_below(store: Any, folder: str) -> Iterator[Entry]:
-    return iter(patiently(partial(store.find, folder, detail=True)).items())
+    found = patiently(partial(store.find, folder, detail=True))
+    return ((name, info) for name, info in found.items() if info["type"] == "file")
 
 
-def _s3_pages(store: Any, bucket: str, prefix: str, **after: str) -> Iterator[Entry]:
+def _s3_pages(store: Any, bucket: str, prefix: str, start: str, end: str | None) -> Iterator[Entry]:
+    after = {"StartAfter": start[:-1]} if start[:-1] else {}  # S3 can only start after a name, and knows no end.
     while True:
         page = store.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **store.req_kw, **after)
-        yield from ((each["Key"], each | {"size": each["Size"]}) for each in page.get("Contents", ()))
+        for each in page.get("Contents", ()):
+            if end is not None and each["Key"] >= end:
+                return
+            yield each["Key"], each | {"size": each["Size"]}
         if not page.get("IsTruncated"):
             return
         after = {"ContinuationToken": page["NextContinuationToken"]}
 
 
-def _gcs_pages(store: Any, bucket: str, prefix: str, **bounds: str | None) -> Iterator[Entry]:
-    token = None
+def _gcs_pages(store: Any, bucket: str, prefix: str, start: str, end: str | None) -> Iterator[Entry]:
+    wanted, token = {"prefix": prefix or None, "startOffset": start or None, "endOffset": end}, None
     while True:
-        page = store.call("GET", "b/{}/o", bucket, prefix=prefix or None, pageToken=token, json_out=True, **bounds)
+        page = store.call("GET", "b/{}/o", bucket, pageToken=token, json_out=True, **wanted)
         yield from ((each["name"], each) for each in page.get("items", ()))
         if not (token := page.get("nextPageToken")):
             return
@@ -118,10 +110,10 @@ def copy_object(source: str, target: str) -> None:
             raise
         except Exception:
             pass  # Too large or too slow for one request.
-    with contextlib.suppress(NotImplementedError):  # A zonal bucket of GCS has no copying, only moving.
+    try:
         store.cp_file(source, target)
-        return
-    store.mv_file(source, target)
+    except NotImplementedError:  # A zonal bucket of GCS has no copying, only moving.
+        store.mv_file(source, target)
 
 
 def create_object(url: str, data: bytes) -> None:
@@ -130,9 +122,8 @@ def create_object(url: str, data: bytes) -> None:
         try:
             filesystem(url).pipe_file(url, data, mode="create")
         except OSError as error:
-            code = (
-                getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") if service_of(url) == "s3" else ""
-            )
+            answer = getattr(error.__cause__, "response", {}) if service_of(url) == "s3" else {}
+            code = answer.get("Error", {}).get("Code")
             if code in ("PreconditionFailed", "412", "ConditionalRequestConflict"):
                 raise FileExistsError(url) from error
             if error.errno == errno.ENOSYS or (code and "if-none-match" in str(error).lower()):

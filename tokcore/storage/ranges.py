@@ -37,8 +37,7 @@ def open_ranges(url: str, size: int, span: range, version: str = "") -> "RangedF
     if web.is_web(url):
         return RangedFile(web.WebFile(url, version).fetch, size, span)
     if parts := hub.split_url(url):
-        file = hub.HubFile(parts[0], parts[1].lstrip("/"), size)
-        return RangedFile(lambda start, stop: (file.fetch(start, stop), None), size, span)
+        return RangedFile(hub.HubFile(parts[0], parts[1].lstrip("/"), size).fetch, size, span)
     return None
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import gzip
 import hashlib
+import os
 import re
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterator
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
@@ -46,12 +46,17 @@ def size_and_version(url: str) -> tuple[int, str]:
     return patiently(look)
 
 
-def read(url: str, start: int | None, stop: int | None) -> bytes:
-    if stop is not None and (part := patiently(partial(_range, url, start or 0, stop))):
-        return part[0]
-    with download(url)[0] as file:
-        file.seek(start or 0)
-        return file.read(-1 if stop is None else stop - (start or 0))
+def read_range(url: str, start: int, stop: int) -> tuple[bytes, str | None] | None:
+    """The bytes and the ETag. None if the server does not send that range."""
+
+    def attempt() -> tuple[bytes, str | None] | None:
+        with _get(url, start, stop) as answer:
+            is_whole = answer.status_code == 200 and not start and answer.headers.get("Content-Length") == str(stop)
+            if is_whole or _size_beside_range(answer, start):
+                return answer.content, answer.headers.get("ETag")
+        return None
+
+    return patiently(attempt)
 
 
 def download(url: str) -> tuple[BinaryIO, str]:
@@ -80,8 +85,8 @@ class WebFile:
 
     def fetch(self, start: int, stop: int) -> tuple[bytes, str]:
         if self._version.startswith(BY_CONTENT):
-            return self._copy.read(start, stop), self._version
-        part = patiently(partial(_range, self._url, start, stop))
+            return os.pread(self._copy.file.fileno(), stop - start, start), self._version
+        part = read_range(self._url, start, stop)
         if not part or part[1] != self._version:
             raise _changed(self._url)
         return part[0], self._version
@@ -91,16 +96,11 @@ class _Copy:
     """A downloaded file, for a server that sends no ranges or no strong ETag."""
 
     def __init__(self, url: str, version: str) -> None:
-        (self._file, found), self._reading = download(url), threading.Lock()
-        weakref.finalize(self, self._file.close)
+        self.file, found = download(url)
+        weakref.finalize(self, self.file.close)
         # This also catches a download that broke off, where the server gives no length to tell that by.
         if found != version:
             raise _changed(url)
-
-    def read(self, start: int, stop: int) -> bytes:
-        with self._reading:
-            self._file.seek(start)
-            return self._file.read(stop - start)
 
 
 _latest_copy = lru_cache(maxsize=1)(_Copy)  # A run opens a file several times in a row.
@@ -144,14 +144,6 @@ def _size_beside_range(answer: Any, start: int) -> int | None:
     """The size of the whole file. None unless the answer has its plain bytes from `start` on."""
     sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", answer.headers.get("Content-Range", ""))
     return int(sent[1]) if sent and answer.status_code == 206 and not _encoding_of(answer) else None
-
-
-def _range(url: str, start: int, stop: int) -> tuple[bytes, str | None] | None:
-    """The bytes and the ETag. None if the server does not send that range."""
-    with _get(url, start, stop) as answer:
-        if answer.status_code == 200 and not start and answer.headers.get("Content-Length") == str(stop):
-            return answer.content, answer.headers.get("ETag")  # The range is the whole file.
-        return (answer.content, answer.headers.get("ETag")) if _size_beside_range(answer, start) else None
 
 
 def _measured(url: str, answer: Any, copy: BinaryIO | None = None) -> tuple[int, str]:
