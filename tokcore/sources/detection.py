@@ -1,19 +1,17 @@
 """Opens an input file, detects its format from its name and first bytes, and hands it to that format's reader."""
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from functools import cache
 from pkgutil import resolve_name
 
-from tokcore.core.errors import InputError, StorageError
-from tokcore.core.units import InputFile
 from tokcore.sources.batch import Batch, Unreadable
 from tokcore.sources.fields import Fields
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.formats import FORMATS, text
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.stored import StoredInput, require_unchanged
-from tokcore.sources.streams import HEAD_BYTES, compression_of
+from tokcore.sources.stored import StoredInput
+from tokcore.sources.streams import compression_of
 from tokcore.sources.text_datasets import read_shard
 
 _USUAL_TEXT_FIELD = ReadOptions().text_field
@@ -38,69 +36,30 @@ _FOREIGN = [
 ]
 _ANY_FOREIGN = re.compile(b"|".join(magic for magic, _, _ in _FOREIGN), re.DOTALL)
 _NOT_CONTROLS = bytes([*range(9, 14), 27, *range(32, 256)])
+_load = cache(resolve_name)
 
 
 def read_file(
-    file: InputFile,
-    span: range,
-    options: ReadOptions,
-    fields: Fields,
-    size: int,
-    stored: StoredInput | None = None,
-    cores: int = 1,
+    stored: StoredInput, options: ReadOptions, fields: Fields, size: int, cores: int = 1
 ) -> Generator[tuple[Batch, int], None, None]:
-    """The records that begin in `span`, in batches of about `size` bytes, each with the position reached."""
-    if file.shard:
-        yield from read_shard(file, span, options, fields, size)
+    """The records that begin in its span, in batches of about `size` bytes, each with the position reached."""
+    if stored.file.shard:
+        yield from read_shard(stored.file, stored.span, options, fields, size)
         return
-    stored = stored or StoredInput(file, span)
-    try:
-        with stored.open() as source:
-            opened = OpenFile(source, file.name, span, options, fields, size)
-            opened.cores = cores
-            for batch in _batches(opened):
+    with stored.open_as_planned() as source:
+        file = OpenFile(source, stored.file.name, stored.span, options, fields, size)
+        file.cores = cores
+        is_first_unit = not file.span.start  # It reads the whole of a file that cannot be split.
+        if file.compression and not is_first_unit:
+            return
+        format = format_of(file)
+        if format and (is_first_unit or format.splits(file)):
+            for batch in format.read(file):
                 yield batch, source.tell()
-    except FileNotFoundError:
-        raise InputError(f"{file.path} was removed while it was read. Run again.") from None
-    except Unreadable as error:
-        require_unchanged(file, stored.versions)
-        raise InputError(f"{file.path} {error}") from error
-    except StorageError:
-        require_unchanged(file, stored.versions)
-        raise
-    if not stored.was_read_as_planned:
-        require_unchanged(file, stored.versions, stored)
-
-
-def field_names(file: InputFile, options: ReadOptions) -> list[str]:
-    """Those that the file has, for a caller that wants them all."""
-    if file.shard:
-        return [name for name, _ in file.shard.types]
-    try:
-        with StoredInput(file, range(file.size)).open() as source:
-            opened = OpenFile(source, file.name, range(file.size), options, Fields(options, {}), HEAD_BYTES)
-            format = format_of(opened)
-            return format.field_names(opened) if format else []
-    except Unreadable as error:
-        raise InputError(f"{file.path} {error}") from error
-
-
-def _batches(file: OpenFile) -> Iterator[Batch]:
-    is_first_unit = not file.span.start
-    if file.compression and not is_first_unit:
-        return
-    format = format_of(file)
-    if format and (is_first_unit or format.splits(file)):
-        yield from format.read(file)
 
 
 def _input_formats() -> dict[str, InputFormat]:
     return {name: _load(home) for name, home in FORMATS.items()}
-
-
-@cache
-def _load(home: str) -> InputFormat:
-    return resolve_name(home)
 
 
 def format_of(file: OpenFile) -> InputFormat | None:

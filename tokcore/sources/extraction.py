@@ -6,6 +6,7 @@ The helpers run `html.py`. They hold no GIL of ours, and several can work on the
 import atexit
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -68,7 +69,7 @@ class _Helper:
         if not self._process:
             self._start()
         with contextlib.suppress(BrokenPipeError):  # `answers` finds out why.
-            html.send_pages(self._process.stdin, self._pages)
+            html.send(self._process.stdin, self._pages)
 
     def _start(self) -> None:
         self._process = subprocess.Popen(
@@ -85,23 +86,25 @@ class _Helper:
             with contextlib.suppress(OSError):  # A user's pipes have a limit in all.
                 for pipe in (self._process.stdin, self._process.stdout):
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        try:
-            fault = html.receive(self._process.stdout)
-        except EOFError:
-            fault = "it ended at once"
-        if fault:
+        if fault := self._next_message(at_end="it ended at once"):
             self.close()
             raise TokcoreError(f"Cannot start {self._name} ({printable(fault)}). Install its extra again.")
+
+    def _next_message(self, at_end: str | None = None) -> Any:
+        """Gives `at_end` once the process has ended."""
+        try:
+            return pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            return at_end
 
     def answers(self) -> list[Answer]:
         """For the pages that were submitted last. A page is blamed for a crash only if a new process has it too."""
         pages, found, suspect = self._pages, list[Answer](), None
         while len(found) < len(pages):
-            try:
-                found.append(html.receive(self._process.stdout))
+            if answer := self._next_message():
+                found.append(answer)
                 continue
-            except EOFError:
-                code = self._process.wait()
+            code = self._process.wait()
             self.close()
             ending = next((each.name for each in signal.Signals if each == -code), f"status {code}")
             if ending == "SIGVTALRM":
@@ -147,9 +150,8 @@ def extracted(
     name, busy = name_in(with_versions(extractor)), deque[tuple[Label, _Helper]]()
     try:
         for label, pages in batches:
-            done = []
-            if len(busy) >= min(cores, _MOST_HELPERS_A_FILE):
-                done.append(_collected(busy, name))
+            # The helper that has finished gets its next pages before the caller gets its answers.
+            done = [_collected(busy, name)] if len(busy) >= min(cores, _MOST_HELPERS_A_FILE) else []
             try:
                 busy.append((label, _idle[name].pop()))
             except IndexError:

@@ -11,7 +11,6 @@ from tokcore.sources.options import ReadOptions
 from tokcore.sources.streams import (
     HEAD_BYTES,
     InputStream,
-    can_start_at_any_line,
     compression_of,
     decompress,
     encoding_of,
@@ -35,6 +34,11 @@ class OpenFile:
         self._stored_head = stream.read_at(0, HEAD_BYTES)
         self.compression = compression_of(self._stored_head)
 
+    @classmethod
+    def whole(cls, stream: InputStream, name: str, options: ReadOptions, batch_bytes: int = HEAD_BYTES) -> "OpenFile":
+        """For a caller that wants the file's format or its bytes, and no job's fields."""
+        return cls(stream, name, range(stream.size), options, Fields(options, {}), batch_bytes)
+
     def anew(self, batch_bytes: int) -> "OpenFile":
         """The same file, for another pass. Passes share the stream, so an earlier one cannot go on afterwards."""
         return OpenFile(self.stream, self.name, self.span, self.options, self.fields, batch_bytes)
@@ -42,7 +46,7 @@ class OpenFile:
     @cached_property
     def _content(self) -> tuple[bytes, Iterator[bytes]]:
         if self.compression:
-            return peek(decompress(self.stream, self.compression, self.batch_bytes))
+            return peek(decompress(self.stream, self.compression, self.batch_bytes), HEAD_BYTES)
         return self._stored_head, self.stream.between(0, self.stream.size, self.batch_bytes)
 
     @property
@@ -75,14 +79,14 @@ class OpenFile:
 
     @property
     def can_start_at_any_line(self) -> bool:
-        return not self.compression and can_start_at_any_line(self.encoding)
+        is_like_ascii = self.encoding in ("utf-8", "ascii") or self.encoding.startswith(("iso8859-", "cp125"))
+        return is_like_ascii and not self.compression
 
     def own_lines(self) -> range:
         """The bytes of the lines that begin in `span`. Line numbers count from the first of these."""
         start = line_start(self.stream, self.span.start, self.span.stop)
-        return range(
-            start, start if start == self.span.stop else line_start(self.stream, self.span.stop, self.stream.size)
-        )
+        stop = start if start == self.span.stop else line_start(self.stream, self.span.stop, self.stream.size)
+        return range(start, stop)
 
     def text_in(self, span: range, scale: int = 1) -> Iterator[bytes]:
         """A part of a file that `can_start_at_any_line`, as UTF-8 in chunks of `scale` times the usual size."""

@@ -5,12 +5,12 @@ imports little, in order to start quickly.
 """
 
 import codecs
-import marshal
 import os
+import pickle
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any, BinaryIO, NamedTuple
@@ -151,21 +151,9 @@ def _decoded(html: bytes, charset: str | None) -> str:
 # The program. It reads lists of pages, and writes an answer for each page as soon as it has one.
 
 
-def send(pipe: BinaryIO, message: Any, contents: Iterable[bytes] = ()) -> None:
-    """`contents` follow the message as they are, which spares them two copies."""
-    data = marshal.dumps(message)
-    pipe.write(len(data).to_bytes(8, "little"))
-    pipe.writelines([data, *contents])
+def send(pipe: BinaryIO, message: Any) -> None:
+    pickle.dump(message, pipe)
     pipe.flush()
-
-
-def send_pages(pipe: BinaryIO, pages: Sequence[Page]) -> None:
-    send(pipe, [(len(content), *others) for content, *others in pages], (page[0] for page in pages))
-
-
-def receive(pipe: BinaryIO) -> Any:
-    """Raises EOFError once the other side has ended."""
-    return marshal.loads(pipe.read(int.from_bytes(pipe.read(8), "little")))
 
 
 def serve(extractor: Extractor) -> None:
@@ -186,8 +174,7 @@ def serve(extractor: Extractor) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY_BYTES, _MOST_MEMORY_BYTES))
     send(answers, "")
     while True:  # Until the job closes the pipe.
-        pages: list[Any] = [(questions.read(size), *others) for size, *others in receive(questions)]
-        for page in pages:
+        for page in pickle.load(questions):
             signal.setitimer(signal.ITIMER_VIRTUAL, extractor.cpu_seconds)
             signal.alarm(_MOST_IDLE_SECONDS)
             answer = text_of(page, extract)

@@ -1,6 +1,6 @@
 """Plans the reading of the input, from a sample of it, and reads each unit as numbered blocks."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -14,6 +14,7 @@ from tokcore.core.columns import LABEL, LINE, SOURCE, step_field
 from tokcore.core.counts import Counts
 from tokcore.core.errors import InputError
 from tokcore.core.runtime import read_ahead
+from tokcore.core.schema import SCALARS
 from tokcore.core.units import InputFile, Unit, UnitSizes, cut_units
 from tokcore.sources.batch import Batch, Unreadable
 from tokcore.sources.detection import format_of, format_with_signature, format_with_suffix, may_split, read_file
@@ -25,7 +26,7 @@ from tokcore.sources.lines import count_lines
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.stored import StoredInput, inputs_of
 from tokcore.sources.streams import HEAD_BYTES, suffix_of
-from tokcore.sources.values import MULTI_HOT, SUGGESTED, common_type, is_type
+from tokcore.sources.values import MULTI_HOT, SUGGESTED, common_type, is_nested
 
 UNIT_SIZES = UnitSizes()
 
@@ -73,17 +74,14 @@ def _blocks_of(unit: Unit, reading: Reading, block_bytes: int) -> Generator[Bloc
     number = size = reported = finished = 0
     fields, digests = reading.fields(), []
     for stored in inputs_of(unit):
-        file = stored.file
-        for batch, position in read_file(
-            file, stored.span, reading.options, fields, block_bytes, stored, reading.cores
-        ):
-            waiting.append((file, batch))
+        for batch, position in read_file(stored, reading.options, fields, block_bytes, reading.cores):
+            waiting.append((stored.file, batch))
             size += (batch.records.nbytes if batch.records else 16) + 256 * len(batch.rejects)
             if size >= block_bytes // 2:
                 progress = max(min(finished + position - unit.start, unit.size), reported)
                 yield replace(_block(waiting, unit, reading, number, is_last=False), input_bytes=progress - reported)
                 waiting, number, size, reported = [], number + 1, 0, progress
-        finished += file.size
+        finished += stored.file.size
         digests.append(stored.digest)
     last = _block(waiting, unit, reading, number, is_last=True)
     yield replace(last, input_bytes=unit.size - reported, position=last.position._replace(digests=tuple(digests)))
@@ -91,18 +89,17 @@ def _blocks_of(unit: Unit, reading: Reading, block_bytes: int) -> Generator[Bloc
 
 def _block(batches: list[tuple[InputFile, Batch]], unit: Unit, reading: Reading, number: int, is_last: bool) -> Block:
     filled = [(file, batch) for file, batch in batches if batch.records]
-    parts: list[pa.RecordBatch] = [batch.records for _, batch in filled] or [
-        pa.RecordBatch.from_pylist([], reading.schema)
-    ]
-    records = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
-    records = records.add_column(0, SOURCE, _sources_of(filled))
+    parts: list[pa.RecordBatch] = [batch.records for _, batch in filled]
+    if len(parts) == 1:
+        records = parts[0]
+    else:
+        records = pa.concat_batches(parts) if parts else pa.RecordBatch.from_pylist([], reading.schema)
     rejects = [
         msgspec.structs.replace(each, file=each.file or file.path) for file, batch in batches for each in batch.rejects
     ]
     counts = Counts(read=len(records) + len(rejects), repaired=sum(batch.repaired for _, batch in batches))
-    block = Block(
-        records, counts, unit=unit, position=Position(number, is_last, sum(batch.lines for _, batch in batches))
-    )
+    position = Position(number, is_last, sum(batch.lines for _, batch in batches))
+    block = Block(records.add_column(0, SOURCE, _sources_of(filled)), counts, unit=unit, position=position)
     if any(batch.dropped for _, batch in batches) and not reading.keeps_dropped:
         lines = ((batch, line) for _, batch in batches if batch.records for line in batch.records[LINE].to_pylist())
         reasons = np.array([batch.dropped.get(line, "") for batch, line in lines], str)
@@ -136,11 +133,11 @@ def settle_crawl(files: Sequence[InputFile], options: ReadOptions, keeps_text: b
     by_suffix: dict[str, list[InputFile]] = {}
     for file in files:
         if file.size and not file.shard:
-            by_suffix.setdefault(suffix_of(file.name), [file])[1:] = [file]
+            by_suffix.setdefault(suffix_of(file.name), []).append(file)
     # Only files that may be a crawl's are opened, and of those the first and the last with each suffix.
     named = [suffix for suffix in by_suffix if format_with_suffix(suffix) is warc.FORMAT]
     unnamed = [suffix for suffix in by_suffix if options.input_format or not format_with_suffix(suffix)]
-    ends = dict.fromkeys(file for suffix in [*named, *unnamed[:2]] for file in by_suffix[suffix])
+    ends = dict.fromkeys(by_suffix[suffix][end] for suffix in [*named, *unnamed[:2]] for end in (0, -1))
     found = [each for file in ends if (each := _has_responses(file, options)) is not None]
     if extractor := options.extractor or (USUAL_EXTRACTOR if any(found) else None):
         options = msgspec.structs.replace(options, extractor=with_versions(extractor))
@@ -153,7 +150,7 @@ def _has_responses(file: InputFile, options: ReadOptions) -> bool | None:
     """None for a file of another format. One that cannot be read says why when it is its turn."""
     stored = StoredInput(file, range(min(file.size, HEAD_BYTES)))
     with suppress(Unreadable, FileNotFoundError), stored.open() as source:
-        opened = OpenFile(source, file.name, range(file.size), options, Fields(options, {}), HEAD_BYTES)
+        opened = OpenFile.whole(source, file.name, options)
         if format_of(opened) is warc.FORMAT:
             return warc.has_responses(opened)
     return None
@@ -162,20 +159,19 @@ def _has_responses(file: InputFile, options: ReadOptions) -> bool | None:
 def settle_types(files: Sequence[InputFile], options: ReadOptions, recorded: Mapping[str, str]) -> dict[str, str]:
     """The type of the label and of each kept field. Those in `recorded`, from an earlier run, are kept."""
     columns = [*([LABEL] if options.label_field else []), *options.keep_field]
-    types = {column: recorded[column] for column in columns if is_type(recorded.get(column, ""))}
+    types = {column: kind for column, kind in recorded.items() if kind in SCALARS or is_nested(kind)}
     if options.label_type or options.multi_label or (options.label_field and options.parts):
         types[LABEL] = options.label_type or (MULTI_HOT if options.multi_label else "bool")
-    if unknown := [column for column in columns if column not in types]:
-        fields = Fields(options, dict.fromkeys(columns, SUGGESTED))
-        found = _suggestions(files, options, fields, unknown)
-        for column in unknown:
-            suggestions = found.get(column, Counter())
-            if found and not suggestions:
-                raise InputError(f"{none_has(files, column)} Check --keep-field.")
-            is_label = column == LABEL and options.label_field
-            types[column] = (
-                _label_type(suggestions, options, files) if is_label else common_type(suggestions, is_label=False)
-            )
+    unknown = [column for column in columns if column not in types]
+    found = _suggestions(files, options, Fields(options, dict.fromkeys(columns, SUGGESTED)), unknown)
+    for column in unknown:
+        suggestions = found.get(column, Counter())
+        if found and not suggestions:
+            raise InputError(f"{none_has(files, column)} Check --keep-field.")
+        if column == LABEL and options.label_field:
+            types[column] = _label_type(suggestions, options, files)
+        else:
+            types[column] = common_type(suggestions, is_label=False)
     return {column: types[column] for column in columns}
 
 
@@ -196,7 +192,7 @@ def missing_fields(files: Sequence[InputFile], options: ReadOptions, names: Sequ
     """Those of the steps' fields that no record of the sample has."""
     columns = {step_field(name): name for name in names}
     fields = Fields(options, dict.fromkeys(columns, SUGGESTED), names)
-    found = _suggestions(files, options, fields, list(columns)) if names else {}
+    found = _suggestions(files, options, fields, list(columns))
     return [columns[column] for column, suggestions in found.items() if not suggestions]
 
 
@@ -212,7 +208,9 @@ def _suggestions(
     files: Sequence[InputFile], options: ReadOptions, fields: Fields, columns: list[str]
 ) -> dict[str, Counter[str]]:
     """The types that each column's values suggest. Empty if the sample has no record."""
-    found: dict[str, Counter[str]] = {}
+    if not columns:
+        return {}
+    found: defaultdict[str, Counter[str]] = defaultdict(Counter)
     names = {field.column: field.name for field in fields.all}
     by_types: dict[tuple[tuple[str, str], ...], list[InputFile]] = {}
     for file in files:
@@ -221,10 +219,10 @@ def _suggestions(
         stored = dict(types)  # A dataset of text knows its own, even where a field's first values are null.
         unknown = [column for column in columns if names[column] not in stored]
         for column in set(columns).difference(unknown):
-            found.setdefault(column, Counter())[stored[names[column]]] += _SAMPLE_RECORDS
+            found[column][stored[names[column]]] += _SAMPLE_RECORDS
         for records in first_records(alike, options, fields) if unknown else ():
             for column in unknown:
-                found.setdefault(column, Counter()).update(records[column].drop_null().to_pylist())
+                found[column].update(records[column].drop_null().to_pylist())
     return found
 
 
@@ -238,7 +236,7 @@ def first_records(files: Sequence[InputFile], options: ReadOptions, fields: Fiel
 
 def _sample(file: InputFile, options: ReadOptions, fields: Fields) -> Iterator[pa.RecordBatch]:
     wanted = _SAMPLE_RECORDS
-    with closing(read_file(file, range(file.size), options, fields, _CHUNK_BYTES)) as batches:
+    with closing(read_file(StoredInput(file, range(file.size)), options, fields, _CHUNK_BYTES)) as batches:
         for count, (batch, _) in enumerate(batches, 1):
             if batch.records:
                 yield batch.records.slice(0, wanted)

@@ -18,13 +18,14 @@ from tokcore.core.columns import LINE, TEXT
 from tokcore.core.errors import InputError, UsageError, printable
 from tokcore.core.units import InputFile
 from tokcore.sources.batch import MissingColumn, Unreadable
-from tokcore.sources.detection import field_names, format_of, format_with_signature, read_file
+from tokcore.sources.detection import format_of, format_with_signature, read_file
 from tokcore.sources.fields import WHOLE_RECORD, Fields
 from tokcore.sources.format import OpenFile
 from tokcore.sources.formats import warc
 from tokcore.sources.formats.csv_rows import TableLayout, find_layout, folded, numbered, small_rows
 from tokcore.sources.lines import Lines, split_lines
 from tokcore.sources.options import ReadOptions
+from tokcore.sources.stored import StoredInput
 from tokcore.sources.streams import HEAD_BYTES, InputStream, is_utf8
 from tokcore.sources.values import values_of_any
 
@@ -37,7 +38,7 @@ _NOT_TEXT = re.compile(rb"[\0\x1b]")  # The second starts a terminal's colours.
 
 def strings_in(file: InputFile, wanted: Sequence[str], flag: str) -> Iterator[tuple[int, list[str]]]:
     """Each record's line and strings, at any depth: those in the `wanted` fields, or else all. Text has no fields."""
-    names = field_names(file, ReadOptions())
+    names = _field_names(file)
     options = ReadOptions(columns=tuple(names) if names == numbered(len(names)) else ())
     names = [name for name in names if name.strip()]
     chosen = [name for name in wanted if names == [WHOLE_RECORD] or _is_among(name, names)] if wanted else names
@@ -45,7 +46,7 @@ def strings_in(file: InputFile, wanted: Sequence[str], flag: str) -> Iterator[tu
         raise _none_of(file, wanted, flag, names)
     fields = Fields.only(chosen) if names else Fields(options, {})
     records = filled = 0
-    for batch, _ in read_file(file, range(file.size), options, fields, BLOCK_BYTES):
+    for batch, _ in read_file(StoredInput(file, range(file.size)), options, fields, BLOCK_BYTES):
         for each in batch.rejects:
             raise InputError(f"{file.path}, line {each.line}: {each.detail}")
         if rows := batch.records:
@@ -59,10 +60,18 @@ def strings_in(file: InputFile, wanted: Sequence[str], flag: str) -> Iterator[tu
         raise _none_of(file, wanted, flag, ())
 
 
+def _field_names(file: InputFile) -> list[str]:
+    if file.shard:
+        return [name for name, _ in file.shard.types]
+    with StoredInput(file, range(file.size)).open_as_planned() as source:
+        opened = OpenFile.whole(source, file.name, ReadOptions())
+        format = format_of(opened)
+        return format.field_names(opened) if format else []
+
+
 def _is_among(name: str, names: Sequence[str]) -> bool:
-    return not {name.casefold(), name.partition(".")[0].casefold()}.isdisjoint(
-        each.strip().casefold() for each in names
-    )
+    own = {each.strip().casefold() for each in names}
+    return name.casefold() in own or name.partition(".")[0].casefold() in own
 
 
 def _none_of(file: InputFile, wanted: Sequence[str], flag: str, names: Sequence[str]) -> InputError:
@@ -92,8 +101,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 def lines_in(data: bytes, shown: str) -> list[str]:
     """The lines of a text file, with their line ends. `shown` is what messages call the file."""
-    stream, options = InputStream(io.BytesIO(data), shown, len(data)), ReadOptions()
-    file = OpenFile(stream, shown, range(len(data)), options, Fields(options, {}), BLOCK_BYTES)
+    file = OpenFile.whole(InputStream(io.BytesIO(data), shown, len(data)), shown, ReadOptions(), BLOCK_BYTES)
     if file.compression or _NOT_TEXT.search(file.text_head[:1000]):
         raise UsageError(f"{shown} is not plain text. Save it as UTF-8 text or CSV, not compressed.")
     lines = b"".join(file.text()).splitlines(keepends=True)
@@ -101,9 +109,7 @@ def lines_in(data: bytes, shown: str) -> list[str]:
         return [line.decode() for line in lines]
     except UnicodeDecodeError:
         number = next(number for number, line in enumerate(lines, 1) if not is_utf8(line))
-        raise UsageError(
-            f"{shown}, line {number}: not valid {file.encoding.upper()}. Save the file as UTF-8."
-        ) from None
+    raise UsageError(f"{shown}, line {number}: not valid {file.encoding.upper()}. Save the file as UTF-8.")
 
 
 def streamed_lines(path: str, shown: str, longest: int) -> Iterator[Lines]:
@@ -111,9 +117,7 @@ def streamed_lines(path: str, shown: str, longest: int) -> Iterator[Lines]:
     options, size = ReadOptions(input_format="text"), getattr(storage.stat(path), "size", 0)
     try:
         with storage.open_read(path) as stream:
-            file = OpenFile(
-                InputStream(stream, path, size), path, range(size), options, Fields(options, {}), BLOCK_BYTES
-            )
+            file = OpenFile.whole(InputStream(stream, path, size), path, options, BLOCK_BYTES)
             format_of(file)  # It refuses archives and the like.
             for lines in split_lines(file.text(), longest):
                 if not isinstance(lines, Lines):

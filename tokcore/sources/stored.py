@@ -2,13 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from tokcore import storage
 from tokcore.core.errors import InputError, StorageError
 from tokcore.core.units import InputFile, Unit
 from tokcore.shards.folder import aside
-from tokcore.sources.streams import InputStream, SpanHash
+from tokcore.sources.batch import Unreadable
+from tokcore.sources.streams import InputStream
 from tokcore.storage import hub
 
 _MOST_FETCHED_TO_HASH = 1 << 20
@@ -18,8 +21,8 @@ class StoredInput:
     """A file, and the part of it that will probably be read. It can be opened once."""
 
     def __init__(self, file: InputFile, span: range, hashes: bool = False) -> None:
-        self.file, self.span = file, span
-        self._hash = SpanHash(span) if hashes else None
+        self.file, self.span, self._hashes = file, span, hashes
+        self.digest = ""  # The SHA-256 of the span, once it is closed. It stays empty if that was not hashed.
         self._ranged = storage.open_ranges(hub.at_commit(file.path, file.commit), file.size, span, file.version)
 
     def fetched_early(self) -> "StoredInput":
@@ -33,26 +36,47 @@ class StoredInput:
     @contextlib.contextmanager
     def open(self) -> Iterator[InputStream]:
         with self._ranged or storage.open_read(self.file.path) as stream:
-            source = InputStream(stream, self.file.path, self.file.size, self._hash)
+            source = InputStream(stream, self.file.path, self.file.size, self.span if self._hashes else range(0))
             yield source
             # A reader may skip much, such as Parquet's other columns. That is not worth downloading for a hash.
-            if self._hash and (not storage.is_remote(self.file.path) or len(self._hash.left) <= _MOST_FETCHED_TO_HASH):
-                _read_through(source, self._hash.left)
+            is_cheap = not storage.is_remote(self.file.path) or len(source.unhashed) <= _MOST_FETCHED_TO_HASH
+            if self._hashes and is_cheap:
+                _read_through(source, source.unhashed)
+                self.digest = source.hash.hexdigest()
+
+    @contextlib.contextmanager
+    def open_as_planned(self) -> Iterator[InputStream]:
+        """As `open`, but it fails if the file changes meanwhile. That is the likelier cause of any other error, too."""
+        try:
+            with self.open() as source:
+                yield source
+        except FileNotFoundError:
+            raise InputError(f"{self.file.path} was removed while it was read. Run again.") from None
+        except Unreadable as error:
+            self._require_unchanged()
+            raise InputError(f"{self.file.path} {error}") from error
+        except StorageError:
+            self._require_unchanged()
+            raise
+        if not self._versions <= {self.file.version}:  # Otherwise the store's answers have shown it already.
+            self._require_unchanged()
 
     @property
-    def digest(self) -> str:
-        """The SHA-256 of the span, once it is closed. Empty if it was not hashed."""
-        return self._hash.digest if self._hash else ""
-
-    @property
-    def versions(self) -> Set[str | None]:
-        """The versions that the store sent with the bytes. None stands for a response that had no version."""
+    def _versions(self) -> set[str | None]:
+        """The versions that the store sent with the bytes. None stands for an answer that had no version."""
         return self._ranged.versions if self._ranged else {None}
 
-    @property
-    def was_read_as_planned(self) -> bool:
-        """Whether the bytes are known to be those of the planned version, with no further request."""
-        return bool(self.file.commit) or self.versions <= {self.file.version}
+    def _require_unchanged(self) -> None:
+        file = self.file
+        if file.commit:
+            return
+        now = as_it_is_now(file)
+        is_unchanged = is_same(file, now) and self._versions <= {None, file.version}
+        # Another stamp proves nothing, since chmod changes it, and some mounts have none that lasts. The bytes do.
+        if is_unchanged and now and self.digest and file.stamp and file.stamp != now.stamp:
+            is_unchanged = digest_of(file, self.span) == self.digest
+        if not is_unchanged:
+            raise InputError(f"{file.path} changed while it was read. Run again once it is complete.")
 
 
 def inputs_of(unit: Unit) -> Iterator[StoredInput]:
@@ -69,15 +93,9 @@ def _read_through(source: InputStream, span: range) -> None:
 
 def digest_of(file: InputFile, span: range) -> str:
     """The SHA-256 of a span of the file as the plan saw it."""
-    stored = StoredInput(file, span, hashes=True)
-    try:
-        with stored.open() as source:
-            _read_through(source, span)
-    except (FileNotFoundError, StorageError):
-        require_unchanged(file, stored.versions)
-        raise
-    if not stored.was_read_as_planned:
-        require_unchanged(file, stored.versions)
+    stored = StoredInput(replace(file, stamp=None), span, hashes=True)  # A stamp that differs would lead back here.
+    with stored.open_as_planned() as source:
+        _read_through(source, span)
     return stored.digest
 
 
@@ -103,18 +121,3 @@ def is_same(file: InputFile, now: InputFile | None) -> bool:
         return False
     # A worker may have the file mounted where the launcher had a link.
     return not file.target or now.target in (None, file.target)
-
-
-def require_unchanged(file: InputFile, versions_read: Set[str | None], read: StoredInput | None = None) -> None:
-    """Another stamp proves nothing, since chmod changes it, and some mounts have none that lasts.
-
-    So the bytes that were `read` are then compared with the file's.
-    """
-    if file.commit:
-        return
-    now = as_it_is_now(file)
-    is_unchanged = now and is_same(file, now) and versions_read <= {None, now.version}
-    if is_unchanged and now and read and read.digest and file.stamp and file.stamp != now.stamp:
-        is_unchanged = digest_of(file, read.span) == read.digest
-    if not is_unchanged:
-        raise InputError(f"{file.path} changed while it was read. Run again once it is complete.")

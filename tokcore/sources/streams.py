@@ -5,11 +5,13 @@ A stream is an iterator of chunks. Their sizes depend on the bytes alone, so tha
 
 import bz2
 import codecs
+import contextlib
 import hashlib
 import io
 import lzma
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO
 
@@ -29,6 +31,11 @@ _MAGIC = {
     "xz": re.compile(rb"\xfd7zXZ\0"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # pzstd begins with a skippable frame.
 }
+_INFLATERS: dict[str, Callable[[], Any]] = {
+    "gzip": partial(zlib_ng.decompressobj, wbits=31),  # zlib-ng is twice as fast as zlib.
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
 _READ_BYTES = 1 << 18
 _ZSTD_FEED_BYTES = 1 << 10  # zstandard cannot limit its output, and this much inflates to 32 MiB at most.
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
@@ -43,31 +50,15 @@ _STAY_INVALID = "tokcore.stay_invalid"
 codecs.register_error(_STAY_INVALID, lambda error: ("\udcff", error.end))
 
 
-class SpanHash:
-    """Hashes a span of a file from the reads that pass by, as far as they leave no gap."""
-
-    def __init__(self, span: range) -> None:
-        self.left, self._hash = span, hashlib.sha256()
-
-    def update(self, position: int, data: bytes) -> None:
-        if self.left and position <= self.left.start < position + len(data):
-            new = memoryview(data)[self.left.start - position : self.left.stop - position]
-            self._hash.update(new)
-            self.left = self.left[len(new) :]
-
-    @property
-    def digest(self) -> str:
-        """Empty until it has seen all."""
-        return "" if self.left else self._hash.hexdigest()
-
-
 class InputStream(io.RawIOBase):
-    """An open input file. Its reads are full-sized, and its errors name it. Whoever opened `stream` closes it."""
+    """An open input file. Its reads are full-sized, and its errors name it. Whoever opened `stream` closes it.
 
-    def __init__(
-        self, stream: BinaryIO | storage.RangedFile, path: str, size: int, hash: SpanHash | None = None
-    ) -> None:
-        self._stream, self._path, self.size, self._hash = stream, path, size, hash
+    It hashes the bytes `to_hash` as reads pass over them, as far as those leave no gap. `unhashed` is what is left.
+    """
+
+    def __init__(self, stream: BinaryIO | storage.RangedFile, path: str, size: int, to_hash: range = range(0)) -> None:
+        self._stream, self._path, self.size = stream, path, size
+        self.hash, self.unhashed = hashlib.sha256(), to_hash
 
     def close(self) -> None:
         """Arrow closes what it has read, but another pass may follow."""
@@ -93,8 +84,10 @@ class InputStream(io.RawIOBase):
                 if not (more := self._stream.read(size - len(data))):
                     raise OSError("it ends before its stated size")
                 data += more
-        if self._hash:
-            self._hash.update(position, data)
+        if self.unhashed and position <= self.unhashed.start < position + len(data):
+            new = memoryview(data)[self.unhashed.start - position : self.unhashed.stop - position]
+            self.hash.update(new)
+            self.unhashed = self.unhashed[len(new) :]
         return data
 
     def read_at(self, position: int, size: int) -> bytes:
@@ -107,7 +100,10 @@ class InputStream(io.RawIOBase):
 
 
 class ChunkReader:
-    """Chunks as a file that is read once from its start. A read never sets aside more than there is."""
+    """Chunks as a file that is read once from its start.
+
+    io.BufferedReader would allocate all that a read asks for, and a damaged file can state any length.
+    """
 
     closed = False  # Arrow asks.
 
@@ -138,7 +134,7 @@ class ChunkReader:
         return line
 
 
-def peek(chunks: Iterator[bytes], size: int = HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
+def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     """The first `size` bytes, and the whole stream again."""
     seen, length = [], 0
     while length < size and (chunk := next(chunks, None)) is not None:
@@ -184,63 +180,27 @@ def compression_of(head: bytes) -> str | None:
 
 
 def decompress(source: InputStream, compression: str, size: int) -> Iterator[bytes]:
-    pieces = _zstd(source, size) if compression == "zstd" else _members(source, _INFLATERS[compression], size)
+    packed = source.between(0, source.size, _READ_BYTES)
+    pieces = _zstd(source, size) if compression == "zstd" else _members(packed, _INFLATERS[compression], size)
     try:
         yield from evenly(pieces, size)
     except (OSError, EOFError, zlib_ng.error, lzma.LZMAError, pa.ArrowException) as error:  # type: ignore[misc]
         raise damaged(compression, cause_of(error)) from error
 
 
-class _Gzip:
-    """zlib-ng, which is twice as fast as zlib, behind the interface of bz2 and lzma."""
-
-    def __init__(self) -> None:
-        self._zlib = zlib_ng.decompressobj(wbits=31)
-        self.eof, self.needs_input, self.unused_data = False, True, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        piece = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
-        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
-        self.needs_input = len(piece) < max_length
-        return piece
-
-
-class _LongZstd:
-    """zstandard behind the same interface."""
-
-    def __init__(self) -> None:
-        import zstandard
-
-        self._zstd = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
-        self._error, self._held = zstandard.ZstdError, memoryview(b"")
-        self.eof, self.needs_input, self.unused_data = False, True, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        held = memoryview(data) if data else self._held
-        try:
-            piece = self._zstd.decompress(held[:_ZSTD_FEED_BYTES])
-        except self._error as error:
-            raise OSError(str(error)) from error
-        self._held = held[_ZSTD_FEED_BYTES:]
-        self.eof, self.needs_input = self._zstd.eof, not self._held
-        self.unused_data = self._zstd.unused_data + self._held if self.eof else b""
-        return piece
-
-
-_INFLATERS: dict[str, Callable[[], Any]] = {"gzip": _Gzip, "bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}
-
-
-def _members(source: InputStream, new_inflater: Callable[[], Any], size: int) -> Iterator[bytes]:
+def _members(packed: Iterable[bytes], new_inflater: Callable[[], Any], size: int) -> Iterator[bytes]:
     """bz2.open and lzma.open would take a damaged later member for trailing junk, and stop without a word."""
     inflater = None
-    for data in source.between(0, source.size, _READ_BYTES):
+    for data in packed:
         while inflater or (data := data.lstrip(b"\0")):  # Members may be padded with zeros.
             inflater = inflater or new_inflater()
-            yield inflater.decompress(data, size)
-            data = b""
+            piece = inflater.decompress(data, size)
+            yield piece
             if inflater.eof:
                 data, inflater = inflater.unused_data, None
-            elif inflater.needs_input:
+            elif len(piece) >= size:
+                data = getattr(inflater, "unconsumed_tail", b"")  # zlib gives back the input that the others keep.
+            else:
                 break
     if inflater:
         raise EOFError("it ends too soon")
@@ -257,7 +217,26 @@ def _zstd(source: InputStream, size: int) -> Iterator[bytes]:
     except OSError as error:
         if "too much memory" not in str(error):  # Arrow takes no window over 128 MiB.
             raise
-        yield from skip(_members(source, _LongZstd, size), done)
+        packed = evenly(source.between(0, source.size, _READ_BYTES), _ZSTD_FEED_BYTES)
+        yield from skip(_members(packed, _LongZstd, size), done)
+
+
+class _LongZstd:
+    """zstandard, which takes any window, behind the interface of the other inflaters."""
+
+    def __init__(self) -> None:
+        import zstandard
+
+        self._zstd = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+        self._error = zstandard.ZstdError
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        try:
+            piece = self._zstd.decompress(data)
+        except self._error as error:
+            raise OSError(str(error)) from error
+        self.eof, self.unused_data = self._zstd.eof, self._zstd.unused_data
+        return piece
 
 
 # Encodings. Bytes that are invalid stay invalid in UTF-8, so that only their record is rejected.
@@ -272,10 +251,6 @@ def encoding_of(head: bytes, given: str) -> tuple[str, int]:
         width = 2 if given == "utf-16" else 4
         return given + ("-be" if head[::width].count(0) > head[width - 1 :: width].count(0) else "-le"), 0
     return given, 0
-
-
-def can_start_at_any_line(encoding: str) -> bool:
-    return encoding in ("utf-8", "ascii") or encoding.startswith(("iso8859-", "cp125"))
 
 
 def to_utf8(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
@@ -306,15 +281,9 @@ def is_utf8(data: bytes) -> bool:
     return True
 
 
-def _ends_inside_a_character(data: bytes) -> bool:
-    try:
-        return codecs.utf_8_decode(data, "strict", False)[1] < len(data)
-    except UnicodeDecodeError:
-        return False
-
-
 def invalid_encoding(number: int, record: bytes) -> Reject:
     detail = "not valid UTF-8, or not valid in the encoding given. Name the file's own with --encoding, such as cp1252."
-    if _ends_inside_a_character(record):
-        detail += " If this is its last record, the file looks cut instead: it ends inside a character."
+    with contextlib.suppress(UnicodeDecodeError):
+        if codecs.utf_8_decode(record, "strict", False)[1] < len(record):  # All is valid but an unfinished character.
+            detail += " If this is its last record, the file looks cut instead: it ends inside a character."
     return reject(number, "invalid_encoding", detail, record)

@@ -30,14 +30,10 @@ _DEEPEST = 16
 _EXACT_FLOATS = 2**53
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][+-]?[0-9]++)?")
-_CODE = re.compile(r"[+-]?0[0-9]")  # Such as 007.
+_CODE = re.compile(r"[+-]?0[0-9]")  # Such as 007, whose leading zeros a number would lose.
 _NO_NUMBER = re.compile(r"na|n/a|nan|null|none|-?inf(inity)?|\\n|\?|-|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")  # It could also be thousands, or two classes, so it is never parsed.
 _PLAIN_CELLS = {"int": r"^-?[0-9]{1,18}$", "float": r"^-?[0-9]{1,15}(\.[0-9]{1,30})?([eE]-[0-9]{1,2})?$"}
-
-
-def is_type(kind: str) -> bool:
-    return kind in SCALARS or is_nested(kind)
 
 
 def is_nested(kind: str) -> bool:
@@ -71,7 +67,7 @@ def suggested_label_type(cell: str) -> str:
         return _UNKNOWN
     if not _NUMBER.fullmatch(cell):
         return "float" if DECIMAL_COMMA.fullmatch(cell) else "string"
-    if _is_code(cell):
+    if _CODE.match(cell):
         return "code"
     if not cell.lstrip("+-").isdigit():
         return "float"
@@ -120,9 +116,9 @@ def _merged(one: TypeShape, other: TypeShape) -> TypeShape:
         return [_merged(one[0], other[0])]
     if isinstance(one, dict) and isinstance(other, dict):
         keys = one | other
-        return (
-            JSON if len(keys) > _MOST_KEYS else {k: _merged(one.get(k, _UNKNOWN), other.get(k, _UNKNOWN)) for k in keys}
-        )
+        if len(keys) > _MOST_KEYS:
+            return JSON
+        return {key: _merged(one.get(key, _UNKNOWN), other.get(key, _UNKNOWN)) for key in keys}
     if one in ("int", "float") and other in ("int", "float"):
         return one if one == other else "float"
     return one if one == other else JSON
@@ -183,11 +179,6 @@ def _parse_cell(text: str) -> int | float | None:
     return float(text) if _NUMBER.fullmatch(text) else {"true": True, "false": False}.get(text.lower())
 
 
-def _is_code(text: str) -> bool:
-    """Whether it has leading zeros, which a number would lose."""
-    return bool(_CODE.match(text))
-
-
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
 
@@ -228,14 +219,16 @@ def convert_column(column: pa.Array | list[Any], kind: str) -> pa.Array:
         return _json_column(column.to_pylist())
     have, want = column.type, arrow_type(kind)
     if have == pa.string() and kind in _PLAIN_CELLS:
-        column = (column if _are_digits(column) else _matching(column, _PLAIN_CELLS[kind])).cast(want)
+        if not _are_digits(column):
+            column = pc.if_else(pc.match_substring_regex(column, _PLAIN_CELLS[kind]), column, None)
+        column = column.cast(want)
     elif pa.types.is_integer(have) and kind in ("int", "float", "string") and have != want:
-        column = column.cast(want) if kind == "string" else _below(column, _EXACT_FLOATS).cast(want)
+        column = column.cast(want) if kind == "string" else _exact(column).cast(want)
     elif pa.types.is_floating(have) and kind == "float":
         column = column.cast(want)
     elif have != want or kind == SUGGESTED or is_nested(kind):
         return pa.nulls(len(column), want)
-    return pc.add(_below(column, _EXACT_FLOATS), 0.0) if kind == "float" else column
+    return pc.add(_exact(column), 0.0) if kind == "float" else column
 
 
 def values_of_any(column: pa.Array) -> list[Any]:
@@ -253,7 +246,7 @@ def nulls_in(column: pa.Array) -> np.ndarray:
 
 
 def _json_column(found: list[Any]) -> pa.Array:
-    lines = msgspec.json.Encoder(decimal_format="number").encode_lines(found)
+    lines = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number").encode_lines(found)
     ends = find_byte(lines, ord("\n"))
     return cut_bytes(lines, np.append(0, ends + 1)[:-1], ends).cast(pa.string())
 
@@ -263,12 +256,9 @@ def _are_digits(cells: pa.Array) -> bool:
     return bool(pc.all(pc.ascii_is_decimal(cells)).as_py()) and pc.max(pc.binary_length(cells)).as_py() <= 15
 
 
-def _matching(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.if_else(pc.match_substring_regex(cells, pattern), cells, None)
-
-
-def _below(column: pa.Array, limit: int) -> pa.Array:
-    return pc.if_else(pc.less(pc.abs(column.cast(pa.float64(), safe=False)), float(limit)), column, None)
+def _exact(column: pa.Array) -> pa.Array:
+    """With null for each number that is too large for a float to hold exactly, and for NaN."""
+    return pc.if_else(pc.less(pc.abs(column.cast(pa.float64(), safe=False)), float(_EXACT_FLOATS)), column, None)
 
 
 # Class labels.
@@ -339,4 +329,4 @@ def _spelling(label: Any) -> str:
     """3, 3.0 and " 3" are one label, as are true and "True": the same table is saved in all these ways."""
     text = convert(label, "string").strip()
     parsed = _parse_cell(text)
-    return as_json(parsed) if isinstance(parsed, int) and not _is_code(text) else text
+    return as_json(parsed) if isinstance(parsed, int) and not _CODE.match(text) else text
