@@ -6,6 +6,7 @@ A field's name may be dotted: `a.b` is b inside a, `a.0` is the first item of th
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -32,13 +33,12 @@ from tokcore.core.errors import cited, printable, suggestion
 from tokcore.sources import values
 from tokcore.sources.batch import Batch
 from tokcore.sources.options import ReadOptions, TextTemplate
+from tokcore.sources.streams import as_strings, invalid_encoding
 
 MISSING: Any = object()  # The value of a field that a record does not have.
 WHOLE_RECORD = "\0"  # As a name, it stands for a JSON record itself, whose keys may differ from line to line.
 _INDEX = re.compile(r"0|-?[1-9][0-9]{0,8}")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-
-
 _MOST_NAMES_SHOWN = 20
 _NAME = re.compile(r"[^\W\d][\w.-]*")
 
@@ -151,6 +151,40 @@ class Fields:
         fields.schema = fields._as_found = fields.schema.remove(1)
         return fields
 
+    def first_missing(self, found: Sequence[Any]) -> InputField | None:
+        """The first required field whose value in `found` is MISSING."""
+        pairs = zip(self.all, found, strict=True)
+        return next((field for field, value in pairs if value is MISSING and field.required), None)
+
+    def of_cells(
+        self,
+        numbers: np.ndarray,
+        cells: Sequence[pa.Array],
+        record_at: Callable[[int], bytes],
+        names_at: Callable[[int], Iterable[str]] = lambda row: (),
+    ) -> Batch:
+        """For values that are bytes with no type. `cells` has a column for each field, with null where it is missing.
+
+        The functions give a row's bytes and the names that it has, for a reject.
+        """
+        columns = [as_strings(raw) for raw in cells]
+        invalid, lacking = np.zeros((2, len(numbers)), bool)
+        for field, raw, column in zip(self.all, cells, columns, strict=True):
+            if column.null_count:
+                invalid |= values.nulls_in(column) & ~values.nulls_in(raw)
+                lacking |= values.nulls_in(raw) & field.required
+
+        def row_at(row: int) -> Row | Reject:
+            number, record = int(numbers[row]), record_at(row)
+            if invalid[row]:
+                return invalid_encoding(number, record)
+            found = [column[row].as_py() if column[row].is_valid else MISSING for column in columns]
+            if field := self.first_missing(found):
+                return field.missing(number, field.not_among(names_at(row)), record)
+            return Row(number, found, record, cells=True)
+
+        return self.of_columns(numbers, columns, row_at, invalid | lacking)
+
     def of_columns(
         self,
         numbers: np.ndarray,
@@ -163,7 +197,8 @@ class Fields:
         converted = []
         for field, column in zip(self.all, columns, strict=True):
             result = values.convert_column(column, field.kind)
-            converted.append(result := field.classes.ids_of(result) if field.classes else result)
+            result = field.classes.ids_of(result) if field.classes else result
+            converted.append(result)
             if field.kind == values.ANY and field.required and not field.classes:
                 result = pc.if_else(pc.equal(result, "null"), None, result)  # The field may be missing.
             if field.role == "label" and field.kind == "string":
@@ -241,49 +276,54 @@ def _value(field: InputField, value: Any, cell: bool) -> Any:
     """What is stored for one value. Raises `_Misfit` if the record must be rejected."""
     if field.is_text:
         return _text(field, value)
-    is_label, is_blank = field.role == "label", isinstance(value, str) and not value.strip()
-    if is_label and ((is_blank and not isinstance(field.classes, values.SeveralClasses)) or values.is_absent(value)):
-        raise _Misfit("missing_label", f"the label {field.name!r} is empty. Fill it in, or remove the record.")
+    if field.role == "label":
+        return _label(field, value, cell)
     if value is MISSING:
         return None
+    if field.kind == values.SUGGESTED:
+        return values.suggested_type(value)
+    if field.kind == values.ANY:
+        return values.as_json(value)
+    if values.is_absent(value) or (_is_blank(value) and field.kind != "string"):
+        return None
+    is_nested = isinstance(value, list | dict)
+    if not (is_nested and field.kind == "string"):  # As JSON text it would pass for a string.
+        with suppress(ValueError):
+            return values.convert(value, field.kind)
+    others = ", keep its parts, as in --keep-field a.b, or have --overwrite infer the type anew" if is_nested else ""
+    detail = f"the field {field.name!r} is {_shown(value)}, but {field.kind} in the first records. Mend it{others}."
+    raise _Misfit("wrong_type", detail)
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def _label(field: InputField, value: Any, cell: bool) -> Any:
+    is_empty = _is_blank(value) and not isinstance(field.classes, values.SeveralClasses)  # That means no class.
+    if value is MISSING or values.is_absent(value) or is_empty:
+        raise _Misfit("missing_label", f"the label {field.name!r} is empty. Fill it in, or remove the record.")
     if field.classes:
         return _class_id(field.classes, value)
     if field.kind == values.SUGGESTED:
-        return values.suggested_label_type(value) if is_label and cell else values.suggested_type(value)
-    if field.kind == values.ANY:
-        return values.as_json(value)
-    if values.is_absent(value) or (is_blank and field.kind != "string"):
-        return None
-    try:
-        if not is_label and field.kind == "string" and isinstance(value, list | dict):
-            raise ValueError(field.kind)  # As JSON text it would pass for a string.
+        return values.suggested_label_type(value) if cell else values.suggested_type(value)
+    with suppress(ValueError):
         return values.convert(value, field.kind)
-    except ValueError:
-        if is_label and field.kind == "bool":
-            detail = f"the label {_shown(value)} is neither true nor false. Say whether the answer is a good one."
-            raise _Misfit("wrong_label_type", detail) from None
-        if is_label:
-            cure = "Write decimals with a point" if values.DECIMAL_COMMA.fullmatch(str(value)) else "Mend it"
-            wider = "string" if field.kind == "float" else "float or string"
-            detail = f"the label {_shown(value)} is no {field.kind}. {cure}, or give --label-type {wider}."
-            raise _Misfit("wrong_label_type", detail) from None
-        cure = (
-            "Mend it, keep its parts, as in --keep-field a.b, or have --overwrite infer the type anew"
-            if isinstance(value, list | dict)
-            else "Mend it"
-        )
-        detail = f"the field {field.name!r} is {_shown(value)}, but {field.kind} in the first records. {cure}."
-        raise _Misfit("wrong_type", detail) from None
+    if field.kind == "bool":
+        fault = "neither true nor false. Say whether the answer is a good one"
+    else:
+        cure = "Write decimals with a point" if values.DECIMAL_COMMA.fullmatch(str(value)) else "Mend it"
+        wider = "string" if field.kind == "float" else "float or string"
+        fault = f"no {field.kind}. {cure}, or give --label-type {wider}"
+    raise _Misfit("wrong_label_type", f"the label {_shown(value)} is {fault}.")
 
 
 def _class_id(classes: values.Classes, label: Any) -> int | list[float]:
     if (found := classes.id_of(label)) is not None:
         return found
     if isinstance(classes, values.SeveralClasses):
-        detail = (
-            f"the labels {_shown(label)} repeat a class, or have one that is not among --label-names. Add it there."
-        )
-        raise _Misfit("unknown_label", detail)
+        fault = "repeat a class, or have one that is not among --label-names"
+        raise _Misfit("unknown_label", f"the labels {_shown(label)} {fault}. Add it there.")
     if values.SeveralClasses(classes.names).id_of(label) is not None:
         raise _Misfit("unknown_label", f"the label {_shown(label)} is a list of classes. Give --multi-label.")
     hint = suggestion(label, classes.names) if isinstance(label, str) else ""
@@ -297,6 +337,22 @@ def _class_id(classes: values.Classes, label: Any) -> int | list[float]:
 def index_in(key: str) -> int | None:
     """The position in a list that a part of a dotted name stands for, if it is a number."""
     return int(key) if _INDEX.fullmatch(key) else None
+
+
+def look_up(record: dict[str, Any], name: str) -> Any:
+    """`a.b` is the key of that name, or else b inside a. A number is an index into a list."""
+    literal = record if name == WHOLE_RECORD else record.get(name, MISSING)
+    if "." not in name or (literal is not MISSING and literal is not None):
+        return literal
+    value: Any = record
+    for key in name.split("."):
+        if value is None:
+            break
+        if isinstance(value, list) and (index := index_in(key)) is not None:
+            value = value[index] if -len(value) <= index < len(value) else MISSING
+        else:
+            value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
+    return literal if value is MISSING else value
 
 
 def is_list(kind: pa.DataType) -> bool:

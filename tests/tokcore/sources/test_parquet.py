@@ -100,3 +100,26 @@ def test_refusals(tmp_path):
     content = whole.getvalue()
     for damaged in (content[:-1], content[:-20], content[:4], content[:100] + b"?" + content[101:]):
         assert "truncated or damaged Parquet" in refusal(write(tmp_path / "b.parquet", damaged))
+
+
+def chats_with(values):
+    """Conversations of one message each, which has one of the values beside its role and content."""
+    columns = [pa.array(["user"] * len(values)), pa.array(["hi"] * len(values)), values]
+    messages = pa.StructArray.from_arrays(columns, ["role", "content", "more"])
+    return {"chat": pa.ListArray.from_arrays(range(len(values) + 1), messages)}
+
+
+def test_a_conversation_with_the_timestamps_of_pandas(tmp_path):
+    path = save(tmp_path / "a.parquet", chats_with(pa.array([86_400 * 10**9], pa.timestamp("ns"))))
+    assert read(path, chat_field="chat")["_chat"] == ['[{"role":"user","content":"hi","more":"1970-01-02T00:00:00"}]']
+
+
+@pytest.mark.parametrize(
+    "values",
+    [pa.array([None, 2**62, 0], pa.timestamp("us")), pa.array([None, b"\xff", b"a"]).view(pa.string())],
+    ids=["past the year 9999", "not UTF-8"],
+)
+def test_a_value_in_a_conversation_that_cannot_be_read_costs_only_its_row(tmp_path, values):
+    found = read(save(tmp_path / "a.parquet", chats_with(values)), chat_field="chat")
+    assert (found["_line"], found.faults) == ([1, 3], [(2, "wrong_type")])
+    assert found["_chat"][0] == '[{"role":"user","content":"hi"}]'

@@ -21,12 +21,22 @@ from tokcore.core.columns import LINE
 from tokcore.core.counts import Reject, reject
 from tokcore.core.ragged import marks_before
 from tokcore.sources.batch import Batch, Unreadable
-from tokcore.sources.fields import MISSING, WHOLE_RECORD, Fields, InputField, Row, index_in, names_inside, reach
+from tokcore.sources.fields import (
+    MISSING,
+    WHOLE_RECORD,
+    Fields,
+    InputField,
+    Row,
+    index_in,
+    look_up,
+    names_inside,
+    reach,
+)
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.formats import json_kernel
 from tokcore.sources.lines import Lines, split_lines, with_lf
 from tokcore.sources.streams import evenly, invalid_encoding
-from tokcore.sources.values import ANY, SUGGESTED, arrow_type, is_nested
+from tokcore.sources.values import ANY, SUGGESTED, is_nested
 
 _MAX_DEPTH = 500
 _MOST_MARKS = 4 << 20  # Of [, { and the comma. Each begins a value, which takes some 80 bytes once parsed.
@@ -38,7 +48,6 @@ _STRING_OR_ODD_NUMBER = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-NaN|Inf(?!inity)')
 _CUT = "The record breaks off, so the file looks cut. Fetch it again, or mend the record."
 _lenient = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) <= 4000 else float(digits))
 
-_ITEM = object()  # Stands for any index in a tree of keys.
 _PARTS = 8  # A block that Arrow refuses is tried again in parts, and so are those.
 _FEWEST_LINES = 8
 _COUNTED_BYTES = 4 << 20  # A line up to this size can pass a limit only if it has many brackets.
@@ -54,10 +63,10 @@ _BATCH_SCALE = 3  # Records are mostly long, so larger blocks spend less of thei
 
 def read(file: OpenFile) -> Iterator[Batch]:
     if not _is_one_a_line(file):
-        return _read_json(file.text(), file.fields, file.max_bytes, _is_array(file))
+        return _read_flattened(file)
     if file.can_start_at_any_line:
-        return _read_jsonl(file.text_in(file.own_lines(), _BATCH_SCALE), file.fields, file.max_bytes)
-    return _read_jsonl(evenly(file.text(), file.batch_bytes * _BATCH_SCALE), file.fields, file.max_bytes)
+        return _read_jsonl(file.text_in(file.own_lines(), _BATCH_SCALE), file)
+    return _read_jsonl(evenly(file.text(), file.batch_bytes * _BATCH_SCALE), file)
 
 
 def _is_array(file: OpenFile) -> bool:
@@ -72,12 +81,12 @@ def _is_one_a_line(file: OpenFile) -> bool:
 # A block of lines at once.
 
 
-def _read_jsonl(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
-    for lines in split_lines(chunks, max_bytes):
+def _read_jsonl(chunks: Iterable[bytes], file: OpenFile) -> Iterator[Batch]:
+    for lines in split_lines(chunks, file.max_bytes):
         if isinstance(lines, Reject):
             yield Batch(None, [lines], lines=1)
         else:
-            yield from _parse(lines, fields, _schema_of(fields, _integers_in(lines, fields)), retries=2)
+            yield from _parse(lines, file.fields, _schema_of(file.fields, lines), retries=2)
 
 
 def _parse(lines: Lines, fields: Fields, schema: pa.Schema | None, retries: int) -> Iterator[Batch]:
@@ -122,7 +131,8 @@ def _with_the_kernel(data: bytes, starts: np.ndarray, fields: Fields) -> list[An
 
 
 def _with_arrow(lines: Lines, fields: Fields, schema: pa.Schema) -> list[Any] | None:
-    pa.StringArray.from_buffers(1, _offsets(len(lines.data)), pa.py_buffer(lines.data)).validate(full=True)
+    offsets = pa.py_buffer(np.array([0, len(lines.data)], np.int32))
+    pa.StringArray.from_buffers(1, offsets, pa.py_buffer(lines.data)).validate(full=True)  # The parser takes any bytes.
     if _passes_a_limit(lines):
         return None
     table = _read(lines.data, schema) if schema else pa.table({})
@@ -154,10 +164,6 @@ def _decoder_of(*keys: str) -> msgspec.json.Decoder:
     return msgspec.json.Decoder(TypedDict("Record", dict.fromkeys(keys, Any), total=False))  # type: ignore[operator]
 
 
-def _offsets(length: int) -> pa.Buffer:
-    return pa.py_buffer(np.array([0, length], np.int32))
-
-
 def _read(data: bytes, schema: pa.Schema) -> pa.Table:
     return pyarrow.json.read_json(
         pa.BufferReader(data),
@@ -186,42 +192,34 @@ def _passes_a_limit(lines: Lines) -> bool:
     return any(_passed_limit(lines.line(row)) for row in np.flatnonzero(suspects).tolist())
 
 
+def _schema_of(fields: Fields, lines: Lines) -> pa.Schema | None:
+    """None if Arrow cannot read the fields: one is nested, or is wanted in two types, or both whole and in part."""
+    integers, wanted = _integers_in(lines, fields), [pa.schema([])]
+    for field in fields.all:
+        if field.kind == SUGGESTED or is_nested(field.kind):
+            return None
+        if field.kind != ANY:
+            kind = pa.int64() if field.column in integers else field.arrow_type
+            wanted += [pa.schema({field.name: kind}), _schema_with(field.name.split("."), kind)]
+    try:
+        return pa.unify_schemas(wanted)
+    except pa.ArrowException:
+        return None
+
+
+def _schema_with(keys: list[str], kind: pa.DataType) -> pa.Schema:
+    """A number among the keys is taken for a list's index. An object with such keys is left to the slow way."""
+    for key in reversed(keys[1:]):
+        kind = pa.struct({key: kind}) if index_in(key) is None else pa.list_(kind)
+    return pa.schema({keys[0]: kind})
+
+
 def _integers_in(lines: Lines, fields: Fields) -> set[str]:
     """A template's fields that are integers, going by the first line. Arrow reads no number as a string."""
     if fields.all[0].role != "template" or isinstance(first := parse_record(0, lines.line(0), fields), Reject):
         return set()
     found = zip(fields.all, first.found, strict=True)
     return {field.column for field, value in found if field.role == "template" and type(value) is int}
-
-
-def _schema_of(fields: Fields, integers: set[str]) -> pa.Schema | None:
-    """None if Arrow cannot read the fields: one is wanted in two types, or both whole and in part."""
-    tree: dict[Any, Any] = {}
-    for field in (each for each in fields.all if each.kind != ANY):
-        kind = "int" if field.column in integers else field.kind
-        for keys in ([field.name], field.name.split(".")):
-            node = tree
-            # All the items of a list have one type. An object with such keys is left to the slow way.
-            *parents, leaf = [keys[0], *(key if index_in(key) is None else _ITEM for key in keys[1:])]
-            for key in parents:
-                if not isinstance(node := node.setdefault(key, {}), dict):
-                    return None
-            if node.setdefault(leaf, kind) != kind or kind == SUGGESTED or is_nested(kind):
-                return None
-    try:
-        return pa.schema(_type_of(tree))
-    except TypeError:
-        return None
-
-
-def _type_of(node: dict[Any, Any] | str) -> pa.DataType:
-    if isinstance(node, str):
-        return arrow_type(node)
-    if _ITEM not in node:
-        return pa.struct([(key, _type_of(inner)) for key, inner in node.items()])
-    if len(node) > 1:
-        raise TypeError("both a list and an object")
-    return pa.list_(_type_of(node[_ITEM]))
 
 
 def _column(table: pa.Table, field: InputField) -> pa.Array:
@@ -255,9 +253,8 @@ def parse_record(number: int, line: bytes, fields: Fields) -> Row | Reject:
     if not isinstance(record, dict):
         return reject(number, "malformed_json", "not a JSON object. Mend the record.", line)
     found = [look_up(record, field.name) for field in fields.all]
-    for field, value in zip(fields.all, found, strict=True):
-        if value is MISSING and field.required:
-            return field.missing(number, field.not_among(_names(record), are_data=True), line)
+    if field := fields.first_missing(found):
+        return field.missing(number, field.not_among(_names(record), are_data=True), line)
     return Row(number, found, line)
 
 
@@ -271,22 +268,6 @@ def _loads(text: str) -> Any:
         return json.loads(text)
     except ValueError:  # Also for an integer of more digits than Python converts.
         return _lenient.decode(_STRING_OR_ODD_NUMBER.sub(lambda match: _ODD_NUMBERS.get(match[0], match[0]), text))
-
-
-def look_up(record: dict[str, Any], name: str) -> Any:
-    """`a.b` is the key of that name, or else b inside a. A number is an index into a list."""
-    literal = record if name == WHOLE_RECORD else record.get(name, MISSING)
-    if "." not in name or (literal is not MISSING and literal is not None):
-        return literal
-    value: Any = record
-    for key in name.split("."):
-        if value is None:
-            break
-        if isinstance(value, list) and (index := index_in(key)) is not None:
-            value = value[index] if -len(value) <= index < len(value) else MISSING
-        else:
-            value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
-    return literal if value is MISSING else value
 
 
 def _names(record: dict[str, Any]) -> Iterator[str]:
@@ -332,9 +313,9 @@ class _Structure:
 # Arrays and indented objects.
 
 
-def _read_json(chunks: Iterable[bytes], fields: Fields, max_bytes: int, is_array: bool) -> Iterator[Batch]:
-    flat, done = _Flattener(is_array), 0
-    for batch in _read_jsonl(flat.lines(chunks), fields, max_bytes):
+def _read_flattened(file: OpenFile) -> Iterator[Batch]:
+    flat, done = _Flattener(_is_array(file)), 0
+    for batch in _read_jsonl(flat.lines(file.text()), file):
         origins, flat.origins = flat.origins[: batch.lines], flat.origins[batch.lines :]
         records = batch.records
         if records:

@@ -1,9 +1,9 @@
 """Parquet. Only the wanted columns are read, a few pages at a time. A record's line is its row number in the file."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -29,18 +29,18 @@ def read(opened: OpenFile) -> Iterator[Batch]:
     with explaining_damage("Parquet"):
         file = _open(opened)
         columns, number = Columns(file.schema_arrow, opened.fields), 1
-        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-        if sum(group.num_rows for group in groups) != file.metadata.num_rows:
+        groups = _groups_of(file, opened.stream.size)
+        if sum(count for _, count in groups) != file.metadata.num_rows:
             raise OSError("its row groups do not add up")
-        for index, (group, offset) in enumerate(zip(groups, _offsets(groups, opened.stream.size), strict=True)):
-            if group.num_rows and offset in opened.span:
+        for index, (offset, count) in enumerate(groups):
+            if count and offset in opened.span:
                 done = 0
                 for rows in _read_group(file, index, columns.stored, opened.batch_bytes):
                     yield columns.records(rows, number + done, opened.max_bytes)
                     done += len(rows)
-                if done != group.num_rows:
-                    raise OSError(f"a row group has {done} of its {group.num_rows} rows")
-            number += group.num_rows
+                if done != count:
+                    raise OSError(f"a row group has {done} of its {count} rows")
+            number += count
 
 
 def _field_names(opened: OpenFile) -> list[str]:
@@ -49,22 +49,21 @@ def _field_names(opened: OpenFile) -> list[str]:
 
 
 def _rows_by_offset(opened: OpenFile) -> dict[int, int]:
-    found: dict[int, int] = {}
+    found: Counter[int] = Counter()
     with contextlib.suppress(Unreadable), explaining_damage("Parquet"):
-        metadata = _open(opened).metadata
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        for group, offset in zip(groups, _offsets(groups, opened.stream.size), strict=True):
-            found[offset] = found.get(offset, 0) + group.num_rows
+        for offset, count in _groups_of(_open(opened), opened.stream.size):
+            found[offset] += count
     return found
 
 
-def _offsets(groups: list[Any], file_size: int) -> list[int]:
-    """Where each group begins, going by its share of the bytes.
+def _groups_of(file: pq.ParquetFile, file_size: int) -> list[tuple[int, int]]:
+    """Where each row group begins, going by its share of the bytes, and how many rows it has.
 
     The true offsets are with the columns' metadata, and pyarrow aborts the process if asked for any that is damaged.
     """
-    starts = list(accumulate((max(group.total_byte_size, 1) for group in groups), initial=0))
-    return [start * file_size // starts[-1] for start in starts[:-1]]
+    groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+    *starts, total = accumulate((max(group.total_byte_size, 1) for group in groups), initial=0)
+    return [(start * file_size // total, group.num_rows) for start, group in zip(starts, groups, strict=True)]
 
 
 def _read_group(file: pq.ParquetFile, index: int, columns: list[str], size: int) -> Iterator[pa.RecordBatch]:

@@ -28,8 +28,7 @@ def read(file: OpenFile) -> Iterator[Batch]:
         _require_on_own_lines(file.options.separator.encode(), file.text_head)
     if file.options.separator or file.options.records == "paragraph":
         return _own_paragraphs(file) if _splits(file) else _read_paragraphs(file.text(), file)
-    reader = read_lines if file.options.records == "line" else _read_whole
-    return reader(file.text_in(file.own_lines()) if _splits(file) else file.text(), file.fields, file.max_bytes)
+    return _read_lines(file) if file.options.records == "line" else _read_whole(file)
 
 
 def _require_on_own_lines(separator: bytes, head: bytes) -> None:
@@ -55,9 +54,8 @@ def _splits(file: OpenFile) -> bool:
     if not file.can_start_at_any_line:
         return False
     if separator := file.options.separator:
-        return len(separator.encode()) <= _LONGEST_SEPARATOR_TO_SEEK and (
-            separator.isascii() or file.encoding == "utf-8"
-        )
+        has_the_same_bytes = separator.isascii() or file.encoding == "utf-8"
+        return has_the_same_bytes and len(separator.encode()) <= _LONGEST_SEPARATOR_TO_SEEK
     return file.options.records != "file"
 
 
@@ -81,20 +79,20 @@ def _own_paragraphs(file: OpenFile) -> Iterator[Batch]:
     yield Batch(None, lines=passed)
 
 
-def read_lines(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
-    for lines in split_lines(chunks, max_bytes):
+def _read_lines(file: OpenFile) -> Iterator[Batch]:
+    for lines in split_lines(file.text_in(file.own_lines()) if _splits(file) else file.text(), file.max_bytes):
         if isinstance(lines, Reject):
             yield Batch(None, [lines], lines=1)
         else:
-            yield _records(lines.numbers, lines.to_arrow(), fields)._replace(lines=len(lines.ends))
+            yield _records(lines.numbers, lines.to_arrow(), file.fields)._replace(lines=len(lines.ends))
 
 
-def _read_whole(chunks: Iterable[bytes], fields: Fields, max_bytes: int) -> Iterator[Batch]:
-    record = _Growing(max_bytes, 1)
-    for chunk in with_lf(chunks):
+def _read_whole(file: OpenFile) -> Iterator[Batch]:
+    record = _Growing(file.max_bytes, 1)
+    for chunk in with_lf(file.text()):
         record.add(chunk)
     if record.size:
-        yield record.finish(fields)
+        yield record.finish(file.fields)
 
 
 def _read_paragraphs(chunks: Iterable[bytes], file: OpenFile, first: int = 1) -> Iterator[Batch]:
@@ -105,7 +103,7 @@ def _read_paragraphs(chunks: Iterable[bytes], file: OpenFile, first: int = 1) ->
         if isinstance(lines, Reject):
             last = last or _Growing(max_bytes, lines.line)
             last.add(lines.excerpt.encode())
-            last.size += max_bytes + 2
+            last.size += max_bytes + 2  # One line that is too large makes its whole paragraph so.
             yield Batch(None, lines=1)
             continue
         rows, starts, ends = _runs_of_filled(lines, separator)

@@ -13,16 +13,14 @@ from urllib.parse import quote_from_bytes
 import numpy as np
 import pyarrow as pa
 
-from tokcore.core.counts import Reject
 from tokcore.core.errors import printable
 from tokcore.sources.batch import Batch, Unreadable, damaged
 from tokcore.sources.extraction import extracted
-from tokcore.sources.fields import MISSING, Row
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.html import MOST_HTML_BYTES, MOST_HTTP_HEADER_BYTES, Answer, Page
 from tokcore.sources.lines import too_large
-from tokcore.sources.streams import ChunkReader, as_strings, invalid_encoding, is_utf8, to_utf8
-from tokcore.sources.values import SUGGESTED, nulls_in
+from tokcore.sources.streams import ChunkReader, is_utf8, to_utf8
+from tokcore.sources.values import SUGGESTED
 
 USUAL_FIELDS = ("url", "date")  # Short names for two headers.
 
@@ -94,7 +92,7 @@ def _pages(file: OpenFile) -> Iterator[_Record]:
     for record in framing.records():
         kinds.add(record.kind)
         if record.kind not in (_TEXT, *_CAPTURES, *_WITHOUT_A_PAGE, *_ASIDES):
-            raise framing.damaged(f"the record at line {record.line} has the WARC-Type {record.kind!r}")
+            raise damaged(framing.name, f"the record at line {record.line} has the WARC-Type {record.kind!r}")
         # wget stores its own log and arguments as resources.
         if record.kind not in _ASIDES and not record.headers.get("url", b"").startswith(b"metadata:"):
             yield record
@@ -136,10 +134,7 @@ class _Framing:
 
     def __init__(self, file: OpenFile) -> None:
         self._source, self._file, self._line = ChunkReader(file.chunks()), file, 1
-        self._name = "WARC" if file.options.extractor or file.suffix == "warc" else "WET"
-
-    def damaged(self, cause: str) -> Unreadable:
-        return damaged(self._name, cause)
+        self.name = "WARC" if file.options.extractor or file.suffix == "warc" else "WET"
 
     def records(self) -> Iterator[_Record]:
         while first := self._source.readline(_MOST_HEADER_BYTES):
@@ -148,17 +143,16 @@ class _Framing:
                 continue
             if not _VERSION.fullmatch(first):
                 if line == 1:
-                    raise Unreadable(
-                        f"does not begin as a {self._name} file does. If it is text, give --input-format text."
-                    )
-                raise self.damaged(f"no record begins at line {line}")
+                    cure = "If it is text, give --input-format text."
+                    raise Unreadable(f"does not begin as a {self.name} file does. {cure}")
+                raise damaged(self.name, f"no record begins at line {line}")
             headers = self._headers(line)
             if not re.fullmatch(rb"\d{1,18}", length := headers.get("content_length", b"")):
-                raise self.damaged(f"the record at line {line} states no Content-Length")
+                raise damaged(self.name, f"the record at line {line} states no Content-Length")
             kind = printable(headers.get("warc_type", b"")[:40].decode(errors="replace").lower())
             body = self._body(int(length), kind)
             if any(self._source.readline(2) not in _LINE_ENDS for _ in range(2)):
-                raise self.damaged(f"the record at line {line} does not end where its Content-Length says")
+                raise damaged(self.name, f"the record at line {line} does not end where its Content-Length says")
             self._line += 2
             yield _Record(line, kind, _with_short_names(headers), body, int(length))
 
@@ -171,7 +165,7 @@ class _Framing:
                 name, value = found.pop()
                 value += b" " + line.strip()
             elif not colon:
-                raise self.damaged(f"the headers of the record at line {start} break off")
+                raise damaged(self.name, f"the headers of the record at line {start} break off")
             found.append((name, value.strip()))
             room, self._line = room - len(line), self._line + 1
         self._line += 1
@@ -210,26 +204,14 @@ def _batch(records: Sequence[_Record], file: OpenFile) -> Batch:
     if not pages:
         return Batch(None, rejects)
     bodies = [b"".join(to_utf8([page.body], encoding)) if page.kind == _TEXT else page.body for page in pages]
-    columns = []
-    invalid, lacking = np.zeros((2, len(pages)), bool)
-    for field in fields.all:
-        name = _folded(field.name)
-        raw = pa.array(bodies if name == _BODY else [page.headers.get(name) for page in pages], pa.large_binary())
-        columns.append(as_strings(raw))
-        invalid |= nulls_in(columns[-1]) & ~nulls_in(raw)
-        lacking |= nulls_in(raw) & field.required
-
-    def row_at(row: int) -> Row | Reject:
-        page = pages[row]
-        if invalid[row]:
-            return invalid_encoding(page.line, page.body)
-        found = [column[row].as_py() if column[row].is_valid else MISSING for column in columns]
-        for field, value in zip(fields.all, found, strict=True):
-            if value is MISSING and field.required:
-                return field.missing(page.line, field.not_among([_BODY, *sorted(page.headers)]), page.body)
-        return Row(page.line, found, page.body, cells=True)
-
-    batch = fields.of_columns(np.array([page.line for page in pages]), columns, row_at, invalid | lacking)
+    names = [_folded(field.name) for field in fields.all]
+    cells = (bodies if name == _BODY else [page.headers.get(name) for page in pages] for name in names)
+    batch = fields.of_cells(
+        np.array([page.line for page in pages]),
+        [pa.array(each, pa.large_binary()) for each in cells],
+        record_at=lambda row: pages[row].body,
+        names_at=lambda row: [_BODY, *sorted(pages[row].headers)],
+    )
     dropped = {page.line: page.dropped for page in pages if page.dropped}
     return batch._replace(rejects=[*rejects, *batch.rejects], dropped=dropped)
 
