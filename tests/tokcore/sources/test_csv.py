@@ -221,3 +221,27 @@ def test_a_title_that_passes_for_the_header_is_pointed_out(tmp_path):
 def test_a_header_with_an_unnamed_last_column_is_no_title(tmp_path):
     (file,) = find_files([str(write(tmp_path / "a.csv", "q,a,\nWhy so?,No,1\nWho?,Me,2\n"))], str(tmp_path / "o")).files
     assert [strings for _, strings in strings_in(file, (), "")] == [["Why so?", "No"], ["Who?", "Me"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("head", ["id;text\r\n1;", '"id";"text"\r\n1;', "sep=;\r\nid;text\r\n1;", "text\r\n"])
+def test_files_from_excel_that_were_joined_have_no_record_of_a_header(tmp_path, head, encoding):
+    found = read(write(tmp_path / "a.csv", b"".join(f"{head}{text}\r\n".encode(encoding) for text in "ab")))
+    assert (found.texts, found.faults) == (["a", "b"], [])
+
+
+@pytest.mark.parametrize(
+    ("rows", "encoding"),
+    [
+        (
+            [*((f'"Row {n}, {"and on " * 30}"', f"Row {n}, {'and on ' * 30}") for n in range(400)), ('"5"""', '5"')],
+            "utf-16",
+        ),
+        ([(f'"Title\n{"word " * 14_000}"', f"Title\n{'word ' * 14_000}")], "utf-8"),
+    ],
+    ids=["Excel's Unicode text", "a long second line"],
+)
+def test_a_quoted_tsv_cell_that_the_first_64_kib_cut_is_no_bare_quote(tmp_path, rows, encoding):
+    content = "id\ttext\r\n" + "".join(f"1\t{cell}\r\n" for cell, _ in rows)
+    found = read(write(tmp_path / "a.tsv", content.encode(encoding)))
+    assert (found.texts == [text for _, text in rows], found.faults) == (True, [])

@@ -5,7 +5,7 @@ Every cell is text, as written, and only a label becomes a number. `csv_rows.py`
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -17,12 +17,10 @@ from tokcore.core.counts import Reject, reject
 from tokcore.core.errors import plural
 from tokcore.core.ragged import cut_bytes
 from tokcore.sources.batch import Batch, Unreadable
-from tokcore.sources.fields import MISSING, Fields, Row
 from tokcore.sources.format import InputFormat, OpenFile
 from tokcore.sources.formats.csv_rows import QUOTE, Rows, TableLayout, find_layout, fits, likely_header, split_rows
 from tokcore.sources.lines import too_large
-from tokcore.sources.streams import HEAD_BYTES, as_strings, invalid_encoding, skip
-from tokcore.sources.values import nulls_in
+from tokcore.sources.streams import HEAD_BYTES, skip
 
 _MOST_ROWS = 1 << 16  # In a batch. All the rows behind an unclosed quote come at once.
 
@@ -34,16 +32,27 @@ _IN_NO_NUMBER = ~np.isin(np.arange(256), list(b"0123456789+-.eENA"))  # R leaves
 
 
 def read(usual_delimiter: str, file: OpenFile) -> Iterator[Batch]:
-    if layout := _layout(usual_delimiter, file):
-        if quotes_are_text(file, layout):
-            layout = layout._replace(quoted=False)
-        yield from _read_csv(file.anew(file.batch_bytes).text(), file.fields, file.max_bytes, layout)
-
-
-def _layout(usual_delimiter: str, file: OpenFile) -> TableLayout | None:
     if not file.text_head.strip() and len(file.head) < HEAD_BYTES:
-        return None
-    return find_layout(file.text_head, file.fields, file.options.columns, usual_delimiter, file.options.quoting)
+        return
+    layout = find_layout(file.text_head, file.fields, file.options.columns, usual_delimiter, file.options.quoting)
+    if layout.guesses_quotes and quotes_are_text(file, layout):
+        layout = layout._replace(quoting="none")
+    positions = [layout.position(field) for field in file.fields.all]
+    for rows in _rows_of(file, layout, file.batch_bytes):
+        if isinstance(rows, Reject):
+            yield Batch(None, [rows])
+            continue
+        for start in range(0, len(rows.ends), _MOST_ROWS):
+            part = _data_rows(rows.only(slice(start, start + _MOST_ROWS)), layout)
+            part, firsts, rejects = _sound_rows(part, layout, file.max_bytes)
+            cells = [_cells(part, firsts, position, layout) for position in positions]
+            batch = file.fields.of_cells(part.numbers, cells, part.raw)
+            yield batch._replace(rejects=[*rejects, *batch.rejects])
+
+
+def _rows_of(file: OpenFile, layout: TableLayout, chunk_bytes: int) -> Iterator[Rows | Reject]:
+    """A new pass over the rows below the header."""
+    return split_rows(skip(file.anew(chunk_bytes).text(), layout.skipped_bytes), layout, file.max_bytes)
 
 
 def _resembles_a_table(file: OpenFile) -> bool:
@@ -54,45 +63,25 @@ def _resembles_a_table(file: OpenFile) -> bool:
     return False
 
 
-def _read_csv(chunks: Iterable[bytes], fields: Fields, max_bytes: int, layout: TableLayout) -> Iterator[Batch]:
-    positions = [layout.position(field) for field in fields.all]
-    for rows in split_rows(skip(chunks, layout.skipped_bytes), layout, max_bytes):
-        if isinstance(rows, Reject):
-            yield Batch(None, [rows])
-            continue
-        for start in range(0, len(rows.ends), _MOST_ROWS):
-            part = _data_rows(_only(rows, slice(start, start + _MOST_ROWS)), layout)
-            part, firsts, rejects = _sound_rows(part, layout, max_bytes)
-            cells = [None if position is None else _cells(part, firsts, position, layout) for position in positions]
-            batch = _records(part, cells, fields)
-            yield batch._replace(rejects=[*rejects, *batch.rejects])
-
-
-def _only(rows: Rows, wanted: np.ndarray | slice) -> Rows:
-    return rows._replace(numbers=rows.numbers[wanted], starts=rows.starts[wanted], ends=rows.ends[wanted])
-
-
 def _data_rows(rows: Rows, layout: TableLayout) -> Rows:
-    """Leaves out empty rows, and the header where files were joined."""
-    rows = _only(rows, rows.ends > rows.starts)
-    view, is_filler = np.frombuffer(rows.data, np.uint8), np.zeros(256, bool)
+    """Leaves out empty rows, and the header where files were joined. A few bytes of each row rule most of them out."""
+    rows = rows.only(rows.ends > rows.starts)
+    view, starts, lasts = np.frombuffer(rows.data, np.uint8), rows.starts, rows.ends - 1
+    is_filler = np.zeros(256, bool)
     is_filler[list(b' \t"' + layout.delimiter)] = True
-    suspects = is_filler[view[rows.starts]] & is_filler[view[rows.ends - 1]]
-    suspects &= (
-        is_filler[view[(rows.starts + rows.ends) // 2]] & is_filler[view[np.minimum(rows.starts + 1, rows.ends - 1)]]
-    )
-    if len(layout.names) > 1 and layout.header:
-        alike = (view[rows.starts] == layout.header[0]) & (view[rows.ends - 1] == layout.header[-1])
-        suspects |= alike & (rows.ends - rows.starts == len(layout.header))
+    probes = (starts, np.minimum(starts + 1, lasts), (starts + rows.ends) // 2, lasts)
+    suspects = np.all([is_filler[view[at]] for at in probes], axis=0)
     if len(layout.names) == 1:  # With one column, `""` is how a writer tells an empty text from an empty row.
-        suspects &= view[rows.starts] != QUOTE
+        suspects &= view[starts] != QUOTE
+    lengths, first_bytes, last_bytes = rows.ends - starts, view[starts], view[lasts]
+    for repeat in layout.repeats:
+        suspects |= (lengths == len(repeat)) & (first_bytes == repeat[0]) & (last_bytes == repeat[-1])
     blank = rb" *+" if layout.delimiter == b"\t" else rb"[ \t]*+"
     cell = rb'(?:""|%b)' % blank if layout.quoted else blank
     empty = re.compile(rb"%b(?:%b%b)*+" % (cell, re.escape(layout.delimiter), cell))
     for row in np.flatnonzero(suspects).tolist():
-        raw = rows.data[rows.starts[row] : rows.ends[row]]
-        suspects[row] = raw == layout.header or bool(empty.fullmatch(raw))
-    return _only(rows, ~suspects)
+        suspects[row] = rows.raw(row) in layout.repeats or bool(empty.fullmatch(rows.raw(row)))
+    return rows.only(~suspects)
 
 
 def _sound_rows(rows: Rows, layout: TableLayout, max_bytes: int) -> tuple[Rows, np.ndarray, list[Reject]]:
@@ -104,7 +93,7 @@ def _sound_rows(rows: Rows, layout: TableLayout, max_bytes: int) -> tuple[Rows, 
     large = rows.ends - rows.starts > max_bytes
     faulty, rejects = large | unclosed | (widths != len(layout.names)), []
     for row in np.flatnonzero(faulty).tolist():
-        number, raw = int(rows.numbers[row]), rows.data[rows.starts[row] : rows.ends[row]]
+        number, raw = int(rows.numbers[row]), rows.raw(row)
         if large[row]:
             rejects.append(too_large(number, raw, max_bytes))
         elif unclosed[row]:
@@ -118,10 +107,12 @@ def _sound_rows(rows: Rows, layout: TableLayout, max_bytes: int) -> tuple[Rows, 
             extent = f", which a quote carries on to line {last}," if last > number else ""
             detail = f"the row{extent} has {plural(widths[row], 'cell')}, not {len(layout.names)}. {cure}."
             rejects.append(reject(number, "wrong_cell_count", detail, raw))
-    return _only(rows, ~faulty), firsts[~faulty], rejects
+    return rows.only(~faulty), firsts[~faulty], rejects
 
 
-def _cells(rows: Rows, firsts: np.ndarray, position: int, layout: TableLayout) -> pa.Array:
+def _cells(rows: Rows, firsts: np.ndarray, position: int | None, layout: TableLayout) -> pa.Array:
+    if position is None:
+        return pa.nulls(len(rows.ends), pa.large_binary())
     view = np.frombuffer(rows.data, np.uint8)
     starts = rows.delimiters[firsts + position - 1] + 1 if position else rows.starts
     ends = rows.delimiters[firsts + position] if position < len(layout.names) - 1 else rows.ends
@@ -137,40 +128,24 @@ def _cells(rows: Rows, firsts: np.ndarray, position: int, layout: TableLayout) -
     return cells
 
 
-def _records(rows: Rows, cells: list[pa.Array | None], fields: Fields) -> Batch:
-    columns = [pa.nulls(len(rows.ends), pa.string()) if raw is None else as_strings(raw) for raw in cells]
-    invalid = np.any([nulls_in(column) for column, raw in zip(columns, cells, strict=True) if raw is not None], axis=0)
-
-    def row_at(row: int) -> Row | Reject:
-        number, raw = int(rows.numbers[row]), rows.data[rows.starts[row] : rows.ends[row]]
-        if invalid[row]:
-            return invalid_encoding(number, raw)
-        found = [column[row].as_py() for column in columns]
-        return Row(number, [MISSING if value is None else value for value in found], raw, cells=True)
-
-    return fields.of_columns(rows.numbers, columns, row_at, invalid)
-
-
 # Whether a TSV file's quotes enclose cells or are text. Both kinds of file are common.
 
 
 class _QuoteCounts(NamedTuple):
     """How many cells use quotes in each way."""
 
-    bare: int  # With a quote that does not enclose the cell, which a writer that quotes would never leave.
-    enclosed: int
-    needed: int  # Enclosed, and holding a quote, a tab, a line end or nothing.
-    plain: int  # Filled, and with no quote.
-    words: int  # Plain, and no number.
+    bare: int = 0  # With a quote that does not enclose the cell, which a writer that quotes would never leave.
+    enclosed: int = 0
+    needed: int = 0  # Enclosed, and holding a quote, a tab, a line end or nothing.
+    plain: int = 0  # Filled, and with no quote.
+    words: int = 0  # Plain, and no number.
 
 
 def quotes_are_text(file: OpenFile, layout: TableLayout) -> bool:
-    """For a file whose first bytes do not settle it. The file is read an extra time, as far as is needed."""
-    if not (layout.guesses_quotes and layout.quoted) or b'"' in layout.header:
+    """The file is read an extra time, as far as is needed."""
+    if b'"' in layout.header or not any(b'"' in chunk for chunk in file.anew(_CHUNK_BYTES).text()):
         return False
-    if not any(b'"' in chunk for chunk in file.anew(_CHUNK_BYTES).text()):
-        return False
-    total = _QuoteCounts(0, 0, 0, 0, 0)
+    total = _QuoteCounts()
     for counts in _counts_by_chunk(file, layout):
         total = _QuoteCounts(*map(sum, zip(total, counts, strict=True)))
         if abs(total.bare - total.needed) >= _DECISIVE_LEAD:
@@ -187,11 +162,11 @@ def _quotes_everything(total: _QuoteCounts, layout: TableLayout) -> bool:
 
 def _counts_by_chunk(file: OpenFile, layout: TableLayout) -> Iterator[_QuoteCounts]:
     try:
-        for rows in split_rows(skip(file.anew(_CHUNK_BYTES).text(), layout.skipped_bytes), layout, file.max_bytes):
+        for rows in _rows_of(file, layout, _CHUNK_BYTES):
             if isinstance(rows, Rows) and not rows.data.isspace():
-                yield _count_quotes(rows, layout) if b'"' in rows.data else _QuoteCounts(0, 0, 0, 1, 1)
+                yield _count_quotes(rows, layout) if b'"' in rows.data else _QuoteCounts(plain=1, words=1)
     except Unreadable:  # A quote that is never closed. Other damage comes up again when the records are read.
-        yield _QuoteCounts(1, 0, 0, 0, 0)
+        yield _QuoteCounts(bare=1)
 
 
 def _count_quotes(rows: Rows, layout: TableLayout) -> _QuoteCounts:

@@ -4,6 +4,7 @@ Arrow's CSV reader is not used, because it gives no line numbers where cells hol
 unclosed quote.
 """
 
+import codecs
 import csv
 import re
 from collections import Counter
@@ -39,14 +40,18 @@ class TableLayout(NamedTuple):
     skipped_bytes: int = 0  # The header, and all above it.
     skipped_lines: int = 0
     header: bytes = b""
-    quoted: bool = True  # False where a quote is a character like any other.
+    quoting: str | None = None  # As --quoting: standard, or none where a quote is a character like any other.
     spaced: bool = False  # Whether a space follows each delimiter, as part of it.
-    stated: bool = False  # Whether `quoted` comes from --quoting.
+    repeats: Sequence[bytes] = ()  # The rows with which another such file would begin, if it were joined to this one.
+
+    @property
+    def quoted(self) -> bool:
+        return self.quoting != "none"
 
     @property
     def guesses_quotes(self) -> bool:
         """Many TSV files have quotes that are text. There, a quote that does not enclose a cell is no fault."""
-        return self.delimiter == b"\t" and not self.stated
+        return self.delimiter == b"\t" and not self.quoting
 
     def position(self, field: InputField) -> int | None:
         """An exact name wins over one in another case or with other spacing."""
@@ -59,7 +64,8 @@ class TableLayout(NamedTuple):
 
 def find_layout(head: bytes, fields: Fields, columns: Sequence[str], usual: str, quoting: str | None) -> TableLayout:
     """`usual` is the delimiter that the file's name suggests, which settles a tie."""
-    lines, hint, tables = head.splitlines(keepends=True), _HINT.match(head), _tables(head, usual, quoting)
+    lines, hint = head.splitlines(keepends=True), _HINT.match(head)
+    tables = _tables(head, usual, quoting)
     if columns:
         delimiter = max(tables, key=lambda each: sum(len(row.cells) == len(columns) for row in tables[each]))
         first = next((row for row in tables[delimiter] if row.filled), None)
@@ -70,13 +76,21 @@ def find_layout(head: bytes, fields: Fields, columns: Sequence[str], usual: str,
         names = header.cells
     end = header.end if header else int(bool(hint))
     raw_header = b"".join(lines[header.start : end]).rstrip(b"\r\n") if header else b""
-    layout = TableLayout(delimiter.encode(), names, sum(map(len, lines[:end])), end, raw_header)
+    skipped = sum(map(len, lines[:end]))
+    spaced = _is_spaced(raw_header, head[skipped:], delimiter.encode())
+    repeats = _repeats(raw_header, hint[0].rstrip(b"\r\n") if hint else b"", len(names))
+    layout = TableLayout(delimiter.encode(), names, skipped, end, raw_header, quoting, spaced, repeats)
     for field in fields.all:
         if field.required and layout.position(field) is None:
             raise MissingColumn(f"has {field.not_among(names, 'column')}", field.cure)
-    body = [line for line in lines[end:] if line.strip() and (line.endswith((b"\n", b"\r")) or len(head) < HEAD_BYTES)]
-    quoted = quoting != "none" if quoting else _is_quoted(body, layout)
-    return layout._replace(quoted=quoted, spaced=_is_spaced(body, layout), stated=bool(quoting))
+    return layout
+
+
+def _repeats(header: bytes, hint: bytes, columns: int) -> list[bytes]:
+    """With one column, a row that equals the header may be data, unless it has a byte-order mark before it."""
+    rows = [each for each in (header, hint) if each]
+    marked = [codecs.BOM_UTF8 + each for each in rows]
+    return [*rows, *marked] if columns > 1 else marked
 
 
 def likely_header(head: bytes, usual: str) -> list[str]:
@@ -91,12 +105,7 @@ def numbered(columns: int) -> list[str]:
 
 def fits(head: bytes, layout: TableLayout) -> bool:
     """Whether a file that is not named as a table is one."""
-    rows = small_rows(
-        head.splitlines(keepends=True),
-        layout.delimiter.decode(),
-        layout.skipped_lines,
-        layout.quoted or not layout.stated,
-    )
+    rows = small_rows(head.splitlines(keepends=True), layout.delimiter.decode(), layout.skipped_lines, layout.quoted)
     widths = [len(row.cells) for row in islice(rows, _HEADER_ROWS) if row.filled]
     return len(layout.names) > 1 and 2 * widths.count(len(layout.names)) > len(widths)
 
@@ -191,24 +200,10 @@ def _is_title(above: list[_Row], header: _Row) -> bool:
     return all(row.filled < header.filled or len(row.cells) > len(header.cells) > 1 for row in above)
 
 
-def _is_quoted(body: list[bytes], layout: TableLayout) -> bool:
-    """A writer that quotes cells leaves no quote bare. So one bare quote in whole rows shows that all are text."""
-    if layout.delimiter != b"\t" or b'"' in layout.header:
-        return True
-    rows = [line.rstrip(b"\r\n").split(b"\t") for line in body]
-    if len(layout.names) == 1 or 20 * sum(len(row) != len(layout.names) for row in rows) > len(rows):
-        return True
-    cells = [cell for row in rows for cell in row if b'"' in cell]
-    bare = [cell for cell in cells if not re.fullmatch(rb'"(?:[^"]++|"")*+"', cell)]
-    odd_rows = any(len(row) != len(layout.names) and b'"' in b"".join(row) for row in rows)
-    return not bare or odd_rows or any(b'""' in cell[1:-1] for cell in set(cells) - set(bare))
-
-
-def _is_spaced(body: list[bytes], layout: TableLayout) -> bool:
+def _is_spaced(header: bytes, body: bytes, delimiter: bytes) -> bool:
     """Whether the header has a space after a delimiter, and so has every unquoted cell of the rows."""
-    delimiter = re.escape(layout.delimiter)
-    rows = re.sub(rb'"[^"]*+(?:"|\Z)', b'"', b"".join(body))
-    return layout.delimiter + b" " in layout.header and not re.search(rb'%b[^ "\r\n%b]' % (delimiter, delimiter), rows)
+    unspaced = rb'%b[^ "\r\n%b]' % (re.escape(delimiter), re.escape(delimiter))
+    return delimiter + b" " in header and not re.search(unspaced, re.sub(rb'"[^"]*+(?:"|\Z)', b'"', body))
 
 
 # The rows and cells of the whole file, found with NumPy.
@@ -224,9 +219,15 @@ class Rows(NamedTuple):
     delimiters: np.ndarray  # Those outside quotes.
     unclosed: np.ndarray  # Quotes that begin a cell, but do not enclose it.
 
+    def only(self, wanted: np.ndarray | slice) -> "Rows":
+        return self._replace(numbers=self.numbers[wanted], starts=self.starts[wanted], ends=self.ends[wanted])
+
+    def raw(self, row: int) -> bytes:
+        return self.data[self.starts[row] : self.ends[row]]
+
 
 def split_rows(chunks: Iterable[bytes], layout: TableLayout, max_bytes: int) -> Iterator[Rows | Reject]:
-    """A row over `max_bytes` is never held whole. Its bytes are let go, and only its end is looked for."""
+    """A row over `max_bytes` is never held whole. A stub from `_scan` takes its place until its end is found."""
     number, rest = layout.skipped_lines + 1, b""
     oversized: Reject | None = None
     pieces = _whole_line_ends(chunks)
@@ -239,7 +240,7 @@ def split_rows(chunks: Iterable[bytes], layout: TableLayout, max_bytes: int) -> 
             if (rows.unclosed < rows.ends[0]).any() and rows.numbers[0] > oversized.line:
                 raise Unreadable(f"has a quote at line {oversized.line} that is never closed. Close it, or remove it.")
             yield oversized
-            rows, oversized = rows._replace(numbers=rows.numbers[1:], starts=rows.starts[1:], ends=rows.ends[1:]), None
+            rows, oversized = rows.only(slice(1, None)), None
         if len(rows.ends):
             yield rows
         if is_last:
