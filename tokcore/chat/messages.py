@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokcore.chat.conversation import (
@@ -22,11 +22,11 @@ from tokcore.chat.conversation import (
     usual_name,
 )
 
+SET_BY_TOKCORE = ("messages", "tools", "add_generation_prompt")  # Among a template's variables.
 _DEEPEST = 64
-
+_CONTENTS = ("content", "value", "refusal")
 _WEIGHTS = ("weight", "loss", "train", "loss_mask", "loss_weight")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_SET_BY_TOKCORE = ("messages", "tools", "add_generation_prompt")
 _EXAMPLE = '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
 _OR_IGNORE = "If the field is something else, give it to --ignore-field."
 _LIKE_MESSAGES = re.compile(r"""\s*+\[?\s*+\{\s*+(["'])(role|content|from|value)\1\s*+:""")
@@ -47,7 +47,7 @@ def read_exchange(prompt: Any, completion: Any, beside: Mapping[str, Any] = _NOT
     before, after = _side(prompt, "prompt", "user"), _side(completion, "completion", "assistant")
     if len(after) > len(before) and after[: len(before)] == before:  # The completion is the whole conversation.
         after = after[len(before) :]
-    return _completed([*_history(beside.get("history")), *before], after, beside)
+    return _completed(before, after, beside)
 
 
 def read_parts(parts: Mapping[str, Any], beside: Mapping[str, Any] = _NOTHING) -> Conversation:
@@ -55,22 +55,19 @@ def read_parts(parts: Mapping[str, Any], beside: Mapping[str, Any] = _NOTHING) -
 
     The sides may be whole conversations. Their shared beginning is then the prompt, and `parts` need not have one.
     """
-    has_prompt = "prompt" in parts
-    prompt = (
-        _transcript(parts["prompt"], is_prompt=True) or _side(parts["prompt"], "prompt", "user") if has_prompt else []
-    )
-    sides = [
-        (not has_prompt and _transcript(value)) or _side(value, name, "assistant")
-        for name, value in parts.items()
-        if name != "prompt"
-    ]
+    answers = [(value, name) for name, value in parts.items() if name != "prompt"]
+    if "prompt" in parts:
+        prompt = _transcript(parts["prompt"], is_prompt=True) or _side(parts["prompt"], "prompt", "user")
+        sides = [_side(value, name, "assistant") for value, name in answers]
+    else:
+        prompt = []
+        sides = [_transcript(value) or _side(value, name, "assistant") for value, name in answers]
     if not sides and prompt[-1]["role"] == "assistant":
         raise malformed("The prompt ends in an answer. Remove that, or read the conversation with --chat-field.")
     if any(side[0]["role"] != "assistant" or side[: len(prompt)] == prompt for side in sides):
         count = _shared_count(sides)
         prompt, sides = _with_prompt(sides[0][:count], prompt), [side[count:] for side in sides]
-    rest = [message for side in sides for message in side]
-    conversation = _completed([*_history(beside.get("history")), *prompt], rest, beside)
+    conversation = _completed(prompt, [message for side in sides for message in side], beside)
     if max(conversation.untrained, default=-1) >= conversation.prompt_count:
         raise malformed("An answer that is judged has the weight 0, but it is trained whole. Remove the weight.")
     conversation.rejected_count = len(sides[1]) if len(sides) > 1 else 0
@@ -103,11 +100,8 @@ def _shared_count(sides: Sequence[list[Message]]) -> int:
 def _with_prompt(shared: list[Message], prompt: list[Message]) -> list[Message]:
     """The beginning of whole conversations, which must hold the prompt that stands beside them."""
     said = [text for each in shared for text in texts_of(each)]
-    lacking = [
-        each
-        for each in prompt
-        if each not in shared and not any("".join(texts_of(each)).strip() in text for text in said)
-    ]
+    others = (each for each in prompt if each not in shared)
+    lacking = [each for each in others if not any("".join(texts_of(each)).strip() in text for text in said)]
     if any(basic_role(each["role"]) != "system" for each in lacking):
         raise Refused(
             PART_LOST,
@@ -120,14 +114,15 @@ def _with_prompt(shared: list[Message], prompt: list[Message]) -> list[Message]:
 def is_text(value: Any) -> bool:
     """Whether a prompt or a completion is a text, and not messages. A CSV cell can hold either."""
     if not isinstance(value, str):
-        return isinstance(value, int | float) and math.isfinite(value)
+        return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
     if not (start := _LIKE_MESSAGES.match(value)):
         return True
     try:
         found = json.loads(value)
     except (ValueError, RecursionError):  # Python's way of printing a list is refused later, with the cure.
         return start[1] == '"' or not re.search(r"'(role|from)': '(user|human|assistant|gpt|system)'", value)
-    speakers = (isinstance(each, dict) and each.get("role", each.get("from")) for each in _listed(found))
+    turns = found if isinstance(found, list) else [found]
+    speakers = (isinstance(each, dict) and each.get("role", each.get("from")) for each in turns)
     return not all(isinstance(each, str) and basic_role(usual_name(each)) in ROLES for each in speakers)
 
 
@@ -141,14 +136,15 @@ def system_prompts(beside: Mapping[str, Any]) -> list[str]:
         value = beside.get(name) or ""
         if not isinstance(value, str | list):
             raise malformed(f"The field {name} is no text. Give a string. {_OR_IGNORE}")
-        found.append(
-            value if isinstance(value, str) else "".join(_part(each, f"The field {name}")[1] for each in value)
-        )
+        parts = value if isinstance(value, list) else [value]
+        found.append("".join(_part(each, f"The field {name}")[1] for each in parts))
     return [text for text in dict.fromkeys(found) if text.strip()]
 
 
 def _completed(prompt: list[Message], rest: list[Message], beside: Mapping[str, Any]) -> Conversation:
-    """The conversation, with the system prompt, the tools and the variables from the record's other fields."""
+    """The conversation, with the system prompt, history, tools and variables from the record's other fields."""
+    if prompt and beside:
+        prompt = _history(beside.get("history")) + prompt
     messages = prompt + rest
     conversation = Conversation(messages, prompt_count=len(prompt))
     if beside:
@@ -165,19 +161,19 @@ def _completed(prompt: list[Message], rest: list[Message], beside: Mapping[str, 
 
 def _add_tools_and_variables(conversation: Conversation, beside: Mapping[str, Any]) -> None:
     cure = f'Give an object such as {{"enable_thinking": false}}. {_OR_IGNORE}'
-    variables = parsed(beside.get("chat_template_kwargs") or {}, "The field chat_template_kwargs", cure) or {}
+    variables = _parsed(beside.get("chat_template_kwargs") or {}, "The field chat_template_kwargs", cure) or {}
     if not isinstance(variables, dict):
         raise malformed(f"The field chat_template_kwargs is no object. {cure}")
     tools = _read_tools(beside.get("tools")) or _read_tools(variables.get("tools"))
     tools += [each for each in map(as_tool, _read_tools(beside.get("functions"))) if each not in map(as_tool, tools)]
     conversation.tools = tools or None  # For an empty list, Llama's templates would announce tools and list none.
-    conversation.variables = {name: value for name, value in variables.items() if name not in _SET_BY_TOKCORE}
+    conversation.variables = {name: value for name, value in variables.items() if name not in SET_BY_TOKCORE}
 
 
 def _history(value: Any) -> list[Message]:
     """Alpaca's earlier turns: pairs of a question and its answer."""
     cure = f'Give a list such as [["Hi", "Hello"]]. {_OR_IGNORE}'
-    turns = parsed(value or [], "The field history", cure) or []
+    turns = _parsed(value or [], "The field history", cure) or []
     if isinstance(turns, list) and all(isinstance(each, list) and len(each) == 2 for each in turns):
         turns = [{"role": role, "content": pair[at]} for pair in turns for at, role in enumerate(("user", "assistant"))]
     if not isinstance(turns, list) or not all(isinstance(each, dict) for each in turns):
@@ -185,21 +181,17 @@ def _history(value: Any) -> list[Message]:
     return _messages(turns, "history") if turns else []
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 def _side(value: Any, what: str, role: str) -> list[Message]:
     if is_text(value):
         return [{"role": role, "content": as_text(value)}]
     if isinstance(value, str):
-        value = parsed(value, f"The {what}", f"Give a string, or a list such as {_EXAMPLE}.")
+        value = _parsed(value, f"The {what}", f"Give a string, or a list such as {_EXAMPLE}.")
     return _messages([value] if isinstance(value, dict) else value, what)
 
 
 def _messages(value: Any, what: str) -> list[Message]:
     if isinstance(value, str):
-        value = parsed(value, f"The {what}", f"Give a list such as {_EXAMPLE}.")
+        value = _parsed(value, f"The {what}", f"Give a list such as {_EXAMPLE}.")
     if not isinstance(value, list) or not value:
         raise malformed(f"The {what} is {'empty' if value in (None, []) else 'no list'}. Give one such as {_EXAMPLE}.")
     for each in value:  # Most conversations need no change, and no copy.
@@ -212,24 +204,26 @@ def _messages(value: Any, what: str) -> list[Message]:
     messages: list[Message] = []
     for number, each in enumerate(value, 1):
         message, speaker = _message(each, f"Message {number} of the {what}")
-        last = messages[-1] if messages else {}
-        # Datasets with the role tool_call write an answer's text and each of its calls as separate messages.
-        if speaker == "tool_call" and last.get("role") == "assistant" and last.get("weight") == message.get("weight"):
-            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+        if speaker == "tool_call" and messages and _goes_on(messages[-1], message):
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
         else:
             messages.append(message)
     return messages
 
 
+def _goes_on(last: Message, call: Message) -> bool:
+    """Datasets with the role tool_call write an answer's text and each of its calls as separate messages."""
+    is_bare = "tool_calls" in call and not any(map(call.get, ("content", *REASONING_FIELDS)))
+    return is_bare and last["role"] == "assistant" and last.get("weight") == call.get("weight")
+
+
 def _message(value: Any, where: str) -> tuple[Message, str]:
     """The message, and its role as it was written. An answer that is not to be learnt gets the weight 0."""
     cure = 'Give it a "role" and a "content", or a "from" and a "value".'
-    value = parsed(value, where, cure)
+    value = _parsed(value, where, cure)
     if not isinstance(value, dict):
         raise malformed(f"{where} is no object. {cure}")
-    given = {key: each for key, each in value.items() if each is not None}
-    other_names = {"from": "role", "value": "content", "refusal": "content"}
-    message = {(key if other_names.get(key, key) in given else other_names[key]): each for key, each in given.items()}
+    message = _with_usual_keys({key: each for key, each in value.items() if each is not None})
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise malformed(f"{where} has no role. {cure}")
     speaker, message["role"] = message["role"].strip().lower(), usual_name(message["role"])
@@ -252,6 +246,15 @@ def _message(value: Any, where: str) -> tuple[Message, str]:
     return message, speaker
 
 
+def _with_usual_keys(given: Message) -> Message:
+    """With the role under "role", and the text under "content". An empty text gives way to one under another key."""
+    content = next(filter(given.__contains__, _CONTENTS), "content")
+    if given.get(content) == "":
+        content = next((key for key in _CONTENTS if given.get(key) and isinstance(given[key], str)), content)
+    names = {"role" if "role" in given else "from": "role", content: "content"}
+    return {names.get(key, key): each for key, each in given.items() if key != "content" or key == content}
+
+
 def _is_learnt(message: Message, where: str) -> bool:
     """Takes the weights off the message. They count only for an answer, since many datasets give every turn one."""
     weights = {key: message.pop(key) for key in _WEIGHTS if key in message}
@@ -260,9 +263,8 @@ def _is_learnt(message: Message, where: str) -> bool:
     spelt = {key: str(weight).strip().lower().removesuffix(".0") for key, weight in weights.items()}
     for key, weight in spelt.items():
         if weight not in ("0", "false", "1", "true", "", "nan"):
-            raise malformed(
-                f"{where} has the {key} {quoted(weights[key])}, but a token is trained or not. Give 0 or 1."
-            )
+            fault = f"{where} has the {key} {quoted(weights[key])}, but a token is trained or not"
+            raise malformed(f"{fault}. Give 0 or 1.")
     return {"0", "false"}.isdisjoint(spelt.values())
 
 
@@ -304,10 +306,8 @@ def _part(part: Any, where: str, other_kinds: tuple[str, ...] = ()) -> tuple[str
 
 def _read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     cure = 'Give each call as {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}.'
-    calls = parsed(calls or None, f"{where} has a tool call that", cure)
-    found = []
-    for call in calls if isinstance(calls, list) else [calls] if calls else []:
-        call = parsed(call, f"{where} has a tool call that", cure) if isinstance(call, str) else call
+    what, found = f"{where} has a tool call that", []
+    for call in _items(calls, what, what, cure):
         if isinstance(call, dict) and not call.get("function"):  # Most templates need the outer object.
             outer = {key: call.pop(key) for key in ("id", "type") if key in call}
             call = {"type": "function"} | outer | {"function": call}
@@ -330,11 +330,8 @@ def _arguments_of(function: dict[str, Any]) -> Any:
 
 
 def _read_tools(tools: Any) -> list[dict[str, Any]]:
-    cure = "Give a list of JSON schemas, one for each tool. If the field is something else, give it to --ignore-field."
-    tools = parsed(tools or None, "The list of tools", cure)
-    if not isinstance(tools, list):
-        tools = [tools] if tools else []
-    tools = [parsed(tool, "A tool", cure) if isinstance(tool, str) else tool for tool in tools]
+    cure = f"Give a list of JSON schemas, one for each tool. {_OR_IGNORE}"
+    tools = list(_items(tools, "The list of tools", "A tool", cure))
     if not all(isinstance(tool, dict) for tool in tools):
         raise malformed(f"A tool is no object. {cure}")
     return tools
@@ -345,7 +342,14 @@ def as_tool(schema: dict[str, Any]) -> dict[str, Any]:
     return schema if "function" in schema else {"type": "function", "function": schema}
 
 
-def parsed(value: Any, what: str, cure: str) -> Any:
+def _items(value: Any, what: str, what_each: str, cure: str) -> Iterator[Any]:
+    """Those of a list, or a single one. The whole and each item may be a string of JSON."""
+    value = _parsed(value or None, what, cure) or []
+    for each in value if isinstance(value, list) else [value]:
+        yield _parsed(each, what_each, cure) if isinstance(each, str) else each
+
+
+def _parsed(value: Any, what: str, cure: str) -> Any:
     """A copy of a JSON value, which may be given as a string of JSON."""
     if isinstance(value, str):
         try:

@@ -60,9 +60,11 @@ CALLED = answer("Wait.", tool_calls=[{"type": "function", "function": CALL}] * 2
             for role in ("function", "tool_response")
         ),
         ([answer("Wait."), *[{"role": "tool_call", "content": json.dumps(CALL)}] * 2], [CALLED]),
+        ([answer("Wait."), {"role": "tool_call", "content": "[]"}], [answer("Wait."), answer("")]),
         ([answer("Wait.", function_call=CALL)], [CALLED | {"tool_calls": CALLED["tool_calls"][:1]}]),
         ([answer("Wait.", tool_calls=[{"name": "weather", "parameters": CALL["arguments"]}] * 2)], [CALLED]),
         ([answer(None, refusal="No.")], [answer("No.")]),
+        ([answer("", refusal=False)], [answer("", refusal=False)]),
         (
             [answer([{"type": "reasoning", "value": "Hm."}, {"type": "tool_call", "value": json.dumps(CALL)}])],
             [answer("", reasoning_content="Hm.", tool_calls=CALLED["tool_calls"][:1])],
@@ -148,3 +150,27 @@ def test_texts_can_be_rewritten():
     assert conversation.texts() == list("abcdef")
     with pytest.raises(ValueError, match="has 6 texts, not 1"):
         conversation.with_texts(["x"])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        answer("", refusal="No."),
+        {"from": "gpt", "value": "No.", "content": ""},
+        {"from": "gpt", "value": "No.", "refusal": ""},
+    ],
+)
+def test_an_empty_key_does_not_hide_the_text_under_another(given):
+    assert read([given]).texts() == ["No."]
+
+
+@pytest.mark.parametrize(
+    "call", [{"content": json.dumps(CALL), "reasoning_content": "Hm."}, {"content": "Hm.", "tool_calls": [CALL]}]
+)
+def test_a_call_that_follows_an_answer_keeps_its_own_text(call):
+    found = read([answer("Wait."), {"role": "tool_call", **call}])
+    assert list(filter(None, found.texts())) == ["Wait.", "Hm.", "Oslo"]
+
+
+def test_a_number_of_any_size_is_a_text():
+    assert read_exchange("Q", 10**400).messages[1] == answer("1" + "0" * 400)
