@@ -4,7 +4,7 @@ The meter sees every value that a template makes, so the opaque text with which 
 """
 
 import re
-from collections.abc import Callable, ItemsView, KeysView, ValuesView
+from collections.abc import ItemsView, KeysView, ValuesView
 from typing import Any, NoReturn
 
 from tokcore.core.errors import TokcoreError
@@ -13,7 +13,7 @@ ITEM = 16  # What one item of a list counts for, where a character counts for 1.
 METER = "the meter"  # Its name among a template's variables, which no template can spell.
 _WORK, _SIZE = 1 << 26, 1 << 23
 _COLLECTIONS = (list, tuple, set, frozenset, KeysView, ValuesView, ItemsView)
-
+_METHOD_OF_FILTER = {"trim": "strip", "replace": "replace", "center": "center", "indent": "expandtabs"}  # As costly.
 _ENDLESS = 1 << 62
 _PERCENT_FIELD = re.compile(r"[%)][-#0 +]*+([\d*]*+)\.?([\d*]*+)")  # A field may start with a (name).
 
@@ -163,8 +163,66 @@ class Meter:
 # What the operations that can make much from little would cost, so that they are stopped before they start.
 
 
+def cost_of_method(name: str, subject: Any, arguments: list[Any]) -> int:
+    match name:
+        case "strip" | "lstrip" | "rstrip" | "rsplit" | "rfind" | "rindex" | "rpartition":
+            return size_of(subject) * size_of(arguments) // 256 if arguments else 0
+        case "replace":
+            texts = [_text(each) for each in arguments]  # A filter's named arguments come in any order.
+            sizes = (_text(subject).count(old) * len(new) for old in texts[:3] for new in texts if new is not old)
+            return max(sizes, default=0)
+        case "join":
+            return sum(map(_count, arguments)) * len(subject)
+        case "format" | "format_map":
+            return _of_braces(subject, arguments)
+        case "center" | "ljust" | "rjust" | "zfill" | "to_bytes":
+            return _amount(arguments)
+        case "expandtabs":
+            text = _text(subject)
+            return (len(text.splitlines()) + text.count("\t") + 1) * _amount(arguments)
+        case "translate":
+            return size_of(subject) * (1 + _amount(arguments))
+        case "encode" | "decode":  # Punycode is quadratic.
+            return _quadratic(subject, arguments)
+    return 0
+
+
+def cost_of_filter(name: str, subject: Any, arguments: list[Any]) -> int:
+    """Or of a test."""
+    if name in _METHOD_OF_FILTER:
+        return cost_of_method(_METHOD_OF_FILTER[name], subject, arguments)
+    match name:
+        case "join":
+            return _count(subject) * size_of(arguments)
+        case "format":
+            return _of_percents(subject, arguments)
+        case "batch" | "slice":
+            return _amount([each for each in arguments if isinstance(each, int)]) * (64 + size_of(arguments))
+        case "round":
+            return _amount(arguments) ** 2
+        case "pprint" | "striptags" | "sum" | "urlize" | "wordwrap":
+            return _quadratic(subject, arguments)
+        case "odd" | "even" | "divisibleby" if isinstance(subject, str | bytes):  # Their % would format a text.
+            return _of_percents(subject, arguments)
+    return 0
+
+
+def cost_of_operator(operator: str, left: Any, right: Any) -> int:
+    """Of *, ** and %."""
+    if operator == "%":
+        return _of_percents(left, [right]) if isinstance(left, str | bytes) else 0
+    if isinstance(left, int) and isinstance(right, int):
+        return left.bit_length() * max(right, 0) * 64 if operator == "**" and abs(left) > 1 else 0
+    items, times = (right, left) if isinstance(left, int) else (left, right)
+    return size_of(items) * max(times, 0) if isinstance(times, int) else 0
+
+
 def _text(value: Any) -> str:
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+
+def _count(items: Any) -> int:
+    return len(items) if hasattr(items, "__len__") else 1
 
 
 def _amount(arguments: list[Any]) -> int:
@@ -172,108 +230,25 @@ def _amount(arguments: list[Any]) -> int:
     return max((abs(each) if isinstance(each, int) else size_of(each) for each in arguments), default=0)
 
 
-def _padded(subject: Any, arguments: list[Any]) -> int:
-    return _amount(arguments)
-
-
-def _filled(subject: Any, arguments: list[Any]) -> int:
-    return _amount([each for each in arguments if isinstance(each, int)]) * (64 + size_of(arguments))
-
-
-def _rounded(subject: Any, arguments: list[Any]) -> int:
-    return _amount(arguments) ** 2
-
-
-def _indented(subject: Any, arguments: list[Any]) -> int:
-    text = _text(subject)
-    return (len(text.splitlines()) + text.count("\t") + 1) * _amount(arguments)
-
-
-def _replaced(subject: Any, arguments: list[Any]) -> int:
-    texts = [_text(each) for each in arguments]  # Named arguments come in any order.
-    return max(
-        (_text(subject).count(old) * len(new) for old in texts[:3] for new in texts if new is not old), default=0
-    )
-
-
-def _join_filter(subject: Any, arguments: list[Any]) -> int:
-    return _count(subject) * size_of(arguments)
-
-
-def _join_method(subject: Any, arguments: list[Any]) -> int:
-    return sum(map(_count, arguments)) * len(subject)
-
-
-def _count(items: Any) -> int:
-    return len(items) if hasattr(items, "__len__") else 1
-
-
-def _for_each_character(subject: Any, arguments: list[Any]) -> int:
-    return size_of(subject) * (1 + _amount(arguments))
-
-
-def _searched(subject: Any, arguments: list[Any]) -> int:
-    return size_of(subject) * size_of(arguments) // 256
-
-
 def _quadratic(subject: Any, arguments: list[Any]) -> int:
-    return size_of(subject) ** 2 // 256 + _for_each_character(subject, [a for a in arguments if type(a) is not int])
+    size = size_of(subject)
+    return size**2 // 256 + size * (1 + _amount([each for each in arguments if type(each) is not int]))
 
 
-def _fields(widths: list[str], count: int, arguments: list[Any]) -> int:
+def _of_percents(subject: Any, arguments: list[Any]) -> int:
+    text = _text(subject)
+    widths = [width for field in _PERCENT_FIELD.findall(text) for width in field]
+    return _ENDLESS if "*" in "".join(widths) else _of_fields(widths, text.count("%"), arguments)
+
+
+def _of_braces(subject: Any, arguments: list[Any]) -> int:
+    if re.search(r"\{[^{}]*+\{", subject.replace("{{", "")):  # A width that comes from an argument.
+        return _ENDLESS
+    return _of_fields(re.findall(r"\{[^{}:]*+:([^{}]*+)", subject), subject.count("{"), arguments)
+
+
+def _of_fields(widths: list[str], count: int, arguments: list[Any]) -> int:
     numbers = [number for width in widths for number in re.findall(r"\d+", width)]
     if any(len(number) > 12 for number in numbers):
         return _ENDLESS
     return sum(map(int, numbers)) + count * size_of(arguments)
-
-
-def _percent_formatted(subject: Any, arguments: list[Any]) -> int:
-    text = _text(subject)
-    widths = [width for field in _PERCENT_FIELD.findall(text) for width in field]
-    return _ENDLESS if "*" in "".join(widths) else _fields(widths, text.count("%"), arguments)
-
-
-def _brace_formatted(subject: Any, arguments: list[Any]) -> int:
-    if re.search(r"\{[^{}]*+\{", subject.replace("{{", "")):  # A width that comes from an argument.
-        return _ENDLESS
-    return _fields(re.findall(r"\{[^{}:]*+:([^{}]*+)", subject), subject.count("{"), arguments)
-
-
-def _remainder(left: Any, arguments: list[Any]) -> int:
-    return _percent_formatted(left, arguments) if isinstance(left, str | bytes) else 0
-
-
-def operation(operator: str, left: Any, right: Any) -> int:
-    """Of *, ** and %."""
-    if operator == "%":
-        return _remainder(left, [right])
-    if isinstance(left, int) and isinstance(right, int):
-        return left.bit_length() * max(right, 0) * 64 if operator == "**" and abs(left) > 1 else 0
-    items, times = (right, left) if isinstance(left, int) else (left, right)
-    return size_of(items) * max(times, 0) if isinstance(times, int) else 0
-
-
-Cost = Callable[[Any, list[Any]], int]  # From the value that is worked on, and the other arguments.
-
-OF_METHODS: dict[str, Cost] = {
-    **dict.fromkeys(("center", "ljust", "rjust", "zfill", "to_bytes"), _padded),
-    **dict.fromkeys(("strip", "lstrip", "rstrip", "rsplit", "rfind", "rindex", "rpartition"), _searched),
-    **dict.fromkeys(("format", "format_map"), _brace_formatted),
-    **dict.fromkeys(("encode", "decode"), _quadratic),  # Punycode is.
-    "expandtabs": _indented,
-    "join": _join_method,
-    "replace": _replaced,
-    "translate": _for_each_character,
-}
-OF_FILTERS: dict[str, Cost] = {
-    **dict.fromkeys(("batch", "slice"), _filled),
-    **dict.fromkeys(("pprint", "striptags", "sum", "urlize", "wordwrap"), _quadratic),
-    "center": _padded,
-    "format": _percent_formatted,
-    "indent": _indented,
-    "join": _join_filter,
-    "replace": _replaced,
-    "round": _rounded,
-    "trim": _searched,
-}
-OF_TESTS: dict[str, Cost] = dict.fromkeys(("odd", "even", "divisibleby"), _remainder)

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
-from tokcore.chat.meter import ITEM, METER, OF_FILTERS, OF_METHODS, OF_TESTS, Cost, Meter, operation
+from tokcore.chat.meter import ITEM, METER, Meter, cost_of_filter, cost_of_method, cost_of_operator
 
 TAGGED = -1  # A `generation` tag is marked like a loop of one pass, with this number.
 END = ...  # In place of an item, when a loop is over.
@@ -213,9 +213,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         }
         self.filters["tojson"] = _tojson
         for name in self.filters.keys() - _QUICK_FILTERS:
-            self.filters[name] = _metered(self.filters[name], OF_FILTERS.get(name), name in _WHOLE_TEXT_FILTERS)
+            self.filters[name] = _metered(name, self.filters[name], name in _WHOLE_TEXT_FILTERS)
         for name in self.tests.keys() - _QUICK_TESTS:
-            self.tests[name] = _metered(self.tests[name], OF_TESTS.get(name), True)
+            self.tests[name] = _metered(name, self.tests[name], takes_whole_text=True)
 
     def getattr(self, owner: Any, name: str) -> Any:
         kind = type(owner)
@@ -236,7 +236,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if operator == "%" and type(left) is int:
             return left % right
         meter = context.parent[METER]
-        meter.reserve(operation(operator, meter.weigh(left), meter.weigh(right)))
+        meter.reserve(cost_of_operator(operator, meter.weigh(left), meter.weigh(right)))
         return meter.weigh(self.binop_table[operator](left, right))
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
@@ -254,9 +254,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         arguments = tuple(_read(meter, each) for each in arguments)
         named = {name: _read(meter, each) for name, each in named.items()}
         if owner is not None:
-            meter.weigh(owner)
-            if cost := OF_METHODS.get(function.__name__):
-                meter.reserve(cost(owner, [*arguments, *named.values()]))
+            meter.reserve(cost_of_method(function.__name__, meter.weigh(owner), [*arguments, *named.values()]))
         if type(function) is BuiltinMethodType:
             return meter.weigh(function(*arguments, **named))
         return meter.weigh(super().call(context, function, *arguments, **named))
@@ -268,7 +266,7 @@ def _read(meter: Meter, value: Any) -> Any:
     return meter.weigh(list(value) if is_lazy else value)
 
 
-def _metered(function: Any, cost: Cost | None, takes_whole_text: bool) -> Callable[..., Any]:
+def _metered(name: str, function: Any, takes_whole_text: bool) -> Callable[..., Any]:
     wants = getattr(getattr(function, "jinja_pass_arg", None), "name", None)
     first = {"context": lambda c: c, "eval_context": lambda c: c.eval_ctx, "environment": lambda c: c.environment}
 
@@ -278,10 +276,10 @@ def _metered(function: Any, cost: Cost | None, takes_whole_text: bool) -> Callab
         subject = _read(meter, subject)
         if not takes_whole_text and hasattr(subject, "__len__"):
             meter.spend(len(subject) * 4 * ITEM)  # Such a filter loops in Python, even over a text's characters.
-        if arguments or named or cost:
+        if arguments or named:
             arguments = tuple(_read(meter, each) for each in arguments)
-            named = {name: _read(meter, each) for name, each in named.items()}
-            meter.reserve(cost(subject, [*arguments, *named.values()]) if cost else 0)
+            named = {key: _read(meter, each) for key, each in named.items()}
+        meter.reserve(cost_of_filter(name, subject, [*arguments, *named.values()]))
         lead = (first[wants](context),) if wants else ()
         return meter.weigh(function(*lead, subject, *arguments, **named))
 
