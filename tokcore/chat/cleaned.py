@@ -4,18 +4,18 @@ Every shard has the same columns, so their types are settled from the input's fi
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from tokcore.chat.conversation import PART_LOST, Conversation, Message, Refused, is_plain, texts_of, with_roles_for
-from tokcore.chat.exchanges import Completion, Exchange, Kind, exchanges_in, parse, with_prompts, without_refused
+from tokcore.chat.exchanges import Completion, Exchange, Kind, arrow_values, exchanges_in, parse, sifted, with_columns
 from tokcore.chat.options import TuningOptions
 from tokcore.chat.tags import tagged_words
 from tokcore.chat.verdicts import EQUAL_SIDES, with_verdicts
-from tokcore.core.blocks import Block, arrow_strings, mend_surrogates
+from tokcore.core.blocks import Block, arrow_strings
+from tokcore.core.counts import Counts
 from tokcore.core.schema import JSON, Schema, stored_type
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.values import as_json, with_strings
@@ -54,47 +54,39 @@ class Cleaning(NamedTuple):
     def applied_to(self, block: Block, reading: ReadOptions) -> Block:
         """Adds the columns, once the steps have run."""
         if reading.word_label_field:
-            return self._with_columns(block, tagged_words(block.records))
-        outcomes = list(map(self._cleaned, exchanges_in(block.records, Kind(self.has_messages, reading.parts))))
-        found = [each for each in outcomes if not isinstance(each, Refused)]
+            columns = zip(self.types.items(), tagged_words(block.records), strict=True)
+            return with_columns(block, {name: column.cast(stored_type(kind)) for (name, kind), column in columns})
+        block, found = exchanges_in(block, Kind(self.has_messages, reading.parts))
+        block, found = sifted(block, self._cleaned, found)
         rows = list(map(self._values, found))
-        columns = (_column([row[name] for row in rows], kind) for name, kind in self.types.items())
-        block = self._with_columns(without_refused(block, outcomes), columns)
+        values = {name: [row[name] for row in rows] for name in self.types}
+        block = with_columns(block, {name: _column(values[name], kind) for name, kind in self.types.items()})
         if not reading.parts:
             return block.drop({"nothing_to_train": np.array([not _teaches(each) for each in found], bool)})
         if len(reading.parts) > 1:
-            parts = [[row[name] for row in rows] for name in reading.parts]
+            parts = [values[name] for name in reading.parts]
             sizes = [np.array([sum(map(len, _texts(each))) for each in part], np.int64) for part in parts]
             block = with_verdicts(block, [arrow_strings(list(map(as_json, part)))[0] for part in parts], sizes)
         if len(reading.parts) > 2:
             return block.drop({EQUAL_SIDES: np.array([_are_equal(*each.parted()[1:]) for each in found], bool)})
         return block
 
-    def _with_columns(self, block: Block, columns: Iterable[pa.Array]) -> Block:
-        records = block.records
-        for (name, kind), column in zip(self.types.items(), columns, strict=True):
-            records = records.append_column(name, column.cast(stored_type(kind)))
-        return replace(block, records=records)
-
-    def _cleaned(self, exchange: Exchange | Refused) -> Exchange | Refused:
-        if not isinstance(exchange, Conversation):
+    def _cleaned(self, exchange: Exchange) -> Exchange:
+        """With the four usual roles, a content in each message, and a weight for each answer that is not learnt."""
+        if isinstance(exchange, Completion):
             return exchange
         if not self.has_messages:
-            return Refused(PART_LOST, "It has messages, but the first records had strings. Give --as-chat.")
-        try:
-            exchange = _tidied(exchange)
-        except Refused as refusal:
-            return Refused(refusal.reason, refusal.detail)
-        lacks = {
-            "tools": exchange.tools and _TOOLS not in self.types,
-            _VARIABLES: exchange.variables and _VARIABLES not in self.types,
-            "a message with more than a role and a text": _PLAIN_MESSAGES in self.types.values()
-            and not all(map(is_plain, exchange.messages)),
-        }
-        for what in filter(lacks.__getitem__, lacks):
-            cure = "Give --json-messages, and --overwrite if a dataset is there"
-            return Refused(PART_LOST, f"It has {what}, which the first records had no need of. {cure}.")
-        return exchange
+            raise Refused(PART_LOST, "It has messages, but the first records had strings. Give --as-chat.")
+        messages = list(map(_with_one_text, with_roles_for(exchange, ()).messages))
+        for number in exchange.untrained:
+            messages[number]["weight"] = 0
+        if exchange.tools and _TOOLS not in self.types:
+            raise _no_room_for(_TOOLS)
+        if exchange.variables and _VARIABLES not in self.types:
+            raise _no_room_for(_VARIABLES)
+        if _PLAIN_MESSAGES in self.types.values() and not all(map(is_plain, messages)):
+            raise _no_room_for("a message with more than a role and a text")
+        return exchange.with_messages(messages)
 
     def _values(self, exchange: Exchange) -> dict[str, Any]:
         if isinstance(exchange, Completion):
@@ -106,8 +98,8 @@ class Cleaning(NamedTuple):
 def _types(reading: ReadOptions, options: TuningOptions, sample: Iterable[pa.RecordBatch]) -> dict[str, str]:
     has_messages = bool(options.as_chat or options.json_messages or reading.chat_field)
     has_more = has_tools = has_variables = options.json_messages
-    for records in map(with_prompts, sample):
-        for each in parse(records, Kind(has_messages, reading.parts)):
+    for records in sample:
+        for each in parse(Block(records, Counts()), Kind(has_messages, reading.parts))[1]:
             if isinstance(each, Conversation):
                 has_messages = True
                 has_more |= bool(each.untrained) or not all(map(is_plain, map(_with_one_text, each.messages)))
@@ -117,12 +109,9 @@ def _types(reading: ReadOptions, options: TuningOptions, sample: Iterable[pa.Rec
     return types | {name: JSON for name, is_there in {_TOOLS: has_tools, _VARIABLES: has_variables}.items() if is_there}
 
 
-def _tidied(conversation: Conversation) -> Conversation:
-    """With the four usual roles, a content in each message, and the weight of each answer that is not to be learnt."""
-    messages = list(map(_with_one_text, with_roles_for(conversation, ()).messages))
-    for number in conversation.untrained:
-        messages[number] = messages[number] | {"weight": 0}
-    return conversation.with_messages(messages)
+def _no_room_for(what: str) -> Refused:
+    cure = "Give --json-messages, and --overwrite if a dataset is there"
+    return Refused(PART_LOST, f"It has {what}, which the first records had no need of. {cure}.")
 
 
 def _with_one_text(message: Message) -> Message:
@@ -131,12 +120,9 @@ def _with_one_text(message: Message) -> Message:
 
 
 def _column(values: list[Any], kind: str) -> pa.Array:
-    if kind == JSON:
-        return arrow_strings([None if each is None else as_json(each) for each in values])[0]  # type: ignore[misc]
-    try:
-        return pa.array(values, stored_type(kind))
-    except UnicodeEncodeError:  # JSON can spell half a character.
-        return pa.array(with_strings(values, mend_surrogates), stored_type(kind))
+    if kind != JSON:
+        return arrow_values(values, stored_type(kind))
+    return arrow_values([None if each is None else as_json(each) for each in values], pa.string()).cast(pa.json_())
 
 
 def _texts(part: str | list[Message]) -> list[str]:
@@ -152,6 +138,6 @@ def _are_equal(chosen: Any, rejected: Any) -> bool:
 
 def _teaches(exchange: Exchange) -> bool:
     if isinstance(exchange, Completion):
-        return bool(exchange.answers[0].strip())
+        return bool(exchange.strings[-1].strip())
     answers = (exchange.messages[number] for number in exchange.answers() if number >= exchange.prompt_count)
     return any("weight" not in each and ("tool_calls" in each or "".join(_texts([each])).strip()) for each in answers)

@@ -5,12 +5,14 @@ number that is easy to find again, so it shows where the template put that text.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tokcore.core.errors import cited, printable, with_citations
+from tokcore.sources.values import strings_in, with_strings
 
+Result = TypeVar("Result")
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # Where in a message a text stands.
@@ -36,7 +38,6 @@ _STAND_INS = {
 }
 
 LABEL = r"70519([0-9]{1,9})91507"  # Digits come through escaping and changes of case as they are.
-_RESULT = 999_999_999  # The number in the label of a tool's result that an assistant's message holds.
 # For probes.
 TOOL = {
     "type": "function",
@@ -50,7 +51,6 @@ TOOL = {
         },
     },
 }
-CALL = {"type": "function", "id": "call00001", "function": {"name": "probe", "arguments": {"x": "y"}}}
 
 
 @dataclass(slots=True)
@@ -71,6 +71,9 @@ class Conversation:
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
         return replace(self, messages=messages)
+
+    def head(self, size: int) -> "Conversation":
+        return self.with_messages(self.messages[:size])
 
     def answers(self) -> list[int]:
         return [number for number, message in enumerate(self.messages) if message["role"] == "assistant"]
@@ -105,6 +108,14 @@ class Conversation:
     def changed(self, change: Callable[[str, str, int], str]) -> "Conversation":
         """`change` gets each text, its place in its message, and that message's number."""
         return self.with_messages([_changed(each, change, number) for number, each in enumerate(self.messages)])
+
+    def strings(self) -> list[str]:
+        """The texts, and every other string too: keys, roles, names, and those in the tools and the variables."""
+        return strings_in([self.messages, self.tools, self.variables])
+
+    def with_strings(self, change: Callable[[str], str]) -> "Conversation":
+        messages, tools, variables = with_strings([self.messages, self.tools, self.variables], change)
+        return replace(self, messages=messages, tools=tools, variables=variables)
 
 
 def is_plain(message: Message) -> bool:
@@ -166,6 +177,17 @@ class Refused(Exception):
         return with_citations(self.detail)
 
 
+def attempts(action: Callable[..., Result], *columns: Iterable[Any]) -> tuple[dict[int, Result], dict[int, Refused]]:
+    """Calls `action` with each row of the columns. Gives the results and the refusals, both by row."""
+    results, refusals = {}, {}
+    for row, arguments in enumerate(zip(*columns, strict=True)):
+        try:
+            results[row] = action(*arguments)
+        except Refused as refusal:
+            refusals[row] = Refused(refusal.reason, refusal.detail)  # A copy, whose traceback keeps no frames alive.
+    return results, refusals
+
+
 def malformed(detail: str) -> Refused:
     return Refused(MALFORMED, detail)
 
@@ -216,42 +238,6 @@ def label(number: int) -> str:
 
 def labels_in(text: str) -> set[int]:
     return set(map(int, re.findall(LABEL, text)))
-
-
-def labelled(conversation: Conversation) -> Conversation:
-    """The same conversation, with each message's number for its texts. An empty answer stays empty."""
-    messages = [_labelled(message, label(number)) for number, message in enumerate(conversation.messages)]
-    return conversation.with_messages(messages)
-
-
-def _labelled(message: Message, text: str) -> Message:
-    message = message | {field: text for field in REASONING_FIELDS if message.get(field)}
-    content = message.get("content")
-    if isinstance(content, list) and texts_of(message):
-        message["content"] = [part | {"text": text} for part in content]
-    elif content or message["role"] != "assistant":
-        message["content"] = text
-    if isinstance(results := message.get("tool_responses"), list):  # Gemma's own form.
-        message["tool_responses"] = [{"name": "probe", "response": label(_RESULT)} for _ in results]
-    return message
-
-
-def shape_of(conversation: Conversation) -> tuple[Any, ...] | None:
-    """Equal for conversations that are the same once labelled. None if that is not quick to tell."""
-    if conversation.tools or conversation.variables:
-        return None
-    shape = []
-    for message in conversation.messages:
-        content = message.get("content")
-        if type(content) is not str:
-            return None
-        if len(message) == 2:
-            shape.append(message["role"] if content else (message["role"],))
-        elif message.keys() <= {"role", "content", *REASONING_FIELDS}:
-            shape.append((message["role"], *((key, bool(value)) for key, value in message.items())))
-        else:
-            return None
-    return tuple(shape)
 
 
 def dialogue(*roles: str, tools: bool = False) -> Conversation:

@@ -2,19 +2,21 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.chat.conversation import PART_LOST, Conversation, Refused, is_plain
+from tokcore.chat.conversation import PART_LOST, Conversation, Refused, Result, attempts, is_plain
 from tokcore.chat.messages import as_text, is_text, read_conversation, read_exchange, read_parts, system_prompts
 from tokcore.core.blocks import Block, arrow_strings, mend_surrogates, reject_row
 from tokcore.core.columns import ASIDES, CHAT, COMPLETION, PROMPT, REJECTED, TEXT, beside, names_beside
 from tokcore.sources.options import LIKELY_PROMPTS
-from tokcore.sources.values import ANY, convert_column, is_absent, strings_in, values_of_any, with_strings
+from tokcore.sources.values import ANY, convert_column, is_absent, values_of_any, with_strings
 from tokcore.steps.step import Apply, Step
 
 _SEPARATOR = "\x1e"  # ASCII's record separator. It is whitespace, so it is no word.
@@ -37,32 +39,34 @@ class Kind(NamedTuple):
 class Completion(NamedTuple):
     """Strings, which need no template."""
 
-    # None for a pair of whole texts. They are parted only after the steps, since the cut may fall in what those mask.
-    question: str | None
-    answers: tuple[str, ...]
+    strings: list[str]  # A prompt and its answers, or a pair of whole texts.
+    # Whole texts are parted only after the steps, since the cut may fall in what those mask.
+    are_whole: bool = False
 
     def parted(self) -> list[str]:
         """The prompt, and each answer. Whole texts are cut where TRL cuts them."""
-        if self.question is not None:
-            return [self.question, *self.answers]
-        shared = os.path.commonprefix(self.answers)  # noqa: RUF071
-        size = len(shared[:-1] if shared in self.answers else shared.removesuffix(" "))
-        return [shared[:size], *(each[size:] for each in self.answers)]
+        if not self.are_whole:
+            return self.strings
+        shared = os.path.commonprefix(self.strings)  # noqa: RUF071
+        size = len(shared[:-1] if shared in self.strings else shared.removesuffix(" "))
+        return [shared[:size], *(each[size:] for each in self.strings)]
 
     def prompt(self) -> list[str]:
         """Of whole texts, the part that does not depend on how alike the two answers begin."""
-        if self.question is not None:
-            return [self.question]
-        shared = os.path.commonprefix(self.answers)  # noqa: RUF071
-        cue = _ANSWER_CUE.search(shared)
-        end = cue.start() if cue else shared.rfind("\n") if "\n" in shared.strip() else max(map(shared.rfind, ".?!:"))
-        return [shared[:end] if end > 0 else shared or min(self.answers)]
+        if not self.are_whole:
+            return self.strings[:1]
+        shared = os.path.commonprefix(self.strings)  # noqa: RUF071
+        if cue := _ANSWER_CUE.search(shared):
+            end = cue.start()
+        else:
+            end = shared.rfind("\n") if "\n" in shared.strip() else max(map(shared.rfind, ".?!:"))
+        return [shared[:end] if end > 0 else shared or min(self.strings)]
 
     def texts(self) -> list[str]:
-        return list(self.answers) if self.question is None else [self.question, *self.answers]
+        return self.strings
 
     def with_texts(self, texts: list[str]) -> "Completion":
-        return Completion(None, tuple(texts)) if self.question is None else Completion(texts[0], tuple(texts[1:]))
+        return self._replace(strings=texts)
 
 
 Exchange = Conversation | Completion
@@ -80,17 +84,13 @@ class JoinMessages(Step):
         return self._with_texts
 
     def _with_texts(self, block: Block) -> Block:
-        records = with_prompts(block.records)
-        found = parse(records, self._kind)
-        sound = [Completion("", ()) if isinstance(each, Refused) else each for each in found]
-        records = records.append_column(TEXT, arrow_strings([BETWEEN_MESSAGES.join(each.texts()) for each in sound])[0])
+        block, found = parse(block, self._kind)
+        columns = {TEXT: arrow_strings([BETWEEN_MESSAGES.join(each.texts()) for each in found])[0]}
         if self._for_splits:
-            prompts = [BETWEEN_MESSAGES.join(each.prompt()) for each in sound]
-            records = records.append_column(PROMPT, arrow_strings(prompts)[0])
+            columns[PROMPT] = arrow_strings([BETWEEN_MESSAGES.join(each.prompt()) for each in found])[0]
         if self._for_steps:
-            asides = [list(map(mend_surrogates, _asides_of(each))) for each in sound]
-            records = records.append_column(ASIDES, pa.array(asides, pa.list_(pa.string())))
-        return without_refused(replace(block, records=records), found)
+            columns[ASIDES] = arrow_values(list(map(_asides_of, found)), pa.list_(pa.string()))
+        return with_columns(block, columns)
 
 
 class JoinInput(Step):
@@ -102,53 +102,58 @@ class JoinInput(Step):
         return self._joined
 
     def _joined(self, block: Block) -> Block:
-        records = block.records
-        texts = list(map(_whole_prompt, records[TEXT].to_pylist(), _fields_beside(records)))
-        place = records.schema.get_field_index(TEXT)
-        return replace(block, records=records.set_column(place, TEXT, arrow_strings(texts)[0]))
+        texts = list(map(_whole_prompt, block.texts.to_pylist(), _fields_beside(block.records)))
+        return with_columns(block, {TEXT: arrow_strings(texts)[0]})
 
 
-def with_prompts(records: pa.RecordBatch) -> pa.RecordBatch:
-    """Records as they were read have a text only if --text-template has made their prompts."""
-    if TEXT not in records.schema.names:
-        return records
-    return records.append_column(CHAT, convert_column(records[TEXT], ANY)).drop_columns(TEXT)
+def with_columns(block: Block, columns: Mapping[str, pa.Array]) -> Block:
+    """Each is added, or takes the place of the column of its name."""
+    own = dict(zip(block.records.schema.names, block.records.columns, strict=True))
+    return replace(block, records=pa.record_batch({**own, **columns}))
 
 
-def without_refused(block: Block, outcomes: Sequence[object]) -> Block:
-    """`outcomes` has an item for each record. The log quotes a record's JSON, which shows more than its text."""
-    refused = {row: each for row, each in enumerate(outcomes) if isinstance(each, Refused)}
+def arrow_values(values: list[Any], kind: pa.DataType) -> pa.Array:
+    try:
+        return pa.array(values, kind)
+    except UnicodeEncodeError:  # JSON can spell half a character.
+        return pa.array(with_strings(values, mend_surrogates), kind)
+
+
+def without_refused(block: Block, refused: Mapping[int, Refused]) -> Block:
+    """Rejects these rows. The log quotes a record's JSON, which shows more than its text."""
     if not refused:
         return block
-    quoted = block.with_texts(block.records[CHAT])
-    rejects = [reject_row(quoted, row, each.reason, each.detail) for row, each in refused.items()]
-    wanted = pa.array([row not in refused for row in range(len(outcomes))])
+    quoted = with_columns(block, {TEXT: block.records[CHAT].fill_null("")})
+    rejects = [reject_row(quoted, row, each.reason, each.detail) for row, each in sorted(refused.items())]
+    wanted = pa.array([row not in refused for row in range(len(block.records))])
     return replace(block, records=block.records.filter(wanted)).with_rejects(rejects)
 
 
-def exchanges_in(records: pa.RecordBatch, kind: Kind) -> list[Exchange | Refused]:
-    """Each record's conversation, with what the steps have made of it."""
-    found = parse(records, kind)
-    if ASIDES not in records.schema.names:
-        return found
-    return list(map(_rewritten, found, records[TEXT].to_pylist(), records[ASIDES].to_pylist()))
+def sifted(block: Block, action: Callable[..., Result], *columns: Iterable[Any]) -> tuple[Block, list[Result]]:
+    """Calls `action` for each record, and rejects those that it refuses. Gives the others, with their results."""
+    results, refused = attempts(action, *columns)
+    return without_refused(block, refused), list(results.values())
 
 
-def parse(records: pa.RecordBatch, kind: Kind) -> list[Exchange | Refused]:
-    """Each record's conversation, as it was read."""
+def parse(block: Block, kind: Kind) -> tuple[Block, list[Exchange]]:
+    """The sound records, and the exchange of each as it was read."""
+    if CHAT not in block.records.schema.names:  # --text-template has made their prompts, as texts.
+        block = with_columns(block, {CHAT: convert_column(block.texts, ANY)})
+    records = block.records
     columns = [values_of_any(records[name]) for name in (CHAT, COMPLETION, REJECTED) if name in records.schema.names]
+    if len(columns) == 1 and not kind.parts:
+        return sifted(block, read_conversation, columns[0], _fields_beside(records))
     names = kind.parts[-len(columns) :] or ("prompt", "completion")  # The sides may come with no prompt.
-    is_conversation = len(columns) == 1 and not kind.parts
-    found: list[Exchange | Refused] = []
-    for values, fields in zip(zip(*columns, strict=True), _fields_beside(records), strict=True):
-        try:
-            if is_conversation:
-                found.append(read_conversation(values[0], fields))
-            else:
-                found.append(_exchange(dict(zip(names, values, strict=True)), fields, kind))
-        except Refused as refusal:
-            found.append(refusal)
-    return found
+    parts = (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True))
+    return sifted(block, partial(_exchange, kind), parts, _fields_beside(records))
+
+
+def exchanges_in(block: Block, kind: Kind) -> tuple[Block, list[Exchange]]:
+    """The same, with what the steps have made of each."""
+    block, found = parse(block, kind)
+    if ASIDES not in block.records.schema.names:
+        return block, found
+    return sifted(block, _rewritten, found, block.texts.to_pylist(), block.records[ASIDES].to_pylist())
 
 
 def _fields_beside(records: pa.RecordBatch) -> list[dict[str, Any]]:
@@ -161,7 +166,7 @@ def _fields_beside(records: pa.RecordBatch) -> list[dict[str, Any]]:
     return [{name: value for name, value in row if not is_absent(value)} for row in rows]
 
 
-def _exchange(parts: dict[str, Any], fields: dict[str, Any], kind: Kind) -> Exchange:
+def _exchange(kind: Kind, parts: dict[str, Any], fields: dict[str, Any]) -> Exchange:
     if fields and "prompt" not in parts:
         parts, fields = _with_prompt_beside(parts, fields), {k: v for k, v in fields.items() if k not in LIKELY_PROMPTS}
     if fields and is_text(parts.get("prompt")):
@@ -177,8 +182,8 @@ def _exchange(parts: dict[str, Any], fields: dict[str, Any], kind: Kind) -> Exch
             raise Refused(PART_LOST, f"The record has {name}, which only a chat template can write. {cure}.")
     system, texts = system_prompts(fields), list(map(as_text, parts.values()))
     if "prompt" not in parts:
-        return Completion(None, tuple(_BETWEEN_FIELDS.join([*system, each]) for each in texts))
-    return Completion(_BETWEEN_FIELDS.join([*system, texts[0]]), tuple(texts[1:]))
+        return Completion([_BETWEEN_FIELDS.join([*system, each]) for each in texts], are_whole=True)
+    return Completion([_BETWEEN_FIELDS.join([*system, texts[0]]), *texts[1:]])
 
 
 def _with_prompt_beside(sides: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
@@ -208,43 +213,29 @@ def _asides_of(exchange: Exchange) -> list[str]:
         return []
     if not exchange.tools and not exchange.variables and all(map(is_plain, exchange.messages)):
         return []
-    return [text for text in dict.fromkeys(strings_in(_without_texts(exchange))) if text and text not in _STRUCTURE]
+    strings = exchange.changed(lambda *_: "").strings()
+    return [text for text in dict.fromkeys(strings) if text and text not in _STRUCTURE]
 
 
-def _without_texts(conversation: Conversation) -> list[Any]:
-    return [conversation.changed(lambda *_: "").messages, conversation.tools, conversation.variables]
-
-
-def _rewritten(exchange: Exchange | Refused, text: str, asides: list[str]) -> Exchange | Refused:
-    if isinstance(exchange, Refused):
-        return exchange
+def _rewritten(exchange: Exchange, text: str, asides: list[str]) -> Exchange:
+    """The exchange with the text and the asides that the steps have left."""
     texts = exchange.texts()
+    joined = BETWEEN_MESSAGES.join(texts)
     changes = {old: new for old, new in zip(_asides_of(exchange), asides, strict=True) if old != new}
-    is_same = text == (joined := BETWEEN_MESSAGES.join(texts)) or text == mend_surrogates(joined)
-    if is_same and not changes:
-        return exchange
     if changes and isinstance(exchange, Conversation):
-        messages, tools, variables = with_strings(_without_texts(exchange), lambda each: changes.get(each, each))
-        exchange = replace(exchange, messages=messages, tools=tools, variables=variables)
-    after = _cut_like(texts, text)
-    if after is None or len(after) != len(exchange.texts()):
-        return Refused(
+        exchange = exchange.with_strings(lambda each: changes.get(each, each))
+    elif text == joined or text == mend_surrogates(joined):
+        return exchange
+    pieces = text.split(_SEPARATOR)
+    sizes = [each.count(_SEPARATOR) + 1 for each in texts]  # A text may hold separators of its own.
+    if len(pieces) != sum(sizes) or len(exchange.texts()) != len(texts):
+        raise Refused(
             "messages_mixed",
             "after the steps, its text no longer has one part for each message. "
             f"Have the steps keep each {BETWEEN_MESSAGES!r}, which stands between two messages.",
         )
+    rest = iter(pieces)
+    after = [_SEPARATOR.join(islice(rest, size)) for size in sizes]
+    after[1:] = [each.removeprefix("\n") for each in after[1:]]
+    after[:-1] = [each.removesuffix("\n") for each in after[:-1]]
     return exchange.with_texts(after)
-
-
-def _cut_like(before: list[str], joined: str) -> list[str] | None:
-    """The texts in `joined`, each with as many separators of its own as it had before. None if any is missing."""
-    pieces, sizes = joined.split(_SEPARATOR), [each.count(_SEPARATOR) + 1 for each in before]
-    if len(pieces) != sum(sizes):
-        return None
-    texts, start = [], 0
-    for size in sizes:
-        text = _SEPARATOR.join(pieces[start : start + size])
-        text = text.removeprefix("\n") if start else text
-        start += size
-        texts.append(text.removesuffix("\n") if start < len(pieces) else text)
-    return texts

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -10,10 +9,8 @@ from itertools import product
 from jinja2 import UndefinedError
 
 from tokcore.chat.conversation import (
-    CALL,
     REASONING_FIELDS,
     ROLES,
-    TOOL,
     Conversation,
     Message,
     Refused,
@@ -27,28 +24,30 @@ from tokcore.chat.conversation import (
 from tokcore.chat.messages import as_tool
 from tokcore.chat.template import Rendering, Template
 
+Fitted = tuple[Conversation, Rendering]  # A conversation as the template took it, and what that wrote.
+
+_CALL = {"type": "function", "id": "call00001", "function": {"name": "probe", "arguments": {"x": "y"}}}
+_PROBES = {"system": ("system", "user", "assistant"), "tool": ("user", "assistant", "tool")}  # By the role to try.
+
 
 class Fitting:
     def __init__(self, template: Template) -> None:
         self._template = template
 
-    def render(self, conversation: Conversation) -> tuple[Conversation, Rendering]:
-        """The conversation as the template took it, and what that wrote."""
+    def render(self, conversation: Conversation) -> Fitted:
         conversation = self.fitted(conversation)
-        found, failure = [], None
         try:
-            found.append((conversation, self._template.render(conversation)))
+            given = conversation, self._template.render(conversation)
         except Refused as refusal:
             # If the template broke down, another form may suit it. If it refused on purpose, none will.
-            if not isinstance(refusal.__cause__, TypeError | UndefinedError):
+            has_broken_down = isinstance(refusal.__cause__, TypeError | UndefinedError)
+            if not has_broken_down or not (others := self._in_other_forms(conversation)):
                 raise
-            failure = refusal
-        if found and _shows_calls(conversation, found[0][1].text):
-            return found[0]
-        found += ((other, rendering) for other in _other_forms(conversation) if (rendering := self._tried(other)))
-        if failure and not found:
-            raise failure
-        return next((each for each in found if _shows_calls(each[0], each[1].text)), found[0])
+            return next(filter(_shows_calls, others), others[0])
+        return given if _shows_calls(given) else next(filter(_shows_calls, self._in_other_forms(conversation)), given)
+
+    def _in_other_forms(self, conversation: Conversation) -> list[Fitted]:
+        return [(each, rendering) for each in _other_forms(conversation) if (rendering := self._template.tried(each))]
 
     def fitted(self, conversation: Conversation) -> Conversation:
         if not self._needs_parts and all(map(is_plain, conversation.messages)):
@@ -61,7 +60,7 @@ class Fitting:
             content = "".join(texts_of(message))
             message = message | {"content": content}
         if isinstance(content, str) and role in self._needs_parts:
-            message = message | {"content": [{"type": "text", "text": content}]}
+            message = message | {"content": _as_parts(content)}
         reasoning = next((message[field] for field in REASONING_FIELDS if field in message), None)
         # Under the two names that transformers gives it.
         return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
@@ -82,59 +81,50 @@ class Fitting:
     def _shows(self, role: str, parts: int) -> bool:
         """Whether the template writes a content that has so many parts. With none, it is a string."""
         texts = [label(10), label(11)] if parts == 2 else [label(10) + label(11)]
-        roles = {"system": ("system", "user", "assistant"), "tool": ("user", "assistant", "tool")}
-        probe = dialogue(*roles.get(role, ("user", "assistant")))
+        probe = dialogue(*_PROBES.get(role, ("user", "assistant")), tools=role == "tool")
         if role == "tool":
-            probe.tools = [TOOL]
-            probe.messages[1] |= {"content": "", "tool_calls": [CALL]}
-            probe.messages[2] |= {"tool_call_id": CALL["id"]}
-        for message in probe.messages:
-            if message["role"] == role:
-                message["content"] = [{"type": "text", "text": text} for text in texts] if parts else texts[0]
-        rendering = self._tried(probe)
+            probe.messages[1] |= {"content": "", "tool_calls": [_CALL]}
+            probe.messages[2] |= {"tool_call_id": _CALL["id"]}
+        own = next(each for each in probe.messages if each["role"] == role)
+        own["content"] = _as_parts(*texts) if parts else texts[0]
+        rendering = self._template.tried(probe)
         if not rendering and parts:  # It may take nothing but parts.
-            for message in probe.messages:
-                if isinstance(message["content"], str):
-                    message["content"] = [{"type": "text", "text": message["content"]}]
-            rendering = self._tried(probe)
+            for each in probe.messages:
+                if each is not own:
+                    each["content"] = _as_parts(each["content"])
+            rendering = self._template.tried(probe)
         text = rendering.text if rendering else ""
-        between = text.partition(label(10))[2].partition(label(11))
-        return bool(between[1]) and not re.search(rf"""text['"]: ['"]{label(10)}""", text)
-
-    def _tried(self, conversation: Conversation) -> Rendering | None:
-        try:
-            return self._template.render(conversation)
-        except Refused:
-            return None
+        is_printed = re.search(rf"""text['"]: ['"]{label(10)}""", text)
+        return label(11) in text.partition(label(10))[2] and not is_printed
 
 
-def _other_forms(conversation: Conversation) -> Iterator[Conversation]:
+def _as_parts(*texts: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def _other_forms(conversation: Conversation) -> list[Conversation]:
     """Some templates need a content or a null beside a call, its arguments as a string, or a tool inside an object."""
     filled = [message if "content" in message else message | {"content": ""} for message in conversation.messages]
     nulled = [each | {"content": each["content"] or None} if "tool_calls" in each else each for each in filled]
-    forms = [
-        conversation.messages,
-        filled,
-        nulled,
-        *(list(map(_with_arguments_as_text, each)) for each in (filled, nulled)),
-    ]
+    spelt = [list(map(_with_arguments_as_text, each)) for each in (filled, nulled)]
     wrapped = conversation.tools and list(map(as_tool, conversation.tools))
-    tried = [conversation]
-    for tools, messages in product((conversation.tools, wrapped), forms):
-        if (other := replace(conversation, messages=messages, tools=tools)) not in tried:
-            tried.append(other)
-            yield other
+    forms = [conversation]
+    for tools, messages in product((conversation.tools, wrapped), (conversation.messages, filled, nulled, *spelt)):
+        if (other := replace(conversation, messages=messages, tools=tools)) not in forms:
+            forms.append(other)
+    return forms[1:]
 
 
 def _with_arguments_as_text(message: Message) -> Message:
-    calls = [
-        call if isinstance(given, str) else with_function(call, arguments=json.dumps(given, ensure_ascii=False))
-        for call in message.get("tool_calls", ())
-        for given in [call["function"]["arguments"]]
-    ]
+    calls = []
+    for call in message.get("tool_calls", ()):
+        given = call["function"]["arguments"]
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        calls.append(with_function(call, arguments=text))
     return message | {"tool_calls": calls} if calls else message
 
 
-def _shows_calls(conversation: Conversation, text: str) -> bool:
+def _shows_calls(fitted: Fitted) -> bool:
+    conversation, rendering = fitted
     calls = [call for message in conversation.messages for call in message.get("tool_calls", ())]
-    return all(call["function"]["name"] in text for call in calls)
+    return all(call["function"]["name"] in rendering.text for call in calls)

@@ -2,21 +2,17 @@
 
 A labelled copy of the conversation shows which pass of which loop writes each message. That is then looked up in the
 real rendering, so no text is ever searched for. A template with no such loop must extend its text message by message.
-
-The cue is what a template writes to have the model answer. A turn's header is as much of the cue as the turn has.
 """
 
-import re
+from collections.abc import Hashable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tokcore.chat.conversation import Conversation, Refused, labelled, labels_in, shape_of
+from tokcore.chat.conversation import REASONING_FIELDS, Conversation, Message, Refused, label, labels_in, texts_of
 from tokcore.chat.template import Pass, Rendering, Template
 
 _MOST_SHAPES = 4096
-
-_BEFORE_A_TAG = re.compile(r"(?=<[^<>]*>|\[[^\[\]]*\])")
-_CLOSING_TAG = re.compile(r"[<\[]/|<\w+\|>")
+_RESULT = 999_999_999  # The number in the label of a tool's result that an assistant's message holds.
 
 
 class Turn(NamedTuple):
@@ -49,22 +45,21 @@ class Layouts:
 
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._plans: dict[tuple[Any, ...], _Plan | None] = {}
+        self._plans: dict[Hashable, _Plan | None] = {}
 
     def of(self, conversation: Conversation, rendering: Rendering) -> Layout | None:
         """None if it is not certain."""
-        shape = shape_of(conversation)
-        plan = self._plans.get(shape, ...) if shape else ...
-        if plan is ...:
-            plan = self._planned(labelled(conversation))
+        shape = _shape_of(conversation)
+        if shape in self._plans:
+            plan = self._plans[shape]
+        else:
+            plan = self._planned(_with_labels(conversation))
             if shape and len(self._plans) < _MOST_SHAPES:
                 self._plans[shape] = plan
         return (plan and _followed(plan, conversation, rendering)) or self._by_prefixes(conversation, rendering.text)
 
     def _planned(self, probe: Conversation) -> _Plan | None:
-        try:
-            rendering = self._template.render(probe)
-        except Refused:
+        if not (rendering := self._template.tried(probe)):
             return None
         for loop in sorted(rendering.passes):  # An outer loop comes before those inside it.
             plan = loop >= 0 and _plan_for(loop, probe, rendering)
@@ -73,7 +68,7 @@ class Layouts:
         return None
 
     def _by_prefixes(self, conversation: Conversation, text: str) -> Layout | None:
-        probe = labelled(conversation)
+        probe = _with_labels(conversation)
         try:
             probed = self._template.render(probe).text
             layout = self._grown(probe, probed)
@@ -85,15 +80,47 @@ class Layouts:
         """Renders ever longer beginnings of the conversation. None unless each extends the one before."""
         turns = []
         for number in conversation.answers():
-            before, after = (self._template.render(head(conversation, size)).text for size in (number, number + 1))
+            before, after = (self._template.render(conversation.head(size)).text for size in (number, number + 1))
             if not (text.startswith(after) and after.startswith(before)):
                 return None
             turns.append(Turn(number, len(before), len(after)))
         return Layout(turns, None)
 
 
-def head(conversation: Conversation, size: int) -> Conversation:
-    return conversation.with_messages(conversation.messages[:size])
+def _with_labels(conversation: Conversation) -> Conversation:
+    """The same conversation, with each message's number for its texts. An empty answer stays empty."""
+    messages = [_labelled(message, label(number)) for number, message in enumerate(conversation.messages)]
+    return conversation.with_messages(messages)
+
+
+def _labelled(message: Message, text: str) -> Message:
+    message = message | {field: text for field in REASONING_FIELDS if message.get(field)}
+    content = message.get("content")
+    if isinstance(content, list) and texts_of(message):
+        message["content"] = [part | {"text": text} for part in content]
+    elif content or message["role"] != "assistant":
+        message["content"] = text
+    if isinstance(results := message.get("tool_responses"), list):  # Gemma's own form.
+        message["tool_responses"] = [{"name": "probe", "response": label(_RESULT)} for _ in results]
+    return message
+
+
+def _shape_of(conversation: Conversation) -> tuple[Any, ...] | None:
+    """Equal for conversations that are the same once labelled. None if that is not quick to tell."""
+    if conversation.tools or conversation.variables:
+        return None
+    shape = []
+    for message in conversation.messages:
+        content = message.get("content")
+        if type(content) is not str:
+            return None
+        if len(message) == 2:
+            shape.append(message["role"] if content else (message["role"],))
+        elif message.keys() <= {"role", "content", *REASONING_FIELDS}:
+            shape.append((message["role"], *((key, bool(value)) for key, value in message.items())))
+        else:
+            return None
+    return tuple(shape)
 
 
 def _plan_for(loop: int, probe: Conversation, rendering: Rendering) -> _Plan | None:
@@ -150,57 +177,5 @@ def _is_right(layout: Layout, probe: Conversation, text: str) -> bool:
     edges = [0, *(edge for turn in layout.turns for edge in (turn.start, *sum(turn.holes, ()), turn.end)), len(text)]
     found = [labels_in(text[start:end]) for start, end in pairwise(edges)]
     answers = set(probe.answers())
-    return (
-        edges == sorted(edges) and not any(f & answers for f in found[::2]) and all(f <= answers for f in found[1::2])
-    )
-
-
-# Cues and headers.
-
-
-def cue_before(template: Template, conversation: Conversation, rendering: Rendering, layout: Layout, turn: Turn) -> str:
-    """What the template adds when the messages before `turn` are to be answered."""
-    try:
-        prompt = template.render(head(conversation, turn.number), prompt=True)
-    except Refused:
-        return ""
-    if prompt.text.startswith(rendering.text[: turn.start]):
-        return prompt.text[turn.start :]
-    if layout.loop not in prompt.passes:
-        return ""
-    # The earlier messages look different without what follows, so only the last of them is compared.
-    start, end, _ = prompt.passes[layout.loop][-1]
-    before = next((rendering.text[a:b] for a, b, _ in rendering.passes[layout.loop] if a < b == turn.start), "")
-    return prompt.text[start + len(before) if before and prompt.text.startswith(before, start) else end :]
-
-
-def shared_with(cue: str, text: str) -> int:
-    """How much of `cue` a turn starts with, in whole pieces: a header, and then tags such as <think>."""
-    pieces = [piece for piece in _BEFORE_A_TAG.split(cue.lstrip()) if piece]
-    size = len(text) - len(text.lstrip())
-    if not pieces or not text.startswith(pieces[0].rstrip(), size):
-        return 0
-    for number, piece in enumerate(pieces):
-        if not text.startswith(piece, size):
-            if number > 1 and _CLOSING_TAG.match(piece):  # The cue has an empty thought. A real one is trained whole.
-                return size - len(pieces[number - 1])
-            return size if number else size + len(common_start(piece, text[size:]))
-        size += len(piece)
-    return size
-
-
-def common_start(one: str, other: str) -> str:
-    return one[: next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))]
-
-
-def first_piece(header: str) -> str:
-    return next(filter(None, _BEFORE_A_TAG.split(header.strip())), "").strip()
-
-
-def after_marker(markers: re.Pattern[str], text: str, start: int) -> int:
-    """The end of the added token that follows `start`, after any white space. `start` itself if none follows."""
-    at = start
-    while text[at : at + 1].isspace():
-        at += 1
-    marker = markers.match(text, at)
-    return marker.end() if marker else start
+    outside, inside = found[::2], found[1::2]
+    return edges == sorted(edges) and all(map(answers.isdisjoint, outside)) and all(map(answers.issuperset, inside))

@@ -96,9 +96,7 @@ class Losses:
     def _labels_shown(self, probe: str) -> tuple[Collection[int], Collection[int]] | None:
         """The labels in a probe's rendering, and those of them inside generation tags, if the template has any."""
         messages, tools, variables = json.loads(probe)
-        try:
-            rendering = self._template.render(Conversation(messages, tools, variables=variables))
-        except Refused:
+        if not (rendering := self._template.tried(Conversation(messages, tools, variables=variables))):
             return None
         shown, tags = labels_in(rendering.text), rendering.passes.get(TAGGED, [])
         tagged = labels_in(" ".join(rendering.text[start:end] for start, end, _ in tags))

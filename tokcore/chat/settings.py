@@ -21,9 +21,16 @@ DEFAULT_DATE = "2024-07-26"  # Llama 3.1's template falls back on this one.
 _DEFAULT_TEMPLATE, _OTHER_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 _FILES = (_DEFAULT_TEMPLATE, f"{_OTHER_TEMPLATES}/*.jinja")
 _CONFIG = "tokenizer_config.json"
+# What a manifest's options call the fields of a `ChatSpec`, where that differs.
+_OPTION_OF = {
+    "templates": "chat_template",
+    "special_tokens": "chat_special_tokens",
+    "variables": "template_vars",
+    "date": "chat_date",
+}
 
 
-class ChatSpec(msgspec.Struct, frozen=True):
+class ChatSpec(msgspec.Struct, frozen=True, rename=_OPTION_OF):
     """How conversations are rendered, and what is trained."""
 
     templates: dict[str, str]  # By name: "tool_use" serves conversations with tools, and "default" the rest.
@@ -52,27 +59,38 @@ def chat_settings(name: str | os.PathLike[str]) -> ChatSettings:
     return ChatSettings(_template_files(place) or _by_name(stated), dict(model.special_tokens))
 
 
-def templates_of(name: str) -> dict[str, str]:
-    """Those of a folder or a hub name. Its tokenizer is not loaded, and a folder need not have one."""
-    place = locate(name, also=_FILES)
-    if not place or (not (found := _template_files(place)) and _CONFIG not in place.names):
-        return {}
-    path = f"{place.folder}/{_CONFIG}"
-    return found or _by_name(_stated(text_of(storage.read_bytes(path), path)))
+def _templates_at(name: str) -> dict[str, str]:
+    """Those that --chat-template names. A model's tokenizer is not loaded, and a folder need not have one."""
+    if storage.stat(path := storage.absolute(name)):
+        try:
+            text = storage.read_bytes(path).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UsageError(f"The chat template {name} is not UTF-8. Save it as that.") from None
+        templates = _stated_in(text) if name.endswith(".json") else {"default": text}
+        fault = "is no JSON object with a chat_template. Give --chat-template a Jinja file, or a model"
+    elif name.endswith((".jinja", ".jinja2", ".j2", ".txt", ".json")):
+        raise UsageError(f"No such chat template: {name}. Check the path.")
+    else:
+        place = locate(name, also=_FILES)
+        templates = _template_files(place) if place else {}
+        if place and not templates and _CONFIG in place.names:
+            templates = _stated_in(_text_at(f"{place.folder}/{_CONFIG}"))
+        fault = "has no chat template. Give --chat-template a Jinja file, or a model that has one"
+    if not templates:
+        raise UsageError(f"{name} {fault}.")
+    return templates
 
 
-def stated_templates(config: str, path: str) -> dict[str, str]:
+def _text_at(path: str) -> str:
+    return text_of(storage.read_bytes(path), path)
+
+
+def _stated_in(config: str) -> dict[str, str]:
     """Those in a file such as tokenizer_config.json."""
-    if templates := _by_name(_stated(config)):
-        return templates
-    raise UsageError(f"{path} is no JSON object with a chat_template. Give --chat-template a Jinja file, or a model.")
-
-
-def _stated(config: str) -> Any:
     try:
-        return json.loads(config).get("chat_template")
+        return _by_name(json.loads(config).get("chat_template"))
     except (ValueError, AttributeError):
-        return None
+        return {}
 
 
 def _template_files(place: Place) -> dict[str, str]:
@@ -81,20 +99,13 @@ def _template_files(place: Place) -> dict[str, str]:
     for file in sorted(storage.list_files(others)):
         if file.endswith(".jinja") and "/" not in file:
             paths[file.removesuffix(".jinja")] = f"{others}/{file}"
-    return {name: text_of(storage.read_bytes(path), path).replace("\r\n", "\n") for name, path in paths.items()}
+    return {name: _text_at(path).replace("\r\n", "\n") for name, path in paths.items()}
 
 
 def _by_name(stated: Any) -> dict[str, str]:
     if isinstance(stated, list):
         return {each["name"]: each["template"] for each in stated}
     return {"default": stated} if isinstance(stated, str) else stated or {}
-
-
-_OPTION_OF = {field: f"chat_{field}" for field in ChatSpec.__struct_fields__} | {
-    "templates": "chat_template",
-    "variables": "template_vars",
-    **{same: same for same in ("train_on", "as_chat", "allow_loss")},
-}
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -106,9 +117,8 @@ class Tuning(msgspec.Struct, frozen=True):
 
     @classmethod
     def recorded(cls, options: Mapping[str, Any]) -> "Tuning":
-        chat = {field: options[name] for field, name in _OPTION_OF.items() if name in options}
         return cls(
-            msgspec.convert(chat, ChatSpec) if "templates" in chat else None,
+            msgspec.convert(options, ChatSpec) if "chat_template" in options else None,
             options.get("max_target_length"),
             parts=pick(ReadOptions, options).parts,
             may_lose_words="words" in options.get("allow_loss", ()),
@@ -120,9 +130,8 @@ class Tuning(msgspec.Struct, frozen=True):
 
     def as_options(self) -> dict[str, Any]:
         """Under the names of the flags, so that a change can be told in the user's terms."""
-        chat = {_OPTION_OF[field]: value for field, value in (msgspec.to_builtins(self.chat) or {}).items()}
         others = {"max_target_length": self.max_target_length, "allow_loss": ["words"] if self.may_lose_words else []}
-        return chat | that_are_set(others)
+        return (msgspec.to_builtins(self.chat) or {}) | that_are_set(others)
 
 
 PLAIN = Tuning()
@@ -148,22 +157,3 @@ def no_template(tokenizer: str) -> UsageError:
         f"The tokenizer {tokenizer} has no chat template, so it cannot take messages. "
         "Name the model's instruction-tuned version with --tokenizer, or give --chat-template FILE."
     )
-
-
-def _templates_at(name: str) -> dict[str, str]:
-    path = storage.absolute(name)
-    if storage.stat(path):
-        return _templates_in(name, storage.read_bytes(path))
-    if name.endswith((".jinja", ".jinja2", ".j2", ".txt", ".json")):
-        raise UsageError(f"No such chat template: {name}. Check the path.")
-    if templates := templates_of(name):
-        return templates
-    raise UsageError(f"{name} has no chat template. Give --chat-template a Jinja file, or a model that has one.")
-
-
-def _templates_in(name: str, content: bytes) -> dict[str, str]:
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"The chat template {name} is not UTF-8. Save it as that.") from None
-    return stated_templates(text, name) if name.endswith(".json") else {"default": text}

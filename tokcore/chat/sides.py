@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.chat.conversation import Conversation, Refused
-from tokcore.chat.encoder import Encoded, Masker, completed, markers_of, shared_lengths, with_losses
-from tokcore.chat.exchanges import Completion, Kind, exchanges_in, without_refused
+from tokcore.chat.conversation import Conversation, attempts
+from tokcore.chat.encoder import Encoded, Masker, encode_completions, in_parts
 from tokcore.chat.settings import ChatSpec
 from tokcore.chat.verdicts import EQUAL_SIDES, with_verdicts
 from tokcore.chat.vocabulary import Text
-from tokcore.core.blocks import Block, arrow_strings
+from tokcore.core.blocks import Block
 from tokcore.core.columns import IDS, PART, TRAINED
-from tokcore.core.ragged import Ragged, join_rows
+from tokcore.core.ragged import Ragged
 from tokcore.encoders.encoder import Framed, FramedEncoder
 
 
@@ -28,27 +28,22 @@ class SidesEncoder(Masker):
 
     def __init__(self, encoder: FramedEncoder, chat: ChatSpec, parts: tuple[str, ...]) -> None:
         # A side is trained whole, so there is no need to find its turns.
-        super().__init__(encoder, msgspec.structs.replace(chat, train_on="all"))
-        self._kind, self._count = Kind(chat.as_chat, parts), len(parts)
+        super().__init__(encoder, msgspec.structs.replace(chat, train_on="all"), parts)
 
-    def frame(self, block: Block) -> tuple[Block, Framed]:
-        """A verdict is on the whole of a side, so a record that is too long is dropped and never cut."""
-        outcomes = exchanges_in(block.records, self._kind)
-        ids, numbers, left_out = self._encode(outcomes)
-        faults = self._faults([ids.where(numbers.values == number) for number in range(self._count)])
-        is_sound = np.array([not isinstance(each, Refused) for each in outcomes], bool)
-        is_kept = is_sound & ~np.any(list(faults.values()), axis=0)
-        block = without_refused(block, outcomes).drop({reason: fault[is_sound] for reason, fault in faults.items()})
-        ids, numbers = (each.spans(ids.offsets[:-1][is_kept], ids.offsets[1:][is_kept]) for each in (ids, numbers))
+    def _parted(self, ids: Ragged, numbers: Ragged) -> list[Ragged]:
+        return [ids.where(numbers.values == number) for number in range(len(self._kind.parts))]
+
+    def _framed(self, block: Block, ids: Ragged, numbers: Ragged) -> tuple[Block, Framed]:
         columns = {IDS: ids, PART: numbers}
-        if self._count > 1:
+        if len(self._kind.parts) > 1:
             columns[TRAINED] = Ragged(np.minimum(numbers.values, 1), numbers.offsets)
-            parts = [ids.where(numbers.values == number) for number in range(self._count)]
+            parts = self._parted(ids, numbers)
             block = with_verdicts(block, [each.to_bytes() for each in parts], [each.lengths for each in parts])
-        return with_losses(block, left_out, is_kept), Framed(columns, ids.lengths, np.zeros(len(ids), bool))
+        return block, Framed(columns, ids.lengths, np.zeros(len(ids), bool))
 
-    def _faults(self, parts: list[Ragged]) -> dict[str, np.ndarray]:
-        prompt, *sides = parts
+    def _faults(self, ids: Ragged, numbers: Ragged) -> dict[str, np.ndarray]:
+        """A verdict is on the whole of a side, so a record that is too long is dropped and never cut."""
+        prompt, *sides = self._parted(ids, numbers)
         room = (self._encoder.options.max_length or np.iinfo(np.int64).max) - prompt.lengths
         faults = {}
         if len(sides) > 1:
@@ -58,18 +53,16 @@ class SidesEncoder(Masker):
             faults["nothing_to_train"] = np.any([each.lengths == 0 for each in sides], axis=0)
         return faults | {"too_long": np.any([room < 0, *(each.lengths > room for each in sides)], axis=0)}
 
+    def _encode_strings(self, prompts: pa.Array, *sides: pa.Array) -> Encoded:
+        return encode_completions(self._encoder, prompts, *sides)
+
     def _encode_conversations(self, conversations: Sequence[Conversation]) -> Encoded:
-        rows, refused, left_out = [], {}, {}
-        for row, conversation in enumerate(conversations):
-            try:
-                texts, lost = self._rendered(conversation)
-                if lost:
-                    left_out[row] = lost
-            except Refused as refusal:
-                texts, refused[row] = [Text("")] * self._count, Refused(refusal.reason, refusal.detail)
-            rows.append(_with_head_apart(texts, self.chat.restarts))
-        head, prompt, *wholes = (self.chat.ids_of(texts) for texts in zip(*rows, strict=True))
-        return Encoded(*_in_parts(head, prompt, wholes), refused, left_out)
+        rendered, refused = attempts(self._rendered, conversations)
+        nothing = [Text("")] * (1 + len(self._kind.parts))
+        rows = [rendered[row][0] if row in rendered else nothing for row in range(len(conversations))]
+        head, prompt, *wholes = map(self.chat.vocabulary.encode, zip(*rows, strict=True))
+        left_out = {row: lost for row, (_, lost) in rendered.items() if lost}
+        return in_parts(head, prompt, wholes)._replace(refused=refused, left_out=left_out)
 
     def _rendered(self, conversation: Conversation) -> tuple[list[Text], Counter[str]]:
         """The prompt as the model gets it, and the prompt with each side. Also what the template left out of any."""
@@ -81,13 +74,7 @@ class SidesEncoder(Masker):
             whole = self.chat.render(Conversation(prompt + side, tools, variables=variables))
             texts.append(whole.text)
             lost = lost | whole.left_out if whole.left_out else lost
-        return texts, lost
-
-    def _encode_completions(self, completions: Sequence[Completion]) -> Encoded:
-        prompts, *sides = (arrow_strings(texts)[0] for texts in zip(*map(Completion.parted, completions), strict=True))
-        (before, after), bare = markers_of(self._encoder), self._encoder.engine.encode_in_slices(prompts)
-        wholes = [join_rows(completed(self._encoder, prompts, each)[1:]) for each in sides]
-        return Encoded(*_in_parts(before, bare if sides else join_rows([bare, after]), wholes), {}, {})
+        return _with_head_apart(texts, self.chat.restarts), lost
 
 
 def _with_head_apart(texts: list[Text], restarts: Sequence[str]) -> list[Text]:
@@ -98,11 +85,3 @@ def _with_head_apart(texts: list[Text], restarts: Sequence[str]) -> list[Text]:
     if cut <= 0 or any(each.literals or not each.text.startswith(shared) for each in texts):
         return [Text(""), *texts]
     return [Text(prompt[:cut]), *(Text(each.text[cut:]) for each in texts)]
-
-
-def _in_parts(head: Ragged | np.ndarray, prompt: Ragged, wholes: Sequence[Ragged]) -> tuple[Ragged, Ragged]:
-    """The parts end to end, and each token's part. `head` comes before the prompt, and before each of `wholes`."""
-    shared = np.min([prompt.lengths, *(shared_lengths(prompt, each) for each in wholes)], axis=0)
-    parts = [join_rows([head, prompt.head(shared)])]
-    parts += [each.spans(each.offsets[:-1] + shared, each.offsets[1:]) for each in wholes]
-    return join_rows(parts), join_rows(Ragged.filled(np.int8(n), each.lengths) for n, each in enumerate(parts))

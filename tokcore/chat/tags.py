@@ -1,10 +1,10 @@
 """Lists of words with a tag for each. The steps see the words as one text, and the tokenizer gets them one by one."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.chat.conversation import PART_LOST, Refused, quoted
-from tokcore.chat.exchanges import without_refused
+from tokcore.chat.exchanges import arrow_values, sifted, with_columns
 from tokcore.core.blocks import Block
 from tokcore.core.columns import CHAT, NO_LOSS, TAGS, TEXT, WORD_TAGS, WORDS
 from tokcore.core.counts import Counts
@@ -24,6 +24,7 @@ from tokcore.encoders.engine import UnencodableText
 from tokcore.sources.values import Classes, convert, values_of_any
 from tokcore.steps.step import Apply, Step
 
+_Tagged = tuple[list[str], list[int]]  # A record's words, and their tags.
 _WORDS, _TAGS = pa.list_(pa.string()), pa.list_(pa.int32())
 _MOST_TAGS_REMEMBERED = 4096
 
@@ -37,46 +38,40 @@ class JoinWords(Step):
         self._names = names
 
     def set_up(self, files: Mapping[str, str]) -> Apply:
-        return _TagReader(self._names).with_texts
+        classes = Classes(self._names) if self._names else None
+        return partial(_with_texts, lru_cache(_MOST_TAGS_REMEMBERED)(partial(_id_of, classes)))
 
 
-class _TagReader:
-    def __init__(self, names: Sequence[str]) -> None:
-        self._classes = Classes(names) if names else None
-        self._id_of = lru_cache(_MOST_TAGS_REMEMBERED)(self._id)
+def _with_texts(id_of: Callable[[Any], int], block: Block) -> Block:
+    def read(words: Any, tags: Any) -> _Tagged:
+        words, tags = _listed(words, "words", {str}), _listed(tags, "tags", {str, int, float, bool})
+        if len(words) != len(tags):
+            detail = f"it has {len(words):,} words and {len(tags):,} tags. Give each word one tag."
+            raise Refused("unequal_lengths", detail)
+        return words, list(map(id_of, tags))
 
-    def with_texts(self, block: Block) -> Block:
-        records = block.records
-        outcomes = list(map(self._read, values_of_any(records[CHAT]), values_of_any(records[WORD_TAGS])))
-        sound = [([], []) if isinstance(each, Refused) else each for each in outcomes]
-        words, tags = pa.array([each[0] for each in sound], _WORDS), pa.array([each[1] for each in sound], _TAGS)
-        records = records.drop_columns(WORD_TAGS).append_column(WORD_TAGS, tags).append_column(WORDS, words)
-        records = records.append_column(TEXT, pc.binary_join(words, " "))
-        return without_refused(replace(block, records=records), outcomes)
+    block, rows = sifted(block, read, values_of_any(block.records[CHAT]), values_of_any(block.records[WORD_TAGS]))
+    words, tags = _as_columns(rows)
+    return with_columns(block, {WORD_TAGS: tags, WORDS: words, TEXT: pc.binary_join(words, " ")})
 
-    def _read(self, words: Any, tags: Any) -> tuple[list[str], list[int]] | Refused:
-        try:
-            words, tags = _listed(words, "words", {str}), _listed(tags, "tags", {str, int, float, bool})
-            if len(words) != len(tags):
-                detail = f"it has {len(words):,} words and {len(tags):,} tags. Give each word one tag."
-                raise Refused("unequal_lengths", detail)
-            return words, list(map(self._id_of, tags))
-        except Refused as refusal:
-            return Refused(refusal.reason, refusal.detail)  # Less its frames.
 
-    def _id(self, tag: Any) -> int:
-        if self._classes and (found := self._classes.id_of(tag)) is not None:
-            return found
-        try:
-            number = convert(tag, "int")
-        except ValueError:
-            number = -1
-        if number == NO_LOSS or (not self._classes and 0 <= number < 2**31):
-            return number
-        if self._classes:
-            raise Refused("unknown_label", f"the tag {quoted(tag)} is not among --label-names. Add it there.")
-        cure = "List the tags in the order of their ids, as in --label-names O,B-PER,I-PER."
-        raise Refused("unknown_label", f"the tag {quoted(tag)} is no number from 0. {cure}")
+def _as_columns(rows: list[_Tagged]) -> tuple[pa.Array, pa.Array]:
+    return arrow_values([words for words, _ in rows], _WORDS), pa.array([tags for _, tags in rows], _TAGS)
+
+
+def _id_of(classes: Classes | None, tag: Any) -> int:
+    if classes and (found := classes.id_of(tag)) is not None:
+        return found
+    try:
+        number = convert(tag, "int")
+    except ValueError:
+        number = -1
+    if number == NO_LOSS or (not classes and 0 <= number < 2**31):
+        return number
+    if classes:
+        raise Refused("unknown_label", f"the tag {quoted(tag)} is not among --label-names. Add it there.")
+    cure = "List the tags in the order of their ids, as in --label-names O,B-PER,I-PER."
+    raise Refused("unknown_label", f"the tag {quoted(tag)} is no number from 0. {cure}")
 
 
 def _listed(value: Any, what: str, types: set[type]) -> list[Any]:
@@ -105,10 +100,10 @@ def tagged_words(records: pa.RecordBatch) -> tuple[pa.Array, pa.Array]:
     rows = list(zip(words.to_pylist(), tags.to_pylist(), strict=True))
     for row in np.flatnonzero(is_changed).tolist():
         rows[row] = _rewritten(*rows[row], records[TEXT][row].as_py())
-    return pa.array([each[0] for each in rows], _WORDS), pa.array([each[1] for each in rows], _TAGS)
+    return _as_columns(rows)
 
 
-def _rewritten(words: list[str], tags: list[int], text: str) -> tuple[list[str], list[int]]:
+def _rewritten(words: list[str], tags: list[int], text: str) -> _Tagged:
     """A word keeps its tag if it is still there, or was replaced one for one. Any other new word has no loss."""
     old = [(number, piece.casefold()) for number, word in enumerate(words) for piece in word.split()]
     new = text.split()
@@ -134,9 +129,7 @@ class TagEncoder:
         has_tokens = by_word.lengths > 0
         is_lost = ~has_tokens & (tags.values != NO_LOSS)
         if is_lost.any() and not self._may_lose_words:
-            return self.frame(
-                without_refused(block, [_refusal(each) for each in np.split(is_lost, tags.offsets[1:-1])])
-            )
+            return self.frame(sifted(block, _require_tokens, np.split(is_lost, tags.offsets[1:-1]))[0])
         labels, offsets = np.full(len(by_word.values), NO_LOSS, np.int32), by_word.offsets[tags.offsets]
         labels[by_word.offsets[:-1][has_tokens]] = tags.values[has_tokens]
         block = replace(block, counts=block.counts + Counts(left_out={"words": int(is_lost.sum())}))
@@ -158,8 +151,7 @@ class TagEncoder:
             return False
 
 
-def _refusal(is_lost: np.ndarray) -> Refused | None:
-    if not is_lost.any():
-        return None
-    cure = "Remove it, or train without such words by --allow-loss words."
-    return Refused(PART_LOST, f"word {is_lost.argmax() + 1} gives no token, so its tag would be lost. {cure}")
+def _require_tokens(is_lost: np.ndarray) -> None:
+    if is_lost.any():
+        cure = "Remove it, or train without such words by --allow-loss words."
+        raise Refused(PART_LOST, f"word {is_lost.argmax() + 1} gives no token, so its tag would be lost. {cure}")

@@ -92,6 +92,13 @@ class Template:
             raise Refused(TEMPLATE_REFUSED, f"{detail} Change it, or give another --chat-template.") from error
         return Rendering("".join(texts), passes)
 
+    def tried(self, conversation: Conversation, prompt: bool = False) -> Rendering | None:
+        """For probes: None if the template refuses it."""
+        try:
+            return self.render(conversation, prompt)
+        except Refused:
+            return None
+
 
 def _uses_in(statement: nodes.Node) -> tuple[set[str], set[str]]:
     """The names that a statement reads, and those that it sets."""

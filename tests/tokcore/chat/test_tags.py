@@ -33,6 +33,11 @@ def test_tags_may_be_names_or_numbers_in_any_kind_of_file(cli):
     assert tagged("table") == [expected] * 2
 
 
+def test_half_a_character_in_a_cell_is_replaced(cli):
+    cli("run", "--input", write("a.csv", 'tokens,tags\n"[""a\\ud800""]",1\n'), *TAGS, "--output", "out")
+    assert tagged() == [(" a\ufffd", {0: 1})]
+
+
 @pytest.mark.parametrize(
     ("words", "tags", "flags", "said"),
     [
