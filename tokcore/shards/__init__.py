@@ -1,4 +1,4 @@
-"""The output formats. Each is a module with a `FORMAT`, and a line in a table here."""
+"""The output formats. Each is a `ShardFormat` in a module, and a line in a table here."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -24,8 +24,8 @@ RUN_FORMATS = TOKEN_FORMATS | TEXT_FORMATS
 FORMATS = {
     **RUN_FORMATS,
     "nanogpt": "tokcore.shards.nanogpt:FORMAT",
-    "llmc": "tokcore.shards.llmc:FORMAT",
-    "llmc-llama3": "tokcore.shards.llmc_llama3:FORMAT",
+    "llmc": "tokcore.shards.llmc:GPT2",
+    "llmc-llama3": "tokcore.shards.llmc:LLAMA3",
     "megatron-bridge": "tokcore.shards.megatron_bridge:FORMAT",
     "olmo": "tokcore.shards.olmo:FORMAT",
 }

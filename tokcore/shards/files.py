@@ -2,9 +2,8 @@
 
 import abc
 import contextlib
-import io
 from bisect import bisect_right
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import BinaryIO
@@ -19,8 +18,6 @@ from tokcore.core.errors import DatasetError, StorageError
 from tokcore.core.ragged import Ragged
 from tokcore.shards.cache import BlockCache
 from tokcore.shards.folder import Folder, Result, StoredFile, require_file
-
-# One file of a shard, by ranges of bytes: memory-mapped if it is local, and fetched if not.
 
 # Of ids in a file, and of the bytes that stand in for them in a dataset of text.
 DTYPES: dict[str, np.dtype] = {"int32": np.dtype("<i4"), "uint16": np.dtype("<u2"), "uint8": np.dtype("u1")}
@@ -66,6 +63,13 @@ class ShardFile:
     def open(self) -> BinaryIO:
         """For reading a remote file in large blocks."""
         return self._folder.open(self._name)
+
+    def open_exact(self) -> pa.BufferReader | storage.RangedFile:
+        """For Arrow. Each read fetches just its own bytes."""
+        if self.mapped is not None:
+            return pa.BufferReader(self.mapped)
+        with storage.reading_ahead(0):
+            return storage.RangedFile(lambda begin, end: (bytes(self.read(begin, end)), None), self.size, range(0))
 
     def read(self, begin: int, end: int) -> np.ndarray:
         if not 0 <= begin <= end <= self.size:
@@ -113,16 +117,17 @@ class IdFile:
         values = np.frombuffer(self._file.read(begin, end), self._dtype)
         return values if self._width == 1 else values.reshape(-1, self._width)
 
-    def fetch(self, first: int, last: int) -> Callable[[int, int], np.ndarray]:
-        """A `read` for the bytes from `first` to `last`, which are fetched now."""
+    def fetch(self, first: int, last: int, bytes_of: Callable[[int], Sequence[int]]) -> Callable[[int], np.ndarray]:
+        """Fetches the bytes from `first` to `last` now, and later gives the ids of each row that lies in them."""
         held, size = self.read(first, last), self.token_bytes
 
-        def read(begin: int, end: int) -> np.ndarray:
+        def ids_of(row: int) -> np.ndarray:
+            begin, end = bytes_of(row)
             values = held[(begin - first) // size : (end - first) // size].copy()  # A view would keep them all.
             values.setflags(write=False)
             return values
 
-        return read
+        return ids_of
 
 
 class TableWriter:
@@ -192,8 +197,7 @@ class RowGroups(abc.ABC):
             return {}
         first, last = (bisect_right(self.starts, row) - 1 for row in (start, stop - 1))
         table = pa.concat_tables(self._kept_group(index, columns) for index in range(first, last + 1))
-        table = table.slice(start - self.starts[first], stop - start)
-        return {name: _whole(table[name]) for name in columns}
+        return _arrays_of(table.slice(start - self.starts[first], stop - start), columns)
 
     def _kept_group(self, index: int, columns: list[str]) -> pa.Table:
         key, last = (index, tuple(columns)), self._last
@@ -203,8 +207,7 @@ class RowGroups(abc.ABC):
 
     def group(self, index: int, columns: list[str]) -> dict[str, pa.Array]:
         """Safe for several threads."""
-        table = self._read_group(index, columns)
-        return {name: _whole(table[name]) for name in columns}
+        return _arrays_of(self._read_group(index, columns), columns)
 
 
 class TableReader(RowGroups):
@@ -225,9 +228,7 @@ class TableReader(RowGroups):
         return self._file.read_row_group(index, columns, use_threads=False)
 
     def _read_group(self, index: int, columns: list[str]) -> pa.Table:
-        mapped = self._source.mapped
-        source = _Seekable(self._source) if mapped is None else pa.BufferReader(mapped)
-        file = pq.ParquetFile(source, metadata=self._metadata, pre_buffer=False)
+        file = pq.ParquetFile(self._source.open_exact(), metadata=self._metadata, pre_buffer=False)
         return file.read_row_group(index, columns, use_threads=False)
 
 
@@ -238,23 +239,6 @@ def _footer(file: ShardFile) -> bytes:
     return bytes(file.read(begin, file.size - len(tail))) + tail if begin < file.size - len(tail) else tail
 
 
-class _Seekable(io.RawIOBase):
-    """A remote file as Arrow wants it. Each read fetches exactly its own bytes."""
-
-    def __init__(self, file: ShardFile) -> None:
-        self._file, self._at = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        begin, self._at = self._at, self._file.size if size < 0 else min(self._at + size, self._file.size)
-        return bytes(self._file.read(begin, self._at))
-
-
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+def _arrays_of(table: pa.Table, names: list[str]) -> dict[str, pa.Array]:
+    columns = {name: table[name] for name in names}
+    return {name: each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for name, each in columns.items()}

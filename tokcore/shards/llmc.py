@@ -1,4 +1,4 @@
-"""The format `llmc`: a header that counts the tokens, and then the ids."""
+"""The formats `llmc` and `llmc-llama3`: a header that counts the tokens, and then the ids."""
 
 import glob
 import os
@@ -15,7 +15,8 @@ from tokcore.shards.format import Advice, ShardFormat, Written
 from tokcore.shards.stream import StreamReader, StreamWriter, fitting_length, obstacles
 
 _GPT2_IDS = 50257  # train_gpt2.cu pads its tables to 50,304, but aborts on any id beyond GPT-2's own.
-_BATCH_SIZE, _SEQUENCE_LENGTH = 4, 1024  # Its defaults.
+_LLAMA_IDS = 128256
+_BATCH_SIZE, _GPT2_LENGTH, _LLAMA_LENGTH = 4, 1024, 64  # The defaults of train_gpt2.cu and train_llama3.py.
 
 
 class LlmcWriter(StreamWriter):
@@ -44,22 +45,43 @@ class LlmcWriter(StreamWriter):
         super().abandon()
 
 
-def _advice(written: Written) -> Advice:
+class Llama3Writer(LlmcWriter):
+    only_dtype = "int32"  # No id is negative, so these are the bytes of the trainer's uint32.
+    magic, version = 20240801, 7
+
+
+def _advice_for_gpt2(written: Written) -> Advice:
     if notes := obstacles(written):
         return notes
     train, val = (f"{glob.escape(written.root)}/{name}/*.bin" for name in ("train", written.validation))
     words = ["./train_gpt2cu", "-i", train, "-j", val]
     if written.vocab_size != _GPT2_IDS:  # By default it starts from GPT-2's weights, to which other ids mean nothing.
         words += ["-e", "d12"]
-    if length := fitting_length(written, _BATCH_SIZE * _SEQUENCE_LENGTH):
-        words += ["-b", "1", "-t", str(min(length, _SEQUENCE_LENGTH))]
+    if length := fitting_length(written, _BATCH_SIZE * _GPT2_LENGTH):
+        words += ["-b", "1", "-t", str(min(length, _GPT2_LENGTH))]
     return [("llm.c", shlex.join(words))]
 
 
-FORMAT = ShardFormat(
+def _advice_for_llama3(written: Written) -> Advice:
+    if notes := obstacles(written, needs_validation=False):
+        return notes
+    root = glob.escape(written.root)
+    # By default it trains on its first batch over and over.
+    words = ["python", "train_llama3.py", "--input_bin", f"{root}/train/*.bin", "--overfit_single_batch", "0"]
+    if written.validation:
+        words += ["--input_val_bin", f"{root}/{written.validation}/*.bin", "--val_loss_every", "250"]
+    if length := fitting_length(written, _BATCH_SIZE * _LLAMA_LENGTH):
+        words += ["--batch_size", "1", "--sequence_length", str(min(length, _LLAMA_LENGTH))]
+    advice = [("llm.c", shlex.join(words))]
+    if written.vocab_size != _LLAMA_IDS:
+        advice.append(("note", "the trainer starts from Llama 3's weights, and these are another tokenizer's ids"))
+    return advice
+
+
+GPT2 = ShardFormat(
     LlmcWriter,
     StreamReader,
-    _advice,
+    _advice_for_gpt2,
     is_stream=True,
     most_ids=_GPT2_IDS,
     usual_shard_tokens=100_000_000,  # As in llm.c's own scripts.
@@ -67,3 +89,5 @@ FORMAT = ShardFormat(
     eos_first=True,
     even_shards=True,
 )
+# Llama 3's documents begin with a BOS, so the EOS stays at their end.
+LLAMA3 = GPT2._replace(writer=Llama3Writer, advice=_advice_for_llama3, most_ids=_LLAMA_IDS, eos_first=False)

@@ -4,7 +4,6 @@ import re
 import shlex
 import struct
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,7 +13,7 @@ from tokcore.core.columns import IDS, LENGTH, MASK
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, leading_ones, offsets_of
 from tokcore.core.schema import Schema, Shown
-from tokcore.shards.files import DTYPES, IdFile, ShardFile
+from tokcore.shards.files import DTYPES, ShardFile
 from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.format import Advice, ShardFormat, Written
 from tokcore.shards.reader import Contents, RandomAccess, ShardReader
@@ -31,16 +30,6 @@ _WEIGHTED = "wc -c {}/*.bin | sed -n 's/[.]bin$//p'"
 
 def _header(dtype: str, count: int) -> bytes:
     return _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, count + 1)
-
-
-def _write_index(file: Any, lengths: np.ndarray, dtype: str) -> None:
-    """`lengths` are in ids. Each record is one sequence, and one document."""
-    if lengths.max(initial=0) >= 2**31:
-        raise DatasetError("A record has more ids than Megatron's index can hold. Shorten it with --max-length.")
-    file.write(_header(dtype, len(lengths)))
-    file.write(lengths.astype("<i4").data)
-    file.write((offsets_of(lengths)[:-1] * DTYPES[dtype].itemsize).astype("<i8", copy=False).data)
-    file.write(np.arange(len(lengths) + 1, dtype="<i8").data)
 
 
 class _Index:
@@ -99,7 +88,14 @@ class MegatronWriter(ShardWriter):
         self.write_sidecar(others.drop_columns(self.schema.main.attention_mask or LENGTH))
 
     def complete(self) -> None:
-        _write_index(self.draft(".idx"), np.concatenate(self._sizes), self.dtype)
+        """Each record is one sequence, and one document."""
+        index, sizes = self.draft(".idx"), np.concatenate(self._sizes)
+        if sizes.max(initial=0) >= 2**31:
+            raise DatasetError("A record has more ids than Megatron's index can hold. Shorten it with --max-length.")
+        index.write(_header(self.dtype, len(sizes)))
+        index.write(sizes.astype("<i4").data)
+        index.write((offsets_of(sizes)[:-1] * DTYPES[self.dtype].itemsize).astype("<i8", copy=False).data)
+        index.write(np.arange(len(sizes) + 1, dtype="<i8").data)
 
     def finish(self, split: str, stem: str, identity: str = "") -> Shard:
         """Manifests list the .idx file under a key of its own."""
@@ -108,15 +104,16 @@ class MegatronWriter(ShardWriter):
 
 
 class MegatronReader(ShardReader):
+    has_id_file = True
+
     def __init__(self, folder: Folder, shard: Shard, contents: Contents, access: RandomAccess | None = None) -> None:
         super().__init__(folder, shard, contents, access)
         self._index = _Index(self.file(".idx"), contents.dtype, shard.bytes, in_bulk=not access)
-        self._ids = IdFile(self.files[shard.path], contents.dtype, contents.width)
 
     @property
     def types(self) -> dict[str, pa.DataType]:
-        in_tables = super().types
-        return dict.fromkeys([IDS, MASK if LENGTH in in_tables else LENGTH], pa.null()) | in_tables
+        found = super().types
+        return dict.fromkeys([IDS, MASK if LENGTH in found else LENGTH], pa.null()) | found
 
     def shown(self) -> dict[str, Shown]:
         shown = super().shown()
@@ -125,24 +122,21 @@ class MegatronReader(ShardReader):
     def fetch(self, start: int, stop: int, names: Collection[str]) -> dict[str, pa.Array]:
         found = super().fetch(start, stop, [*names, LENGTH] if MASK in names else names)
         edges = self._index.edges(start, stop)
-        offsets = (edges - edges[0]) // self._ids.token_bytes
+        offsets = (edges - edges[0]) // self.id_file.token_bytes
         found.setdefault(LENGTH, pa.array(np.diff(offsets).astype(np.int32)))
         if IDS in names:
-            found[IDS] = Ragged(self._ids.read(int(edges[0]), int(edges[-1])), offsets).to_arrow()
+            found[IDS] = Ragged(self.id_file.read(int(edges[0]), int(edges[-1])), offsets).to_arrow()
         if MASK in names:
             found[MASK] = leading_ones(found[LENGTH].to_numpy(), np.diff(offsets)).to_arrow()
         return found
 
-    def lookups(self) -> dict[str, Shown]:
-        return {}
-
     def ids_of(self, row: int) -> np.ndarray:
-        return self._ids.read(*self._index.edges(row, row + 1).tolist())
+        return self.id_file.read(*self._index.edges(row, row + 1).tolist())
 
     def fetch_ids(self, start: int, stop: int) -> Callable[[int], np.ndarray]:
         edges = self._index.edges(start, stop)
-        read = self._ids.fetch(int(edges[0]), int(edges[-1]))
-        return lambda row: read(*edges[row - start : row - start + 2].tolist())
+        first, last = int(edges[0]), int(edges[-1])
+        return self.id_file.fetch(first, last, lambda row: edges[row - start : row - start + 2].tolist())
 
     def faults(self) -> Iterator[str]:
         if self._index.describes(self.shard.records):

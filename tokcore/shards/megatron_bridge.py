@@ -40,9 +40,7 @@ class BridgeWriter(ShardWriter):
 class BridgeReader(ParquetReader):
     """Gives the same records as any other packed format, with labels that are not shifted."""
 
-    @property
-    def types(self) -> dict[str, pa.DataType]:
-        return {name: kind for name, kind in super().types.items() if name not in (_LOSS_MASK, _STARTS)}
+    hidden = (_LOSS_MASK, _STARTS)
 
     def faults(self) -> Iterator[str]:
         if faults := list(super().faults()):

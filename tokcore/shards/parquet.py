@@ -3,7 +3,6 @@
 import glob
 from collections.abc import Collection
 
-import numpy as np
 import pyarrow as pa
 
 from tokcore.core.columns import IDS, PART
@@ -41,13 +40,8 @@ class ParquetReader(ShardReader):
         found = super().fetch(start, stop, [*names, *parts])
         return found | {IDS: join_rows(Ragged.from_arrow(found[each]) for each in parts).to_arrow()} if parts else found
 
-    def lookups(self) -> dict[str, Shown]:
-        return {name: Shown("ids", name) for name in self.schema.ids_of_parts} or super().lookups()
-
-    def ids_of(self, row: int) -> np.ndarray:
-        if not self.schema.parts:
-            return super().ids_of(row)
-        return np.concatenate([self.value(name, row) for name in self.schema.ids_of_parts])
+    def shown(self) -> dict[str, Shown]:
+        return super().shown() | {name: Shown("ids", name) for name in self.schema.ids_of_parts}
 
 
 def _advice(written: Written) -> Advice:

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.columns import LINE, ORIGINS, SOURCE
+from tokcore.core.columns import IDS, LINE, OFFSET, ORIGINS, SOURCE
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, bits_of
 from tokcore.core.schema import Schema, Shown
 from tokcore.shards.cache import BlockCache, Budget, Kept
-from tokcore.shards.files import RowGroups, ShardFile, TableReader, damaged
+from tokcore.shards.files import IdFile, RowGroups, ShardFile, TableReader, damaged
 from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.trainer_columns import DecodedTable
 
@@ -43,16 +43,18 @@ class ShardReader:
     `read` is for one thread at a time. `record`, `ids_of` and `fetch_ids` are safe for several, and across a fork.
     """
 
+    has_id_file = False  # Whether the main file holds bare ids. The format then says with `ids_of` where they lie.
+    hidden: tuple[str, ...] = (OFFSET,)  # Columns of its tables that are no part of a record.
+
     def __init__(self, folder: Folder, shard: Shard, contents: Contents, access: RandomAccess | None = None) -> None:
         self.folder, self.shard, self.contents = folder, shard, contents
-        self._groups, cache = access or RandomAccess(Kept(DECODED))
+        self.decoded_groups, cache = access or RandomAccess(Kept(DECODED))
         unchecked = access and not cache and storage.is_remote(folder.root)  # A cache needs each object's version.
         self.files = {file.path: ShardFile(folder, file, cache, check_first=not unchecked) for file in shard.files}
         self.tables: list[RowGroups] = [
             TableReader(self.files[path], in_bulk=not access) for path in self.table_paths()
         ]
         self.schema = contents.schema or Schema.of_columns(self.types)
-        self._main = self.schema.main.name if self.schema.sequences else None
 
     def table_paths(self) -> list[str]:
         """The shard's Parquet files, each with a row for every record."""
@@ -68,7 +70,12 @@ class ShardReader:
     @property
     def types(self) -> dict[str, pa.DataType]:
         """The stored columns, in their order. One that a format keeps outside its tables may have the type null."""
-        return {name: kind for table in self.tables for name, kind in table.types.items()}
+        found = {name: kind for table in self.tables for name, kind in table.types.items() if name not in self.hidden}
+        return {IDS: pa.null(), **found} if self.has_id_file else found
+
+    @cached_property
+    def id_file(self) -> IdFile:
+        return IdFile(self.files[self.shard.path], self.contents.dtype, self.contents.width)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -117,20 +124,14 @@ class ShardReader:
         """How each column of a single record is made from this format's tables."""
         return self.schema.for_trainers
 
-    def lookups(self) -> dict[str, Shown]:
-        """The columns of the first table that `ids_of` looks up with `value`."""
-        return {self._main: Shown("ids", self._main)} if self._main else {}
-
     @cached_property
-    def _decoded(self) -> list[tuple[DecodedTable, list[str]]]:
-        """The tables that a record needs, each with the columns, other than the main ids, that it gives."""
-        left = {name: each for name, each in self.shown().items() if name != self._main}
+    def _decoded(self) -> list[DecodedTable]:
+        """The tables that a single record needs. Each column comes from the first that has its source."""
+        left = {name: each for name, each in self.shown().items() if not (self.has_id_file and name == IDS)}
         found = []
         for table in self.tables:
-            given = {name: left.pop(name) for name, each in list(left.items()) if each.source in table.types}
-            lookups = self.lookups() if table is self.tables[0] else {}
-            if given or lookups:
-                found.append((DecodedTable(table, lookups | given, self._groups), list(given)))
+            if given := {name: left.pop(name) for name, each in list(left.items()) if each.source in table.types}:
+                found.append(DecodedTable(table, given, self.decoded_groups))
         if left:
             raise damaged(self.folder.at(self.shard.path))
         return found
@@ -139,28 +140,25 @@ class ShardReader:
     def _blank_record(self) -> dict[str, Any]:
         return dict.fromkeys(self.schema.for_trainers)
 
-    def value(self, name: str, row: int) -> Any:
-        getters, place = self._decoded[0][0].at(row)
-        return getters[name](place, None)
-
-    def ids_of(self, row: int) -> np.ndarray:
-        return self.value(self._main or "", row)
+    def ids_of(self, row: int) -> np.ndarray | None:
+        """A record's ids from the `id_file`, if there is one."""
+        return None
 
     def fetch_ids(self, start: int, stop: int) -> Callable[[int], np.ndarray | None]:
-        """An `ids_of` for the rows from `start` to `stop`, which fetches them all in one range if the format can."""
-        return self.ids_of if self._main else lambda _: None
+        """An `ids_of` for the rows from `start` to `stop`, which fetches them all in one range."""
+        return self.ids_of
 
     def record(self, row: int, ids: np.ndarray | None = None) -> dict[str, Any]:
         """One record as a trainer gets it. Give its `ids` if they have been fetched already."""
         record = self._blank_record.copy()
-        if self._main:
-            record[self._main] = self.ids_of(row) if ids is None else ids
-        for table, names in self._decoded:
+        if self.has_id_file:
+            record[IDS] = self.ids_of(row) if ids is None else ids
+        for table in self._decoded:
             getters, place = table.at(row)
-            for name in names:
-                record[name] = getters[name](place, record)
-        if self._main and self.schema.parts:
-            del record[self._main]
+            for name, get in getters.items():
+                record[name] = get(place, record)
+        if self.schema.parts:
+            record.pop(IDS, None)  # Trainers get only the parts.
         return record
 
     def faults(self) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """What several formats share: a stream of ids, with a sidecar that says where each record begins."""
 
 from collections.abc import Callable, Collection
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,10 +10,9 @@ from tokcore import storage
 from tokcore.core.columns import IDS, LENGTH, OFFSET
 from tokcore.core.ragged import Ragged, offsets_of
 from tokcore.core.schema import Shown
-from tokcore.shards.files import IdFile
-from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.format import Advice, Written
-from tokcore.shards.reader import Contents, RandomAccess, ShardReader
+from tokcore.shards.reader import ShardReader
+from tokcore.shards.trainer_columns import DecodedTable
 from tokcore.shards.writer import ShardWriter
 
 
@@ -31,13 +31,7 @@ class StreamWriter(ShardWriter):
 
 
 class StreamReader(ShardReader):
-    def __init__(self, folder: Folder, shard: Shard, contents: Contents, access: RandomAccess | None = None) -> None:
-        super().__init__(folder, shard, contents, access)
-        self._ids = IdFile(self.files[shard.path], contents.dtype, contents.width)
-
-    @property
-    def types(self) -> dict[str, pa.DataType]:
-        return {IDS: pa.null()} | {name: kind for name, kind in super().types.items() if name != OFFSET}
+    has_id_file = True
 
     def fetch(self, start: int, stop: int, names: Collection[str]) -> dict[str, pa.Array]:
         if IDS not in names:
@@ -45,22 +39,24 @@ class StreamReader(ShardReader):
         found = super().fetch(start, stop, [*names, LENGTH, OFFSET])
         offsets = offsets_of(found[LENGTH].to_numpy())
         begin = found[OFFSET][0].as_py()
-        ids = self._ids.read(begin, begin + int(offsets[-1]) * self._ids.token_bytes)
+        ids = self.id_file.read(begin, begin + int(offsets[-1]) * self.id_file.token_bytes)
         return found | {IDS: Ragged(ids, offsets).to_arrow()}
 
-    def lookups(self) -> dict[str, Shown]:
-        return {name: Shown("value", name) for name in (LENGTH, OFFSET)}
+    @cached_property
+    def _places(self) -> DecodedTable:
+        wanted = {name: Shown("value", name) for name in (LENGTH, OFFSET)}
+        return DecodedTable(self.tables[0], wanted, self.decoded_groups)
 
     def _bytes_of(self, row: int) -> tuple[int, int]:
-        begin = self.value(OFFSET, row)
-        return begin, begin + self.value(LENGTH, row) * self._ids.token_bytes
+        getters, place = self._places.at(row)
+        begin = getters[OFFSET](place, None)
+        return begin, begin + getters[LENGTH](place, None) * self.id_file.token_bytes
 
     def ids_of(self, row: int) -> np.ndarray:
-        return self._ids.read(*self._bytes_of(row))
+        return self.id_file.read(*self._bytes_of(row))
 
     def fetch_ids(self, start: int, stop: int) -> Callable[[int], np.ndarray]:
-        read = self._ids.fetch(self._bytes_of(start)[0], self._bytes_of(stop - 1)[1])
-        return lambda row: read(*self._bytes_of(row))
+        return self.id_file.fetch(self._bytes_of(start)[0], self._bytes_of(stop - 1)[1], self._bytes_of)
 
 
 def obstacles(written: Written, needs_validation: bool = True) -> Advice:

@@ -56,19 +56,19 @@ class DecodedTable:
 
     def __init__(self, table: RowGroups, wanted: Mapping[str, Shown], kept: Kept) -> None:
         self._table, self._wanted, self._kept = table, wanted, kept
-        self._starts, self._path = table.starts, table.path
+        self._starts, self._name = table.starts, f"{table.path} {list(wanted)}"
 
     def at(self, row: int) -> tuple[dict[str, Getter], int]:
         """A getter for each column, and the row to give them."""
         group = bisect_right(self._starts, row) - 1
-        key = self._path, group
+        key = self._name, group
         return self._kept.get(key) or self._kept.load(key, lambda: self._decode(group)), row - self._starts[group]
 
     def _decode(self, group: int) -> tuple[dict[str, Getter], int]:
         try:
             stored = self._table.group(group, list(dict.fromkeys(each.source for each in self._wanted.values())))
         except (pa.ArrowException, OSError, IndexError) as error:
-            raise damaged(self._path) from error
+            raise damaged(self._table.path) from error
         made = {name: _getter(each, stored[each.source]) for name, each in self._wanted.items()}
         return {name: get for name, (get, _) in made.items()}, _GROUP_BYTES + sum(size for _, size in made.values())
 

@@ -19,7 +19,7 @@ import tokcore
 from tests.support import sentences, write_jsonl
 from tokcore.core.ragged import Ragged
 from tokcore.core.schema import stored_type
-from tokcore.shards.json_lines import columns_of, lines_of
+from tokcore.shards.jsonl import columns_of, lines_of
 
 TEXTS = st.text(st.sampled_from('a"\\/\n\r\t\0\x1e\x7f\x85\u2028\u2029é🙂u') | st.characters(codec="utf-8"), max_size=6)
 VALUES = {
