@@ -43,7 +43,7 @@ _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 # Hidden files, and what Hadoop, Spark and desktops leave beside data.
 _MARKERS = re.compile(
     r"\..*|.*\.crc|.*_\$folder\$|Thumbs\.db|desktop\.ini|__MACOSX|_SUCCESS|_temporary|_(common_)?metadata"
-    r"|_(started|committed)_.*",
+    r"|_(started|committed)_.*|lost\+found",
     re.DOTALL,
 )
 
@@ -153,13 +153,29 @@ class _Search:
         if root == pattern:
             yield from self._visit(pattern, pattern if os.path.isdir(pattern) else os.path.dirname(pattern), ())
             return
-        for match in glob.iglob(os.path.relpath(pattern, root), root_dir=root, recursive=True):
+        below = os.path.relpath(pattern, root)
+        self._require_readable(root, below)
+        for match in glob.iglob(below, root_dir=root, recursive=True):
             path, parts = os.path.join(root, match), match.split(os.sep)
             # A glob would also find a dataset's older shards there.
             if PRIVATE in parts and not self._is_output(path):
                 raise _dataset_inside(os.path.normpath(os.path.join(root, *parts[: parts.index(PRIVATE)])))
             if not self._is_skipped(path, [name for name in parts if not name.startswith(".")]):
                 yield from self._visit(os.path.normpath(path), root, ())
+
+    def _require_readable(self, root: str, pattern: str) -> None:
+        """Python's glob passes over a folder that it cannot read, as if that were empty."""
+        parts = pattern.split(os.sep)
+        above = (os.path.join(*parts[:depth], "") for depth in range(1, len(parts) + (parts[-1] == "**")))
+        for folder in ["", *(each for some in above for each in glob.iglob(some, root_dir=root, recursive=True))]:
+            path = os.path.normpath(os.path.join(root, folder))
+            try:
+                os.scandir(path).close()
+            except PermissionError as error:
+                if not _MARKERS.fullmatch(basename(path)) and not self._is_output(path):
+                    raise InputError(f"Cannot read {path}: {cause_of(error)}. Check its permissions.") from None
+            except OSError:  # It is a file, or it has gone.
+                continue
 
     def _is_output(self, path: str) -> bool:
         if self._output is None or storage.is_remote(self._output):

@@ -71,3 +71,21 @@ def test_a_file_that_looks_like_no_data_is_named_and_both_cures_work(names, odd,
 )
 def test_documents_and_code_can_be_the_data(names, files):
     assert names([f"in/{name}" for name in files], "in") == files
+
+
+@pytest.mark.parametrize("pattern", ["data/*/*.txt", "data/**/*.txt", "data/**", "data/b/*.txt", "data/*/a.txt"])
+def test_a_glob_fails_at_a_folder_that_it_cannot_read_unless_that_is_the_disks_own(tmp_path, monkeypatch, pattern):
+    for folder in ("a", "b", "lost+found"):
+        write(tmp_path / "data" / folder / "a.txt", "text")
+    real, locked = os.scandir, ["lost+found"]
+
+    def scandir(path):
+        if os.path.basename(os.path.normpath(path)) in locked:
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)  # Permissions do not hold for root.
+    assert str(tmp_path / "data/b/a.txt") in [file.path for file in find_files([str(tmp_path / pattern)]).files]
+    locked.append("b")
+    with pytest.raises(InputError, match=r"Cannot read .*data/b: .*Check its permissions"):
+        find_files([str(tmp_path / pattern)])
