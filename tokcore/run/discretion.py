@@ -3,7 +3,7 @@
 Everything that shows a record's text as it was read asks here first.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from tokcore.core.blocks import block_of_strings
@@ -28,24 +28,27 @@ def _hides(step: StepRecord) -> str | None:
     return resolve_name(BUILT_IN[step.use]).hides if step.use in BUILT_IN else None
 
 
+def early_filters(steps: Sequence[StepRecord]) -> list[StepRecord]:
+    """The steps that can drop a record before an `exclude` step has seen it."""
+    last = max((place for place, step in enumerate(steps) if _hides(step) == "records"), default=0)
+    return [step for step in steps[:last] if _hides(step) in (None, "nothing")]
+
+
 class Discretion:
     """For the records that a job's steps dropped."""
 
     def __init__(self, steps: Sequence[StepRecord], counts: Counts, is_edited: bool = False) -> None:
         """`is_edited` is for a pipeline in which a transform of the user's changed the records."""
-        kinds = list(map(_hides, steps))
-        self._excluders: Collection[str] = {
-            step.use for step, kind in zip(steps, kinds, strict=True) if kind == "records"
-        }
-        masks = [step for step, kind in zip(steps, kinds, strict=True) if kind == "text"]
+        self._excluders = [step.use for step in steps if _hides(step) == "records"]
+        masks = (step for step in steps if _hides(step) == "text")
         self._masks = [built_in_step(StepCall(step.use, step.options, "")).set_up({}) for step in masks]
         self._why_not = "the pipeline changed its records, and may mask something in it" if is_edited else None
-        last = max((place for place, kind in enumerate(kinds) if kind == "records"), default=0)
-        if early := [step.use for step, kind in zip(steps[:last], kinds, strict=False) if kind in (None, "nothing")]:
-            self._why_not = f"it may be one that {steps[last].use} would have dropped; put that step before {early[0]}"
+        if early := early_filters(steps):
+            excluder = self._excluders[-1]
+            self._why_not = f"it may be one that {excluder} would have dropped; put that step before {early[0].use}"
         # tokcore never runs code that a manifest names, so it cannot mask as a user's step would.
-        for name in sorted({*counts.changed, *counts.rewriters} - BUILT_IN.keys()):
-            self._why_not = f"the step {name} rewrites texts, and may mask something in it"
+        if rewriters := {*counts.changed, *counts.rewriters} - BUILT_IN.keys():
+            self._why_not = f"the step {max(rewriters)} rewrites texts, and may mask something in it"
 
     def require_quotable(self, reason: str) -> None:
         if reason.partition(":")[0] in self._excluders:

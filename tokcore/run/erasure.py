@@ -9,6 +9,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -25,26 +26,28 @@ from tokcore.dataset.id_lists import CHECKED_OUT_FROM, EXCLUSIONS, IdList, read_
 from tokcore.dataset.manifest import MANIFEST, Manifest, Upstream, reader_of
 from tokcore.dataset.versions import PinnedFolder, Version, kept_versions, open_in
 from tokcore.run.blueprint import EXCLUDE, steps_in
-from tokcore.run.discretion import hides_rejects
+from tokcore.run.discretion import early_filters, hides_rejects
 from tokcore.run.receipts import files_written_from, read_receipts
 from tokcore.run.shrinkage import excluded_in
 from tokcore.shards.folder import Folder, Shard, StoredFile
+from tokcore.steps.step import StepRecord
 
 _QUOTING_REASONS = ("contaminated", "where")  # Of an export's drops, whose evidence has a record's words or values.
+_DAMAGE = (DatasetError, FileNotFoundError, pa.ArrowException)
 
 
 def _lists_of(manifest: Manifest) -> list[tuple[str, str]]:
     return [(step.fields[0], step.files["ids"]) for step in steps_in(manifest.options) if step.use == EXCLUDE]
 
 
+def _as_upstream(folder: Folder, manifest: Manifest) -> Upstream:
+    return Upstream(folder.root, "", manifest.fingerprint, _lists_of(manifest), excluded_in(manifest.counts.dropped))
+
+
 def upstream_through(folder: Folder, manifest: Manifest, prefix: str) -> list[Upstream]:
     """For a dataset that is made from this one, and that puts `prefix` before the names of its files."""
-    dropped = excluded_in(manifest.counts.dropped)
-    own = [] if manifest.export else [Upstream(folder.root, "", manifest.fingerprint, _lists_of(manifest), dropped)]
-    return [
-        Upstream(each.path, prefix + each.prefix, each.fingerprint, each.lists, each.excluded)
-        for each in (*own, *_upstream_of(manifest))
-    ]
+    own = [] if manifest.export else [_as_upstream(folder, manifest)]
+    return [msgspec.structs.replace(each, prefix=prefix + each.prefix) for each in (*own, *_upstream_of(manifest))]
 
 
 def _upstream_of(manifest: Manifest) -> list[Upstream]:
@@ -59,13 +62,15 @@ def _upstream_of(manifest: Manifest) -> list[Upstream]:
 
 
 class Erased:
-    """Records, by the name of their file."""
+    """The records that one dataset's newer lists name, by their file and line."""
 
-    def __init__(self) -> None:
+    def __init__(self, excluder: str, prefix: str) -> None:
+        """Files get `prefix` before their names, as they have it in the version that is being judged."""
+        self.excluder, self.prefix = excluder, prefix
         self.lines: dict[str, list[np.ndarray]] = defaultdict(list)
         self.unknown: set[str] = set()  # Any record of these files may be one.
-        self.shards: list[Shard] = []  # Those that can hold the `lines`, in the version whose ids were searched.
-        self.is_by_ids = True  # Whether that search found them all.
+        self.searched: Version | None = None  # The version whose ids showed all of them, if one did.
+        self.shards: list[Shard] = []  # Those of that version that can hold them.
 
     def __bool__(self) -> bool:
         return bool(self.lines or self.unknown)
@@ -73,15 +78,21 @@ class Erased:
     def may_hold(self, name: str, lines: Sequence[int] | np.ndarray) -> bool:
         return name in self.unknown or any(np.isin(lines, each).any() for each in self.lines.get(name, ()))
 
-    def add(self, rows: pa.RecordBatch, offset: int = 0) -> None:
-        for name, lines in _by_source(rows["source"], rows["line"]):
-            self.lines[name].append(lines + offset)
 
-
-def _by_source(sources: pa.Array, lines: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
-    groups = pa.table({"source": sources, "line": lines}).group_by("source").aggregate([("line", "list")])
+def _by_source(rows: pa.RecordBatch) -> Iterator[tuple[str, np.ndarray]]:
+    """The name of each file, with its rows' lines. Rows that have no origin are left out."""
+    groups = pa.table(rows.select(["source", "line"]).drop_null()).group_by("source").aggregate([("line", "list")])
     for name, own in zip(groups["source"].to_pylist(), groups["line_list"], strict=True):
         yield name, own.values.to_numpy()
+
+
+def _dropped_lines(version: Version, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, np.ndarray]]:
+    """Of the drops whose reason `is_wanted`: the path of their list, the name of their file, and their lines."""
+    for listed in version.manifest.drop_lists:
+        if reasons := list(filter(is_wanted, listed.reasons)):
+            for rows in read_list(version.folder, listed):
+                for name, lines in _by_source(rows.filter(pc.is_in(rows["reason"], pa.array(reasons)))):
+                    yield listed.file.path, name, lines
 
 
 def _origin_of(root: str) -> str:
@@ -111,17 +122,19 @@ class Exclusions:
         made_so = (each for each in versions if not (each.manifest.export or self.is_newer_than(each.manifest)))
         return max(made_so, key=lambda each: each.number, default=None)
 
-    def version_with(self, fingerprint: str) -> Version | None:
-        return next((each for each in kept_versions(self.folder) if each.manifest.fingerprint == fingerprint), None)
-
-    def erased(self, lists: Collection[tuple[str, str]], then: Version | None, files: Iterable[InputFile]) -> Erased:
-        """Of the records that were once read from `files` under `lists`. `then` is that version, if it is kept."""
-        found, fields = Erased(), {each.field for each in self.beyond(lists)}
-        searched = fields & {field for field, _ in lists}
+    def erased(self, holder: Version, source: Upstream, then: Version | None) -> Erased:
+        """Of the records that `holder` took from `source`. `then` is the version that it read, if that is kept."""
+        found, fields = Erased(self.folder.root, source.prefix), {each.field for each in self.beyond(source.lists)}
+        searched = fields & {field for field, _ in source.lists}
         if then and searched and self._search_ids(then, found):
             fields -= searched
-        if fields:
-            self._search_drops({f"{EXCLUDE}:{field}" for field in fields}, files, found)
+        if not fields:
+            found.searched = then
+            return found
+        folder, manifest, _ = then or holder
+        prefix = source.prefix if then else ""  # The holder's names have it already.
+        files = {prefix + file.name: _identity(file) for file in first_files(folder, manifest)}
+        self._search_drops({f"{EXCLUDE}:{field}" for field in fields}, files, steps_in(manifest.options), found)
         return found
 
     def _search_ids(self, then: Version, found: Erased) -> bool:
@@ -139,9 +152,10 @@ class Exclusions:
                 rows = self._listed_rows(then.folder.root, receipt.seen) if receipt.seen else []
             except DatasetError:
                 return False
-            for each in rows:
-                found.add(each, offset)
-            found.shards += _placed(receipt.shards, offset) if rows else ()
+            for name, lines in chain.from_iterable(map(_by_source, rows)):
+                found.lines[found.prefix + name].append(lines + offset)
+            if rows:
+                found.shards += (msgspec.structs.replace(shard, line_offset=offset) for shard in receipt.shards)
             offset += receipt.lines
         return True
 
@@ -152,22 +166,22 @@ class Exclusions:
             found += [rows.filter(is_listed)] if is_listed.any() else []
         return found
 
-    def _search_drops(self, reasons: set[str], files: Iterable[InputFile], found: Erased) -> None:
-        found.is_by_ids = False
-        newest = self._newest
-        now = {file.name: _identity(file) for file in first_files(*newest[:2])} if newest else {}
-        same = {file.name: now.get(file.name) == _identity(file) for file in files}
-        found.unknown.update(name for name, is_same in same.items() if not is_same)
-        for listed in newest.manifest.drop_lists if newest else ():
-            for rows in read_list(newest.folder, listed) if newest and reasons & listed.reasons.keys() else ():
-                rows = rows.filter(pc.is_in(rows["reason"], pa.array(reasons)))
-                for name, lines in _by_source(rows["source"], rows["line"]):
-                    if same.get(name):
-                        found.lines[name].append(lines)
-
-
-def _placed(shards: Iterable[Shard], offset: int) -> list[Shard]:
-    return [msgspec.structs.replace(shard, line_offset=offset) for shard in shards]
+    def _search_drops(
+        self, reasons: set[str], files: dict[str, object], steps: list[StepRecord], found: Erased
+    ) -> None:
+        """`files` has the identity of each file, and `steps` are the job's, from when the records were read."""
+        newest, prefix = self._newest, found.prefix
+        now = {prefix + file.name: _identity(file) for file in first_files(*newest[:2])} if newest else {}
+        found.unknown.update(name for name in files if name.startswith(prefix) and files[name] != now.get(name))
+        if newest is None:
+            return
+        for _, name, lines in _dropped_lines(newest, reasons.__contains__):
+            if prefix + name in files and prefix + name not in found.unknown:
+                found.lines[prefix + name].append(lines)
+        # A new step may drop a listed record before `exclude` sees it, and then no drop shows that it is listed.
+        if any(step not in steps for step in early_filters(steps_in(newest.manifest.options))):
+            others = _dropped_lines(newest, lambda reason: reason not in reasons)
+            found.unknown.update(prefix + name for _, name, _ in others)
 
 
 def _identity(file: InputFile) -> object:
@@ -205,43 +219,39 @@ class Stains:
     def of(self, version: Version) -> Stain | None:
         quoted = None
         try:
-            for excluder, erased, prefix, shards in self._erased_from(version):
-                if stain := _first_held(version, excluder, erased, prefix, shards):
+            for erased in self._erased_from(version):
+                if stain := _first_held(version, erased):
                     return stain
-                quoted = quoted or _first_quoted(version, excluder, erased, prefix)
-        except (DatasetError, FileNotFoundError, pa.ArrowException):  # Nothing is read unless some list is newer.
+                quoted = quoted or _first_quoted(version, erased)
+        except _DAMAGE:  # Nothing is read unless some list is newer.
             return Stain(version.folder.root, "its damaged files", None)
         return quoted
 
     def withheld(self, version: Version) -> Callable[[str | None, int | None], bool]:
         """Given the name of a record's file and its line, says whether it may have been excluded since."""
         try:
-            found = [(erased, prefix) for _, erased, prefix, _ in self._erased_from(version) if erased]
-        except (DatasetError, FileNotFoundError, pa.ArrowException):
+            found = list(filter(None, self._erased_from(version)))
+        except _DAMAGE:
             return lambda name, line: True
-        return lambda name, line: any(
-            name is None or (name.startswith(prefix) and erased.may_hold(name.removeprefix(prefix), [line or 0]))
-            for erased, prefix in found
-        )
+        return lambda name, line: any(name is None or erased.may_hold(name, [line or 0]) for erased in found)
 
-    def _erased_from(self, version: Version) -> Iterator[tuple[str, Erased, str, Iterable[Shard]]]:
-        """For each dataset with a newer list: its path, its records, their names' prefix, and the shards to search."""
+    def _erased_from(self, version: Version) -> Iterator[Erased]:
+        """For each dataset that has a newer list: those upstream, and then its own."""
         folder, manifest, _ = version
         for source in _upstream_of(manifest):
             with self._reaching(source.path):
                 theirs = self._exclusions(source.path)
                 if theirs.beyond(source.lists):
-                    then = theirs.version_with(source.fingerprint)
-                    files = first_files(*then[:2]) if then else _files_from(version, source.prefix)
-                    yield theirs.folder.root, theirs.erased(source.lists, then, files), source.prefix, manifest.shards
+                    kept = kept_versions(theirs.folder)
+                    then = next((each for each in kept if each.manifest.fingerprint == source.fingerprint), None)
+                    yield theirs.erased(version, source, then)
                 elif source.lists and not storage.stat(theirs.folder.at(MANIFEST)):
                     self.gone.append(source.path)
         own = None
         with self._reaching(folder.root):
             own = self._exclusions(folder.root)
         if own and own.is_newer_than(manifest):
-            erased = own.erased(_lists_of(manifest), version, first_files(folder, manifest))
-            yield own.folder.root, erased, "", _shards_for(version, erased)
+            yield own.erased(version, _as_upstream(folder, manifest), version)
 
     @contextlib.contextmanager
     def _reaching(self, root: str) -> Iterator[None]:
@@ -252,52 +262,44 @@ class Stains:
             self.unreachable[root] = str(error)
 
 
-def _files_from(version: Version, prefix: str) -> Iterator[InputFile]:
-    own = (file for file in first_files(*version[:2]) if file.name.startswith(prefix))
-    return (msgspec.structs.replace(file, name=file.name.removeprefix(prefix)) for file in own)
-
-
 def _shards_for(version: Version, erased: Erased) -> Iterable[Shard]:
-    """Those of a run's version that can hold them."""
+    """Those that can hold the records."""
     folder, manifest, _ = version
-    if erased.is_by_ids:
+    if erased.searched is version:
         return erased.shards
     paths = files_written_from(folder, manifest, {*erased.lines, *erased.unknown})
     return (shard for shard in manifest.shards if paths is None or shard.path in paths)
 
 
-def _first_held(version: Version, excluder: str, erased: Erased, prefix: str, shards: Iterable[Shard]) -> Stain | None:
+def _first_held(version: Version, erased: Erased) -> Stain | None:
     """A record that is certainly excluded, or else a file whose records may be."""
-    lines = {prefix + name: np.concatenate(parts) for name, parts in erased.lines.items()}
-    unknown, doubt = {prefix + name for name in erased.unknown}, None
-    wanted = pa.array({*lines, *unknown}, pa.string())
-    for shard in shards if erased else ():
+    if not erased:
+        return None
+    lines = {name: np.concatenate(parts) for name, parts in erased.lines.items()}
+    wanted, doubt = pa.array({*lines, *erased.unknown}, pa.string()), None
+    for shard in _shards_for(version, erased):
         for origins in reader_of(version.folder, version.manifest, shard).all_origins():
             if origins is None:
-                return Stain(excluder, "its shards, which name no origins,", None)
-            origins = origins.filter(pc.is_in(origins["source"], wanted))
-            for name, held in _by_source(origins["source"], origins["line"]):
+                return Stain(erased.excluder, "its shards, which name no origins,", None)
+            for name, held in _by_source(origins.filter(pc.is_in(origins["source"], wanted))):
                 if name in lines and len(both := np.intersect1d(held, lines[name])):
-                    return Stain(excluder, name.removeprefix(prefix), int(both[0]))
-                if name in unknown:
-                    doubt = doubt or Stain(excluder, name.removeprefix(prefix), None)
+                    return Stain(erased.excluder, name.removeprefix(erased.prefix), int(both[0]))
+                if name in erased.unknown:
+                    doubt = doubt or Stain(erased.excluder, name.removeprefix(erased.prefix), None)
         if doubt and not lines:
             break
     return doubt
 
 
-def _first_quoted(version: Version, excluder: str, erased: Erased, prefix: str) -> Stain | None:
+def _first_quoted(version: Version, erased: Erased) -> Stain | None:
     """No step has seen a rejected record, so any may be a listed person's."""
-    folder, manifest, _ = version
+    manifest = version.manifest
     if manifest.rejected_log and not hides_rejects(steps_in(manifest.options)):
-        return Stain(excluder, manifest.rejected_log.path, None, is_only_quoted=True)
-    for listed in manifest.drop_lists if manifest.export and erased else ():
-        reasons = [reason for reason in listed.reasons if reason.partition(":")[0] in _QUOTING_REASONS]
-        for rows in read_list(folder, listed) if reasons else ():
-            rows = rows.filter(pc.is_in(rows["reason"], pa.array(reasons)))
-            for name, lines in _by_source(rows["source"].fill_null(""), rows["line"].fill_null(0)):
-                if erased.may_hold(name.removeprefix(prefix), lines):
-                    return Stain(excluder, listed.file.path, None, is_only_quoted=True)
+        return Stain(erased.excluder, manifest.rejected_log.path, None, is_only_quoted=True)
+    if manifest.export and erased:
+        for path, name, lines in _dropped_lines(version, lambda reason: reason.partition(":")[0] in _QUOTING_REASONS):
+            if erased.may_hold(name, lines):
+                return Stain(erased.excluder, path, None, is_only_quoted=True)
     return None
 
 

@@ -134,6 +134,18 @@ def test_a_first_list_finds_them_in_versions_that_kept_no_ids(cli, night):
     assert not holders("out", "by bo.") + holders("out", "by cy.")
 
 
+@pytest.mark.parametrize(("had_the_step", "holding"), [(False, [1]), (True, [])])
+def test_a_record_that_another_step_drops_before_the_first_list_is_not_overlooked(cli, night, had_the_step, holding):
+    earlier = ("--step", "where field=id not_equals=bo@corp.com")
+    cli(*JOB, *(earlier if had_the_step else ()))
+    cli("export", "out", "--output", "export")
+    listing("bo")
+    assert cli(*JOB, *earlier, *EXCLUDING, "--overwrite", "--json").json["holding_excluded"] == holding
+    cli("versions", "gc", "out", "--excluded")
+    assert not holders("out", "by bo.")
+    assert bool(tokcore.verify("export")) == (not holders("export", "by bo.")) == had_the_step
+
+
 def test_an_old_version_does_not_quote_what_it_dropped(cli, night):
     write_jsonl("in/d.jsonl", [{"id": "dan@corp.com", "text": "Secret"}])
     flags = ("--min-words", 2)
