@@ -141,8 +141,7 @@ class Loader(Generic[Data]):
         drop_last: bool,
         torch_options: Mapping[str, Any],
     ) -> None:
-        if operator.index(batch_size) < 1:
-            raise UsageError(f"A batch holds at least one record, not {batch_size}.")
+        require_batch_size(batch_size)
         if unknown := sorted(torch_options.keys() - _TORCH_OPTIONS):
             raise UsageError(
                 f"A loader has no option {unknown[0]}. Of DataLoader's, it takes {', '.join(_TORCH_OPTIONS)}."
@@ -321,6 +320,16 @@ def _torch_worker() -> Any:
     return torch_data.get_worker_info() if torch_data else None
 
 
+def require_batch_size(size: int) -> None:
+    if operator.index(size) < 1:
+        raise UsageError(f"A batch holds at least one record, not {size}.")
+
+
+def require_rank(rank: int, world_size: int) -> None:
+    if not 0 <= operator.index(rank) < operator.index(world_size):
+        raise UsageError(f"Rank {rank} is not one of {world_size}: ranks count from 0.")
+
+
 def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """They are never guessed, since processes that share one copy of a model must get the same batches."""
     if rank is None and world_size is None and not _is_distributed():
@@ -330,8 +339,7 @@ def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
             "Give the loader both rank and world_size, or every process of a distributed job would train on the same "
             "records. They count the copies of the model, as in rank=0, world_size=1."
         )
-    if not 0 <= operator.index(rank) < operator.index(world_size):
-        raise UsageError(f"Rank {rank} is not one of {world_size}: ranks count from 0.")
+    require_rank(rank, world_size)
     return int(rank), int(world_size)
 
 

@@ -18,6 +18,7 @@ from tokcore.core.options import flag, json_digest
 from tokcore.core.schema import JSON, Schema, TypeShape, parsed_shape
 from tokcore.dataset import fixed_names
 from tokcore.dataset.manifest import Manifest, schema_of
+from tokcore.dataset.pages import size_of
 from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder
 from tokcore.shards.format import hub_split_names
@@ -37,10 +38,8 @@ def with_card(folder: Folder, manifest: Manifest) -> Manifest:
     """Stores the card, for the commit to put in its place unless a user's file is there."""
     # A pipeline's shards may differ in their fields. Then it has no schema, and they are not in their place yet.
     is_known = manifest.schema or manifest.export
-    files = _card_files(
-        manifest, schema_of(folder, manifest) if is_known else Schema(sequences=(INPUT.with_only([IDS]),))
-    )
-    stored = {name: fixed_names.store(folder, name, data) for name, data in files.items()}
+    schema = schema_of(folder, manifest) if is_known else Schema(sequences=(INPUT.with_only([IDS]),))
+    stored = {name: fixed_names.store(folder, name, data) for name, data in _card_files(manifest, schema).items()}
     return msgspec.structs.replace(manifest, fixed_names=manifest.fixed_names | stored)
 
 
@@ -112,12 +111,9 @@ def _description(manifest: Manifest, schema: Schema) -> Iterator[str]:
     yield f"| split | records | {manifest.unit}s |\n| --- | ---: | ---: |"
     names = _loaded_splits(manifest) if is_loadable else {}
     for split, shards in manifest.splits.items():
-        parts = (
-            [page.splits[split] for page in manifest.pages.shards if split in page.splits] if manifest.pages else shards
-        )
+        size = size_of(shards)
         renamed = f", loaded as {_code(names[split])}" if names.get(split, split) != split else ""
-        records, tokens = sum(each.records for each in parts), sum(each.tokens for each in parts)
-        yield f"| {_code(split)}{renamed} | {records:,} | {tokens:,} |"
+        yield f"| {_code(split)}{renamed} | {size.records:,} | {size.tokens:,} |"
     yield f"\nIn tokcore, a record has {', '.join(map(_code, schema.for_trainers))}."
     if schema.is_packed:
         yield "It is a row of several documents, which a model must keep apart, as `tokcore.Collator(model)` does."

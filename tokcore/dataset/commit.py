@@ -12,7 +12,6 @@ Until the manifest is written the old dataset is whole, and from then on the new
 """
 
 import contextlib
-import hashlib
 import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -36,10 +35,11 @@ from tokcore.dataset.inventory import (
     Inventory,
     PathRange,
     cut_spans,
+    listing_of,
     require_no_foreign_shards,
     whole_folder,
 )
-from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest, manifest_digest
+from tokcore.dataset.manifest import MANIFEST, Manifest, digest_of, find_manifest, manifest_digest
 from tokcore.dataset.manifest_writer import json_of, paged_if_large
 from tokcore.dataset.versions import PinnedFolder
 from tokcore.encoders.spec import TokenizerFile, TokenizerRecord
@@ -121,7 +121,7 @@ class Commit(msgspec.Struct, frozen=True):
         if json is None:
             manifest = with_card(folder, paged_if_large(folder, manifest))
             json = json_of(manifest)
-        self._require_parent_or(_digest(json))
+        self._require_parent_or(digest_of(json))
         fixed_names.require_room(folder, manifest)
         spans = cut_spans(folder, manifest, extents or {}, more_cuts) if self.is_shared else [whole_folder(manifest)]
         _PROPOSAL.save(self, json)
@@ -131,7 +131,7 @@ class Commit(msgspec.Struct, frozen=True):
     def abandon(self) -> None:
         """For a job that has proposed nothing, and whose working files no later attempt has a use for."""
         storage.remove(self.folder.at(self._path(_RECORD.name)))
-        delete_leftovers(self.folder, [f"{WORK}/{name}" for name, _ in storage.iter_files(self.folder.at(WORK))])
+        delete_leftovers(self.folder, _working_files(self.folder))
 
     def is_published(self) -> bool:
         """A fingerprint alone cannot tell, because --rebuild and a repair publish the same one again."""
@@ -140,7 +140,7 @@ class Commit(msgspec.Struct, frozen=True):
             digest = _RECORD.load(self)
         except FileNotFoundError:  # It is deleted after the lease is given up, so the commit may have ended.
             published = None if lease.is_taken(folder) else find_manifest(folder)
-            # The second half may stand for what a user's steps read, which no plan knows.
+            # A plan knows only the first half. The second stands for what the work has read.
             return published is not None and published.fingerprint[:32] == self.fingerprint[:32]
         return bool(digest) and digest == manifest_digest(folder)
 
@@ -151,7 +151,7 @@ class Commit(msgspec.Struct, frozen=True):
         with lease.renewed(self.folder, self.run):
             yield
 
-    # Stages that come before the manifest. When they are repeated after it, the files that they read may be gone.
+    # A cluster may repeat an early stage after the manifest is written, when the files that it reads are gone.
 
     def _unless_published(self, stage: Stage) -> Stage:
         return stage._replace(
@@ -209,7 +209,7 @@ class Commit(msgspec.Struct, frozen=True):
             retired = list(filter(is_unlisted, inventory.paths))
             waiting = list(_find_waiting(folder, span.wanted(folder), inventory))
             scratch = list(filterfalse(_is_worth_keeping, retired))
-            if self.restores:  # A store moves a file by copying it.
+            if self.restores:  # A store moves a file by copying it, so the one that is aside must be deleted.
                 scratch += (aside(file.path) for file in waiting)
             self._save_batches(_MOVES, waiting, _MOVES_A_TASK)
             self._save_batches(_RETIRED, list(filter(_is_worth_keeping, retired)), _MOVES_A_TASK)
@@ -234,7 +234,7 @@ class Commit(msgspec.Struct, frozen=True):
 
     def _publish(self, _: object) -> None:
         folder, json = self.folder, _PROPOSAL.load(self)
-        digest = _digest(json)
+        digest = digest_of(json)
         current = self._require_parent_or(digest)
         lease.require_held(folder, self.run)
         if current not in (None, digest):
@@ -282,8 +282,7 @@ class Commit(msgspec.Struct, frozen=True):
         folder, record = self.folder, self._path(_RECORD.name)
         self._require_published()
         if lease.is_held(folder, self.run):
-            left = (f"{WORK}/{name}" for name, _ in storage.iter_files(folder.at(WORK)))
-            _sweep(folder, [path for path in left if is_own_path(path) and path != record])
+            _sweep(folder, [path for path in _working_files(folder) if is_own_path(path) and path != record])
             lease.release(folder, self.run)
         storage.remove(folder.at(record))
         _remove_if_empty(folder, [self._home, WORK])
@@ -309,22 +308,23 @@ class Commit(msgspec.Struct, frozen=True):
         return storage.read_bytes(self.folder.at(self._path(name)))
 
 
-def _digest(manifest_json: bytes) -> str:
-    return hashlib.sha256(manifest_json).hexdigest()
+def _working_files(folder: Folder) -> Iterator[str]:
+    return (path for path, _ in listing_of(folder, WORK))
 
 
-def _is_record(path: str) -> bool:
-    return path.startswith(COMMITS) and path.endswith(f"/{_RECORD.name}")
+def _is_of_kind(scratch: Scratch[Any], path: str) -> bool:
+    """Whether it is that scratch file of any commit."""
+    return path.startswith(COMMITS) and path.endswith(f"/{scratch.name}")
 
 
 def has_unfinished_commit(folder: Folder) -> bool:
     """Whether one has begun and not ended. Its record stays until a later commit has put the folder in order."""
-    return any(_is_record(f"{WORK}/{name}") for name, _ in storage.iter_files(folder.at(WORK)))
+    return any(_is_of_kind(_RECORD, path) for path in _working_files(folder))
 
 
-def is_proposal(path: str) -> bool:
-    """Whether this file shows a commit that got as far as to compare the folder with its manifest."""
-    return path.startswith(COMMITS) and path.endswith(f"/{_PROPOSAL.name}")
+def has_failed_proposal(folder: Folder) -> bool:
+    """Whether an unfinished commit got as far as to compare the folder with its manifest."""
+    return any(_is_of_kind(_PROPOSAL, path) for path in _working_files(folder))
 
 
 def store_tokenizer(folder: Folder, tokenizer: TokenizerRecord) -> tuple[TokenizerRecord, list[StoredFile]]:
@@ -384,7 +384,7 @@ def _sync(folder: Folder, parents: set[str]) -> None:
 def delete_leftovers(folder: Folder, paths: Iterable[str], spared: Collection[str] = ()) -> None:
     """Deletes those of `paths` that are working files of dead runs. The caller holds the lease."""
     left = (path for path in paths if path.startswith(f"{WORK}/") and path not in spared)
-    _sweep(folder, [path for path in left if is_own_path(path) and not _is_record(path)])
+    _sweep(folder, [path for path in left if is_own_path(path) and not _is_of_kind(_RECORD, path)])
 
 
 def _is_worth_keeping(path: str) -> bool:

@@ -47,11 +47,7 @@ class DropList(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
 
 def alternatives(listed: str, known: Collection[str]) -> list[str]:
     """The ledger's reasons that a list's reason can stand for. In an older dataset it may join several."""
-    return [listed] if listed in known else [each for each in known if _padded(each) in _padded(listed)]
-
-
-def _padded(reason: str) -> str:
-    return f" or {reason} or "
+    return [listed] if listed in known else [each for each in known if f" or {each} or " in f" or {listed} or "]
 
 
 def drops(count: int, **columns: object) -> pa.RecordBatch:

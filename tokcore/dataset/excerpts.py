@@ -48,7 +48,8 @@ def shown_record(
     """`record` is as a trainer gets it. Each excerpt has up to `most` tokens."""
     facts = [f"Record {number:,}"]
     facts += [f"{posixpath.basename(each['source'])}, line {each['line']}" for each in origins[:_ORIGINS]]
-    facts += [f"and {plural(len(origins) - _ORIGINS, 'more document')}"] if origins[_ORIGINS:] else []
+    if len(origins) > _ORIGINS:
+        facts.append(f"and {plural(len(origins) - _ORIGINS, 'more document')}")
     facts += [f"{each.name}: {str(record[each.name])[:_FIELD_CHARS]}" for each in schema.fields if not each.is_content]
     if encoder is None:
         texts = [(name if schema.text is None else "", str(record[name])) for name in schema.content_columns]

@@ -4,14 +4,12 @@ Each is a link to, or a copy of, a file of the dataset, and is made after the ma
 check digits. So the file is tokcore's only if its content is what a kept version had under that name.
 """
 
-import hashlib
-
 import msgspec
 
 from tokcore import storage
 from tokcore.core.errors import DatasetError
 from tokcore.dataset.history import History, read_history, recorded_history
-from tokcore.dataset.manifest import MANIFEST, Manifest, read_manifest
+from tokcore.dataset.manifest import MANIFEST, Manifest, digest_of, read_manifest
 from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, StoredFile, aside, lasting_path
 
@@ -20,7 +18,7 @@ _LEAST_LINKED_BYTES = 1 << 20  # A smaller file is copied, so that editing it ca
 
 def store(folder: Folder, name: str, data: bytes) -> StoredFile:
     """Writes a private file. Put it into the manifest's `fixed_names`, and the commit copies it to `name`."""
-    return folder.write(lasting_path(StoredFile(name, len(data), hashlib.sha256(data).hexdigest())), data)
+    return folder.write(lasting_path(StoredFile(name, len(data), digest_of(data))), data)
 
 
 def required_by(manifest: Manifest) -> list[str]:

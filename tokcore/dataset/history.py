@@ -5,7 +5,6 @@ new one afterwards. So the file lacks at most the newest manifest, as it does af
 `read_history` then adds that entry by itself.
 """
 
-import hashlib
 import time
 from typing import Any
 
@@ -14,7 +13,15 @@ import msgspec
 from tokcore import storage
 from tokcore.core.errors import DatasetError, StorageError, cause_of
 from tokcore.core.options import that_are_set
-from tokcore.dataset.manifest import MANIFEST, Manifest, manifest_json, no_dataset, parse_manifest
+from tokcore.dataset.manifest import (
+    MANIFEST,
+    Manifest,
+    digest_of,
+    manifest_json,
+    no_dataset,
+    parse_manifest,
+    read_if_intact,
+)
 from tokcore.shards.folder import VERSIONS, Folder, aside, own_path, require_inside
 
 HISTORY = f"{VERSIONS}/history.json"
@@ -91,7 +98,7 @@ def read_history(folder: Folder, to_change: bool = False) -> tuple[History, byte
     while True:
         if (json := manifest_json(folder)) is None:
             raise no_dataset(folder)
-        if history.entries and history.entries[-1].manifest == hashlib.sha256(json).hexdigest():
+        if history.entries and history.entries[-1].manifest == digest_of(json):
             return history, json
         before, history = history, recorded_history(folder, to_change)
         if history == before:  # Or else a commit came between the two reads.
@@ -100,7 +107,7 @@ def read_history(folder: Folder, to_change: bool = False) -> tuple[History, byte
 
 
 def next_entry(folder: Folder, history: History, json: bytes) -> Entry:
-    manifest, digest = parse_manifest(folder, json), hashlib.sha256(json).hexdigest()
+    manifest, digest = parse_manifest(folder, json), digest_of(json)
     fixed_names = {name: file.sha256 for name, file in manifest.with_fixed_names.items()}
     before = kept_manifest(folder, history.entries[-1]) if history.entries else None
     if before and _content(before) == _content(manifest):
@@ -126,11 +133,7 @@ def _content(manifest: Manifest) -> tuple[Any, ...]:
 
 def kept_json(folder: Folder, entry: Entry) -> bytes | None:
     """None if the copy of its manifest is gone or damaged."""
-    try:
-        json = storage.read_bytes(folder.at(aside(entry.manifest_name)))
-    except FileNotFoundError:
-        return None
-    return json if hashlib.sha256(json).hexdigest() == entry.manifest else None
+    return read_if_intact(Folder(folder.root), aside(entry.manifest_name), entry.manifest)
 
 
 def kept_manifest(folder: Folder, entry: Entry) -> Manifest | None:

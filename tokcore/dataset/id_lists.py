@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokcore import storage
 from tokcore.core.errors import DatasetError, cause_of
 from tokcore.dataset.drop_lists import ParquetDraft
+from tokcore.dataset.manifest import read_if_intact
 from tokcore.shards.folder import PRIVATE, VERSIONS, Folder, StoredFile
 
 # It is beside the manifest, so that a rollback to a version with a shorter list leaves it as it is.
@@ -84,10 +84,6 @@ def draft_of_seen(folder: Folder) -> ParquetDraft:
 
 def read_seen(folder: Folder, file: StoredFile, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
     """Raises a DatasetError if the file is lost or damaged, since a changed bit could hide a listed id."""
-    try:
-        data = folder.reach(file.path, storage.read_bytes)
-    except FileNotFoundError:
-        data = b""
-    if hashlib.sha256(data).hexdigest() != file.sha256:
+    if (data := read_if_intact(folder, file.path, file.sha256)) is None:
         raise DatasetError(f"{folder.at(file.path)} is damaged or gone. Delete that file and run the job again.")
     return pq.ParquetFile(pa.BufferReader(data)).iter_batches(columns=columns, use_threads=False)

@@ -15,7 +15,7 @@ import numpy as np
 from tokcore import storage
 from tokcore.core.errors import DatasetError, plural
 from tokcore.dataset import pages
-from tokcore.dataset.manifest import LISTS, Manifest
+from tokcore.dataset.manifest import LISTS, Manifest, files_in
 from tokcore.dataset.pages import Page, Paged
 from tokcore.shards import shard_format
 from tokcore.shards.folder import PRIVATE, STAGED, Folder, StoredFile, aside, staged
@@ -26,6 +26,11 @@ Extent = tuple[str, str]  # The first and the last path that a page lists in one
 _EXTENTS_A_SPAN = 4
 _MOST_READS_AN_EXTENT = 8
 _WITH_FILES = ("other_files", "drop_lists", "shards")
+
+
+def listing_of(folder: Folder, home: str) -> Listing:
+    """The files below `home`, by their paths in the folder."""
+    return ((f"{home}/{name}", stat) for name, stat in storage.iter_files(folder.at(home)))
 
 
 class HashedSet:
@@ -84,10 +89,10 @@ def require_no_foreign_shards(folder: Folder, format: str, foreign_files: Iterab
 
 
 class PathRange(msgspec.Struct):
-    """The paths from `start` to just before `end`, and where to find all the dataset's files among them."""
+    """A span: the paths from `start` to just before `end`, and where to find all the dataset's files among them."""
 
-    start: str
-    end: str | None
+    start: str = ""
+    end: str | None = None
     files: list[StoredFile] = []
     pages: dict[str, list[Page]] = {}  # By the list that they belong to.
 
@@ -97,48 +102,33 @@ class PathRange(msgspec.Struct):
     def wanted(self, folder: Folder) -> Iterator[StoredFile]:
         yield from self.files
         for name, own in self.pages.items():
-            yield from (file for file in _files_of(name, Paged(folder, own, LISTS[name])) if self.holds(file.path))
-
-    def listing(self, folder: Folder) -> Listing:
-        return folder.listing(self.start, self.end)
+            yield from (file for file in files_in(name, Paged(folder, own, LISTS[name])) if self.holds(file.path))
 
     def listing_with_staged(self, folder: Folder) -> Listing:
         """The staged files come first, so that one which is moved meanwhile is seen in one place or the other."""
+        in_place = folder.listing(self.start, self.end)
         is_everything = not self.start and self.end is None
         is_private = self.start.startswith(f"{PRIVATE}/") and (self.end or "").startswith(f"{PRIVATE}/")
         if is_everything or is_private or not (self.files or self.pages):
-            return self.listing(folder)
+            return in_place
         end = f"{STAGED}/{self.end}" if self.end else f"{STAGED}0"  # "0" follows "/".
-        return chain(storage.iter_between(folder.root, f"{STAGED}/{self.start}", end), self.listing(folder))
-
-
-def _files_of(name: str, entries: Iterable[Any]) -> Iterable[StoredFile]:
-    if name == "shards":
-        return (file for shard in entries for file in shard.files)
-    if name == "drop_lists":
-        return (each.file for each in entries)
-    return entries if name == "other_files" else ()
+        return chain(storage.iter_between(folder.root, f"{STAGED}/{self.start}", end), in_place)
 
 
 def extents_of(name: str, entries: Iterable[Any]) -> list[Extent]:
     """Of one page of the list `name`."""
     by_folder: dict[str, list[str]] = {}
-    for file in _files_of(name, entries):
+    for file in files_in(name, entries):
         by_folder.setdefault(file.path.rpartition("/")[0], []).append(file.path)
     return [(min(paths), max(paths)) for paths in by_folder.values()]
 
 
 def whole_folder(manifest: Manifest) -> PathRange:
     """The one span that covers every path."""
-    span = PathRange("", None, [*filter(None, (manifest.receipts, manifest.rejected_log)), *manifest.fixed_files])
-    if manifest.pages:
-        span.files += manifest.pages.files()
-    for name in _WITH_FILES:
-        if isinstance(entries := getattr(manifest, name), Paged):
-            span.pages[name] = entries.pages
-        else:
-            span.files += _files_of(name, entries)
-    return span
+    if manifest.pages is None:
+        return PathRange(files=list(manifest.files()))
+    lists = {name: getattr(manifest.pages, name) for name in _WITH_FILES}
+    return PathRange(files=[*manifest.files_outside_lists(), *manifest.pages.files()], pages=lists)
 
 
 def cut_spans(

@@ -85,7 +85,7 @@ def _guard(folder: Folder) -> Iterator[str]:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise _busy(folder, _read(folder), "Wait for it to end") from None
+            raise _busy(folder, _read(folder)) from None
     try:
         # Containers can share a host name and a path, but hardly the lock file's inode as well.
         yield f"{socket.gethostname()}:{path}:{os.stat(path).st_ino}" if storage.is_remote(folder.root) else LOCK
@@ -105,25 +105,27 @@ def _take(folder: Folder, mine: Lease) -> None:
         folder.write(LOCK, b"")  # Marks the folder as tokcore's.
     if storage.stat(folder.at(LEASE)):
         if _read(folder) != other:
-            raise _busy(folder, _read(folder), "Wait for it to end")
+            raise _busy(folder, _read(folder))
         storage.remove(folder.at(LEASE))
     with contextlib.suppress(FileExistsError):
         storage.create_object(folder.at(LEASE), msgspec.json.encode(mine))
     if (winner := _read(folder)) != mine:
-        raise _busy(folder, winner, "Wait for it to end")
+        raise _busy(folder, winner)
 
 
 def _lives(folder: Folder, lease: Lease, my_guard: str) -> bool:
     if lease.expires < time.time():
         return False
-    return not storage.stat(folder.at(failure_path(lease.run))) if lease.on_cluster else lease.guard != my_guard
+    if lease.on_cluster:
+        return not storage.stat(folder.at(failure_path(lease.run)))
+    return lease.guard != my_guard
 
 
 class Busy(DatasetError):
     """Another run holds the folder."""
 
 
-def _busy(folder: Folder, lease: Lease | None, cure: str) -> DatasetError:
+def _busy(folder: Folder, lease: Lease | None, cure: str = "Wait for it to end") -> DatasetError:
     who = f" ({'a cluster job from ' if lease.on_cluster else ''}{lease.holder})" if lease else ""
     return Busy(f"Another run{who} is writing to {folder.root}. {cure}.")
 
@@ -173,7 +175,7 @@ def hand_to_cluster(folder: Folder, run: str) -> None:
 
 def release(folder: Folder, run: str) -> None:
     with _changing:
-        if (lease := _read(folder)) and lease.run == run:
+        if is_held(folder, run):
             storage.remove(folder.at(LEASE))
 
 

@@ -7,6 +7,7 @@ from itertools import chain, groupby, islice
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tokcore import storage
 from tokcore.core.columns import PART, TAGS
@@ -60,11 +61,10 @@ def totals_of(files: Sequence[CountedFile], given: Iterable[tuple[str, int]]) ->
 
 def joined_totals(paths: Sequence[str], parts: Iterable[InputTotal]) -> list[InputTotal]:
     """One total for each path, from totals of some of its files."""
-    totals = {path: InputTotal(path, 0, 0, 0) for path in paths}
+    by_path: dict[str, list[InputTotal]] = {path: [] for path in paths}
     for part in parts:
-        both = (totals[part.path], part)
-        totals[part.path] = msgspec.structs.replace(_total(part.path, both), files=sum(each.files for each in both))
-    return list(totals.values())
+        by_path[part.path].append(part)
+    return [replace(_total(path, own), files=sum(each.files for each in own)) for path, own in by_path.items()]
 
 
 def totals_by_folder(files: Sequence[CountedFile]) -> list[InputTotal]:
@@ -84,6 +84,15 @@ def _total(path: str, files: Sequence[CountedFile | InputTotal]) -> InputTotal:
 
 # The lists that grow with the dataset, each with the type of its entries.
 LISTS: dict[str, type] = {"other_files": StoredFile, "drop_lists": DropList, "inputs": CountedFile, "shards": Shard}
+
+
+def files_in(name: str, entries: Iterable[Any]) -> Iterable[StoredFile]:
+    """The dataset's files that these entries of the list `name` stand for."""
+    if name == "shards":
+        return (file for shard in entries for file in shard.files)
+    if name == "drop_lists":
+        return (each.file for each in entries)
+    return entries if name == "other_files" else ()
 
 
 class ListUse(msgspec.Struct, frozen=True):
@@ -190,17 +199,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def with_pages(self, folder: Folder, pages: Pages) -> "Manifest":
         lists: dict[str, Any] = {name: Paged(folder, getattr(pages, name), kind) for name, kind in LISTS.items()}
         version = max(self.format_version, PAGED)
-        return msgspec.structs.replace(self, format_version=version, pages=pages, receipts=None, **lists)
+        return replace(self, format_version=version, pages=pages, receipts=None, **lists)
 
     @property
     def receipt_files(self) -> list[StoredFile]:
         return self.pages.receipts if self.pages else [self.receipts] if self.receipts else []
-
-    @property
-    def fixed_files(self) -> list[StoredFile]:
-        """Those of `fixed_names` that are no shards."""
-        shards = {shard.path for shard in self.shards} if shard_format(self.format).fixed_name else set()
-        return [file for file in self.fixed_names.values() if file.path not in shards]
 
     @property
     def with_fixed_names(self) -> dict[str, StoredFile]:
@@ -210,15 +213,19 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         files = chain(self.other_files, (shard.files[0] for shard in self.shards))
         return {file.path: file for file in files if lasting_path(file) != file.path}
 
-    def files(self) -> Iterator[StoredFile]:
-        """Every file of the dataset. All the pages come before any file that they list."""
-        yield from self.pages.files() if self.pages else ()
+    def files_outside_lists(self) -> Iterator[StoredFile]:
+        """Those that have a key of their own, and are in none of the `LISTS`."""
         yield from filter(None, (self.receipts, self.rejected_log))
-        yield from self.fixed_files
-        yield from self.other_files
-        yield from (each.file for each in self.drop_lists)
-        for shard in self.shards:
-            yield from shard.files
+        shards = {shard.path for shard in self.shards} if shard_format(self.format).fixed_name else set()
+        yield from (file for file in self.fixed_names.values() if file.path not in shards)
+
+    def files(self) -> Iterator[StoredFile]:
+        """Every file of the dataset. The pages come first."""
+        if self.pages:
+            yield from self.pages.files()
+        yield from self.files_outside_lists()
+        for name in LISTS:
+            yield from files_in(name, getattr(self, name))
 
     @property
     def splits(self) -> dict[str, Sequence[Shard]]:
@@ -257,12 +264,26 @@ def manifest_json(folder: Folder) -> bytes | None:
     return storage.read_bytes(folder.at(MANIFEST)) if storage.stat(folder.at(MANIFEST)) else None
 
 
+def digest_of(data: bytes) -> str:
+    """What a commit and the history know a manifest by."""
+    return hashlib.sha256(data).hexdigest()
+
+
 def manifest_digest(folder: Folder) -> str | None:
-    """The SHA-256 of manifest.json, or None if the folder holds no dataset."""
+    """That of manifest.json, or None if the folder holds no dataset."""
     try:
-        return hashlib.sha256(storage.read_bytes(folder.at(MANIFEST))).hexdigest()
+        return digest_of(storage.read_bytes(folder.at(MANIFEST)))
     except FileNotFoundError:
         return None
+
+
+def read_if_intact(folder: Folder, path: str, sha256: str) -> bytes | None:
+    """None if the file is gone or damaged."""
+    try:
+        data = folder.reach(path, storage.read_bytes)
+    except FileNotFoundError:
+        return None
+    return data if digest_of(data) == sha256 else None
 
 
 def find_manifest(folder: Folder) -> Manifest | None:
@@ -321,7 +342,7 @@ def own_spec(folder: Folder, manifest: Manifest) -> TokenizerSpec:
     """It points at the dataset's copy of the tokenizer's files, where they are just now."""
     spec = manifest.own_tokenizer.spec
     files = {role: TokenizerFile(folder.locate(file.path), file.sha256) for role, file in spec.files.items()}
-    return msgspec.structs.replace(spec, files=files)
+    return replace(spec, files=files)
 
 
 def own_encoder(folder: Folder, manifest: Manifest) -> FramedEncoder:

@@ -1,6 +1,6 @@
 """Turns a manifest into JSON: one file, or a short one with pages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,6 +14,7 @@ from tokcore.dataset.pages import Page, Paged, Pages, write_page
 from tokcore.shards.folder import Folder
 
 MOST_UNPAGED_SHARDS = 10_000
+_LAST_KEYS = ("other_files", "drop_lists", "by_input", "inputs", "shards")
 
 
 def is_too_long(shards: int) -> bool:
@@ -39,35 +40,24 @@ def _pages_of(folder: Folder, name: str, entries: Sequence[Any]) -> list[Page]:
 
 
 def json_of(manifest: Manifest) -> bytes:
-    return b"".join(_json_parts(manifest))
-
-
-def _json_parts(manifest: Manifest) -> Iterator[bytes]:
     """Indented, but with a line for each file, shard or page."""
-    empty: dict[str, Any] = {key: [] for key in (*LISTS, "by_input")}
+    empty: dict[str, Any] = {key: [] for key in _LAST_KEYS}
     head = msgspec.to_builtins(msgspec.structs.replace(manifest, pages=None, **empty))
-    head = {key: value for key, value in head.items() if key not in (*empty, "pages")}
+    head = {key: value for key, value in head.items() if key not in (*_LAST_KEYS, "pages")}
     if not manifest.fixed_names:
         del head["fixed_names"]
-    yield msgspec.json.format(msgspec.json.encode(head), indent=2).removesuffix(b"\n}")
+    members = [msgspec.json.format(msgspec.json.encode(head), indent=2).removesuffix(b"\n}")]
     # A paged manifest lacks the keys, so that a script that expects them fails rather than find no shards.
-    for key in ("by_input",) if manifest.pages else ("other_files", "drop_lists", "by_input", "inputs", "shards"):
+    for key in ("by_input",) if manifest.pages else _LAST_KEYS:
         if (entries := getattr(manifest, key)) or key not in ("drop_lists", "by_input"):
-            yield b","
-            yield from _list_json(key, entries, b"\n  ")
+            members.append(_list_json(key, entries, b"\n  "))
     if manifest.pages:
-        yield b',\n  "pages": {'
-        for number, (key, entries) in enumerate(msgspec.structs.asdict(manifest.pages).items()):
-            if number:
-                yield b","
-            yield from _list_json(key, entries, b"\n    ")
-        yield b"\n  }"
-    yield b"\n}\n"
+        lists = (_list_json(key, own, b"\n    ") for key, own in msgspec.structs.asdict(manifest.pages).items())
+        members.append(b'\n  "pages": {%b\n  }' % b",".join(lists))
+    members[-1] += b"\n}\n"
+    return b",".join(members)
 
 
-def _list_json(key: str, entries: Sequence[Any], indent: bytes) -> Iterator[bytes]:
-    yield indent + f'"{key}": ['.encode()
-    for start in range(0, len(entries), 1000):
-        lines = (indent + b"  " + msgspec.json.encode(entry) for entry in entries[start : start + 1000])
-        yield (b"," if start else b"") + b",".join(lines)
-    yield indent + b"]" if entries else b"]"
+def _list_json(key: str, entries: Sequence[Any], indent: bytes) -> bytes:
+    lines = b",".join(indent + b"  " + msgspec.json.encode(entry) for entry in entries)
+    return b'%b"%b": [%b%b]' % (indent, key.encode(), lines, indent if entries else b"")

@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -44,16 +44,14 @@ class ShardIndex:
     def __init__(self, folder: Folder, manifest: Manifest, split: str) -> None:
         shards = self._shards = manifest.splits.get(split, [])
         self._paged = shards if isinstance(shards, Paged) else None
-        # The first record of each page, or with no pages of each shard.
-        self._starts = _starts_of(
-            [page.splits[split] for page in self._paged.pages] if self._paged is not None else shards
-        )
+        parts = shards if self._paged is None else [page.splits[split] for page in self._paged.pages]
+        self._starts = _starts_of(parts)  # The first record of each page, or with no pages of each shard.
         self._starts_in_page: dict[int, array[int]] = {}
         self.records = self._starts[-1]
 
     @cached_property
     def identity(self) -> str:
-        """Pickles hold this, so for the same shards it must be the same in every release."""
+        """Checkpoints hold this, so for the same shards it must be the same in every release."""
         return json_digest(self._shards)
 
     def locate(self, record: int) -> tuple[int, int]:
@@ -95,7 +93,7 @@ class OpenShards:
 
     def origins(self, number: int) -> list[dict[str, Any]]:
         shard, row = self.index.locate(number)
-        if (found := self._open(shard, None).origins(row, row + 1)) is None:
+        if (found := self._open(shard).origins(row, row + 1)) is None:
             return []
         names, lines = found["source"].to_pylist(), found["line"].to_pylist()
         return [{"source": self._paths.get(name, name), "line": line} for name, line in zip(names, lines, strict=True)]
@@ -117,26 +115,23 @@ class OpenShards:
 
     def stretches(self, rows: range, size: int) -> Iterator[tuple[pa.RecordBatch, Schema]]:
         """Consecutive records as a trainer gets them, `size` at a time."""
-        reader, opened = None, -1
+        reader_of = lru_cache(1)(self._open)  # Readers of its own, since `read` keeps a row group in them.
         for start in rows[::size]:
             stop, parts = min(start + size, rows.stop), []
             while start < stop:
                 shard, row = self.index.locate(start)
-                if reader is None or shard != opened:  # A reader of its own, since `read` keeps a row group in it.
-                    reader, opened = self._open(shard, None), shard
+                reader = reader_of(shard)
                 parts.append(reader.read(row, min(row + stop - start, reader.shard.records), reader.trainers_columns))
                 start += len(parts[-1])
-            assert reader
             yield for_trainers(parts[0] if len(parts) == 1 else pa.concat_batches(parts), reader.schema), reader.schema
 
     def picked(self, numbers: range | np.ndarray) -> Iterator[pa.RecordBatch]:
         """The records with these ascending numbers as a trainer gets them, a few megabytes at a time."""
-        done, reader, opened = 0, None, -1
+        done, reader_of = 0, lru_cache(1)(self._open)
         while done < len(numbers):
             first = int(numbers[done])
             shard, row = self.index.locate(first)
-            if reader is None or shard != opened:
-                reader, opened = self._open(shard, None), shard
+            reader = reader_of(shard)
             entry = reader.shard
             most = max(1, _PICKED_AT_ONCE * entry.records // max(entry.bytes, entry.tokens, 1))
             part = numbers[done : bisect_left(numbers, first + min(most, entry.records - row), done)]
@@ -151,7 +146,7 @@ class OpenShards:
         footers = sum(table.footer_bytes for table in reader.tables)
         return reader, max(_READER_BYTES, mapped // _MAPPED_PER_BYTE + footers * _PARSED_PER_BYTE)
 
-    def _open(self, shard: int, access: RandomAccess | None) -> ShardReader:
+    def _open(self, shard: int, access: RandomAccess | None = None) -> ShardReader:
         entry = self.index.entry(shard)
         try:
             return self._format.reader(self.folder, entry, self._contents, access)

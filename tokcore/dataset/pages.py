@@ -84,7 +84,8 @@ class Paged(Sequence[Entry]):
 
     def __iter__(self) -> Iterator[Entry]:
         for start in range(0, len(self.pages), _PAGES_AT_ONCE):
-            yield from chain(*storage.for_each(self.folder.root, self._read, self.pages[start:][:_PAGES_AT_ONCE]))
+            pages = self.pages[start : start + _PAGES_AT_ONCE]
+            yield from chain(*storage.for_each(self.folder.root, self._read, pages))
 
     def page(self, number: int) -> list[Entry]:
         if (entries := self._kept.get(number)) is None:

@@ -9,13 +9,13 @@ from typing import Any, overload
 from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError, short
 from tokcore.core.summary import Paragraph, as_html
-from tokcore.dataset.batch_loader import BatchMaker, Collate, Identity, Loader
+from tokcore.dataset.batch_loader import BatchMaker, Collate, Identity, Loader, require_batch_size, require_rank
 from tokcore.dataset.batches import columns_of_arrow, columns_of_records, ready_to_stack
 from tokcore.dataset.excerpts import shown_record
 from tokcore.dataset.hf_view import to_hf
 from tokcore.dataset.manifest import own_encoder
 from tokcore.dataset.open_shards import Fetcher, OpenShards, ShardIndex
-from tokcore.dataset.order import Order, Permutation
+from tokcore.dataset.order import Order
 from tokcore.dataset.versions import VersionGone, open_in, open_version
 from tokcore.shards.cache import LEAST_BYTES
 from tokcore.shards.folder import Folder
@@ -23,6 +23,9 @@ from tokcore.shards.folder import Folder
 _CACHE_BYTES = 10**10
 _SHOWN_RECORDS, _TOKENS_OF_EACH, _TOKENS_OF_A_RECORD = 3, 200, 1000  # In a notebook.
 _FETCHED_AT_ONCE = 64  # Records, when iterating over a remote dataset.
+
+# What a copy needs to open the shards again: their folder, split and identity, and the cache's folder and size.
+Pointer = tuple[Folder, str, str, tuple[str, int] | None]
 
 
 def open_dataset(
@@ -46,7 +49,7 @@ def open_dataset(
     folder, manifest, _ = open_version(path, version)
     manifest.require_split(split, folder.root)
     shards = OpenShards(folder, manifest, split, cached)
-    return Dataset(folder, split, shards.index.identity, range(shards.index.records), shards, (), cached)
+    return Dataset((folder, split, shards.index.identity, cached), Order(range(shards.index.records)), shards)
 
 
 def _cache_setting(folder: str | os.PathLike[str] | None, limit: float | None) -> tuple[str, int] | None:
@@ -84,26 +87,16 @@ class Dataset:
     pointer to these very records, so a copy reads the same version.
     """
 
-    def __init__(
-        self,
-        folder: Folder,
-        split: str,
-        identity: str,
-        rows: range,
-        shards: OpenShards | None = None,
-        shuffles: tuple[tuple[Permutation, range], ...] = (),
-        cache: tuple[str, int] | None = None,
-    ) -> None:
-        self._folder, self._split, self._identity, self._cache = folder, split, identity, cache
-        self._order, self._opened = Order(rows, shuffles), shards
+    def __init__(self, pointer: Pointer, order: Order, shards: OpenShards | None = None) -> None:
+        self._folder, self._split, self._identity, self._cache = pointer
+        self._pointer, self._order, self._opened = pointer, order, shards
         self._fetcher: Fetcher | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rows, shuffles = self._order
-        return Dataset, (self._folder, self._split, self._identity, rows, None, shuffles, self._cache)
+        return Dataset, (self._pointer, self._order)
 
     def _view(self, order: Order) -> "Dataset":
-        return Dataset(self._folder, self._split, self._identity, order.rows, self._opened, order.shuffles, self._cache)
+        return Dataset(self._pointer, order, self._opened)
 
     @property
     def _shards(self) -> OpenShards:
@@ -119,7 +112,7 @@ class Dataset:
     @property
     def version(self) -> int:
         """The number of the version that it holds."""
-        return self._folder.version or self._shards.folder.version or 1
+        return self._folder.version or 1
 
     def __repr__(self) -> str:
         shuffled = ", shuffled" if self._order.shuffles else ""
@@ -211,8 +204,7 @@ class Dataset:
         A column is a list with an entry a record. In a padded dataset, each column that follows the tokens is one
         array instead, with a row a record.
         """
-        if operator.index(size) < 1:
-            raise UsageError(f"A batch holds at least one record, not {size}.")
+        require_batch_size(size)
         shards = self._shards
         view = self[: len(self) - len(self) % size] if drop_last else self
         rows, shuffles = view._order
@@ -223,8 +215,7 @@ class Dataset:
 
     def for_rank(self, rank: int, world_size: int, *, drop_last: bool = False) -> "Dataset":
         """One of `world_size` consecutive parts, whose sizes differ by at most 1; with `drop_last`, not at all."""
-        if not 0 <= operator.index(rank) < operator.index(world_size):
-            raise UsageError(f"Rank {rank} is not one of {world_size}: ranks count from 0.")
+        require_rank(rank, world_size)
         size = len(self) - len(self) % world_size if drop_last else len(self)
         return self[size * rank // world_size : size * (rank + 1) // world_size]
 

@@ -60,41 +60,41 @@ def needs_of(folder: Folder, history: History) -> list[tuple[Entry, HashedSet]]:
 
 
 def _kept_for(folder: Folder, older: Entry, newer: Entry) -> Iterator[str]:
+    """The files of `older` that `newer` lacks, and the two that say so. The first call writes their list."""
     name = own_path("replaced", json_digest((older.manifest, newer.manifest))) + ".jsonl"
     if not storage.stat(folder.at(aside(name))):
+        old, new = _span_of(folder, older), _span_of(folder, newer)
+        held = HashedSet(map(lasting_path, _files_apart(folder, new, old)))
         with folder.draft() as draft:
-            for path in _only_in(_span_of(folder, older), _span_of(folder, newer), folder):
-                draft.write(msgspec.json.encode(path) + b"\n")
+            for path in map(lasting_path, _files_apart(folder, old, new)):
+                if path not in held:
+                    draft.write(msgspec.json.encode(path) + b"\n")
             draft.keep(folder.at(aside(name)))
     yield from (name, older.manifest_name)
     yield from map(msgspec.json.Decoder(str).decode, storage.read_lines(folder.at(aside(name))))
 
 
-def _only_in(older: PathRange, newer: PathRange, folder: Folder) -> Iterator[str]:
-    """The files that `newer` lacks. The pages that both have are not read."""
-    for name in older.pages.keys() & newer.pages.keys():
-        shared = {page.path for page in older.pages[name]} & {page.path for page in newer.pages[name]}
-        for span in (older, newer):
-            span.pages[name] = [page for page in span.pages[name] if page.path not in shared]
-    held = HashedSet(map(lasting_path, _readable_files(newer, folder)))
-    return (path for path in map(lasting_path, _readable_files(older, folder)) if path not in held)
-
-
 def _span_of(folder: Folder, entry: Entry) -> PathRange:
     manifest = kept_manifest(folder, entry)
-    return whole_folder(manifest) if manifest else PathRange("", None)
+    return whole_folder(manifest) if manifest else PathRange()
 
 
-def _readable_files(span: PathRange, folder: Folder) -> Iterator[StoredFile]:
-    """A version that has lost a page has lost what it listed, and must not stop every later run."""
+def _files_apart(folder: Folder, span: PathRange, other: PathRange) -> Iterator[StoredFile]:
+    """Those of `span`, but for what the pages list that `other` has too. Such pages are not read."""
 
     def files_in(part: PathRange) -> list[StoredFile]:
         try:
             return list(part.wanted(PinnedFolder(folder.root)))
-        except DatasetError:
+        except DatasetError:  # A version that has lost a page must not stop every later run.
             return []
 
     yield from span.files
-    parts = [PathRange("", None, pages={name: [page]}) for name, pages in span.pages.items() for page in pages]
+    shared = {page.path for pages in other.pages.values() for page in pages}
+    parts = [
+        PathRange(pages={name: [page]})
+        for name, pages in span.pages.items()
+        for page in pages
+        if page.path not in shared
+    ]
     for start in range(0, len(parts), _PAGES_AT_ONCE):
         yield from chain(*storage.for_each(folder.root, files_in, parts[start : start + _PAGES_AT_ONCE]))

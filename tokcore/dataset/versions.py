@@ -99,12 +99,9 @@ class Version(NamedTuple):
 
     def covers(self, output: str) -> bool:
         """Whether a dataset in the folder `output` would get in among this one's files."""
-        here, there = (
-            root if storage.is_remote(root) else os.path.realpath(root) for root in (self.folder.root, output)
-        )
-        return here == there or f"{there}/".startswith(
-            tuple(f"{here}/{name}/" for name in (PRIVATE, *self.manifest.splits))
-        )
+        here, there = real_path(self.folder.root), real_path(output)
+        homes = tuple(f"{here}/{name}/" for name in (PRIVATE, *self.manifest.splits))
+        return here == there or f"{there}/".startswith(homes)
 
     def entry(self) -> Entry:
         return find_entry(self.folder, read_history(self.folder)[0], self.number)
@@ -113,6 +110,11 @@ class Version(NamedTuple):
         """Its manifest, byte for byte."""
         history, published = read_history(self.folder)
         return _json_of(self.folder, history, find_entry(self.folder, history, self.number), published)
+
+
+def real_path(root: str) -> str:
+    """With its links followed, so that two folders can be compared."""
+    return root if storage.is_remote(root) else os.path.realpath(root)
 
 
 def split_address(address: str | os.PathLike[str]) -> tuple[Folder, str | None]:

@@ -19,7 +19,7 @@ from tokcore.dataset.commit import Commit, store_tokenizer
 from tokcore.dataset.first_files import read_first_files, store_first_files
 from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_version_of, joined_totals, manifest_digest
 from tokcore.dataset.manifest_writer import is_too_long
-from tokcore.dataset.pages import Paged, Pages, size_of, write_page
+from tokcore.dataset.pages import Pages, size_of, write_page
 from tokcore.run.blueprint import Blueprint
 from tokcore.run.erasure import upstream_through
 from tokcore.run.options import RejectLimit
@@ -51,31 +51,23 @@ def stages_of_run(plan: RunPlan, commit: Commit, units: Stage, undecided: Sequen
 
 
 def _propose_alone(plan: RunPlan, commit: Commit, fresh: Iterable[bytes]) -> None:
-    """`fresh` are receipts that are at hand. The others are read from storage."""
-    commit.propose(_planned_manifest(plan, _gather_all(plan, fresh)))
-
-
-def _gather_all(plan: RunPlan, fresh: Iterable[bytes]) -> Parts:
-    """Keeps the parts in memory, and saves them as pages once the shards turn out to be too many for one file."""
-    folder, at_hand, sections = plan.folder, by_key(fresh), sections_of(plan)
-    parts, shards, definition = list[Part](), 0, plan.blueprint.definition
-
-    def part_of(section: Section) -> Part:
-        return gather(folder, section, definition, at_hand)
-
+    """Holds the parts in memory, and saves them as pages once their shards turn out to be too many for one file."""
+    folder, sections = plan.folder, sections_of(plan)
+    part_of = partial(gather, folder, plan.blueprint.definition, by_key(fresh))
+    parts, shards = list[Part](), 0
     while not is_too_long(shards) and (section := next(sections, None)):
         parts.append(part_of(section))
         shards += parts[-1].shard_count
-    if not is_too_long(shards):
-        return [*parts, *map(part_of, sections)]
-    saved = [part.save(folder) for part in parts]
-    return [*saved, *storage.for_each(folder.root, lambda section: part_of(section).save(folder), sections)]
+    if is_too_long(shards):
+        parts = [part.save(folder) for part in parts]
+        parts += storage.for_each(folder.root, lambda section: part_of(section).save(folder), sections)
+    commit.propose(_planned_manifest(plan, parts))
 
 
 def _save_section(plan: RunPlan, commit: Commit, section: Section, tick: Tick) -> Iterator[bytes]:
     if not (saved := section.saved):
         with commit.leased():
-            saved = gather(plan.folder, section, plan.blueprint.definition, {}).save(plan.folder)
+            saved = gather(plan.folder, plan.blueprint.definition, {}, section).save(plan.folder)
     yield msgspec.json.encode((section.number, saved))
 
 
@@ -176,16 +168,11 @@ def assemble(
         inputs=[],
         shards=[],
     )
-    other_files += [first_files] if first_files else []
-    shards = (shard for part in parts for shard in _list(folder, part, "shards"))
+    if first_files:
+        other_files.append(first_files)
+    shards = (shard for part in parts for shard in part.entries(folder, "shards"))
     other_files += shard_format(manifest.format).index_files(folder, shards)
-    saved = Pages.joined(part.pages for part in parts if isinstance(part, SavedPart))
-    if is_too_long(sum(page.entries for page in saved.shards)):
-        index = write_index(folder, [part.save(folder) for part in parts])
-        first = Pages(other_files=write_page(folder, "other_files", other_files), sections=index)
-        manifest = manifest.with_pages(folder, Pages.joined([first, saved]))
-    else:
-        manifest = _with_lists(folder, manifest, parts, other_files)
+    manifest = _with_lists(folder, manifest, parts, other_files)
     if shares := blueprint.options["split"]:
         sizes = {name: size_of(shards).records for name, shards in manifest.splits.items()}
         require_likely_shares(sizes, shares, counts.spread)
@@ -200,22 +187,16 @@ def _fingerprint_with(planned: str, parts: Parts, notes: Notes) -> str:
 
 
 def _with_lists(folder: Folder, manifest: Manifest, parts: Parts, other_files: Sequence[StoredFile]) -> Manifest:
-    lists: dict[str, Any] = {name: [each for part in parts for each in _list(folder, part, name)] for name in LISTS}
+    """It takes the parts' pages if those have too many shards for one file, and otherwise their entries."""
+    if is_too_long(sum(part.shard_count for part in parts if isinstance(part, SavedPart))):
+        saved = [part.save(folder) for part in parts]
+        index = write_index(folder, saved)
+        first = Pages(other_files=write_page(folder, "other_files", other_files), sections=index)
+        return manifest.with_pages(folder, Pages.joined([first, *(part.pages for part in saved)]))
+    lists: dict[str, Any] = {name: [each for part in parts for each in part.entries(folder, name)] for name in LISTS}
     lists["other_files"][:0] = other_files
-    receipts = folder.write_lines(GATHERED, (line for part in parts for line in _receipt_lines(folder, part)))
+    receipts = folder.write_lines(GATHERED, (line for part in parts for line in part.receipt_lines(folder)))
     return msgspec.structs.replace(manifest, receipts=receipts, **lists)
-
-
-def _list(folder: Folder, part: Part, name: str) -> Sequence[Any]:
-    if isinstance(part, SectionTotals):
-        return getattr(part, name)
-    return Paged(folder, getattr(part.pages, name), LISTS[name])
-
-
-def _receipt_lines(folder: Folder, part: Part) -> Iterable[bytes]:
-    if isinstance(part, SectionTotals):
-        return part.receipts
-    return storage.read_lines(folder.at(part.pages.receipts[0].path))
 
 
 def _require_fit(folder: Folder, counts: Counts, log: StoredFile | None, limit: RejectLimit) -> None:

@@ -117,7 +117,7 @@ class Exclusions:
 
     @cached_property
     def _newest(self) -> Version | None:
-        """Of those that were made with the lists. After a rollback or a crash, the very newest was not."""
+        """The newest version that was made with these lists. After a rollback or a crash, the published one was not."""
         versions = kept_versions(self.folder)
         made_so = (each for each in versions if not (each.manifest.export or self.is_newer_than(each.manifest)))
         return max(made_so, key=lambda each: each.number, default=None)
@@ -138,7 +138,8 @@ class Exclusions:
         return found
 
     def _search_ids(self, then: Version, found: Erased) -> bool:
-        """Whether the version has all its hashes. What it shares with the newest holds no listed id."""
+        """Adds the records whose ids are listed. Gives False if the version lacks some of its hashes."""
+        # A page of receipts that the newest version has too holds no listed id.
         shared = set(self._newest.manifest.receipt_files) if self._newest else set()
         pages = [page for page in then.manifest.receipt_files if page not in shared]
         if any(then.folder.fault_of(page) for page in pages):
@@ -163,13 +164,14 @@ class Exclusions:
         found = []
         for rows in read_seen(PinnedFolder(root), seen, ["source", "line", "id"]):
             is_listed = np.any([each.holds(rows["id"].to_numpy()) for each in self._lists], axis=0)
-            found += [rows.filter(is_listed)] if is_listed.any() else []
+            if is_listed.any():
+                found.append(rows.filter(is_listed))
         return found
 
     def _search_drops(
         self, reasons: set[str], files: dict[str, object], steps: list[StepRecord], found: Erased
     ) -> None:
-        """`files` has the identity of each file, and `steps` are the job's, from when the records were read."""
+        """`files`, each with its identity, and `steps` are as they were when the records were read."""
         newest, prefix = self._newest, found.prefix
         now = {prefix + file.name: _identity(file) for file in first_files(*newest[:2])} if newest else {}
         found.unknown.update(name for name in files if name.startswith(prefix) and files[name] != now.get(name))
@@ -292,8 +294,9 @@ def _first_held(version: Version, erased: Erased) -> Stain | None:
 
 
 def _first_quoted(version: Version, erased: Erased) -> Stain | None:
-    """No step has seen a rejected record, so any may be a listed person's."""
+    """A log or a list of drops that may quote an excluded record."""
     manifest = version.manifest
+    # No step has seen a rejected record, so any may be a listed person's.
     if manifest.rejected_log and not hides_rejects(steps_in(manifest.options)):
         return Stain(erased.excluder, manifest.rejected_log.path, None, is_only_quoted=True)
     if manifest.export and erased:
@@ -335,7 +338,10 @@ def cure_for(version: Version, stain: Stain) -> str:
 
 
 def require_unstained(version: Version, consequence: str, restores: bool = False) -> None:
-    """Before anything new is made of a version. What `restores` it brings back its logs too, and must be certain."""
+    """Call it before anything new is made of a version.
+
+    A command that `restores` the version keeps its logs too. Then a quote is refused, and so is a list out of reach.
+    """
     stains = Stains()
     stain = stains.of(version)
     for path, why in stains.unreachable.items():

@@ -7,7 +7,7 @@ same job take them from there.
 import contextlib
 import gc
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain as joined
 from itertools import count, islice, zip_longest
@@ -72,7 +72,8 @@ def _tried(chain: TextChain, files: Sequence[InputFile], for_cluster: bool) -> d
     found: dict[str, list[Any]] = defaultdict(list)
     given = kept = 0
     # On a cluster, a step may need a file or a device that only the workers have.
-    with contextlib.suppress(*[StepError] if for_cluster else []), contextlib.ExitStack() as stack:
+    ignored = [StepError] if for_cluster else []
+    with contextlib.suppress(*ignored), contextlib.ExitStack() as stack:
         for block in _first_blocks(plan_units(files), chain.reading, stack):
             for each in earlier:
                 block = each(block)
@@ -92,7 +93,7 @@ def _first_blocks(units: Sequence[Unit], reading: Reading, stack: contextlib.Exi
     return islice(filter(None, joined.from_iterable(zip_longest(*readers))), _MOST_BLOCKS)
 
 
-def _small_blocks(unit: Unit, reading: Reading) -> Any:
+def _small_blocks(unit: Unit, reading: Reading) -> Generator[Block, None, None]:
     for block in read_unit(unit, reading, _BLOCK_BYTES):
         for start in range(0, max(len(block.records), 1), _BLOCK_RECORDS):
             yield Block(block.records.slice(start, _BLOCK_RECORDS), Counts(), unit=unit)

@@ -137,7 +137,7 @@ def save_what_is_known(plan: RunPlan, fresh_stamps: Iterable[bytes]) -> None:
 
 
 def save_beside_manifest(folder: Folder, lists: bytes, stamps: bytes) -> None:
-    """A checkout that a job writes to is one no more."""
+    """Writes or removes the files that belong to no version. A checkout that a job writes to forgets its origin."""
     for path, data in {EXCLUSIONS: lists, STAMPS: stamps, CHECKED_OUT_FROM: b""}.items():
         if data != folder.read_if_there(path):
             if data:

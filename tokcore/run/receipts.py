@@ -1,7 +1,6 @@
 """A receipt says what a unit read and which shards it wrote. Resuming, counts and progress all rest on them."""
 
 import contextlib
-import re
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ from tokcore.core.schema import Schema
 from tokcore.core.units import Unit
 from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.manifest import Manifest
-from tokcore.dataset.pages import PAGES
 from tokcore.run.options import RejectLimit
 from tokcore.shards.folder import PRIVATE, WORK, Folder, Shard, StoredFile, own_path
 from tokcore.sources.reader import lines_before
@@ -103,10 +101,6 @@ def files_written_from(folder: Folder, manifest: Manifest, names: Collection[str
 
 def engines_in(receipts: Iterable[bytes]) -> list[EngineUse]:
     return summed(use for receipt in receipts for use in _decoder.decode(receipt).engines)
-
-
-def gathered_paths(paths: Iterable[str]) -> list[str]:
-    return [path for path in paths if re.fullmatch(rf"({GATHERED}|{PAGES}/receipts)-\w+\.jsonl", path)]
 
 
 class _Keyed(msgspec.Struct):

@@ -70,7 +70,7 @@ class Stamps:
 
 
 def wait_for_the_clock(files: Iterable[InputFile]) -> None:
-    """Until any change to a file whose content is unknown would show in its stamp. They may be read only after this."""
+    """Waits until another change to a file would give it another stamp. Only then may an unknown one be hashed."""
     changes = [file.changed_ns for file in files if file.stamp and not file.content]
     coarse = max((each for each in changes if each % 10**9 == 0), default=0)
     if time.time() - coarse / 1e9 < _CLOCK_SKEW:

@@ -4,7 +4,8 @@ In a huge dataset, a section whose files are as they were is taken whole from th
 made and its receipts never read. Only the commit then looks for its shards, and a cluster's workers share that.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from itertools import chain, islice
@@ -16,24 +17,15 @@ import msgspec
 from tokcore import storage
 from tokcore.core.counts import Notes, Read
 from tokcore.core.units import InputFile, Unit
-from tokcore.dataset.commit import COMMITS, is_proposal
+from tokcore.dataset.commit import COMMITS, has_failed_proposal
 from tokcore.dataset.id_lists import IdList
-from tokcore.dataset.inventory import HashedSet, Inventory, Listing
+from tokcore.dataset.inventory import HashedSet, Inventory, listing_of
 from tokcore.dataset.manifest import Manifest
 from tokcore.dataset.pages import PAGES
 from tokcore.run.blueprint import Blueprint, list_hashes
-from tokcore.run.parts import SavedPart, read_index
-from tokcore.run.receipts import (
-    LOOSE,
-    Receipt,
-    gathered_paths,
-    load_receipt,
-    locate_receipts,
-    loose_path,
-    read_receipts,
-)
+from tokcore.run.parts import Outline, ReceiptPlaces, SavedPart, outline_sections, read_index
+from tokcore.run.receipts import GATHERED, LOOSE, Receipt, load_receipt, locate_receipts, loose_path, read_receipts
 from tokcore.run.recognition import Candidate, Recognizer, Stamps, stamp_entries, wait_for_the_clock
-from tokcore.run.sections import Outline, ReceiptPlaces, outline_sections
 from tokcore.run.splits import TRAIN
 from tokcore.shards.folder import PRIVATE, WORK, Folder, StoredFile, is_foreign_file
 from tokcore.steps.exclude import id_lists_of
@@ -47,6 +39,7 @@ _CANDIDATES_AT_ONCE = 1000
 MOST_BYTES_ALONE = 8 << 30
 _BYTES_A_REQUEST = 256 << 10  # What asking for a file counts as.
 _BYTES_A_TASK = 1 << 30
+_GATHERED_FILE = re.compile(rf"({GATHERED}|{PAGES}/receipts)-\w+\.jsonl")
 
 
 class Published(NamedTuple):
@@ -115,18 +108,18 @@ class Surveyor:
         files = list(map(Stamps(folder).with_content, wanted.files)) if self._reuse else wanted.files
         wait_for_the_clock(files)
         receipts = (each for file in self._published.receipts for each in read_receipts(folder, file.path))
-        self._reads = _StepReads(wanted.steps, lambda: receipts)
+        self._reads = _StepReads(wanted.steps, receipts)
         self._has_same_lists = list_hashes(blueprint.options) == self._published.lists
         outlines = outline_sections(files, wanted.given, blueprint.definition)
         kept = self._unchanged_sections(outlines)
-        self._is_thorough = not kept
+        self._is_thorough = not kept  # Whether it lists the whole folder, and looks for every receipt's files.
         found = self._found = Survey(ReceiptPlaces(outlines, kept, blueprint), id_lists_of(wanted.steps, folder))
         found.rejected = sum(part.counts.total_rejected for part in kept.values())
         kept_splits = (file.shard.split for file in files if file.shard and file.shard.split)
         is_foreign = partial(is_foreign_file, {TRAIN, *(blueprint.options.get("split") or ()), *kept_splits})
         homes = (PRIVATE, PAGES, WORK, LOOSE)
         self._inventory = inventory = Inventory(
-            folder.listing() if self._is_thorough else chain(self._listing(PAGES), self._listing(WORK)),
+            folder.listing() if self._is_thorough else chain(listing_of(folder, PAGES), listing_of(folder, WORK)),
             lambda path: path.rpartition("/")[0] in homes or path.startswith(COMMITS) or is_foreign(path),
         )
         recognizer = Recognizer(folder, found.lists)
@@ -143,22 +136,19 @@ class Surveyor:
         found.stamps = stamp_entries(chain(files, found.hashed))
         return found
 
-    def _listing(self, home: str) -> Listing:
-        return ((f"{home}/{name}", stat) for name, stat in storage.iter_files(self._folder.at(home)))
-
     def _unchanged_sections(self, outlines: Sequence[Outline]) -> dict[int, SavedPart]:
-        """By number. None if every file must be looked for, as after a commit that failed, perhaps for lack of one."""
+        """By number. Empty if every file must be looked for, as after a commit that may have failed for lack of one."""
         index, is_huge = self._published.section_index, self._published.shards > MOST_CHECKED_SHARDS
         if not (index and is_huge and self._reuse and self._has_same_lists):
             return {}
-        parts, pages = read_index(self._folder, index), Inventory(self._listing(PAGES), lambda _: False)
+        parts, pages = read_index(self._folder, index), Inventory(listing_of(self._folder, PAGES), lambda _: False)
         kept = {
             number: part
             for number, outline in enumerate(outlines)
             if (part := parts.get(outline.key)) and all(map(pages.has, part.files)) and self._reads.hold(part.notes)
         }
         # Where most receipts must be read anyway, one listing costs less than asking for each new unit's files.
-        if 2 * len(kept) < len(outlines) or any(is_proposal(path) for path, _ in self._listing(WORK)):
+        if 2 * len(kept) < len(outlines) or has_failed_proposal(self._folder):
             return {}
         return kept
 
@@ -193,7 +183,7 @@ class Surveyor:
     def _take_gathered(self, recognizer: Recognizer, unchanged: set[str]) -> None:
         published = dict.fromkeys(file.path for file in self._published.receipts)
         # The others are there if the manifest was lost, or if a run died just before it could publish.
-        others = [path for path in gathered_paths(self._inventory.paths) if path not in published]
+        others = [path for path in self._inventory.paths if _GATHERED_FILE.fullmatch(path) and path not in published]
         candidates = chain.from_iterable(
             self._candidates_in(path, path in published) for path in (*published, *others) if path not in unchanged
         )
@@ -230,10 +220,12 @@ class Surveyor:
             tasks[-1].append(each.candidate)
             size += cost
         lines = (map(msgspec.json.encode, task) for task in tasks)
-        self._found.undecided += storage.for_each(self._folder.root, partial(self._write, "candidates"), lines)
+        files = storage.for_each(self._folder.root, partial(self._write, "candidates"), lines)
+        self._found.undecided += (file.path for file in files)
         return own
 
     def _judge(self, recognizer: Recognizer, batch: list["_Located"]) -> None:
+        """Takes the receipts that still stand. Those whose files have moved are written anew, with the new paths."""
         moved: dict[int, Receipt] = {}
         for each, is_valid in zip(batch, recognizer.still_valid([each.candidate for each in batch]), strict=True):
             if is_valid and self._found.places.is_pending(each.number):
@@ -241,16 +233,14 @@ class Surveyor:
                 if not self._dry_run and each.candidate.has_moved:
                     moved[each.number] = each.candidate.renewed(each.candidate.receipt.key)
         if moved:
-            lines = list(map(msgspec.json.encode, moved.values()))
-            path, start = self._write("renewed", lines), 0
-            for number, line in zip(moved, lines, strict=True):
-                self._found.places.put(number, path, start, start + len(line))
-                start += len(line) + 1
+            file = self._write("renewed", map(msgspec.json.encode, moved.values()))
+            for number in moved:
+                self._found.places.put(number, file.path, 0, file.bytes)
 
-    def _write(self, name: str, lines: Iterable[bytes]) -> str:
-        path = self._folder.write_lines(f"{WORK}/{name}", lines).path
-        self._written.add(path)
-        return path
+    def _write(self, name: str, lines: Iterable[bytes]) -> StoredFile:
+        file = self._folder.write_lines(f"{WORK}/{name}", lines)
+        self._written.add(file.path)
+        return file
 
 
 class _Located(NamedTuple):
@@ -264,7 +254,8 @@ class _Located(NamedTuple):
 class _StepReads:
     """Tells whether what a user's steps read for an earlier unit is still as it was."""
 
-    def __init__(self, steps: Sequence[Step], published: Callable[[], Iterable[Receipt]]) -> None:
+    def __init__(self, steps: Sequence[Step], published: Iterator[Receipt]) -> None:
+        """`published` is gone through only if it is needed."""
         self._steps = [step for step in steps if isinstance(step, FunctionStep)]
         self._published = published
         self._state_of, self._change_in = cache(state_of), cache(self._first_change)
@@ -278,7 +269,7 @@ class _StepReads:
     @cached_property
     def _written(self) -> set[Read]:
         """By any unit, since a step may write its log for only a few records."""
-        return {read for receipt in self._published() for read in receipt.notes.reads if read.kind == "wrote"}
+        return {read for receipt in self._published for read in receipt.notes.reads if read.kind == "wrote"}
 
     def _first_change(self, reads: tuple[Read, ...]) -> str | None:
         return next((f"{step.use} {change}" for step in self._steps for change in self._changes(step, reads)), None)

@@ -78,7 +78,7 @@ class Input(NamedTuple):
 def guard_for(
     published: Manifest | None, now: Input, limit: str | None, overwrite: bool, same_blueprint: bool
 ) -> ShrinkGuard:
-    """Other options may write fewer records on purpose, and other input may have fewer."""
+    """It lets pass what the user chose: other options may write fewer records, and other input may have fewer."""
     if published is None:
         return ShrinkGuard()
     sizes = {file.path: file.size for file in now.files}

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tokcore.core.blocks import Block, arrow_strings, reject_row
 from tokcore.core.columns import DRAW, PROMPT, TEXT, step_field
+from tokcore.core.counts import Counts
 from tokcore.core.errors import InputError, UsageError
 from tokcore.run.options import WriteOptions
 from tokcore.sources.files import FoundInputs
@@ -92,12 +93,17 @@ def divide(block: Block, shares: Mapping[str, float]) -> Iterator[tuple[str, pa.
         yield name, records.filter(chosen == index)
 
 
-def spread_of(records: pa.RecordBatch) -> tuple[int, ...]:
-    """The records in each of some buckets, by bits of the hash that no split depends on.
+def with_spread(block: Block, options: WriteOptions) -> Block:
+    """Counts the records in each of some buckets, by bits of the hash that no split depends on.
 
     Records that share a key share a bucket, so uneven buckets show how large the groups are that move together.
     """
-    return tuple(np.bincount((records[DRAW].to_numpy() % _BUCKETS).astype(np.int64), minlength=_BUCKETS).tolist())
+    if not options.split or kept_split(block):
+        return block
+    if DRAW not in block.records.schema.names:  # A user's own pipeline is split by the text that reaches its writer.
+        block = with_draws(block, options)
+    spread = np.bincount((block.records[DRAW].to_numpy() % _BUCKETS).astype(np.int64), minlength=_BUCKETS)
+    return replace(block, counts=block.counts + Counts(spread=tuple(spread.tolist())))
 
 
 def require_likely_shares(sizes: Mapping[str, int], shares: Mapping[str, float], spread: tuple[int, ...]) -> None:

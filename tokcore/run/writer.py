@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from tokcore import storage
 from tokcore.core.blocks import Block, Origins, Trail
-from tokcore.core.columns import DRAW, LABEL, LENGTH, NO_LOSS, SOURCE, TAGS
+from tokcore.core.columns import LABEL, LENGTH, NO_LOSS, SOURCE, TAGS
 from tokcore.core.counts import MAX_CLASSES, NO_NOTES, Counts, EngineUse, Notes, summed
 from tokcore.core.errors import TokcoreError, UsageError
 from tokcore.core.ragged import Ragged, places_in_rows
@@ -27,7 +27,7 @@ from tokcore.dataset.drop_lists import DropListWriter, drops
 from tokcore.dataset.id_lists import draft_of_seen
 from tokcore.run.options import RejectLimit, WriteOptions
 from tokcore.run.receipts import Receipt, save_receipt, stopped_by
-from tokcore.run.splits import TRAIN, divide, kept_split, spread_of, with_draws
+from tokcore.run.splits import TRAIN, divide, with_spread
 from tokcore.shards import shard_format
 from tokcore.shards.folder import PRIVATE, Folder, own_path
 from tokcore.shards.format import ShardSeries, shard_stem
@@ -123,18 +123,25 @@ class _DropLister:
         return rows - np.searchsorted(files, files[rows]) + np.where(files[rows] == files[0], carried, 0)
 
 
+class Destination(NamedTuple):
+    folder: Folder
+    options: WriteOptions
+    definition: str
+    limit: RejectLimit
+    rejected_already: int = 0  # In the units that are reused.
+    hides_rejects: bool = True  # Whether they are logged without their text, which a step might have masked.
+    schema: Schema | None = None  # None in a user's own pipeline, where the blocks' columns tell it.
+
+
 class UnitWriter:
     """One attempt at one unit. Attempts share no file, and equal attempts stage equal bytes under equal names."""
 
-    def __init__(
-        self, folder: Folder, options: WriteOptions, unit: Unit | None, definition: str, schema: Schema | None = None
-    ) -> None:
-        """With no `schema`, as in a user's own pipeline, the blocks' columns tell it."""
-        self._folder, self._options, self._unit = folder, options, unit
-        self._planned = schema
+    def __init__(self, destination: Destination, unit: Unit | None) -> None:
+        folder, options = destination.folder, destination.options
+        self._folder, self._options, self._unit, self._planned = folder, options, unit, destination.schema
         self._found: Schema | None = None
-        self.key = unit.key(definition) if unit else uuid.uuid4().hex
-        source = unit.files[0].name if unit else f"strings-{self.key[:12]}"
+        self._key = unit.key(destination.definition) if unit else uuid.uuid4().hex
+        source = unit.files[0].name if unit else f"strings-{self._key[:12]}"
         self._stem = shard_stem(source, unit.start if unit else 0)
         splits = [unit.split] if unit and unit.split else [TRAIN, *options.shares]
         self._series = {name: ShardSeries(self._new_shard, name, self._stem, source) for name in splits}
@@ -150,7 +157,7 @@ class UnitWriter:
         self._lines = 0
         self._engines: list[EngineUse] = []
         self._notes: list[Notes] = []
-        self.counts = Counts()
+        self._counts = Counts()
 
     def add(self, block: Block) -> bool:
         """Whether that was the unit's last block."""
@@ -172,7 +179,7 @@ class UnitWriter:
             self._drops.write(dropped)
         if self._by_file and SOURCE in block.records.schema.names:
             self._by_file.add(block.records)
-        self.counts += counts_once_written(block, schema)
+        self._counts += counts_once_written(block, schema)
         self._lines += block.position.lines
         self._digests = list(position.digests)
         if block.notes != NO_NOTES and position.part == 1:
@@ -219,13 +226,21 @@ class UnitWriter:
             path = own_path(f"{PRIVATE}/unit-rejects/{self._stem}", self._rejects.sha256) + ".jsonl"
             rejects = self._folder.stage(self._rejects, path)
         by_file = [self._by_file.of(file.name) for file in self._unit.files] if self._unit and self._by_file else []
-        drops = self._drops.finish(self._stem)
-        drops = drops and msgspec.structs.replace(drops, shard=self._input_shard)
-        notes = Notes.joined(self._notes)
+        dropped = self._drops.finish(self._stem)
         receipt = Receipt(
-            self.key, self._unit, self.counts, self._lines, shards, rejects, drops, by_file, notes, schema=self._found
+            key=self._key,
+            unit=self._unit,
+            counts=self._counts,
+            lines=self._lines,
+            shards=shards,
+            rejects=rejects,
+            drops=dropped and msgspec.structs.replace(dropped, shard=self._input_shard),
+            by_file=by_file,
+            notes=Notes.joined(self._notes),
+            schema=self._found,
+            digests=self._digests,
+            seen=self._seen.finish(f"ids/{self._stem}"),
         )
-        receipt = msgspec.structs.replace(receipt, digests=self._digests, seen=self._seen.finish(f"ids/{self._stem}"))
         save_receipt(self._folder, receipt)
         return msgspec.structs.replace(receipt, engines=self._engines)
 
@@ -266,16 +281,6 @@ def classes_of(records: pa.RecordBatch, schema: Schema) -> dict[str, int] | None
     return {str(each["values"]): each["counts"] for each in counted.to_pylist()}
 
 
-class Destination(NamedTuple):
-    folder: Folder
-    options: WriteOptions
-    definition: str
-    limit: RejectLimit
-    rejected_already: int = 0  # In the units that are reused.
-    hides_rejects: bool = True  # Whether they are logged without their text, which a step might have masked.
-    schema: Schema | None = None  # None in a user's own pipeline.
-
-
 class UnitWriters:
     """Deals one thread's blocks to the writers of their units, and stops the run once it has too many rejects.
 
@@ -293,10 +298,8 @@ class UnitWriters:
     def add(self, block: Block) -> Iterator[Receipt]:
         """Yields the receipts that have become ready."""
         if block.unit not in self._open:
-            folder, options, definition, *_ = self._destination
-            self._open[block.unit] = UnitWriter(folder, options, block.unit, definition, self._destination.schema)
-        if self._destination.options.split and not kept_split(block):
-            block = self._with_spread(block)
+            self._open[block.unit] = UnitWriter(self._destination, block.unit)
+        block = with_spread(block, self._destination.options)
         if block.rejects:
             block = replace(block, rejects=[each.logged(self._destination.hides_rejects) for each in block.rejects])
         was_last = self._open[block.unit].add(block)
@@ -317,11 +320,6 @@ class UnitWriters:
         self._background.shutdown()
         while self._open:
             self._open.popitem()[1].close()
-
-    def _with_spread(self, block: Block) -> Block:
-        if DRAW not in block.records.schema.names:  # A user's own pipeline is split by the text that arrives here.
-            block = with_draws(block, self._destination.options)
-        return replace(block, counts=block.counts + Counts(spread=spread_of(block.records)))
 
     def _count_rejects(self, block: Block) -> None:
         if first := block.first_reject:

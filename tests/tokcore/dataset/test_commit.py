@@ -278,7 +278,7 @@ def test_in_a_bucket_a_first_run_copies_nothing_and_workers_list_it_in_parts(cli
         everything = [path for path, _ in storage.iter_files(folder.root) if "/versions/" not in path]
         spans = cut_spans(folder, read_manifest(folder), {})
         store.requests.clear()
-        listed = [[path for path, _ in span.listing(folder)] for span in spans]
+        listed = [[path for path, _ in folder.listing(span.start, span.end)] for span in spans]
         assert sorted(chain(*listed)) == sorted(everything)
         assert max(map(len, listed)) < len(everything) / 2
         assert len([each for each in store.requests if re.search("start-after=|startOffset=", each.target)]) > 3

@@ -14,12 +14,12 @@ from tokcore.dataset.commit import Commit
 from tokcore.dataset.manifest import find_manifest, manifest_digest
 from tokcore.run.assembly import stages_of_run
 from tokcore.run.blueprint import Blueprint
-from tokcore.run.options import WriteOptions
+from tokcore.run.options import RejectLimit, WriteOptions
 from tokcore.run.plan import pending_units, write_plan
 from tokcore.run.reuse import Published, Surveyor, Wanted
 from tokcore.run.shrinkage import ShrinkGuard
 from tokcore.run.tokenization import BlockTokenizer
-from tokcore.run.writer import UnitWriter
+from tokcore.run.writer import Destination, UnitWriter
 from tokcore.shards.folder import Folder
 from tokcore.sources.detection import may_split
 from tokcore.sources.files import find_files
@@ -68,7 +68,7 @@ class Run:
         return plan
 
     def write(self, unit):
-        writer = UnitWriter(self.folder, WriteOptions(), unit, BLUEPRINT.with_lists)
+        writer = UnitWriter(Destination(self.folder, WriteOptions(), BLUEPRINT.with_lists, RejectLimit(0)), unit)
         for block in read_unit(unit, Reading(ReadOptions()), 300):
             writer.add(*BlockTokenizer(load_tokenizer())(block))
         return msgspec.json.encode(writer.finish())
