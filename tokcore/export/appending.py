@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,26 +19,17 @@ from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.manifest import Manifest
 from tokcore.export.options import ExportOptions
 from tokcore.export.outline import export_differences
-from tokcore.export.plan import KEPT, Appending, ExportPlan, ShardSlice, key_of, name_prefix
+from tokcore.export.plan import KEPT, PIECES, Appending, ExportPlan, ShardSlice, key_of, name_prefix
 from tokcore.export.selection import Taken
 from tokcore.export.selectors import selectors_of
 from tokcore.export.sources import SourceDataset
-from tokcore.export.standing import FILE_NAMES, GONE_SHARDS, GoneShard, cannot_append, lost_documents
+from tokcore.export.standing import FILE_NAMES, GONE_SHARDS, TakenShard, cannot_append, lost_documents, require_whole
 from tokcore.shards.folder import PRIVATE, Folder, Shard, StoredFile
 
 _TAKEN = f"{PRIVATE}/taken"
 _LLMC_BATCH = 4096  # Tokens. By default llm.c stops at a shard that has no more.
 _SHARD_NUMBER = re.compile(r"/part-(\d+)-")
 _ALIKE = {"pad_id": "the pad token", "end_id": "the end marker", "chat_template": "the chat template"}
-
-
-class TakenShard(msgspec.Struct, frozen=True, gc=False):
-    dataset: int
-    split: str
-    path: str
-    key: str
-    first: int  # The number of its first record, in its source's split.
-    records: int
 
 
 class Totals(msgspec.Struct, frozen=True):
@@ -59,7 +50,7 @@ class Earlier(NamedTuple):
     manifest: Manifest
     spans: list[ShardSlice]  # Whole shards that have, or may have, documents which it took.
     new_spans: list[ShardSlice]
-    gone: list[GoneShard]
+    gone: list[TakenShard]
     appending: Appending  # Its pieces are yet to be counted.
 
 
@@ -124,7 +115,7 @@ def require_appendable(
             "Leave out --append once to export everything again. That export can be appended to.",
         )
     if len(sources) < len(old["sources"]):
-        left_out = next(each["path"] for each in old["sources"][::-1] if each not in _sources_kept(old, sources))
+        *_, left_out = Counter(each["path"] for each in old["sources"]) - Counter(each.folder.root for each in sources)
         cure = "Name it again, or give --overwrite in place of --append to export only the others."
         raise cannot_append(folder.root, f"{left_out} is no longer among its sources", cure)
     for file in published.files():
@@ -143,31 +134,25 @@ def require_appendable(
         raise cannot_append(folder.root, "it had one source, so its rows could not be told from an added source's")
 
 
-def _sources_kept(export: Mapping[str, Any], sources: Sequence[SourceDataset]) -> list[dict[str, Any]]:
-    return [each for each in export["sources"] if any(each["path"] == now.folder.root for now in sources)]
-
-
 def _taken_file(manifest: Manifest) -> StoredFile | None:
     return next((file for file in manifest.other_files if file.path.startswith(f"{_TAKEN}-")), None)
 
 
 def list_taken(plan: ExportPlan) -> StoredFile:
     """Writes the list of the sources' shards."""
-    spans = (span for task in plan.all_tasks() for span in plan.piece(*task).spans if span.start == 0)
     taken = {
-        (span.dataset, span.shard.split, span.first): TakenShard(
-            span.dataset, span.shard.split, span.shard.path, key_of(span.shard), span.first, span.shard.records
-        )
-        for span in spans
+        TakenShard(span.dataset, span.shard.split, span.shard.path, key_of(span.shard), span.first, span.records)
+        for piece in plan.load_each(PIECES, plan.all_tasks())
+        for span in piece.own_shards()
     }
-    return plan.folder.write_lines(_TAKEN, (msgspec.json.encode(taken[place]) for place in sorted(taken)))
+    in_order = sorted(taken, key=lambda each: (each.dataset, each.split, each.first))
+    return plan.folder.write_lines(_TAKEN, map(msgspec.json.encode, in_order))
 
 
 def _taken_shards(folder: Folder, published: Manifest) -> Iterator[TakenShard]:
     file = _taken_file(published)
     assert file
-    if fault := folder.fault_of(file):
-        raise cannot_append(folder.root, f"its file {file.path} is damaged, since {fault}")
+    require_whole(folder, file)
     return map(msgspec.json.Decoder(TakenShard).decode, storage.read_lines(folder.at(file.path)))
 
 
@@ -193,9 +178,7 @@ def find_earlier(
             spans.append(span)
             spare[span.dataset, span.shard.split] += span.shard.records
     gone = [
-        GoneShard(
-            each.dataset, each.split, each.key, each.records, kept.get(each.key, ()), lists[each.dataset, each.path]
-        )
+        msgspec.structs.replace(each, kept=kept.get(each.key, ()), drops=lists[each.dataset, each.path])
         for each in taken.values()
     ]
     for shard in gone:
@@ -236,17 +219,7 @@ def write_earlier(plan: ExportPlan, earlier: Earlier, sources: Sequence[SourceDa
     """Saves what the workers need to know of the published export."""
     published = earlier.manifest
     by_file = {file.name: (file.records, file.tokens or 0) for file in published.inputs if file.records}
-    by_source = [
-        Taken(
-            each["documents"],
-            Counts(dropped=each["dropped"]),
-            each["tokens"],
-            each["tokens"],
-            each.get("cut_lines", 0),
-            each.get("cut_bytes", 0),
-        )
-        for each in (published.export or {})["sources"]
-    ]
+    by_source = list(map(Taken.of_figures, (published.export or {})["sources"]))
     TOTALS.save(plan, Totals(published.counts, list(published.shards), by_file, by_source))
     if earlier.gone:
         GONE_SHARDS.save(plan, earlier.gone)

@@ -8,7 +8,6 @@ import contextlib
 import posixpath
 from collections.abc import Iterator, Sequence
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,6 +24,7 @@ from tokcore.shards.files import DTYPES, narrowed
 from tokcore.shards.reader import Contents, ShardReader
 
 NUMBER = "_tokcore_number"  # A document's place in its split, as the sources have it.
+COPY_SHIFT = 44  # A further copy of a document has that number, and its epoch above this many bits.
 BATCH_IDS = 1 << 19
 _GAP_BYTES = 1 << 20  # Of a shard. Reading less than this costs less than going round it.
 # Documents count this many times less for a batch's size if their tokens are not read, or are read and left out.
@@ -68,13 +68,23 @@ def read_piece(
     piece: Piece, shape: Shape, columns: Sequence[str], wanted: np.ndarray | None = None
 ) -> Iterator[pa.RecordBatch]:
     """Batches with `columns`, their lengths and their numbers. `wanted` says for each document whether to give it."""
-    before, wanted = 0, np.ones(len(piece), bool) if wanted is None else wanted
-    for span in piece.spans:
-        own = wanted[before : before + span.stop - span.start]
+    wanted = np.ones(len(piece), bool) if wanted is None else wanted
+    for span, own in piece.by_span():
         with reader_of_span(span, shape) as reader:
-            for rows, documents in _read_span(reader, span, shape, [LENGTH, *columns], own):
-                yield documents.append_column(NUMBER, pa.array(piece.first + before + rows))
-        before += len(own)
+            for rows, documents in _read_span(reader, span, shape, [LENGTH, *columns], wanted[own]):
+                yield documents.append_column(NUMBER, pa.array(piece.first + own.start + rows))
+
+
+def read_rows(piece: Piece, shape: Shape, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.RecordBatch]:
+    """`read_piece` for some of its rows, which ascend. It passes over the long stretches between them."""
+    for span, own in piece.by_span():
+        inside = rows[slice(*np.searchsorted(rows, [own.start, own.stop]))]
+        gap = max(1, _GAP_BYTES * span.shard.records // max(span.shard.bytes, 1))
+        for near in filter(len, np.split(inside, np.flatnonzero(np.diff(inside) > gap) + 1)):
+            first, wanted = int(near[0]), np.bincount(near - near[0]) > 0
+            start = span.start + first - own.start
+            part = Piece(piece.first + first, [span.between(start, start + len(wanted))])
+            yield from read_piece(part, shape, columns, wanted)
 
 
 @contextlib.contextmanager
@@ -99,28 +109,6 @@ def check_shard(span: ShardSlice) -> None:
             )
 
 
-def read_rows(piece: Piece, shape: Shape, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.RecordBatch]:
-    """`read_piece` for some of its rows, which are in order. No batch is empty."""
-    before = 0
-    for span in piece.spans:
-        after = before + span.stop - span.start
-        inside = rows[slice(*np.searchsorted(rows, [before, after]))]
-        gap = max(1, _GAP_BYTES * span.shard.records // max(span.shard.bytes, 1))
-        for own in np.split(inside, np.flatnonzero(np.diff(inside) > gap) + 1) if len(inside) else ():
-            start, stop = span.start - before + int(own[0]), span.start - before + int(own[-1]) + 1
-            part = Piece(piece.first + int(own[0]), [msgspec.structs.replace(span, start=start, stop=stop)])
-            for documents in read_piece(part, shape, columns):
-                first = documents[NUMBER][0].as_py() - piece.first
-                wanted = own[slice(*np.searchsorted(own, [first, first + len(documents)]))] - first
-                if len(wanted):
-                    yield documents if len(wanted) == len(documents) else documents.take(wanted)
-        before = after
-
-
-def lengths_of(piece: Piece, shape: Shape) -> np.ndarray:
-    return np.concatenate([documents[LENGTH].to_numpy() for documents in read_piece(piece, shape, [])], dtype=np.int64)
-
-
 def origin_columns(shape: Shape) -> list[str]:
     """A dataset of a user's own strings has none."""
     return [name for name in (SOURCE, LINE) if name in shape.columns]
@@ -129,10 +117,10 @@ def origin_columns(shape: Shape) -> list[str]:
 def names_of(documents: pa.RecordBatch, piece: Piece, split: str) -> pa.Array:
     """For evidence, such as "a.jsonl, line 7 (train record 6 of web)". `tokcore inspect --record` takes that number."""
     rows = documents[NUMBER].to_numpy() - piece.first
-    starts = offsets_of(np.array([span.stop - span.start for span in piece.spans]))
+    starts = offsets_of(np.array([span.records for span in piece.spans]))
     which = np.searchsorted(starts, rows, side="right") - 1
     shifts = np.array([span.first + span.start for span in piece.spans]) - starts[:-1]
-    titles = pa.array([posixpath.basename(span.root) for span in piece.spans])
+    titles = pa.array([posixpath.basename(span.folder.root) for span in piece.spans])
     record = f"{split} record ", pa.array(rows + shifts[which]).cast(pa.string()), " of ", titles.take(which)
     if SOURCE not in documents.schema.names:
         return pc.binary_join_element_wise(*record, "")

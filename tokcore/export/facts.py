@@ -8,7 +8,7 @@ A file that is missing or damaged is made again from the source.
 import contextlib
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,24 +20,25 @@ import zstandard
 from tokcore import storage
 from tokcore.core.errors import DatasetError
 from tokcore.core.options import json_digest
-from tokcore.core.stage import Scratch, Tick
+from tokcore.core.stage import Scratch
 from tokcore.dataset.manifest import Manifest
-from tokcore.export.documents import NUMBER, check_shard
+from tokcore.export.documents import NUMBER, check_shard, read_rows
 from tokcore.export.plan import KEPT, ExportPlan, Piece, ShardSlice, key_of
+from tokcore.export.task import Task
 from tokcore.shards.folder import Folder, StoredFile, own_path
 
 BLOCK_RECORDS = 1 << 16  # Of a shard, in one file.
+_MISSING = 2**64 - 1  # In place of a document's number.
 
 
 class Fact(NamedTuple):
-    """Facts are rows of uint64, in the order of their documents. The first column numbers the document."""
+    """Facts are a row of uint64 for each document, in order. The first column numbers the document."""
 
     name: str
     width: int  # Without that column.
-    # Given a piece and some of its rows: one row or more for each of those documents, as `numbered` makes them.
-    compute: Callable[[Piece, np.ndarray], Iterable[np.ndarray]]
     depends_on: Any = None  # Whatever shapes it, beside the shard, the export's shape and tokcore's code.
     is_of_shard_alone: bool = False  # Whether even those last two do not.
+    shows_progress: bool = True  # A stage counts its tokens once, however many facts it needs.
 
 
 class _Part(msgspec.Struct):
@@ -51,51 +52,57 @@ class _Part(msgspec.Struct):
 
 
 _PARTS = Scratch("facts", list[_Part])
-_DATA = Scratch("facts-data", bytes)
 _FILES = Scratch("kept", list[StoredFile])
 
 
-def numbered(documents: pa.RecordBatch, *columns: np.ndarray) -> np.ndarray:
-    return np.column_stack([each.astype(np.uint64, copy=False) for each in (documents[NUMBER].to_numpy(), *columns)])
-
-
 def facts_of(
-    plan: ExportPlan, fact: Fact, split: str, number: int, rows: np.ndarray, tick: Tick
+    task: Task, fact: Fact, rows: np.ndarray, columns: Sequence[str], compute: Callable[[pa.RecordBatch], np.ndarray]
 ) -> Iterator[np.ndarray]:
-    """The facts of these rows of a piece, with the row in the first column. Read to the end, or none are kept."""
-    return facts_of_spans(plan, fact, split, number, plan.piece(split, number).spans, rows, tick)
+    """The facts of these rows of a piece, with the row in the first column. Read to the end, or none are kept.
+
+    `compute` gives the other columns for a batch of the documents whose facts were not kept, read with `columns`.
+    """
+
+    def computed(span: ShardSlice, places: np.ndarray) -> Iterator[np.ndarray]:
+        for documents in read_rows(Piece(span.start, [span]), task.shape, columns, places - span.start):
+            yield np.column_stack([documents[NUMBER].to_numpy().view(np.uint64), compute(documents).astype(np.uint64)])
+            task.tick(0)
+
+    return facts_in(task, fact, task.piece, rows, computed)
 
 
-def facts_of_spans(
-    plan: ExportPlan, fact: Fact, split: str, number: int, spans: list[ShardSlice], rows: np.ndarray, tick: Tick
+def facts_in(
+    task: Task, fact: Fact, piece: Piece, rows: np.ndarray, compute: Callable[[ShardSlice, np.ndarray], Iterable[Any]]
 ) -> Iterator[np.ndarray]:
-    """The same for a task that takes other spans than its piece's. `rows` count through them."""
-    parts, before, is_new = [], 0, not plan.is_earlier(split, number)
+    """`facts_of` for any piece. `compute` gets places in a shard, and gives facts that are numbered by those."""
+    plan, parts = task.plan, []
     with plan.folder.draft() as draft:
-        for span in spans:
-            is_checked = not span.is_known
+        for span, own in piece.by_span():
+            is_checked, shift = not span.is_known, own.start - span.start
             for block, start, stop in blocks_of(span.start, span.stop):
-                stem, shift = _stem(plan, fact, span, block), before - span.start
+                stem = _stem(plan, fact, span, block)
                 places = rows[slice(*np.searchsorted(rows, [start + shift, stop + shift]))] - shift
                 facts, file = _recalled(plan.folder, span.kept, stem, fact.width, places)
-                if len(missing := places[~np.isin(places, facts[:, 0])]):
+                if len(missing := np.flatnonzero(facts[:, 0] == _MISSING)):
                     if not is_checked:  # An append does not check the shards that it has no need to read.
                         check_shard(span)
                         is_checked = True
-                    made = fact.compute(Piece(span.start, [span]), missing - span.start)
-                    facts, file = _in_order([facts, *made]), None
+                    facts[missing] = np.concatenate(list(compute(span, places[missing])))
                 begins, ends = start == block, stop in (block + BLOCK_RECORDS, span.shard.records)
-                where: StoredFile | tuple[int, int] | None = file if begins and ends else None
-                where = where or (draft.size, draft.size + draft.write(facts.tobytes()))
+                where = file if file and begins and ends else (draft.size, draft.size + draft.write(facts.tobytes()))
                 parts.append(_Part(stem, begins, ends, fact.width, where))
                 if len(facts):
-                    facts[:, 0] = facts[:, 0].view(np.int64) + shift
+                    facts[:, 0] = places + shift
                     yield facts
-                tick(is_new * span.shard.tokens * (stop - start) // span.shard.records)
-            before += span.stop - span.start
+                counts = fact.shows_progress and not task.is_earlier
+                task.tick(span.shard.tokens * (stop - start) // span.shard.records if counts else 0)
         if draft.size:
-            draft.keep(plan.folder.at(plan.path(_DATA.name_of(fact.name, split, number))))
-    _PARTS.save(plan, parts, fact.name, split, number)
+            draft.keep(_data_file(task, fact.name))
+    task.save(_PARTS, parts, fact.name)
+
+
+def _data_file(task: Task, name: str) -> str:
+    return task.plan.location(f"facts-data-{name}-{task.split}-{task.number}")
 
 
 def blocks_of(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
@@ -117,22 +124,15 @@ def stem_of(shard_key: str, fact: Fact, block: int, context: tuple[Any, ...] = (
 def _recalled(
     folder: Folder, kept: Iterable[StoredFile], stem: str, width: int, places: np.ndarray
 ) -> tuple[np.ndarray, StoredFile | None]:
-    """What is kept of these places, and the file if one has just that."""
-    found, whole = np.zeros((0, 1 + width), np.uint64), None
+    """A row for each place, which is `_MISSING` unless it was kept, and the file if one has just these rows."""
+    facts = np.full((len(places), 1 + width), _MISSING, np.uint64)
     for file in kept:  # An append can leave two for a block: one of its earlier documents and one of its new ones.
-        if file.path.startswith(stem) and (facts := read_kept(folder, file, width)) is not None:
-            owners = facts[:, 0].view(np.int64)
-            is_wanted = np.isin(owners, places) & ~np.isin(owners, found[:, 0])
-            if is_wanted.all() and not len(found):
-                found, whole = facts, file
-            elif is_wanted.any():
-                found, whole = _in_order([found, facts[is_wanted]]), None
-    return found, whole
-
-
-def _in_order(parts: list[np.ndarray]) -> np.ndarray:
-    facts = np.concatenate(parts)
-    return facts[np.argsort(facts[:, 0], kind="stable")] if len(parts[0]) else facts
+        if file.path.startswith(stem) and (found := read_kept(folder, file, width)) is not None:
+            owners = found[:, 0].view(np.int64)
+            if np.array_equal(owners, places):
+                return found, file
+            facts[np.isin(places, owners)] = found[np.isin(owners, places)]
+    return facts, None
 
 
 def read_kept(folder: Folder, file: StoredFile, width: int) -> np.ndarray | None:
@@ -144,44 +144,45 @@ def read_kept(folder: Folder, file: StoredFile, width: int) -> np.ndarray | None
     return None
 
 
-def _read_part(plan: ExportPlan, name: str, split: str, number: int, part: _Part) -> np.ndarray:
+def _read_part(task: Task, name: str, part: _Part) -> np.ndarray:
     if isinstance(part.where, StoredFile):
-        if (facts := read_kept(plan.folder, part.where, part.width)) is None:
-            raise FileNotFoundError(plan.folder.at(part.where.path))
+        if (facts := read_kept(task.plan.folder, part.where, part.width)) is None:
+            raise FileNotFoundError(task.plan.folder.at(part.where.path))
         return facts
     start, end = part.where
-    path = plan.folder.at(plan.path(_DATA.name_of(name, split, number)))
-    return np.frombuffer(storage.read_bytes(path, start, end) if start < end else b"", np.uint64).reshape(
-        -1, 1 + part.width
-    )
+    data = storage.read_bytes(_data_file(task, name), start, end) if start < end else b""
+    return np.frombuffer(data, np.uint64).reshape(-1, 1 + part.width)
 
 
-def facts_again(plan: ExportPlan, name: str, split: str, number: int) -> Iterator[np.ndarray]:
+def facts_again(task: Task, name: str) -> Iterator[np.ndarray]:
     """What a task got in an earlier stage, but with each document's place in its shard in the first column."""
-    return (_read_part(plan, name, split, number, part) for part in _PARTS.load(plan, name, split, number))
+    return (_read_part(task, name, part) for part in task.load(_PARTS, name))
 
 
-def keep_facts(plan: ExportPlan, names: Iterable[str], split: str, number: int, tick: Tick) -> None:
+def keep_facts(task: Task, names: Iterable[str]) -> None:
     """A block's file is written by the piece that has its first record."""
     files = []
     for name in names:
         try:
-            parts = _PARTS.load(plan, name, split, number)
+            parts = task.load(_PARTS, name)
         except FileNotFoundError:  # These sources gave its selector no use for it.
             continue
         for part in parts:
             if isinstance(part.where, StoredFile):
                 files.append(part.where)
-            elif part.begins:
-                found, last, later = [_read_part(plan, name, split, number, part)], part, number
-                while not last.ends:
-                    later += 1
-                    last = _PARTS.load(plan, name, split, later)[0]
-                    found.append(_read_part(plan, name, split, later, last))
-                if len(facts := np.concatenate(found)):
-                    files.append(_stored(plan.folder, part.stem, facts))
-            tick(0)
-    _FILES.save(plan, files, split, number)
+            elif part.begins and len(facts := _whole_block(task, name, part)):
+                files.append(_stored(task.plan.folder, part.stem, facts))
+            task.tick(0)
+    task.save(_FILES, files)
+
+
+def _whole_block(task: Task, name: str, part: _Part) -> np.ndarray:
+    found = [_read_part(task, name, part)]
+    while not part.ends:
+        task = task.following()
+        part = task.load(_PARTS, name)[0]
+        found.append(_read_part(task, name, part))
+    return np.concatenate(found)
 
 
 def _stored(folder: Folder, stem: str, facts: np.ndarray) -> StoredFile:

@@ -11,8 +11,8 @@ from tokcore.core.errors import UsageError, printable, suggestion
 from tokcore.core.schema import Schema, stored_type, type_name
 from tokcore.export.documents import read_piece
 from tokcore.export.plan import Piece
-from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
+from tokcore.export.task import Task
 from tokcore.sources.fields import reach, type_inside
 from tokcore.steps.where import Values, values_in
 
@@ -65,22 +65,19 @@ def _lacking(kind: pa.DataType, sample: Values, as_number: bool, compared_with: 
     if kind == pa.bool_() and as_number:
         return "a number"
     for value in map(str, compared_with):
-        is_truth, is_number = (
-            value.lower() in ("true", "false"),
-            not np.isnan(values_in(pa.array([value])).numbers).all(),
-        )
+        is_truth = value.lower() in ("true", "false")
+        is_number = not np.isnan(values_in(pa.array([value])).numbers).all()
         if not (is_truth if kind == pa.bool_() else is_number):
             return f"a field that can be {value!r}"
     return None
 
 
-def values_by_shard(piece: Piece, shape: Shape, name: str) -> Iterator[tuple[slice, Values]]:
+def values_by_shard(task: Task, name: str) -> Iterator[tuple[slice, Values]]:
     """The values of each run of the piece's rows, since sources can differ in the field's type. It reads no tokens."""
-    start, plain = 0, msgspec.structs.replace(shape, fittings=[])
-    for span in piece.spans:
-        found = _located(shape.source_schemas[span.dataset], name)
+    plain = msgspec.structs.replace(task.shape, fittings=[])
+    for span, rows in task.piece.by_span():
+        found = _located(task.shape.source_schemas[span.dataset], name)
         assert found, "`require_field` has seen to that"
         field, keys, _ = found
         column = pa.concat_arrays([documents[field] for documents in read_piece(Piece(0, [span]), plain, [field])])
-        yield slice(start, start + len(column)), values_in(reach(column, keys)[0])
-        start += len(column)
+        yield rows, values_in(reach(column, keys)[0])

@@ -13,56 +13,45 @@ import pyarrow.compute as pc
 
 from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.ragged import Ragged, offsets_of
-from tokcore.core.stage import Tick
 from tokcore.export.documents import check_shard, reader_of_span
-from tokcore.export.epochs import random_keys
-from tokcore.export.facts import Fact, facts_of_spans
-from tokcore.export.plan import ExportPlan, Piece, ShardSlice
+from tokcore.export.facts import Fact, facts_in
+from tokcore.export.keys import random_keys
+from tokcore.export.plan import Piece, ShardSlice
 from tokcore.export.shape import Shape
+from tokcore.export.task import Task
 
-NAME = "identity"
-_VERSION = 1  # Raising it makes published exports unable to follow a shard that is written again.
+# Its columns are a hash of the file's name, the line, and a hash of the content. They are a stored format: with other
+# hashes, and so another version here, published exports could not follow a shard that is written again.
+IDENTITY = Fact("identity", 3, depends_on=1, is_of_shard_alone=True)
 _BASE = 0x9E3779B97F4A7C15
 _VALUES_AT_ONCE = 1 << 16
 _BATCH_BYTES = 4 << 20
 
 
-def identity(shape: Shape) -> Fact:
-    """Its columns are a hash of the file's name, the line, and a hash of the content."""
-    return Fact(NAME, 3, partial(_identities, shape), _VERSION, is_of_shard_alone=True)
-
-
-def own_shards(piece: Piece) -> list[ShardSlice]:
-    """The shards whose first record it has, whole."""
-    return [span.whole for span in piece.spans if span.start == 0]
-
-
-def check_piece(plan: ExportPlan, split: str, number: int, tick: Tick, *, can_grow: bool) -> None:
+def check_piece(task: Task, *, can_grow: bool) -> None:
     """Checks the sources' shards against their hashes, and notes their documents' identities if the export can grow.
 
     Damage that got into an export would verify as whole, so a shard whose tokens may be written is always checked.
     """
-    shards = own_shards(plan.piece(split, number))
+    shards = task.piece.own_shards()
     for span in shards:
         if not span.is_known:
             check_shard(span)
-        tick(0 if can_grow else span.shard.tokens)
-    if not can_grow:
-        return
-    rows = np.arange(sum(span.stop for span in shards))
-    for _ in facts_of_spans(plan, identity(plan.shape), split, number, shards, rows, tick):
-        pass
+        task.tick(0 if can_grow else span.shard.tokens)
+    if can_grow:
+        whole = Piece(0, shards)
+        for _ in facts_in(task, IDENTITY, whole, np.arange(len(whole)), partial(_identities, task.shape)):
+            pass
 
 
-def _identities(shape: Shape, piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
-    """`rows` are consecutive, since the identities of a block are kept together or not at all."""
-    [span] = piece.spans
+def _identities(shape: Shape, span: ShardSlice, places: np.ndarray) -> Iterator[np.ndarray]:
+    """`places` are consecutive, since the identities of a block are kept together or not at all."""
     with reader_of_span(span, shape) as reader:
         masks = {each.attention_mask for each in reader.schema.sequences[:1]}  # It follows from the length.
         names = sorted(set(reader.columns) - masks)
         size = max(span.shard.bytes, 4 * span.shard.tokens, 1)
-        step, end = max(1, _BATCH_BYTES * span.shard.records // size), span.start + int(rows[-1]) + 1
-        for start in range(span.start + int(rows[0]), end, step):
+        step, end = max(1, _BATCH_BYTES * span.shard.records // size), int(places[-1]) + 1
+        for start in range(int(places[0]), end, step):
             records = reader.read(start, min(start + step, end), names)
             found = np.zeros((len(records), 4), np.uint64)
             found[:, 0] = np.arange(start, start + len(records))

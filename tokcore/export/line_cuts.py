@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from tokcore.core.columns import LENGTH
 from tokcore.core.ragged import offsets_of, places_in_rows
 from tokcore.core.stage import Scratch
-from tokcore.export.documents import NUMBER, lengths_of, with_column
-from tokcore.export.plan import ExportPlan
+from tokcore.export.documents import with_column
+from tokcore.export.task import Task
 
 
 class LineCuts(msgspec.Struct, frozen=True):
@@ -23,25 +23,23 @@ class LineCuts(msgspec.Struct, frozen=True):
 LINE_CUTS = Scratch("line-cuts", LineCuts)
 
 
-def cuts_of(plan: ExportPlan, split: str, number: int) -> LineCuts:
-    if plan.options.dedup_lines:
-        return LINE_CUTS.load(plan, split, number)
-    nothing = np.zeros(plan.sizes[split][number], np.int8)
+def cuts_of(task: Task) -> LineCuts:
+    if task.options.dedup_lines:
+        return task.load(LINE_CUTS)
+    nothing = np.zeros(task.size, np.int8)
     return LineCuts(nothing, nothing, nothing[:0])
 
 
-def lengths_left(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    return np.maximum(lengths_of(plan.piece(split, number), plan.shape) - cuts_of(plan, split, number).sizes, 0)
+def lengths_left(task: Task) -> np.ndarray:
+    return np.maximum(task.lengths() - cuts_of(task).sizes, 0)
 
 
-def without_cut_lines(
-    plan: ExportPlan, split: str, number: int, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
+def without_cut_lines(task: Task, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """`batches` have documents of the piece, with or without their texts."""
-    cuts, first, name = cuts_of(plan, split, number), plan.piece(split, number).first, plan.shape.main.name
+    cuts, name = cuts_of(task), task.shape.main.name
     edges = offsets_of(cuts.lines)
     for documents in batches:
-        rows = documents[NUMBER].to_numpy() - first
+        rows = task.rows_of(documents)
         if (counts := cuts.lines[rows].astype(np.int64)).any():
             lengths = np.maximum(documents[LENGTH].to_numpy() - cuts.sizes[rows], 0)
             documents = with_column(documents, LENGTH, pa.array(lengths, documents[LENGTH].type))

@@ -9,10 +9,12 @@ from functools import cached_property
 from itertools import groupby
 
 import msgspec
+import numpy as np
 
 from tokcore import storage
 from tokcore.core.errors import StorageError, size
 from tokcore.core.options import json_digest
+from tokcore.core.ragged import offsets_of
 from tokcore.core.stage import Scratch, Value
 from tokcore.dataset.drop_lists import DropList
 from tokcore.dataset.versions import PinnedFolder
@@ -20,6 +22,7 @@ from tokcore.export.options import ExportOptions
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
 from tokcore.run.shrinkage import ShrinkGuard
+from tokcore.run.splits import TRAIN
 from tokcore.shards.files import DTYPES
 from tokcore.shards.folder import PRIVATE, WORK, Folder, Shard, StoredFile, own_path
 
@@ -30,7 +33,7 @@ _EARLIER_BYTES = 384  # What an append handles of an earlier document: its diges
 _RECORD_BYTES = 64  # What a record weighs beside its ids.
 _FILES_A_PIECE = 16
 
-Task = tuple[str, int]  # A split, and the number of one of its pieces, buckets or runs of shards.
+TaskKey = tuple[str, int]  # A split, and the number of one of its pieces, buckets or runs of shards.
 
 
 class Limits(msgspec.Struct, frozen=True):
@@ -55,7 +58,7 @@ LIMITS, UNGUARDED = Limits(), ShrinkGuard()
 class ShardSlice(msgspec.Struct, frozen=True):
     """The records of a source's shard from `start` to just before `stop`."""
 
-    root: str
+    folder: PinnedFolder
     format: str
     dtype: str
     prefix: str  # Keeps the names of different datasets' input files apart.
@@ -64,18 +67,16 @@ class ShardSlice(msgspec.Struct, frozen=True):
     stop: int
     dataset: int  # Its number among the sources.
     first: int  # The number of the shard's first record, in that dataset's split.
-    version: int | None = None  # Of that dataset.
     kept: tuple[StoredFile, ...] = ()  # The published export's facts about the shard.
     is_known: bool = False  # In an append: whether the published export took this very shard.
     drops: tuple[DropList, ...] = ()  # If so, its lists of what it dropped from it.
 
     @property
-    def folder(self) -> Folder:
-        return PinnedFolder(self.root, version=self.version)
+    def records(self) -> int:
+        return self.stop - self.start
 
-    @property
-    def whole(self) -> "ShardSlice":
-        return msgspec.structs.replace(self, start=0, stop=self.shard.records)
+    def between(self, start: int, stop: int) -> "ShardSlice":
+        return msgspec.structs.replace(self, start=start, stop=stop)
 
 
 def key_of(shard: Shard) -> str:
@@ -90,16 +91,24 @@ class Piece(msgspec.Struct, frozen=True):
     spans: list[ShardSlice]
 
     def __len__(self) -> int:
-        return sum(span.stop - span.start for span in self.spans)
+        return sum(span.records for span in self.spans)
+
+    def by_span(self) -> Iterator[tuple[ShardSlice, slice]]:
+        """Each span, with the piece's rows that it has."""
+        start = 0
+        for span in self.spans:
+            yield span, slice(start, start + span.records)
+            start += span.records
 
     def by_dataset(self) -> Iterator[tuple[int, slice, int]]:
         """For each source: its number, the piece's rows that it has, and the first one's number in its own split."""
-        start = 0
-        for dataset, group in groupby(self.spans, lambda span: span.dataset):
-            spans = list(group)
-            stop = start + sum(span.stop - span.start for span in spans)
-            yield dataset, slice(start, stop), spans[0].first + spans[0].start
-            start = stop
+        for dataset, group in groupby(self.by_span(), lambda each: each[0].dataset):
+            spans, rows = zip(*group, strict=True)
+            yield dataset, slice(rows[0].start, rows[-1].stop), spans[0].first + spans[0].start
+
+    def own_shards(self) -> list[ShardSlice]:
+        """Those whose first record it has, whole. Each shard is thus one piece's to look after."""
+        return [span.between(0, span.shard.records) for span in self.spans if span.start == 0]
 
 
 PIECES = Scratch("piece", Piece)
@@ -139,6 +148,10 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
         """By split, the documents in each piece."""
         return SIZES.load(self)
 
+    @cached_property
+    def ranking(self) -> "Ranking":
+        return Ranking(self)
+
     @property
     def temporary_folder(self) -> str | None:
         """Where a file with no name goes: on the output's disk, if that is local."""
@@ -164,17 +177,17 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
         """Roughly. The shards are not counted yet, but they and the scratch files grow with the pieces."""
         return _FILES_A_PIECE * len(self.all_tasks())
 
-    def tasks(self, only: str | None = None) -> list[Task]:
+    def tasks(self, only: str | None = None) -> list[TaskKey]:
         """One for each piece, or for each piece of one split."""
         splits = self.pieces if only is None else [only]
         return [(split, number) for split in splits for number in range(self.pieces[split])]
 
-    def all_tasks(self) -> list[Task]:
+    def all_tasks(self) -> list[TaskKey]:
         """In an append, the pieces of earlier documents too."""
         earlier = self.appending.pieces if self.appending else {}
         return [(split, n) for split, count in self.pieces.items() for n in range(count + earlier.get(split, 0))]
 
-    def earlier_tasks(self) -> list[Task]:
+    def earlier_tasks(self) -> list[TaskKey]:
         return [task for task in self.all_tasks() if self.is_earlier(*task)]
 
     def is_earlier(self, split: str, number: int) -> bool:
@@ -199,15 +212,38 @@ class ExportPlan(msgspec.Struct, frozen=True, dict=True):
         """Of a scratch file, within the output folder."""
         return own_path(f"{HOME}/{name}", self.key) + ".tmp"
 
+    def location(self, name: str) -> str:
+        """The whole path or URL of a scratch file."""
+        return self.folder.at(self.path(name))
+
     def write_scratch(self, name: str, data: bytes) -> None:
         self.folder.write(self.path(name), data)
 
     def read_scratch(self, name: str) -> bytes:
-        return storage.read_bytes(self.folder.at(self.path(name)))
+        return storage.read_bytes(self.location(name))
 
-    def load_each(self, scratch: Scratch[Value], tasks: Sequence[Task]) -> Iterator[Value]:
+    def load_each(self, scratch: Scratch[Value], tasks: Sequence[TaskKey]) -> Iterator[Value]:
         """In order. On an object store, several at a time."""
         return storage.for_each(self.root, lambda task: scratch.load(self, *task), tasks)
+
+
+class Ranking:
+    """Numbers the documents of all splits as one series, their ranks, and the pieces as another, their places.
+
+    The lower rank wins. So in an append the earlier documents come first, and otherwise those that are held out.
+    """
+
+    def __init__(self, plan: ExportPlan) -> None:
+        self.tasks = sorted(plan.all_tasks(), key=lambda task: (not plan.is_earlier(*task), task[0] == TRAIN))
+        self.places = {task: place for place, task in enumerate(self.tasks)}
+        self.firsts = offsets_of(np.array([plan.sizes[split][number] for split, number in self.tasks]))
+        self.first_new = int(self.firsts[len(plan.earlier_tasks())])
+
+    def places_of(self, ranks: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.firsts, ranks, side="right") - 1
+
+    def are_in(self, split: str, ranks: np.ndarray) -> np.ndarray:
+        return np.array([own == split for own, _ in self.tasks])[self.places_of(ranks)]
 
 
 def name_prefix(number: int, sources: Sequence[SourceDataset]) -> str:
@@ -218,22 +254,12 @@ def source_shards(sources: Sequence[SourceDataset], kept: Mapping[str, tuple[Sto
     """`kept` has the published export's facts, by the key of their shard."""
     shards = []
     for number, source in enumerate(sources):
-        manifest, prefix, firsts = source.manifest, name_prefix(number, sources), Counter[str]()
+        manifest, firsts = source.manifest, Counter[str]()
+        folder = PinnedFolder(source.folder.root, version=source.folder.version)
+        of_source = folder, manifest.format, manifest.dtype, name_prefix(number, sources)
         for shard in manifest.shards:
-            where = 0, shard.records, number, firsts[shard.split]
             facts = kept.get(key_of(shard), ()) if kept else ()
-            shards.append(
-                ShardSlice(
-                    source.folder.root,
-                    manifest.format,
-                    manifest.dtype,
-                    prefix,
-                    shard,
-                    *where,
-                    source.folder.version,
-                    facts,
-                )
-            )
+            shards.append(ShardSlice(*of_source, shard, 0, shard.records, number, firsts[shard.split], facts))
             firsts[shard.split] += shard.records
     return shards
 
@@ -264,7 +290,7 @@ def _pieces(shards: Sequence[ShardSlice], weights: Sequence[int], limits: Limits
             number = (before + total * start // records) // size
             stop = min(records, -(-((number + 1) * size - before) * records // total))
             piece = pieces.setdefault(number, Piece(documents + start, []))
-            piece.spans.append(msgspec.structs.replace(whole, start=start, stop=stop))
+            piece.spans.append(whole.between(start, stop))
             start = stop
         before, documents = before + total, documents + records
     return list(pieces.values())

@@ -49,9 +49,9 @@ def need_of(
 
     copies, fields = _copies(plan, new), [_field_bytes(plan, each) for each in sources]
     tokens = sum(_tokens(plan, [span]) * copies[span.shard.split] for span in new)
-    documents: float = sum(_documents([span]) * math.ceil(copies[span.shard.split]) for span in new)
+    documents: float = sum(span.records * math.ceil(copies[span.shard.split]) for span in new)
     documents = min(documents, tokens + load.new_documents) + (tokens / options.pack if options.pack else 0)
-    others = sum(_documents([span]) * fields[span.dataset] * copies[span.shard.split] for span in new)
+    others = sum(span.records * fields[span.dataset] * copies[span.shard.split] for span in new)
     marks = sum(name in shape.main.names for name in shape.columns)  # Masks and token types take a byte a token.
     sorting = tokens * (DTYPES[shape.dtype].itemsize * shape.width + marks) + others
     sorting = options.reorders * (sorting + documents * (_SORTED_DOCUMENT + file_name + 8 * marks))
@@ -75,13 +75,13 @@ def need_of(
 
 
 def _documents(spans: Iterable[ShardSlice]) -> int:
-    return sum(span.stop - span.start for span in spans)
+    return sum(span.records for span in spans)
 
 
 def _tokens(plan: ExportPlan, spans: Iterable[ShardSlice]) -> float:
     """With their padding, or with an EOS each."""
     padded = plan.shape.padded_to
-    return sum((span.stop - span.start) * (padded or span.shard.tokens / span.shard.records + 1) for span in spans)
+    return sum(span.records * (padded or span.shard.tokens / span.shard.records + 1) for span in spans)
 
 
 def _copies(plan: ExportPlan, spans: Sequence[ShardSlice]) -> dict[str, float]:
@@ -100,7 +100,6 @@ def _field_bytes(plan: ExportPlan, source: SourceDataset) -> float:
         return 0
     in_tables = sum(file.bytes for shard in manifest.shards for file in shard.files if file.path.endswith(".parquet"))
     sampled = source.sample.select(names).nbytes / len(source.sample)
-    is_apart = not shard_format(
-        manifest.format
-    ).loads_as  # Otherwise the tables hold the ids too, and say little of the fields.
+    # Otherwise the tables hold the ids too, and say little of the fields.
+    is_apart = not shard_format(manifest.format).loads_as
     return max(2 * sampled, is_apart * _PACKED_FIELDS * in_tables / manifest.counts.written)

@@ -2,29 +2,28 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import plural
 from tokcore.core.ragged import places_in_rows
-from tokcore.core.stage import Scratch, Tick
+from tokcore.core.stage import Scratch
 from tokcore.dataset.drop_lists import DropList, DropListWriter, drops, reasons_in
 from tokcore.dataset.manifest import Manifest
-from tokcore.export.documents import NUMBER, batch_edges, read_piece, sizes_of, with_column
-from tokcore.export.epochs import COPY_SHIFT
-from tokcore.export.line_cuts import LineCuts, cuts_of, lengths_left, without_cut_lines
+from tokcore.export.documents import COPY_SHIFT, NUMBER, batch_edges, read_piece, sizes_of, with_column
+from tokcore.export.line_cuts import cuts_of, lengths_left, without_cut_lines
 from tokcore.export.plan import ExportPlan, Piece, ShardSlice
 from tokcore.export.selectors import SELECTORS, selectors_of
 from tokcore.export.selectors.cuts import was_asked_for
-from tokcore.export.selectors.selector import epochs_of, survivors_before
-from tokcore.export.standing import VERDICTS, dropped_earlier, members
+from tokcore.export.selectors.selector import epochs_of
+from tokcore.export.standing import VERDICTS, all_verdicts, dropped_earlier, members
+from tokcore.export.task import Task
 from tokcore.run.splits import TRAIN
 
 _COPIES = Scratch("copies", np.ndarray)  # How many the export takes of each of a piece's documents.
@@ -45,56 +44,77 @@ class Taken(msgspec.Struct, frozen=True):
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
         return Taken(*(mine + theirs for mine, theirs in pairs))
 
+    def figures(self, all_tokens: int) -> dict[str, Any]:
+        """For the manifest."""
+        figures = {
+            "documents": self.documents,
+            "dropped": self.losses.dropped,
+            "tokens": self.tokens,
+            "share": round(self.tokens / max(all_tokens, 1), 6),
+            "epochs": round(self.tokens / max(self.available, 1), 6),
+        }
+        return figures | ({"cut_lines": self.cut_lines, "cut_bytes": self.cut_bytes} if self.cut_lines else {})
 
-def save_survivors(plan: ExportPlan, reason: str, split: str, number: int) -> None:
-    is_kept = members(plan, split, number)
-    before = list(takewhile(lambda each: each.reason != reason, selectors_of(plan.options, plan.pieces)))
-    if plan.is_earlier(split, number):
-        is_kept = is_kept & ~dropped_earlier(plan, split, number, [each.reason for each in before])
-    else:
-        for selector in before:
-            is_kept = is_kept & (selector.copies(plan, split, number) > 0)
-    survivors_before(reason).save(plan, is_kept, split, number)
+    @classmethod
+    def of_figures(cls, figures: Mapping[str, Any]) -> "Taken":
+        """For an export that is no mix, and so wrote all that was available."""
+        tokens, cuts = figures["tokens"], (figures.get("cut_lines", 0), figures.get("cut_bytes", 0))
+        return cls(figures["documents"], Counts(dropped=figures["dropped"]), tokens, tokens, *cuts)
 
 
-def select(plan: ExportPlan, split: str, number: int) -> tuple[Counts, dict[int, Taken]]:
+def survivors(task: Task, reason: str) -> np.ndarray:
+    """True for each of a piece's documents that the selectors before the one with this reason keep."""
+    is_kept = members(task)
+    before = list(takewhile(lambda each: each.reason != reason, selectors_of(task.options, task.plan.pieces)))
+    if task.is_earlier:
+        return is_kept & ~dropped_earlier(task, [each.reason for each in before])
+    for selector in before:
+        is_kept = is_kept & selector.keeps(task)
+    return is_kept
+
+
+def select(task: Task) -> tuple[Counts, dict[int, Taken]]:
     """Saves how many copies of each document the export takes. Each further copy counts as read again."""
-    piece = plan.piece(split, number)
-    is_own = members(plan, split, number)
-    copies, dropped = is_own.astype(np.uint32), Counts()
-    verdicts = []
-    losses: dict[str, np.ndarray] = {}
-    selectors = selectors_of(plan.options, plan.pieces)
+    is_own, selectors = members(task), selectors_of(task.options, task.plan.pieces)
+    copies, found, losses = is_own.astype(np.uint32), [], []
     for selector in selectors:
-        wanted = selector.copies(plan, split, number).astype(np.uint32)
-        is_dropped = (copies > 0) & (wanted == 0)
+        wanted, verdicts = selector.judge(task)
+        found.append(verdicts.filter(copies[verdicts["place"].to_numpy()] > 0))
+        if not selector.samples:
+            losses.append(found[-1])
         copies *= wanted
-        if len(rows := np.flatnonzero(is_dropped)):
-            reasons = (
-                selector.reasons(plan, split, number, rows)
-                if selector.reasons
-                else pa.repeat(selector.reason, len(rows))
-            )
-            evidence = {"evidence": selector.evidence(plan, split, number, rows)} if selector.evidence else {}
-            verdicts.append(drops(len(rows), place=rows, reason=reasons, **evidence))
-            dropped += Counts(dropped=reasons_in(verdicts[-1]))
-            for reason in () if selector.samples else reasons.unique().to_pylist():
-                losses[reason] = np.bincount(rows[np.asarray(pc.equal(reasons, reason))], minlength=len(piece)) > 0
+    verdicts = all_verdicts(found).sort_by("place")
     if selectors:
-        VERDICTS.save(plan, pa.concat_batches([drops(0), *verdicts]).sort_by("place"), split, number)
-    _COPIES.save(plan, copies.astype(np.min_scalar_type(copies.max())), split, number)
-    tokens, cuts = lengths_left(plan, split, number) * (split == TRAIN) * is_own, cuts_of(plan, split, number)
-    changed = {"dedup_lines": int(copies[cuts.lines > 0].sum())}
-    counts = dropped + Counts(read=int(copies.sum()) + dropped.total_dropped, changed=changed)
-    return counts, _taken_from(piece, is_own, tokens, copies, losses, cuts)
+        task.save(VERDICTS, verdicts)
+    task.save(_COPIES, copies.astype(np.min_scalar_type(copies.max())))
+    changed = {"dedup_lines": int(copies[cuts_of(task).lines > 0].sum())}
+    counts = Counts(read=int(copies.sum()) + len(verdicts), dropped=reasons_in(verdicts), changed=changed)
+    return counts, _taken_by_source(task, is_own, copies, all_verdicts(losses))
 
 
-def selected_documents(plan: ExportPlan, split: str, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+def _taken_by_source(task: Task, is_own: np.ndarray, copies: np.ndarray, losses: pa.RecordBatch) -> dict[int, Taken]:
+    tokens, cuts = lengths_left(task) * (task.split == TRAIN) * is_own, cuts_of(task)
+    lost = losses["place"].to_numpy()
+    is_left = np.bincount(lost, minlength=task.size) == 0
+    return {
+        source: Taken(
+            int(is_own[rows].sum()),
+            Counts(dropped=reasons_in(losses.filter((rows.start <= lost) & (lost < rows.stop)))),
+            int(tokens[rows][is_left[rows]].sum()),
+            int((tokens[rows] * copies[rows]).sum()),
+            int(cuts.lines[rows][is_left[rows]].sum()),
+            int(cuts.sizes[rows][is_left[rows]].sum()),
+        )
+        for source, rows, _ in task.piece.by_dataset()
+    }
+
+
+def selected_documents(task: Task, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
     """A piece as `select` left it, in its order."""
-    piece, copies = plan.piece(split, number), _COPIES.load(plan, split, number)
-    for documents in without_cut_lines(plan, split, number, read_piece(piece, plan.shape, columns, copies > 0)):
-        wanted = copies[documents[NUMBER].to_numpy() - piece.first]
-        yield from _repeated(plan, documents, wanted) if wanted.max() > 1 else [documents]
+    copies = task.load(_COPIES)
+    for documents in without_cut_lines(task, read_piece(task.piece, task.shape, columns, copies > 0)):
+        wanted = copies[task.rows_of(documents)]
+        yield from _repeated(task.plan, documents, wanted) if wanted.max() > 1 else [documents]
 
 
 def _repeated(plan: ExportPlan, documents: pa.RecordBatch, copies: np.ndarray) -> Iterator[pa.RecordBatch]:
@@ -104,78 +124,40 @@ def _repeated(plan: ExportPlan, documents: pa.RecordBatch, copies: np.ndarray) -
         yield with_column(documents.take(rows[start:stop]), NUMBER, pa.array(numbers[start:stop]))
 
 
-def _taken_from(
-    piece: Piece,
-    is_own: np.ndarray,
-    tokens: np.ndarray,
-    copies: np.ndarray,
-    losses: Mapping[str, np.ndarray],
-    cuts: LineCuts,
-) -> dict[int, Taken]:
-    """By source. Each array has an entry for each of the piece's documents."""
-    is_left = ~np.any([np.zeros(len(tokens), bool), *losses.values()], axis=0)
-    return {
-        source: Taken(
-            int(is_own[rows].sum()),
-            Counts(dropped={reason: int(is_lost[rows].sum()) for reason, is_lost in losses.items()}),
-            int(tokens[rows][is_left[rows]].sum()),
-            int((tokens[rows] * copies[rows]).sum()),
-            int(cuts.lines[rows][is_left[rows]].sum()),
-            int(cuts.sizes[rows][is_left[rows]].sum()),
-        )
-        for source, rows, _ in piece.by_dataset()
-    }
-
-
 # The lists of dropped documents. Each shard of a source gets one, however the pieces cut it.
 
 
-def list_drops(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def list_drops(task: Task) -> None:
     """A shard's list is written by the piece that has its first record."""
-    piece, lists = plan.piece(split, number), []
-    firsts = accumulate((span.stop - span.start for span in piece.spans), initial=piece.first)
-    for span, rows, first in zip(piece.spans, _drops_by_span(plan, split, number), firsts, strict=False):
+    verdicts, lists = task.load(VERDICTS), []
+    for span, rows in task.piece.by_span():
         if span.start:
             continue
-        with contextlib.closing(DropListWriter(plan.folder)) as writer:
-            for each in rows:
-                writer.write(each)
-            later, done = number, span.stop
-            while done < span.shard.records:
-                later += 1
-                for each in next(_drops_by_span(plan, split, later)):
-                    writer.write(each)
-                done = plan.piece(split, later).spans[0].stop
-                tick(0)
-            if listed := writer.finish(f"{split}-{first:013d}"):
+        with contextlib.closing(DropListWriter(task.plan.folder)) as writer:
+            _write_drops(writer, task, span, rows.start, verdicts)
+            later, part = task, span
+            while part.stop < span.shard.records:
+                later = later.following()
+                part = later.piece.spans[0]
+                _write_drops(writer, later, part, 0, later.load(VERDICTS))
+            if listed := writer.finish(f"{task.split}-{task.piece.first + rows.start:013d}"):
                 lists.append(msgspec.structs.replace(listed, dataset=span.dataset, shard=span.shard.path))
-        tick(0)
-    _LISTS.save(plan, lists, split, number)
+    task.save(_LISTS, lists)
 
 
-def _drops_by_span(plan: ExportPlan, split: str, number: int) -> Iterator[Iterator[pa.RecordBatch]]:
-    verdicts = VERDICTS.load(plan, split, number)
-    places, before = verdicts["place"].to_numpy(), 0
-    for span in plan.piece(split, number).spans:
-        after = before + span.stop - span.start
-        start, stop = np.searchsorted(places, [before, after])
-        yield _with_origins(plan, span, verdicts[start:stop], places[start:stop] - before + span.start)
-        before = after
-
-
-def _with_origins(
-    plan: ExportPlan, span: ShardSlice, verdicts: pa.RecordBatch, rows: np.ndarray
-) -> Iterator[pa.RecordBatch]:
-    """`rows` are the documents' numbers in the span's shard."""
-    if not len(rows):
+def _write_drops(writer: DropListWriter, task: Task, span: ShardSlice, first: int, verdicts: pa.RecordBatch) -> None:
+    """Those of a span that starts at the piece's row `first`. `verdicts` are those of the whole piece."""
+    task.tick(0)
+    verdicts = verdicts[slice(*np.searchsorted(verdicts["place"].to_numpy(), [first, first + span.records]))]
+    if not len(verdicts):
         return
-    origins = {name: column for name, column in (("source", SOURCE), ("line", LINE)) if column in plan.shape.columns}
-    for documents in read_piece(Piece(span.start, [span]), plan.shape, list(origins.values())):
-        first = documents[NUMBER][0].as_py()
-        start, stop = np.searchsorted(rows, [first, first + len(documents)])
-        found, these = documents.take(rows[start:stop] - first), verdicts[start:stop]
+    is_dropped = np.bincount(verdicts["place"].to_numpy() - first, minlength=span.records) > 0
+    origins = {name: column for name, column in (("source", SOURCE), ("line", LINE)) if column in task.shape.columns}
+    for found in read_piece(Piece(span.start, [span]), task.shape, list(origins.values()), is_dropped):
+        these, verdicts = verdicts[: len(found)], verdicts[len(found) :]
         known = {name: found[column] for name, column in origins.items()}
-        yield drops(len(found), place=found[NUMBER], reason=these["reason"], evidence=these["evidence"], **known)
+        known |= {"place": found[NUMBER], "reason": these["reason"], "evidence": these["evidence"]}
+        writer.write(drops(len(found), **known))
 
 
 def drop_lists(plan: ExportPlan) -> list[DropList]:
@@ -186,22 +168,6 @@ def drop_lists(plan: ExportPlan) -> list[DropList]:
 
 
 # What the manifest says of each source, and the warnings that follow from that.
-
-
-def source_figures(taken: Sequence[Taken]) -> list[dict[str, Any]]:
-    """For the manifest."""
-    total = sum(each.tokens for each in taken)
-    return [
-        {
-            "documents": each.documents,
-            "dropped": each.losses.dropped,
-            "tokens": each.tokens,
-            "share": round(each.tokens / max(total, 1), 6),
-            "epochs": round(each.tokens / max(each.available, 1), 6),
-        }
-        | ({"cut_lines": each.cut_lines, "cut_bytes": each.cut_bytes} if each.cut_lines else {})
-        for each in taken
-    ]
 
 
 def figured_sources(manifest: Manifest) -> list[dict[str, Any]]:

@@ -5,21 +5,11 @@ from typing import Any
 
 import msgspec
 
-from tokcore.core.columns import (
-    FURTHER_TEXTS,
-    INPUT,
-    LABELS,
-    LINE,
-    SOURCE,
-    VERDICT,
-    TokenSequence,
-)
+from tokcore.core.columns import FURTHER_TEXTS, INPUT, LABELS, LINE, SOURCE, VERDICT, TokenSequence
 from tokcore.core.errors import UsageError
 from tokcore.core.options import flag
 from tokcore.core.schema import Field, Schema, is_shape
-from tokcore.dataset.manifest import (
-    TEXT_DTYPE,
-)
+from tokcore.dataset.manifest import TEXT_DTYPE
 from tokcore.export.options import ExportOptions
 from tokcore.export.sources import JoinRules, SourceDataset, difference_in_meaning, main_of
 from tokcore.shards import format_for

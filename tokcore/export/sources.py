@@ -8,28 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.columns import (
-    INPUT,
-    LENGTH,
-    RECORDS_IN_PARTS,
-    SOURCE,
-    TAGS,
-    TYPE_IDS,
-    TokenSequence,
-)
+from tokcore.core.columns import INPUT, LENGTH, RECORDS_IN_PARTS, SOURCE, TAGS, TYPE_IDS, TokenSequence
 from tokcore.core.errors import DatasetError, TokcoreError, UsageError
 from tokcore.core.options import json_digest
 from tokcore.core.ragged import Ragged, join_padded, whole_answers
 from tokcore.core.schema import Schema
 from tokcore.dataset.first_files import first_files
-from tokcore.dataset.manifest import (
-    CountedFile,
-    Manifest,
-    own_encoder,
-    own_spec,
-    reader_of,
-    schema_of,
-)
+from tokcore.dataset.manifest import CountedFile, Manifest, own_encoder, own_spec, reader_of, schema_of
 from tokcore.dataset.versions import open_in, open_version
 from tokcore.encoders.encoder import engine_for
 from tokcore.encoders.engine import Engine, Json, UnencodableText

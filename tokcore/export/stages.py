@@ -2,9 +2,8 @@
 
 import inspect
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,21 +18,19 @@ from tokcore.core.stage import Scratch, Stage, Tick, in_one_task
 from tokcore.dataset import fixed_names
 from tokcore.dataset.commit import Commit, store_tokenizer
 from tokcore.dataset.manifest import Manifest, own_spec
-from tokcore.export import identity
 from tokcore.export.appending import TOTALS, Earlier, Totals, list_taken, obstacle_to_appending
 from tokcore.export.facts import keep_facts, kept_files
-from tokcore.export.identity import check_piece
-from tokcore.export.layout import MEASURES, lay_out, measure_piece, plan_rows, writer_tasks
+from tokcore.export.identity import IDENTITY, check_piece
+from tokcore.export.layout import MEASURES, lay_out, measure_piece, plan_rows, scatter_piece, writer_tasks
 from tokcore.export.options import ExportOptions
 from tokcore.export.outline import with_figures
 from tokcore.export.plan import HOME, PIECES, SIZES, ExportPlan, Limits, Piece, cut_pieces, source_shards, weight_of
-from tokcore.export.selection import Taken, drop_lists, list_drops, save_survivors, source_figures
+from tokcore.export.selection import Taken, drop_lists, list_drops, survivors
 from tokcore.export.selectors import selectors_of
-from tokcore.export.selectors.selector import Selector
 from tokcore.export.shape import Shape
-from tokcore.export.shuffle import scatter_piece
 from tokcore.export.sources import SourceDataset
 from tokcore.export.standing import stages_of_append
+from tokcore.export.task import Task
 from tokcore.export.writer import SHARDS, write_shards
 from tokcore.run.writer import FileTally
 from tokcore.shards.folder import Folder, StoredFile
@@ -83,9 +80,8 @@ def plan_export(
 
 def _stages_code() -> list[bytes]:
     """Working files and kept facts have no format of their own, so only the code that wrote them may read them."""
-    return [
-        path.read_bytes() for path in [*sorted(Path(__file__).parent.rglob("*.py")), Path(inspect.getfile(Scratch))]
-    ]
+    modules = [*sorted(Path(__file__).parent.rglob("*.py")), Path(inspect.getfile(Scratch))]
+    return [path.read_bytes() for path in modules]
 
 
 def write_plan(
@@ -105,9 +101,8 @@ def write_plan(
 def _with_tokenizer(plan: ExportPlan, wanted: Manifest, source: SourceDataset) -> Manifest:
     """Stores the source's tokenizer, and the files that the format makes of it."""
     folder, theirs = plan.folder, source.manifest.own_tokenizer
-    tokenizer, files = store_tokenizer(
-        folder, msgspec.structs.replace(theirs, spec=own_spec(source.folder, source.manifest))
-    )
+    spec = own_spec(source.folder, source.manifest)
+    tokenizer, files = store_tokenizer(folder, msgspec.structs.replace(theirs, spec=spec))
     others = plan.options.target.other_files(tokenizer.vocab_size)
     names = {name: fixed_names.store(folder, name, data) for name, data in others.items()}
     return msgspec.structs.replace(wanted, tokenizer=tokenizer, other_files=files, fixed_names=names)
@@ -115,19 +110,15 @@ def _with_tokenizer(plan: ExportPlan, wanted: Manifest, source: SourceDataset) -
 
 def stages_of(plan: ExportPlan) -> list[Stage]:
     options, selectors = plan.options, selectors_of(plan.options, plan.pieces)
-    stages = [
-        Stage(
-            "CheckSources",
-            partial(check_piece, can_grow=not obstacle_to_appending(options)),
-            tasks=ExportPlan.all_tasks,
-            reads_tokens=True,
-        ),
-        *stages_of_append(plan),
-    ]
-    for stage in (stage for each in selectors for stage in _stages_of(each)):
-        has_work = plan.appending or stage.tasks != ExportPlan.earlier_tasks
-        if has_work and all(stage.name != each.name for each in stages):  # Two selectors can share one.
-            stages.append(stage)
+    check = partial(check_piece, can_grow=not obstacle_to_appending(options))
+    stages = [Stage("CheckSources", check, tasks=ExportPlan.all_tasks, reads_tokens=True), *stages_of_append(plan)]
+    for selector in selectors:
+        for stage in selector.stages:
+            if stage.do is selector.stages[0].do:  # In an append, a second stage may do the same for earlier pieces.
+                stage = stage._replace(do=partial(_with_survivors, stage.do, selector.reason))
+            has_work = plan.appending or stage.tasks != ExportPlan.earlier_tasks
+            if has_work and all(stage.name != each.name for each in stages):  # Two selectors can share one.
+                stages.append(stage)
     if options.reorders:
         stages.append(Stage("Measure", measure_piece, plan_rows if options.best_fit else None))
         stages.append(Stage("Scatter", scatter_piece, lay_out, reads_tokens=True))
@@ -137,26 +128,15 @@ def stages_of(plan: ExportPlan) -> list[Stage]:
     return [*stages, Stage("WriteShards", write_shards, tasks=writer_tasks, reads_tokens=True)]
 
 
-def write_lists(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def _with_survivors(do: Callable[..., Any], reason: str, task: Task) -> Any:
+    return do(task, survivors(task, reason))
+
+
+def write_lists(task: Task) -> None:
     """What the export says of each of the sources' shards: its drops, and the facts that are worth keeping."""
-    if selectors := selectors_of(plan.options, plan.pieces):
-        list_drops(plan, split, number, tick)
-    keep_facts(plan, {identity.NAME, *(name for each in selectors for name in each.facts)}, split, number, tick)
-
-
-def _stages_of(selector: Selector) -> Sequence[Stage]:
-    if not selector.sees_survivors:
-        return selector.stages
-    first = selector.stages[0]  # In an append, a second stage may do its work for the earlier pieces.
-    do = partial(_after_earlier_selectors, selector.reason, first)
-    return [each._replace(do=do) if each.do is first.do else each for each in selector.stages]
-
-
-def _after_earlier_selectors(
-    reason: str, stage: Stage, plan: ExportPlan, split: str, number: int, tick: Tick
-) -> Iterable[Any] | None:
-    save_survivors(plan, reason, split, number)
-    return stage.do(plan, split, number, tick)
+    if selectors := selectors_of(task.options, task.plan.pieces):
+        list_drops(task)
+    keep_facts(task, {IDENTITY.name, *(name for each in selectors for name in each.facts)})
 
 
 def ready_to_run(plan: ExportPlan, stages: Sequence[Stage], commit: Commit) -> list[Stage]:
@@ -175,7 +155,7 @@ def _do(stage: Stage, plan: ExportPlan, split: str, number: int, tick: Tick) -> 
     """An export's tasks count tokens, and progress is shown in bytes."""
     try:
         if not _is_finished(stage, plan):
-            return list(stage.do(plan, split, number, lambda tokens: tick(tokens * plan.token_bytes)) or ())
+            return list(stage.do(Task(plan, split, number, lambda tokens: tick(tokens * plan.token_bytes))) or ())
     except (FileNotFoundError, TokcoreError):
         if not _is_finished(stage, plan):
             raise
@@ -183,9 +163,7 @@ def _do(stage: Stage, plan: ExportPlan, split: str, number: int, tick: Tick) -> 
 
 
 def _is_finished(stage: Stage, plan: ExportPlan) -> bool:
-    return stage.name not in _NEVER_REUSED and bool(
-        storage.stat(plan.folder.at(plan.path(_FINISHED.name_of(stage.name))))
-    )
+    return stage.name not in _NEVER_REUSED and bool(storage.stat(plan.location(_FINISHED.name_of(stage.name))))
 
 
 def _finish(stage: Stage, plan: ExportPlan, results: Iterable[Any]) -> None:
@@ -244,18 +222,28 @@ def _assemble(plan: ExportPlan) -> Manifest:
     counts = sum((Counts(trained=each.trained) for each in shards), earlier.counts + counts)
     shards = [*earlier.shards, *shards]
     outline = with_figures(outline, by_file.of if SOURCE in plan.shape.columns else lambda _: ())
-    export = {"rows": sum(each.records for each in shards), **(outline.export or {})}
-    export["sources"] = [each | more for each, more in zip(export["sources"], source_figures(taken), strict=True)]
-    for selector in selectors_of(options, plan.pieces):
-        if selector.findings:
-            found = selector.findings(plan)
-            of_sources = zip(export["sources"], found.get("sources", repeat({})), strict=False)
-            export |= found | {"sources": [each | more for each, more in of_sources]}
     if name_of := options.target.fixed_name:
         names = outline.fixed_names | {name_of(shard.split): shard.files[0] for shard in shards}
         outline = msgspec.structs.replace(outline, fixed_names=names)
-    index = options.target.index_files(plan.folder, shards)
-    outline = msgspec.structs.replace(
-        outline, other_files=[*outline.other_files, *index, list_taken(plan), *kept_files(plan)]
+    files = [
+        *outline.other_files,
+        *options.target.index_files(plan.folder, shards),
+        list_taken(plan),
+        *kept_files(plan),
+    ]
+    export = _with_findings(plan, {"rows": sum(each.records for each in shards), **(outline.export or {})}, taken)
+    return msgspec.structs.replace(
+        outline, counts=counts, export=export, other_files=files, drop_lists=drop_lists(plan), shards=shards
     )
-    return msgspec.structs.replace(outline, counts=counts, export=export, drop_lists=drop_lists(plan), shards=shards)
+
+
+def _with_findings(plan: ExportPlan, export: dict[str, Any], taken: Sequence[Taken]) -> dict[str, Any]:
+    """The manifest's `export`, with what each source gave and what the selectors found."""
+    tokens = sum(each.tokens for each in taken)
+    sources = [source | each.figures(tokens) for source, each in zip(export["sources"], taken, strict=True)]
+    for selector in selectors_of(plan.options, plan.pieces):
+        found = selector.findings(plan) if selector.findings else {}
+        for source, more in zip(sources, found.get("sources", ()), strict=False):
+            source |= more
+        export |= found
+    return export | {"sources": sources}

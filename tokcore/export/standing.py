@@ -6,7 +6,7 @@ both in a piece of earlier documents and in one of new documents, and each piece
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,18 +15,20 @@ import pyarrow.compute as pc
 
 from tokcore.core.errors import DatasetError, plural
 from tokcore.core.ragged import places_in_rows
-from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.dataset.drop_lists import DropList, drops, read_list
-from tokcore.export.epochs import salt_of
-from tokcore.export.exchange import KEY, RANK, Exchange, Ranking, by_key
+from tokcore.core.stage import Scratch, Stage
+from tokcore.dataset.drop_lists import DropList, read_list
+from tokcore.export.exchange import KEY, RANK, Exchange
 from tokcore.export.facts import blocks_of, facts_again, read_kept, stem_of
-from tokcore.export.identity import NAME, hashes_of_names, identity, mixed
+from tokcore.export.identity import IDENTITY, hashes_of_names, mixed
+from tokcore.export.keys import salt_of
 from tokcore.export.plan import ExportPlan
+from tokcore.export.task import Task
 from tokcore.shards.folder import Folder, StoredFile
 
 _CONTENT, _SIDE, _DATASET, _FILE, _LINE = "_content", "_side", "_dataset", "_file", "_line"
 _GONE, _EARLIER, _NEW = range(3)  # The sides: where a row's document is.
 _Loss = tuple[int, int, int, int]  # A source, the line and the file's hash of one document, and how many it has lost.
+_VERDICT = pa.schema({"place": pa.int64(), "reason": pa.string(), "evidence": pa.string()})
 _RECORD_NUMBER = r" \(\S+ record \d+ of [^/]*\)$"  # See `names_of`.
 
 
@@ -38,37 +40,55 @@ def cannot_append(root: str, cause: str, cure: str = "Leave out --append to expo
     return AppendRefused(f"Cannot append to {root}: {cause}. Nothing was published. {cure}")
 
 
-class GoneShard(msgspec.Struct, frozen=True):
-    """One that the published export took, and that its source no longer has."""
+def require_whole(folder: Folder, file: StoredFile) -> None:
+    if fault := folder.fault_of(file):
+        raise cannot_append(folder.root, f"its file {file.path} is damaged, since {fault}")
+
+
+class TakenShard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """A source's shard that the published export took."""
 
     dataset: int
     split: str
+    path: str
     key: str
+    first: int  # The number of its first record, in its source's split.
     records: int
-    kept: tuple[StoredFile, ...]
-    drops: tuple[DropList, ...]
+    # The export's facts about it and its lists of drops. An append looks these up for a shard that is gone.
+    kept: tuple[StoredFile, ...] = ()
+    drops: tuple[DropList, ...] = ()
 
 
-GONE_SHARDS = Scratch("gone-shards", list[GoneShard])
+GONE_SHARDS = Scratch("gone-shards", list[TakenShard])  # Those that their source no longer has.
 FILE_NAMES = Scratch("file-names", list[list[str]])  # By source, of the input files that the published export has.
-VERDICTS = Scratch("verdicts", pa.RecordBatch)  # Rows of a drop list, which have only their place in the piece so far.
+VERDICTS = Scratch("verdicts", pa.RecordBatch)  # On all that a piece drops, in order.
 _IDENTITIES = Scratch("identities", pa.RecordBatch)  # An exchange, to the bucket of each identity.
 _MATCHES = Scratch("matches", pa.RecordBatch)  # An exchange, back to the pieces that have an earlier document.
 _MEMBERS = Scratch("members", np.ndarray)
 
 
-def members(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def verdicts_on(rows: Any, reasons: Any, evidence: Any = None) -> pa.RecordBatch:
+    """Why these rows of a piece are dropped. One reason, or one piece of evidence, can stand for all of them."""
+    said = [pa.repeat(each, len(rows)) if isinstance(each, str | None) else each for each in (reasons, evidence)]
+    return pa.record_batch([rows, *said], schema=_VERDICT)
+
+
+def all_verdicts(parts: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
+    return pa.concat_batches([verdicts_on([], [], []), *parts])
+
+
+def members(task: Task) -> np.ndarray:
     """For each document of a piece, whether it is the piece's own: an earlier one or a new one, as the piece is."""
-    if plan.appending and plan.appending.seeks_documents:
-        return _MEMBERS.load(plan, split, number)
-    return np.ones(plan.sizes[split][number], bool)
+    if task.plan.appending and task.plan.appending.seeks_documents:
+        return task.load(_MEMBERS)
+    return np.ones(task.size, bool)
 
 
-def dropped_earlier(plan: ExportPlan, split: str, number: int, reasons: Collection[str] | None = None) -> np.ndarray:
+def dropped_earlier(task: Task, reasons: Collection[str] | None = None) -> np.ndarray:
     """For each document of a piece, whether an earlier export dropped it, for one of these reasons or for any."""
-    is_dropped = np.zeros(plan.sizes[split][number], bool)
-    if plan.is_earlier(split, number):
-        verdicts = VERDICTS.load(plan, split, number)
+    is_dropped = np.zeros(task.size, bool)
+    if task.is_earlier:
+        verdicts = task.load(VERDICTS)
         if reasons is not None:
             selectors = pc.replace_substring_regex(verdicts["reason"], ":.*", "")  # A finer reason starts with theirs.
             verdicts = verdicts.filter(pc.is_in(selectors, pa.array(reasons, pa.string())))
@@ -76,9 +96,9 @@ def dropped_earlier(plan: ExportPlan, split: str, number: int, reasons: Collecti
     return is_dropped
 
 
-def published(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def published(task: Task) -> np.ndarray:
     """For each document of a piece, whether the published shards hold it."""
-    return plan.is_earlier(split, number) & members(plan, split, number) & ~dropped_earlier(plan, split, number)
+    return task.is_earlier & members(task) & ~dropped_earlier(task)
 
 
 def stages_of_append(plan: ExportPlan) -> list[Stage]:
@@ -93,49 +113,42 @@ def stages_of_append(plan: ExportPlan) -> list[Stage]:
 
 
 def _listed_drops(folder: Folder, lists: Iterable[DropList], start: int, stop: int) -> pa.RecordBatch:
-    """Those of a shard's records from `start` to `stop`."""
-    found = [drops(0)]
+    """The verdicts on a shard's records from `start` to `stop`, by their places in the shard."""
+    found = []
     for listed in lists:
-        if fault := folder.fault_of(listed.file):
-            raise cannot_append(folder.root, f"its file {listed.file.path} is damaged, since {fault}")
+        require_whole(folder, listed.file)
         for rows in read_list(folder, listed):
             places = rows["place"].to_numpy()
-            found.append(rows.filter((start <= places) & (places < stop)))
-    return pa.concat_batches(found)
+            found.append(rows.select(_VERDICT.names).filter((start <= places) & (places < stop)))
+    return all_verdicts(found)
 
 
-def send_identities(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def send_identities(task: Task) -> None:
     """Each piece sends those of its own shards that are not known, and of a share of the shards that are gone."""
-    ranking, exchange, gone = Ranking(plan), Exchange(plan, _IDENTITIES), GONE_SHARDS.load(plan)
-    place, piece = ranking.place_of(split, number), plan.piece(split, number)
+    exchange, gone = Exchange(task, _IDENTITIES), GONE_SHARDS.load(task.plan)
 
-    def rows() -> Iterator[pa.RecordBatch]:
-        for shard in gone[len(gone) * place // exchange.count : len(gone) * (place + 1) // exchange.count]:
-            yield from _gone_rows(plan, shard)
-            tick(0)
-        blocks, first = facts_again(plan, NAME, split, number), ranking.first_of(split, number)
-        side = _EARLIER if plan.is_earlier(split, number) else _NEW
-        for span in piece.spans:
+    def keyed() -> Iterator[pa.RecordBatch]:
+        for shard in gone[len(gone) * task.place // exchange.count : len(gone) * (task.place + 1) // exchange.count]:
+            yield from _gone_rows(task.plan, shard)
+            task.tick(0)
+        blocks, side = facts_again(task, IDENTITY.name), _EARLIER if task.is_earlier else _NEW
+        for span, rows in task.piece.by_span():
             for _ in blocks_of(0, span.shard.records) if span.start == 0 else ():
                 facts = next(blocks)
                 if not span.is_known:
-                    ranks = facts[:, 0].view(np.int64) + first
-                    yield _keyed(facts, span.dataset, split, side, ranks, drops(len(facts)))
-                tick(0)
-            first += span.stop - span.start
+                    ranks = facts[:, 0].view(np.int64) + task.first_rank + rows.start
+                    yield _keyed(facts, span.dataset, task.split, side, ranks, verdicts_on(ranks, None))
+                task.tick(0)
 
-    exchange.write(place, rows(), partial(by_key, exchange.count))
+    exchange.send_by_key(keyed())
 
 
-def _gone_rows(plan: ExportPlan, shard: GoneShard) -> Iterator[pa.RecordBatch]:
-    fact = identity(plan.shape)
+def _gone_rows(plan: ExportPlan, shard: TakenShard) -> Iterator[pa.RecordBatch]:
     for block, _, _ in blocks_of(0, shard.records):
-        file = next((each for each in shard.kept if each.path.startswith(stem_of(shard.key, fact, block))), None)
-        if file is None or (facts := read_kept(plan.folder, file, fact.width)) is None:
-            cause = (
-                f"{plan.sources[shard.dataset]} has replaced a shard, and the export's record of that one is damaged"
-            )
-            raise cannot_append(plan.root, cause)
+        file = next((each for each in shard.kept if each.path.startswith(stem_of(shard.key, IDENTITY, block))), None)
+        if file is None or (facts := read_kept(plan.folder, file, IDENTITY.width)) is None:
+            cause = "has replaced a shard, and the export's record of that one is damaged"
+            raise cannot_append(plan.root, f"{plan.sources[shard.dataset]} {cause}")
         listed = _listed_drops(plan.folder, shard.drops, block, block + len(facts))
         verdicts = listed.take(pc.index_in(facts[:, 0].view(np.int64), listed["place"]))
         yield _keyed(facts, shard.dataset, shard.split, _GONE, np.zeros(len(facts), np.int64), verdicts)
@@ -160,26 +173,22 @@ def _keyed(
     )
 
 
-def match_identities(plan: ExportPlan, split: str, number: int, tick: Tick) -> list[_Loss]:
+def match_identities(task: Task) -> list[_Loss]:
     """Pairs the documents of the shards that are gone with those that have their identities now, and gives the rest."""
-    ranking, identities = Ranking(plan), Exchange(plan, _IDENTITIES)
-    bucket, losses = ranking.place_of(split, number), list[_Loss]()
+    losses: list[_Loss] = []
 
     def matches() -> Iterator[pa.RecordBatch]:
-        for batches in identities.key_ranges(bucket):
-            if found := list(batches):
-                rows = pa.concat_batches(found)
-                for side in (_EARLIER, _NEW):
-                    gone, now, lost = _paired(rows, side)
-                    yield rows.select(["reason", "evidence"]).take(gone).append_column(RANK, rows[RANK].take(now))
-                left = rows.take(lost).select([_DATASET, _LINE, _FILE])
-                left = left.sort_by([(name, "ascending") for name in left.schema.names])
-                _, firsts, counts = np.unique(left[_DATASET].to_numpy(), return_index=True, return_counts=True)
-                for row, count in zip(left.take(firsts).to_pylist(), counts.tolist(), strict=True):
-                    losses.append((row[_DATASET], row[_LINE], row[_FILE], count))
-            tick(0)
+        for rows in Exchange(task, _IDENTITIES).whole_key_ranges():
+            for side in (_EARLIER, _NEW):
+                gone, now, lost = _paired(rows, side)
+                yield rows.select(["reason", "evidence"]).take(gone).append_column(RANK, rows[RANK].take(now))
+            left = rows.take(lost).select([_DATASET, _LINE, _FILE])
+            left = left.sort_by([(name, "ascending") for name in left.schema.names])
+            _, firsts, counts = np.unique(left[_DATASET].to_numpy(), return_index=True, return_counts=True)
+            for row, count in zip(left.take(firsts).to_pylist(), counts.tolist(), strict=True):
+                losses.append((row[_DATASET], row[_LINE], row[_FILE], count))
 
-    Exchange(plan, _MATCHES).write(bucket, matches(), ranking.homes_of)
+    Exchange(task, _MATCHES).send_by_rank(matches())
     return losses
 
 
@@ -215,32 +224,26 @@ def lost_documents(root: str, source: str, count: int, detail: str) -> AppendRef
     return cannot_append(root, f"{cause}{detail}, and an append can take nothing back")
 
 
-def recall_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def recall_piece(task: Task) -> None:
     """Saves which documents are the piece's own, and the verdicts on those that are not new."""
-    assert plan.appending
-    piece, ranking = plan.piece(split, number), Ranking(plan)
-    is_old, verdicts, before = np.zeros(len(piece), bool), [drops(0)], 0
-
-    def add(places: np.ndarray, rows: pa.RecordBatch) -> None:
-        found = drops(len(rows), place=places, reason=rows["reason"], evidence=rows["evidence"])
-        verdicts.append(found.filter(found["reason"].is_valid()))
-        tick(0)
-
-    for span in piece.spans:
+    appending, is_old, found = task.plan.appending, np.zeros(task.size, bool), []
+    assert appending
+    for span, rows in task.piece.by_span():
         if span.is_known:
-            is_old[before : before + span.stop - span.start] = True
-            listed = _listed_drops(plan.folder, span.drops, span.start, span.stop)
-            add(listed["place"].to_numpy() - span.start + before, listed)
-        before += span.stop - span.start
-    if plan.appending.seeks_documents:
-        for rows in Exchange(plan, _MATCHES).read(ranking.place_of(split, number)):
-            places = rows[RANK].to_numpy() - ranking.first_of(split, number)
+            is_old[rows] = True
+            listed = _listed_drops(task.plan.folder, span.drops, span.start, span.stop)
+            places = listed["place"].to_numpy() - span.start + rows.start
+            found.append(verdicts_on(places, listed["reason"], listed["evidence"]))
+            task.tick(0)
+    if appending.seeks_documents:
+        for matches in Exchange(task, _MATCHES).received():
+            places = matches[RANK].to_numpy() - task.first_rank
             is_old[places] = True
-            add(places, rows)
-        _MEMBERS.save(plan, is_old == plan.is_earlier(split, number), split, number)
-    if plan.is_earlier(split, number):
-        found = pa.concat_batches(verdicts).sort_by("place")
-        if plan.appending.renumbers:  # A twin's file and line still hold, but its number in its source may not.
-            evidence = pc.replace_substring_regex(found["evidence"], _RECORD_NUMBER, "")
-            found = drops(len(found), place=found["place"], reason=found["reason"], evidence=evidence)
-        VERDICTS.save(plan, found, split, number)
+            reasons = matches["reason"]
+            found.append(verdicts_on(places, reasons, matches["evidence"]).filter(reasons.is_valid()))
+        task.save(_MEMBERS, is_old == task.is_earlier)
+    if task.is_earlier:
+        places, reasons, evidence = all_verdicts(found).sort_by("place").columns
+        if appending.renumbers:  # A twin's file and line still hold, but its number in its source may not.
+            evidence = pc.replace_substring_regex(evidence, _RECORD_NUMBER, "")
+        task.save(VERDICTS, verdicts_on(places, reasons, evidence))

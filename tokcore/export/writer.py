@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -10,45 +11,40 @@ import pyarrow as pa
 from tokcore.core.columns import LENGTH
 from tokcore.core.errors import DatasetError
 from tokcore.core.ragged import Ragged, edges_of_equals, leading_ones, offsets_of
-from tokcore.core.stage import Scratch, Tick
+from tokcore.core.stage import Scratch
 from tokcore.export.documents import NUMBER, cut, ids_of, sizes_of, tokens_in, with_column
 from tokcore.export.exchange import KEY
-from tokcore.export.layout import LAYOUTS, ShardLayout
+from tokcore.export.layout import LAYOUTS, ShardLayout, sorted_bucket
 from tokcore.export.packing import concatenated, rows_of
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selection import selected_documents
-from tokcore.export.shuffle import sorted_bucket
+from tokcore.export.task import Task
 from tokcore.shards.folder import Shard
-from tokcore.shards.writer import ShardWriter
 
 SHARDS = Scratch("shards", list[Shard])
 
 
-def write_shards(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    layout, options = LAYOUTS.load(plan, split), plan.options
-    shards: list[Shard] = []
-    writer: ShardWriter | None = None
-    current, first = -1, plan.appending.first_shards.get(split, 0) if plan.appending else 0
-    try:
-        for shard, records in _by_shard(plan, split, layout, layout.shards_of(number)):
-            if writer and shard != current:
-                shards.append(writer.finish(split, f"part-{first + current:06d}"))
-                writer = None
-            writer = writer or options.target.writer(plan.folder, plan.shape.schema, plan.dtype)
-            writer.write(records)
-            current = shard
-            tick(tokens_in(records))
-        if writer:
-            shards.append(writer.finish(split, f"part-{first + current:06d}"))
-    finally:
-        if writer:
+def write_shards(task: Task) -> None:
+    plan, shards = task.plan, []
+    first = plan.appending.first_shards.get(task.split, 0) if plan.appending else 0
+    for number, batches in groupby(_by_shard(task), itemgetter(0)):
+        writer = plan.options.target.writer(plan.folder, plan.shape.schema, plan.dtype)
+        try:
+            for _, records in batches:
+                writer.write(records)
+                task.tick(tokens_in(records))
+            shards.append(writer.finish(task.split, f"part-{first + number:06d}"))
+        finally:
             writer.abandon()
-    SHARDS.save(plan, shards, split, number)
+    task.save(SHARDS, shards)
 
 
-def _by_shard(plan: ExportPlan, split: str, layout: ShardLayout, mine: range) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _by_shard(task: Task) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """The records of the task's shards, each batch with the number of its shard."""
+    plan, layout = task.plan, LAYOUTS.load(task.plan, task.split)
+    mine = layout.shards_of(task.number)
     edges = np.array(layout.shards[mine.start : mine.stop + 1])
-    offset, batches = _records(plan, split, layout, edges)
+    offset, batches = _records(plan, task.split, layout, edges)
     for records in batches:
         size = plan.options.pack  # The layout counts a packed row as full, padded or not.
         offsets = offset + (size * np.arange(len(records) + 1) if size else offsets_of(sizes_of(records, plan.shape)))
@@ -68,7 +64,7 @@ def _records(
     options, shape, start = plan.options, plan.shape, int(edges[0])
     first = max(0, bisect_left(layout.segments, start) - 1)
     offset = layout.segments[first]
-    batches = (batch for number in range(first, plan.pieces[split]) for batch in _segment(plan, split, number))
+    batches = (batch for number in range(first, plan.pieces[split]) for batch in _segment(Task(plan, split, number)))
     if not (size := options.pack):
         return offset, _unpacked(plan, batches, offset, edges if layout.cuts_documents else None)
     if options.best_fit:
@@ -76,10 +72,10 @@ def _records(
     return start, concatenated(batches, offset, start, size, shape)
 
 
-def _segment(plan: ExportPlan, split: str, number: int) -> Iterator[pa.RecordBatch]:
-    if plan.options.reorders:
-        return sorted_bucket(plan, split, number)
-    return selected_documents(plan, split, number, [plan.shape.main.name, *plan.shape.columns])
+def _segment(task: Task) -> Iterator[pa.RecordBatch]:
+    if task.options.reorders:
+        return sorted_bucket(task)
+    return selected_documents(task, [task.shape.main.name, *task.shape.columns])
 
 
 def _unpacked(

@@ -79,6 +79,11 @@ def test_other_options_and_sources_are_refused(cli):
     assert "it is no export" in cli("export", "a", "--output", "b", "--append", code=1).err
 
 
+def test_a_source_that_was_given_twice_must_be_given_twice_again(cli):
+    cli("export", remake(cli, ["one"]), "a", "--output", "out")
+    assert "a is no longer among its sources" in refusal(cli)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"), [(("--tokens", 5), "a mix"), (("--format", "nanogpt", "--no-eos"), "one file a split")]
 )

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokcore.core.ragged import places_in_rows
-from tokcore.export.epochs import permuted, random_keys, salt_of
+from tokcore.export.keys import permuted, random_keys, salt_of
 
 
 def test_the_keys_are_splitmix64():

@@ -8,20 +8,22 @@ import contextlib
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.core.stage import Scratch, Stage, Tick
+from tokcore.core.stage import Scratch, Stage
 from tokcore.export.field_values import require_field, values_by_shard
 from tokcore.export.options import ExportOptions, read_top
-from tokcore.export.plan import ExportPlan, Task
-from tokcore.export.selectors.selector import Selector, all_but, entries_for, survivors
+from tokcore.export.plan import ExportPlan, TaskKey
+from tokcore.export.selectors.selector import Selector
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
+from tokcore.export.standing import all_verdicts, verdicts_on
+from tokcore.export.task import Task
 from tokcore.run.splits import TRAIN
 from tokcore.steps.options import Condition
 from tokcore.steps.where import faults_in
@@ -34,9 +36,13 @@ _SPREADER, _EXACT_FLOATS = 5_566_755_282_872_655, 1 << 53
 
 def was_asked_for(reason: str) -> bool:
     """Whether documents with this reason failed a cut, as opposed to having no value for it."""
-    return reason.partition(":")[0] in (_WHERE, _WEIGHTS_BY, _TOP) and not reason.endswith(
-        (":missing", ":not_a_number")
-    )
+    is_cut = reason.partition(":")[0] in (_WHERE, _WEIGHTS_BY, _TOP)
+    return is_cut and not reason.endswith((":missing", ":not_a_number"))
+
+
+def _has(field: str, values: pa.Array) -> pa.Array:
+    shown = pc.utf8_slice_codeunits(values.cast(pa.string()), 0, _EVIDENCE_CHARS)
+    return pc.binary_join_element_wise(f"has {field} ", shown, "")
 
 
 # --where, and the values that --weights-by leaves out. Each document is judged alone, so there is no stage.
@@ -46,8 +52,8 @@ _FAILURES = Scratch("where-failures", pa.RecordBatch)
 
 def _require_conditions(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> None:
     for each in options.where:
-        how: dict[str, Any] = {"as_number": each.has_bounds, "compared_with": (*each.equals, *each.not_equals)}
-        require_field("--where", each.field, sources, may_be_list=True, **how)
+        values = (*each.equals, *each.not_equals)
+        require_field("--where", each.field, sources, as_number=each.has_bounds, compared_with=values, may_be_list=True)
 
 
 def _conditions(options: ExportOptions) -> Iterator[tuple[str, Condition]]:
@@ -56,39 +62,27 @@ def _conditions(options: ExportOptions) -> Iterator[tuple[str, Condition]]:
         yield _WEIGHTS_BY, Condition(field=options.weights_by, equals=tuple(options.weights))
 
 
-def _failures(plan: ExportPlan, split: str, number: int) -> pa.RecordBatch:
-    """The rows of a piece that fail a condition, with their reasons and evidence. Later calls find them saved."""
+def _failures(task: Task) -> pa.RecordBatch:
+    """A document counts under the first condition that it fails. Later selectors ask again, and find them saved."""
     with contextlib.suppress(FileNotFoundError):
-        return _FAILURES.load(plan, split, number)
-    piece, found = plan.piece(split, number), []
-    passes = np.ones(len(piece), bool)
-    for option, condition in _conditions(plan.options):
-        for place, values in values_by_shard(piece, plan.shape, condition.field):
+        return task.load(_FAILURES)
+    passes, found = np.ones(task.size, bool), []
+    for option, condition in _conditions(task.options):
+        for place, values in values_by_shard(task, condition.field):
             for rule, fault in faults_in(condition, values).items():
                 rows = np.flatnonzero(fault & passes[place])
                 passes[place][rows] = False
                 firsts = values.texts.take(pc.index_in(pa.array(rows), pa.array(values.rows)))
-                columns = rows + place.start, pa.repeat(f"{option}:{rule}", len(rows)), _has(condition.field, firsts)
-                found.append(pa.record_batch(list(columns), ["row", "reason", "evidence"]))
-    _FAILURES.save(plan, failures := pa.concat_batches(found), split, number)
-    return failures
-
-
-def _has(field: str, values: pa.Array) -> pa.Array:
-    shown = pc.utf8_slice_codeunits(values.cast(pa.string()), 0, _EVIDENCE_CHARS)
-    return pc.binary_join_element_wise(f"has {field} ", shown, "")
-
-
-def _of_failures(column: str, plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    return entries_for(rows, _failures(plan, split, number))[column]
+                found.append(verdicts_on(rows + place.start, f"{option}:{rule}", _has(condition.field, firsts)))
+    verdicts = all_verdicts(found)
+    task.save(_FAILURES, verdicts)
+    return verdicts
 
 
 WHERE = Selector(
     _WHERE,
     lambda options: bool(options.where or options.weights_by),
-    partial(all_but, _failures),
-    evidence=partial(_of_failures, "evidence"),
-    reasons=partial(_of_failures, "reason"),
+    drops=_failures,
     prepare=_require_conditions,
 )
 
@@ -113,19 +107,20 @@ class _Cut(NamedTuple):
     cuts_ties: bool = False  # Whether some documents at the threshold are dropped.
 
 
-_NUMBERS = Scratch("top-numbers", np.ndarray)  # A piece's values: NaN for none, and infinity for one that is no number.
+# A piece's values, with NaN for none and infinity for one that is no number, and whether each is ranked.
+_NUMBERS = Scratch("top-numbers", tuple[np.ndarray, np.ndarray])
 _MARKS = Scratch("top-marks", dict[int, tuple[int, int, np.ndarray]])  # By source: its keys' count, n, and every n-th.
 _STRETCHES = Scratch("top-stretches", list[_Stretch])
 _INSIDE = Scratch("top-inside", dict[int, tuple[int, np.ndarray]])  # By source: the keys before it, and those in it.
 _CUTS = Scratch("top-cuts", list[_Cut])
 
 
-def _top(plan: ExportPlan) -> str:
-    return read_top(plan.options.top or "")[0]
+def _top(options: ExportOptions) -> tuple[str, Fraction]:
+    return read_top(options.top or "")
 
 
 def _require_score(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> None:
-    require_field("--top", read_top(options.top or "")[0], sources, as_number=True)
+    require_field("--top", _top(options)[0], sources, as_number=True)
 
 
 def _keys(numbers: np.ndarray, first: int) -> np.ndarray:
@@ -134,30 +129,26 @@ def _keys(numbers: np.ndarray, first: int) -> np.ndarray:
     return keys
 
 
-def _ranked_keys(plan: ExportPlan, number: int) -> Iterator[tuple[int, np.ndarray]]:
-    """For each source in a piece of train, the keys of its documents that have a value and have passed --where."""
-    numbers = _NUMBERS.load(plan, TRAIN, number)
-    is_ranked = np.isfinite(numbers) & survivors(plan, _TOP, TRAIN, number)
-    for source, rows, first in plan.piece(TRAIN, number).by_dataset():
+def _ranked_keys(task: Task, numbers: np.ndarray, is_ranked: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    for source, rows, first in task.piece.by_dataset():
         yield source, _keys(numbers[rows], first)[is_ranked[rows]]
 
 
-def mark_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    piece = plan.piece(split, number)
-    numbers = np.full(len(piece), np.nan)
-    for place, values in values_by_shard(piece, plan.shape, _top(plan)):
+def mark_piece(task: Task, survivors: np.ndarray) -> None:
+    numbers = np.full(task.size, np.nan)
+    for place, values in values_by_shard(task, _top(task.options)[0]):
         numbers[place][values.rows] = np.where(np.isfinite(values.numbers), values.numbers, np.inf)
-    _NUMBERS.save(plan, numbers, split, number)
-    if split == TRAIN:
+    is_ranked = np.isfinite(numbers) & survivors
+    task.save(_NUMBERS, (numbers, is_ranked))
+    if task.split == TRAIN:
         marks = {}
-        for source, keys in _ranked_keys(plan, number):
+        for source, keys in _ranked_keys(task, numbers, is_ranked):
             step = math.isqrt(len(keys)) or 1
             marks[source] = len(keys), step, np.sort(keys)[step - 1 :: step]
-        _MARKS.save(plan, marks, split, number)
-    tick(0)
+        task.save(_MARKS, marks)
 
 
-def _train_tasks(plan: ExportPlan) -> list[Task]:
+def _train_tasks(plan: ExportPlan) -> list[TaskKey]:
     return plan.tasks(TRAIN) if TRAIN in plan.pieces else []
 
 
@@ -165,10 +156,9 @@ def find_stretches(plan: ExportPlan, _: object) -> None:
     """Up to any mark lie all the keys that the marks so far stand for, and fewer than n more in each piece."""
     found, stretches = list(plan.load_each(_MARKS, _train_tasks(plan))), []
     for source in range(len(plan.sources)):
-        counts, steps, marks = zip(
-            (0, 1, np.zeros(0, complex)), *(each[source] for each in found if source in each), strict=True
-        )
-        kept, keys = math.ceil(read_top(plan.options.top or "")[1] * sum(counts)), np.concatenate(marks)
+        own = [each[source] for each in found if source in each]
+        counts, steps, marks = zip((0, 1, np.zeros(0, complex)), *own, strict=True)
+        kept, keys = math.ceil(_top(plan.options)[1] * sum(counts)), np.concatenate(marks)
         order = np.argsort(keys)
         least = np.cumsum(np.repeat(steps, list(map(len, marks)))[order])
         most = least + sum(steps) - len(steps)
@@ -179,13 +169,12 @@ def find_stretches(plan: ExportPlan, _: object) -> None:
     _STRETCHES.save(plan, stretches)
 
 
-def list_stretches(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    stretches, found = _STRETCHES.load(plan), {}
-    for source, keys in _ranked_keys(plan, number):
+def list_stretches(task: Task) -> None:
+    stretches, found = _STRETCHES.load(task.plan), {}
+    for source, keys in _ranked_keys(task, *task.load(_NUMBERS)):
         after, upto = stretches[source].edges
         found[source] = int(np.count_nonzero(keys <= after)), keys[(keys > after) & (keys <= upto)]
-    _INSIDE.save(plan, found, split, number)
-    tick(0)
+    task.save(_INSIDE, found)
 
 
 def find_cuts(plan: ExportPlan, _: object) -> None:
@@ -202,7 +191,7 @@ def find_cuts(plan: ExportPlan, _: object) -> None:
 
 def _is_in_top(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     """A held-out split is cut at the threshold of its source's train, so that it stays like that."""
-    numbers, cuts = _NUMBERS.load(plan, split, number), _CUTS.load(plan)
+    (numbers, _), cuts = _NUMBERS.load(plan, split, number), _CUTS.load(plan)
     is_kept = np.isfinite(numbers)
     for source, rows, first in plan.piece(split, number).by_dataset():
         cut, known = cuts[source], np.nan_to_num(numbers[rows])
@@ -213,15 +202,12 @@ def _is_in_top(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     return is_kept
 
 
-def _reasons(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    numbers = _NUMBERS.load(plan, split, number)[rows]
-    reasons = [f"{_TOP}:{_top(plan)}{ending}" for ending in ("", ":missing", ":not_a_number")]
-    return pa.array(reasons).take(np.isnan(numbers) + 2 * np.isinf(numbers))
-
-
-def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    numbers = _NUMBERS.load(plan, split, number)[rows]
-    return _has(_top(plan), pa.array(numbers, mask=~np.isfinite(numbers)))
+def _below_top(task: Task) -> pa.RecordBatch:
+    rows = np.flatnonzero(~_is_in_top(task.plan, task.split, task.number))
+    values, field = task.load(_NUMBERS)[0][rows], _top(task.options)[0]
+    reasons = pa.array([f"{_TOP}:{field}{ending}" for ending in ("", ":missing", ":not_a_number")])
+    evidence = _has(field, pa.array(values, mask=~np.isfinite(values)))
+    return verdicts_on(rows, reasons.take(np.isnan(values) + 2 * np.isinf(values)), evidence)
 
 
 def _findings(plan: ExportPlan) -> dict[str, Any]:
@@ -250,12 +236,10 @@ TOP = Selector(
     _TOP,
     lambda options: bool(options.top),
     _is_in_top,
+    _below_top,
     stages=[Stage("MarkScores", mark_piece, find_stretches), Stage("FindTop", list_stretches, find_cuts, _train_tasks)],
-    evidence=_evidence,
-    reasons=_reasons,
     prepare=_require_score,
     findings=_findings,
     summary=_summary,
-    sees_survivors=True,
     why_no_append="new documents would move the threshold of --top, which --where with its number would hold still",
 )

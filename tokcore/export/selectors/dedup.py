@@ -8,7 +8,7 @@ the new held-out ones, and a newcomer that repeats one is dropped from its held-
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -17,22 +17,22 @@ import pyarrow.compute as pc
 from tokcore.core.columns import IDS, LABEL, LENGTH, TRAINED
 from tokcore.core.ragged import Ragged, runs_of
 from tokcore.core.schema import END_OF_STRING, Schema
-from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.documents import ids_of, names_of, origin_columns, read_rows
-from tokcore.export.exchange import KEY, RANK, Exchange, Ranking, by_key
-from tokcore.export.facts import Fact, facts_of, numbered
+from tokcore.core.stage import Scratch, Stage
+from tokcore.export.documents import ids_of
+from tokcore.export.exchange import KEY, RANK, Exchange, Sieve, joined, make_sieve, then_for_earlier
+from tokcore.export.facts import Fact, facts_of
 from tokcore.export.options import ExportOptions
-from tokcore.export.plan import ExportPlan, Piece
-from tokcore.export.selectors.selector import Load, ScratchUse, Selector, can_leak, prepared, survivors
+from tokcore.export.plan import ExportPlan
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, can_leak, prepared
 from tokcore.export.shape import Shape
-from tokcore.export.sieve import Sieve, make_sieve, then_for_earlier
 from tokcore.export.sources import SourceDataset
-from tokcore.export.standing import dropped_earlier, published
+from tokcore.export.standing import all_verdicts, dropped_earlier, published, verdicts_on
+from tokcore.export.task import Task
 from tokcore.run.splits import TRAIN
 
 _HELD_OUT_REASON, _DUPLICATE_REASON = "held_out", "duplicate"
 _DIGEST, _REST, _SPLIT, _DATASET = "_digest", "_rest", "_split", "_dataset"
-_ORIGIN, _TWIN, _KIND, _IS_NEW = "_origin", "_twin", "_kind", "_is_new"
+_ORIGIN, _TWIN, _KIND = "_origin", "_twin", "_kind"
 _CLAIMS = "_claims"  # Whether a document keeps its repeats out of the other side: train, or the held-out splits.
 _SHOW_PROMPTS = (TRAINED, "prompt", "messages")
 _IN_TRAIN = 0  # The number of that split.
@@ -49,29 +49,26 @@ def _split_by_prompt(plan: ExportPlan) -> list[int]:
     return prepared(plan, _HELD_OUT_REASON, list[int]) if can_leak(plan.pieces) else []
 
 
-def digest_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    def keyed(files: Scratch[pa.RecordBatch], facts: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:
-        sieve = Sieve(plan, files, split, number)
-        return _keyed(plan, split, number, filter(len, (each[sieve.passes(each[:, 1])] for each in facts)))
-
-    def send(files: Scratch[pa.RecordBatch], rows: Iterable[pa.RecordBatch]) -> None:
-        exchange = Exchange(plan, files)
-        exchange.write(Ranking(plan).place_of(split, number), rows, partial(by_key, exchange.count))
-
+def digest_piece(task: Task, survivors: np.ndarray) -> None:
+    shape, rows = task.shape, np.flatnonzero(survivors)
     others = []  # A duplicate must agree in these columns too. To leak, equal ids are enough.
-    if plan.options.dedup:
-        others = [name for name in plan.shape.columns if name in plan.shape.schema.token_columns]
-        if plan.shape.has_label:
+    if task.options.dedup:
+        others = [name for name in shape.columns if name in shape.schema.token_columns]
+        if shape.has_label:
             others.append(LABEL)
-    first_reason = _HELD_OUT_REASON if can_leak(plan.pieces) else _DUPLICATE_REASON
-    rows = np.flatnonzero(survivors(plan, first_reason, split, number))
-    fact = Fact(_DIGESTS.name, _WORDS * (2 if others else 1), partial(_digests, plan.shape, others), others)
-    send(_DIGESTS, keyed(_DIGESTS, facts_of(plan, fact, split, number, rows, tick)))
-    if sources := _split_by_prompt(plan):
-        fact = Fact(_PROMPTS.name, _WORDS, partial(_prompt_digests, plan.shape))
-        found = (each[each[:, 1:].any(axis=1)] for each in facts_of(plan, fact, split, number, rows, lambda _: tick(0)))
-        prompts = keyed(_PROMPTS, found)
-        send(_PROMPTS, (each.filter(np.isin(each[_DATASET], sources) | (split == TRAIN)) for each in prompts))
+    fact = Fact(_DIGESTS.name, _WORDS * (2 if others else 1), others)
+    digests = facts_of(task, fact, rows, [IDS, *others], partial(_digests, others))
+    Exchange(task, _DIGESTS).send_by_key(_keyed(task, _DIGESTS, digests))
+    if sources := _split_by_prompt(task.plan):
+        fact, columns = (
+            Fact(_PROMPTS.name, _WORDS, shows_progress=False),
+            [IDS, _prompt_column(shape.schema) or TRAINED],
+        )
+        digests = facts_of(task, fact, rows, columns, partial(_prompt_digests, shape))
+        prompts = _keyed(task, _PROMPTS, (each[each[:, 1:].any(axis=1)] for each in digests))
+        if task.split != TRAIN:
+            prompts = (each.filter(np.isin(each[_DATASET], sources)) for each in prompts)
+        Exchange(task, _PROMPTS).send_by_key(prompts)
 
 
 def make_sieves(plan: ExportPlan, _: object) -> None:
@@ -79,20 +76,18 @@ def make_sieves(plan: ExportPlan, _: object) -> None:
         make_sieve(plan, files, 1)
 
 
-def _digests(shape: Shape, others: list[str], piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
-    for documents in read_rows(piece, shape, [IDS, *others], rows):
-        digests = [sha256_of_each(_joined(documents[LENGTH].cast(pa.string()), documents[IDS]))]
-        if others:
-            digests.append(sha256_of_each(_joined(digests[0], *(_as_bytes(documents, name) for name in others))))
-        yield numbered(documents, *map(as_words, digests))
+def _digests(others: list[str], documents: pa.RecordBatch) -> np.ndarray:
+    """One of the ids, and if there are other columns, one of those together with the ids."""
+    digests = [sha256_of_each(_joined(documents[LENGTH].cast(pa.string()), documents[IDS]))]
+    if others:
+        digests.append(sha256_of_each(_joined(digests[0], *(_as_bytes(documents, name) for name in others))))
+    return np.hstack(list(map(as_words, digests)))
 
 
-def _prompt_digests(shape: Shape, piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
+def _prompt_digests(shape: Shape, documents: pa.RecordBatch) -> np.ndarray:
     """A record that has no prompt gets zeros."""
-    for documents in read_rows(piece, shape, [IDS, _prompt_column(shape.schema) or TRAINED], rows):
-        sizes = _prompt_sizes(documents, shape.schema)
-        digests = as_words(sha256_of_each(ids_of(documents, shape).head(sizes).to_bytes()))
-        yield numbered(documents, digests * (sizes > 0)[:, None])
+    sizes = _prompt_sizes(documents, shape.schema)
+    return as_words(sha256_of_each(ids_of(documents, shape).head(sizes).to_bytes())) * (sizes > 0)[:, None]
 
 
 def _prompt_column(schema: Schema) -> str | None:
@@ -110,33 +105,23 @@ def _prompt_sizes(documents: pa.RecordBatch, schema: Schema) -> np.ndarray:
     return pc.find_substring(documents[IDS], f"{END_OF_STRING}assistant{END_OF_STRING}").to_numpy().clip(0)
 
 
-def _keyed(plan: ExportPlan, split: str, number: int, facts: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:
+def _keyed(task: Task, files: Scratch[pa.RecordBatch], digests: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:
     """Rows for an exchange, from a piece's digests."""
-    piece, first, is_earlier = (
-        plan.piece(split, number),
-        Ranking(plan).first_of(split, number),
-        plan.is_earlier(split, number),
-    )
-    datasets = np.repeat(
-        np.array([each.dataset for each in piece.spans], np.int32), [each.stop - each.start for each in piece.spans]
-    )
-    claims = (
-        published(plan, split, number) if split == TRAIN else ~dropped_earlier(plan, split, number, [_HELD_OUT_REASON])
-    )
-    code = _IN_TRAIN if split == TRAIN else 1 + list(plan.pieces).index(split)
-    for found in facts:
-        rows, count = found[:, 0].astype(np.int64), len(found)
-        origins = pa.nulls(count, pa.string())
-        if plan.options.dedup or is_earlier or split != TRAIN:  # Or else no document can be named as its repeat.
-            batches = read_rows(piece, plan.shape, origin_columns(plan.shape), rows)
-            origins = names_of(pa.concat_batches(list(batches)), piece, split)
+    is_train, spans, sieve = task.split == TRAIN, task.piece.spans, Sieve(task, files)
+    datasets = np.repeat(np.array([each.dataset for each in spans], np.int32), [each.records for each in spans])
+    claims = published(task) if is_train else ~dropped_earlier(task, [_HELD_OUT_REASON])
+    code = _IN_TRAIN if is_train else 1 + list(task.plan.pieces).index(task.split)
+    for found in filter(len, (each[sieve.passes(each[:, 1])] for each in digests)):
+        rows = found[:, 0].astype(np.int64)
+        origins = pa.nulls(len(rows), pa.string())
+        if task.options.dedup or task.is_earlier or not is_train:  # Or else no document can be named as its repeat.
+            origins = pa.concat_arrays([names for _, names in task.names(rows)])
         columns = {
             KEY: found[:, 1],
             _DIGEST: _from_words(found[:, 1 : 1 + _WORDS]),
-            RANK: rows + first,
-            _SPLIT: np.full(count, code, np.uint16),
+            RANK: rows + task.first_rank,
+            _SPLIT: np.full(len(rows), code, np.uint16),
             _DATASET: datasets[rows],
-            _IS_NEW: np.full(count, not is_earlier),
             _CLAIMS: claims[rows],
             _ORIGIN: origins,
         }
@@ -173,78 +158,67 @@ def sha256_of_each(contents: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(32), len(contents), [None, pa.py_buffer(data)])
 
 
-def find_repeats(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def find_repeats(task: Task) -> None:
     """Finds the repeats in a bucket of digests, and sends each back to its piece."""
-    ranking = Ranking(plan)
-    bucket = ranking.place_of(split, number)
-
-    def repeats() -> Iterator[pa.RecordBatch]:
-        yield from _repeated_ids(plan, Exchange(plan, _DIGESTS), bucket, tick)
-        if _split_by_prompt(plan):
-            yield from _repeated_prompts(Exchange(plan, _PROMPTS), bucket, tick)
-
-    Exchange(plan, _REPEATS).write(bucket, repeats(), ranking.homes_of)
+    prompts = _repeated_prompts(task) if _split_by_prompt(task.plan) else ()
+    Exchange(task, _REPEATS).send_to_new(chain(_repeated_ids(task), prompts))
 
 
 def _repeats(rows: pa.RecordBatch, twins: pa.Array, kind: int) -> pa.RecordBatch:
-    """Those of the rows that are new and have a twin."""
-    found = rows.select([RANK]).append_column(_TWIN, twins).filter(pc.and_(twins.is_valid(), rows[_IS_NEW]))
-    return found.append_column(_KIND, pa.array(np.full(len(found), kind, np.int8)))
+    """Those of the rows that have a twin."""
+    found = pa.record_batch({RANK: rows[RANK], _TWIN: twins, _KIND: np.full(len(rows), kind, np.int8)})
+    return found.filter(twins.is_valid())
 
 
 def _are_train(rows: pa.RecordBatch) -> np.ndarray:
     return rows[_SPLIT].to_numpy() == _IN_TRAIN
 
 
-def _repeated_ids(plan: ExportPlan, exchange: Exchange, bucket: int, tick: Tick) -> Iterator[pa.RecordBatch]:
-    for batches in exchange.key_ranges(bucket):
+def _repeated_ids(task: Task) -> Iterator[pa.RecordBatch]:
+    for batches in Exchange(task, _DIGESTS).key_ranges():
         seen, claimed, is_trains = Firsts(), Firsts(), np.zeros(0, bool)
-        for rows in exchange.coalesced(batches):
-            if can_leak(plan.pieces):
-                claims, new = rows.filter(rows[_CLAIMS]), rows.filter(rows[_IS_NEW])
+        for rows in batches:
+            if can_leak(task.plan.pieces):
+                claims = rows.filter(rows[_CLAIMS])
                 is_repeat, _ = claimed.add(claims[_DIGEST], claims[_ORIGIN])
                 is_trains = np.append(is_trains, _are_train(claims)[~is_repeat])
-                places = pc.index_in(new[_DIGEST], claimed.digests)
-                leaks = pc.not_equal(pa.array(is_trains).take(places), _are_train(new))
-                yield _repeats(new.filter(leaks), claimed.origins.take(places.filter(leaks)), _HELD_OUT_IDS)
-            if plan.options.dedup:
+                places = pc.index_in(rows[_DIGEST], claimed.digests)
+                leaks = pc.not_equal(pa.array(is_trains).take(places), _are_train(rows))
+                yield _repeats(rows.filter(leaks), claimed.origins.take(places.filter(leaks)), _HELD_OUT_IDS)
+            if task.options.dedup:
                 words = as_words(rows[_REST if _REST in rows.schema.names else _DIGEST]).copy()
                 words[:, -1] ^= rows[_SPLIT].to_numpy()  # So that only those of one split are equal.
                 is_repeat, in_seen = seen.add(_from_words(words), rows[_ORIGIN])
                 yield _repeats(rows.filter(is_repeat), seen.origins.take(in_seen[is_repeat]), _DUPLICATE)
-            tick(0)
 
 
-def _repeated_prompts(exchange: Exchange, bucket: int, tick: Tick) -> Iterator[pa.RecordBatch]:
+def _repeated_prompts(task: Task) -> Iterator[pa.RecordBatch]:
     """A prompt is not held out if its own source trains on it too.
 
     Otherwise all conversations that open with the assistant's greeting would go: their prompt is just the system's.
+    Each range of keys is read three times: for the held-out prompts, for those that train has, and to judge them all.
     """
-    for first, second, third in zip(*(exchange.key_ranges(bucket) for _ in range(3)), strict=True):
+    for first, second, third in zip(*(Exchange(task, _PROMPTS).key_ranges() for _ in range(3)), strict=True):
         held_out, in_shards, owners = Firsts(), Firsts(), np.zeros(0, np.int32)
-        for rows in exchange.coalesced(first):
+        for rows in first:
             claims = rows.filter(pc.and_(rows[_CLAIMS], ~_are_train(rows)))
             is_repeat, _ = held_out.add(claims[_DIGEST], claims[_ORIGIN])
             owners = np.append(owners, claims[_DATASET].to_numpy()[~is_repeat])
-            tick(0)
         is_trained = np.zeros(len(owners), bool)
-        for rows in exchange.coalesced(second):
+        for rows in second:
             found = pc.index_in(rows[_DIGEST], held_out.digests)
             is_met = pc.and_(found.is_valid(), _are_train(rows))
             places, train = found.filter(is_met).to_numpy(), rows.filter(is_met)
             is_trained[places[owners[places] == train[_DATASET].to_numpy()]] = True
             train = train.filter(train[_CLAIMS])
             in_shards.add(train[_DIGEST], train[_ORIGIN])
-            tick(0)
         digests, origins = held_out.digests.filter(~is_trained), held_out.origins.filter(~is_trained)
         rivals = in_shards.origins.take(pc.index_in(digests, in_shards.digests))  # The published ones win.
         origins = pc.if_else(rivals.is_valid(), None, origins)
-        for rows in exchange.coalesced(third):
+        for rows in third:
             places = pc.index_in(rows[_DIGEST], digests)
-            yield _repeats(
-                rows, pc.if_else(_are_train(rows), origins.take(places), rivals.take(places)), _HELD_OUT_PROMPT
-            )
-            tick(0)
+            twins = pc.if_else(_are_train(rows), origins.take(places), rivals.take(places))
+            yield _repeats(rows, twins, _HELD_OUT_PROMPT)
 
 
 class Firsts:
@@ -263,34 +237,17 @@ class Firsts:
         return is_repeat, codes
 
 
-STAGES = [
-    *then_for_earlier(Stage("Digest", digest_piece, make_sieves, reads_tokens=True)),
-    Stage("FindRepeats", find_repeats, tasks=ExportPlan.all_tasks, frees=(_DIGESTS, _PROMPTS)),
-]
-
-
-def _repeats_in(plan: ExportPlan, split: str, number: int) -> tuple[int, Iterator[pa.RecordBatch]]:
-    """The rank of the piece's first document, and its repeats."""
-    ranking = Ranking(plan)
-    return ranking.first_of(split, number), Exchange(plan, _REPEATS).read(ranking.place_of(split, number))
-
-
-def _all_but_repeats(plan: ExportPlan, split: str, number: int, *, of_held_out: bool) -> np.ndarray:
-    """False for each of a piece's documents that would leak, or else that repeats an earlier one of its split."""
-    wanted, (first, repeats) = np.ones(plan.sizes[split][number], bool), _repeats_in(plan, split, number)
-    for rows in repeats:
-        chosen = (rows[_KIND].to_numpy() != _DUPLICATE) == of_held_out
-        wanted[rows[RANK].to_numpy()[chosen] - first] = False
-    return wanted
-
-
-def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    """Names the document that each of these rows of a piece repeats."""
-    first, batches = _repeats_in(plan, split, number)
-    repeats = pa.concat_batches(list(batches)).sort_by(_KIND)
-    repeats = repeats.take(pc.index_in(pa.array(rows + first), repeats[RANK]))
+def _drops(reason: str, task: Task) -> pa.RecordBatch:
+    """The piece's documents that would leak, or else those that repeat an earlier one of their split."""
+    batches = Exchange(task, _REPEATS).received()
+    own = (rows.filter((rows[_KIND].to_numpy() == _DUPLICATE) == (reason == _DUPLICATE_REASON)) for rows in batches)
+    if not (repeats := joined(own)):
+        return all_verdicts([])
+    repeats = repeats.sort_by(_KIND)
+    ranks, firsts = np.unique(repeats[RANK].to_numpy(), return_index=True)
+    repeats = repeats.take(firsts)
     verbs = pc.if_else(pc.equal(repeats[_KIND], _HELD_OUT_PROMPT), "has the prompt of", "repeats")
-    return pc.binary_join_element_wise(verbs, repeats[_TWIN], " ")
+    return verdicts_on(ranks - task.first_rank, reason, pc.binary_join_element_wise(verbs, repeats[_TWIN], " "))
 
 
 def _sources_split_by_prompt(sources: Sequence[SourceDataset], options: ExportOptions, shape: Shape) -> list[int]:
@@ -310,29 +267,23 @@ def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
     return ScratchUse(load.documents * digests * 40, sent, 3, repeats)
 
 
-_SHARED: dict[str, Any] = {
-    "facts": (_DIGESTS.name, _PROMPTS.name),
-    "scratch": _scratch,
-    "appends": True,
-    "sees_survivors": True,
-}
-
-# Even one source can leak, since truncation, a step or the tokenizer can make two texts equal.
-HELD_OUT = Selector(
-    _HELD_OUT_REASON,
-    lambda options: True,
-    partial(_all_but_repeats, of_held_out=True),
-    STAGES,
-    _kept_twins,
-    prepare=_sources_split_by_prompt,
-    needs_held_out=True,
-    **_SHARED,
-)
 DUPLICATE = Selector(
     _DUPLICATE_REASON,
     lambda options: options.dedup,
-    partial(_all_but_repeats, of_held_out=False),
-    STAGES,
-    _kept_twins,
-    **_SHARED,
+    drops=partial(_drops, _DUPLICATE_REASON),
+    stages=[
+        *then_for_earlier(Stage("Digest", digest_piece, make_sieves, reads_tokens=True)),
+        Stage("FindRepeats", find_repeats, tasks=ExportPlan.all_tasks, frees=(_DIGESTS, _PROMPTS)),
+    ],
+    facts=(_DIGESTS.name, _PROMPTS.name),
+    scratch=_scratch,
+    appends=True,
+)
+# It shares those stages. Even one source can leak, since truncation, a step or the tokenizer can make two texts equal.
+HELD_OUT = DUPLICATE._replace(
+    reason=_HELD_OUT_REASON,
+    is_wanted=lambda options: True,
+    drops=partial(_drops, _HELD_OUT_REASON),
+    prepare=_sources_split_by_prompt,
+    needs_held_out=True,
 )

@@ -4,29 +4,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokcore.export.documents import lengths_of, read_piece
-from tokcore.export.plan import ExportPlan
+from tokcore.core.columns import LENGTH
+from tokcore.export.documents import read_piece
 from tokcore.export.selectors.selector import Selector
 from tokcore.export.sources import IS_TOO_LONG
+from tokcore.export.standing import all_verdicts, verdicts_on
+from tokcore.export.task import Task
 
 
-def _has_tokens(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def _empty(task: Task) -> pa.RecordBatch:
     """Where documents are joined, one with no tokens would vanish without being counted."""
-    return lengths_of(plan.piece(split, number), plan.shape) > 0
+    return verdicts_on(np.flatnonzero(task.lengths() == 0), NO_TOKENS.reason)
 
 
-def _can_fit(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    """False for an example that is longer than a packed row, if not even its first answer fits in one."""
-    if not plan.shape.cuts_examples:
-        return np.ones(plan.sizes[split][number], bool)
-    batches = read_piece(plan.piece(split, number), plan.shape, [IS_TOO_LONG])
-    return ~np.concatenate([documents[IS_TOO_LONG].to_numpy(zero_copy_only=False) for documents in batches])
+def _too_long(task: Task) -> pa.RecordBatch:
+    """The examples that are longer than a packed row, if not even their first answer fits in one."""
+    found = []
+    for documents in read_piece(task.piece, task.shape, [IS_TOO_LONG]) if task.shape.cuts_examples else ():
+        long = documents.filter(documents[IS_TOO_LONG])
+        ending = f"tokens, and no answer ends within {task.options.pack}"
+        evidence = pc.binary_join_element_wise("has", long[LENGTH].cast(pa.string()), ending, " ")
+        found.append(verdicts_on(task.rows_of(long), TOO_LONG.reason, evidence))
+    return all_verdicts(found)
 
 
-def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    lengths = pa.array(lengths_of(plan.piece(split, number), plan.shape)[rows]).cast(pa.string())
-    return pc.binary_join_element_wise("has", lengths, f"tokens, and no answer ends within {plan.options.pack}", " ")
-
-
-NO_TOKENS = Selector("no_tokens", lambda options: options.joins, _has_tokens)
-TOO_LONG = Selector("too_long", lambda options: options.best_fit, _can_fit, evidence=_evidence)
+NO_TOKENS: Selector = Selector("no_tokens", lambda options: options.joins, drops=_empty)
+TOO_LONG: Selector = Selector("too_long", lambda options: options.best_fit, drops=_too_long)

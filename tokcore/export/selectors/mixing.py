@@ -15,18 +15,19 @@ import numpy as np
 
 from tokcore.core.errors import UsageError, plural, short
 from tokcore.core.ragged import offsets_of
-from tokcore.core.stage import Scratch, Stage, Tick
+from tokcore.core.stage import Scratch, Stage
 from tokcore.dataset.pages import size_of
-from tokcore.export.documents import read_piece
-from tokcore.export.epochs import EpochOrder, Passes, random_keys, salt_of
+from tokcore.export.documents import COPY_SHIFT, read_piece
 from tokcore.export.field_values import require_field, values_by_shard
+from tokcore.export.keys import keys_in_order, random_keys, salt_of
 from tokcore.export.line_cuts import lengths_left
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.balance import TOLERANCE, Choice, Part, balanced, miss_of
-from tokcore.export.selectors.selector import Selector, epochs_of, prepared, survivors
+from tokcore.export.selectors.selector import Selector, epochs_of, prepared
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
+from tokcore.export.task import Task
 from tokcore.run.splits import TRAIN
 
 REASON = "not_sampled"
@@ -100,9 +101,12 @@ def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Sh
     return [each.records for each in sizes]
 
 
+def _weights(options: ExportOptions) -> list[Any]:
+    return list(options.weights.values() if isinstance(options.weights, dict) else options.weights)
+
+
 def shares_of(available: Sequence[int], options: ExportOptions) -> list[Fraction]:
-    given = options.weights.values() if isinstance(options.weights, dict) else options.weights
-    weights = [Fraction(str(each)) for each in given or available]
+    weights = [Fraction(str(each)) for each in _weights(options) or available]
     return [each / sum(weights) for each in weights]
 
 
@@ -134,53 +138,48 @@ def _budget(available: Sequence[int], options: ExportOptions, names: Sequence[st
     return budget
 
 
-def _parts_of(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def _parts_of(task: Task) -> np.ndarray:
     """A document whose value has no weight was dropped with the cuts, so its part does not matter."""
-    piece, options = plan.piece(split, number), plan.options
-    parts = np.zeros(len(piece), np.int32)
-    if options.weights_by:
-        for rows, values in values_by_shard(piece, plan.shape, options.weights_by):
-            parts[rows][values.rows] = values.places_among(list(map(str, options.weights)))
+    parts = np.zeros(task.size, np.int32)
+    if field := task.options.weights_by:
+        for rows, values in values_by_shard(task, field):
+            parts[rows][values.rows] = values.places_among(list(map(str, task.options.weights)))
     else:
-        for source, rows, _ in piece.by_dataset():
+        for source, rows, _ in task.piece.by_dataset():
             parts[rows] = source
     return parts
 
 
-def has_weight(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def has_weight(task: Task) -> np.ndarray:
     """For each document of a piece, whether the mix may take it, if there is one."""
-    given = plan.options.weights
-    if split != TRAIN or not given:
-        return np.ones(plan.sizes[split][number], bool)
-    weights = list(given.values() if isinstance(given, dict) else given)
-    return np.isin(_parts_of(plan, split, number), np.flatnonzero(weights))
+    if task.split != TRAIN or not task.options.weights:
+        return np.ones(task.size, bool)
+    return np.isin(_parts_of(task), np.flatnonzero(_weights(task.options)))
 
 
-def _amounts_of(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    piece, schema, unit = plan.piece(split, number), plan.shape.schema, _unit(plan.options, plan.shape)
+def _amounts_of(task: Task) -> np.ndarray:
+    schema, unit = task.shape.schema, _unit(task.options, task.shape)
     if unit == "trained token":
-        batches = read_piece(piece, plan.shape, schema.trained_columns)
+        batches = read_piece(task.piece, task.shape, schema.trained_columns)
         return np.concatenate([schema.trained_in_each(documents) for documents in batches])
-    return np.ones(len(piece), np.int64) if unit == "record" else lengths_left(plan, split, number)
+    return np.ones(task.size, np.int64) if unit == "record" else lengths_left(task)
 
 
-def _keys(plan: ExportPlan, split: str, number: int) -> np.ndarray:
+def _keys(task: Task) -> np.ndarray:
     """Runs with different seeds are judged on the same held-out documents."""
-    seed, found = (plan.options.shuffle or 0) if split == TRAIN else split, []
-    for source, rows, first in plan.piece(split, number).by_dataset():
+    seed, found = (task.options.shuffle or 0) if task.split == TRAIN else task.split, []
+    for source, rows, first in task.piece.by_dataset():
         found.append(random_keys(np.arange(first, first + rows.stop - rows.start), salt_of(seed, "sample", source)))
     return np.concatenate(found)
 
 
-def weigh_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def weigh_piece(task: Task, survivors: np.ndarray) -> None:
     """Adds up each part's amounts by ranges of keys."""
-    parts = _parts_of(plan, split, number)
-    amounts = _amounts_of(plan, split, number) * survivors(plan, REASON, split, number)
-    places = (parts.astype(np.int64) << _RANGE_BITS) + (_keys(plan, split, number) >> _KEY_SHIFT).view(np.int64)
+    parts, amounts = _parts_of(task), _amounts_of(task) * survivors
+    places = (parts.astype(np.int64) << _RANGE_BITS) + (_keys(task) >> _KEY_SHIFT).view(np.int64)
     places, which = np.unique(places[amounts > 0], return_inverse=True)
-    _DOCUMENTS.save(plan, (parts, amounts.astype(np.min_scalar_type(amounts.max()))), split, number)
-    _WEIGHTS.save(plan, (places, np.bincount(which, amounts[amounts > 0]).astype(np.int64)), split, number)
-    tick(0)
+    task.save(_DOCUMENTS, (parts, amounts.astype(np.min_scalar_type(amounts.max()))))
+    task.save(_WEIGHTS, (places, np.bincount(which, amounts[amounts > 0]).astype(np.int64)))
 
 
 def set_quotas(plan: ExportPlan, _: object) -> None:
@@ -211,14 +210,12 @@ def _held_out_mix(available: Sequence[int], in_train: Sequence[Fraction]) -> tup
     return min(sizes, default=Fraction(0)), shares
 
 
-def list_last_range(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def list_last_range(task: Task) -> None:
     """Lists the documents in the range where their part's share ends."""
-    (parts, amounts), keys = _DOCUMENTS.load(plan, split, number), _keys(plan, split, number)
-    lasts = np.array([quota.last_range for quota in _QUOTAS.load(plan, split)], np.uint64)
+    (parts, amounts), keys = task.load(_DOCUMENTS), _keys(task)
+    lasts = np.array([quota.last_range for quota in _QUOTAS.load(task.plan, task.split)], np.uint64)
     inside = (amounts > 0) & (keys >> _KEY_SHIFT == lasts[parts])
-    listed = np.array([each[inside].astype(np.uint64) for each in (parts, keys, amounts)])
-    _LAST_RANGES.save(plan, listed, split, number)
-    tick(0)
+    task.save(_LAST_RANGES, np.array([each[inside].astype(np.uint64) for each in (parts, keys, amounts)]))
 
 
 def set_draws(plan: ExportPlan, _: object) -> None:
@@ -320,7 +317,8 @@ def _draw_of(part: Part, starts: np.ndarray, choice: Choice) -> _Draw:
 
 
 def _copies(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    (parts, _), keys, draws = _DOCUMENTS.load(plan, split, number), _keys(plan, split, number), _DRAWS.load(plan, split)
+    task = Task(plan, split, number)
+    (parts, _), keys, draws = task.load(_DOCUMENTS), _keys(task), _DRAWS.load(plan, split)
     copies = np.zeros(len(parts), np.uint32)
     for part in np.unique(parts).tolist():
         rows, (epochs, edges, _) = parts == part, draws[part]
@@ -328,14 +326,33 @@ def _copies(plan: ExportPlan, split: str, number: int) -> np.ndarray:
     return copies
 
 
-def _epoch_order(plan: ExportPlan, number: int) -> EpochOrder:
-    records, passes = prepared(plan, REASON, list[int]), []
-    for part, draw in enumerate(_DRAWS.load(plan, TRAIN)):
-        among = (
-            (0, sum(records)) if plan.options.weights_by else (int(offsets_of(np.array(records))[part]), records[part])
-        )
-        passes.append(Passes(*among, draw.epochs, draw.more))
-    return EpochOrder(passes, plan.piece(TRAIN, number).first, _DOCUMENTS.load(plan, TRAIN, number)[0])
+class EpochOrder:
+    """Gives keys to the copies of a piece of train, so that none comes again before all of its part have come once."""
+
+    def __init__(self, task: Task) -> None:
+        self._first, (self._parts, _) = task.piece.first, task.load(_DOCUMENTS)
+        draws, records = _DRAWS.load(task.plan, TRAIN), np.array(prepared(task.plan, REASON, list[int]))
+        self._whole, self._more = np.array([each.epochs for each in draws]), np.array([each.more for each in draws])
+        # Each part's documents lie among so many records, from such a number on. A field's value can be anywhere.
+        self._records, self._firsts = records, offsets_of(records)
+        if task.options.weights_by:
+            self._records, self._firsts = np.full(len(draws), records.sum()), np.zeros(len(draws), np.int64)
+
+    def shuffled(self, numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """Squeezes random keys into their epoch's stretch of the output. Every part still spreads over all of it."""
+        epochs, documents = np.divmod(numbers, 1 << COPY_SHIFT)
+        parts = self._parts[documents - self._first]
+        whole, more = self._whole[parts], self._more[parts]
+        places = (epochs + keys / 2.0**64 * np.where(epochs < whole, 1, more)) / (whole + more)
+        return (np.minimum(places, np.nextafter(1, 0)) * 2.0**64).astype(np.uint64)
+
+    def in_order(self, numbers: np.ndarray) -> np.ndarray:
+        """One part after the other, each an epoch at a time."""
+        epochs, documents = np.divmod(numbers, 1 << COPY_SHIFT)
+        parts = self._parts[documents - self._first]
+        starts = offsets_of(self._records * (self._whole + (self._more > 0)))
+        places = starts[parts] + epochs * self._records[parts] + documents - self._firsts[parts]
+        return keys_in_order(places, int(starts[-1]))
 
 
 # What the summary says.
@@ -365,8 +382,6 @@ SELECTOR = Selector(
     prepare=_prepare,
     findings=_FINDINGS.load,
     summary=_summary,
-    sees_survivors=True,
     samples=True,
     why_no_append="a mix draws its shares from whole sources, so new documents would change the draw",
-    epoch_order=_epoch_order,
 )

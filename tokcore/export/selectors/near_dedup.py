@@ -18,15 +18,14 @@ from tokcore.core.columns import LABEL
 from tokcore.core.errors import size as shown_size
 from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged, edges_of_equals, offsets_of, places_in_rows
-from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.documents import NUMBER, names_of, origin_columns, read_rows
-from tokcore.export.exchange import KEY, RANK, Exchange, Inquiry, Ranking, by_key
-from tokcore.export.facts import Fact, facts_of, numbered
-from tokcore.export.plan import ExportPlan, Piece
-from tokcore.export.selectors.selector import Load, ScratchUse, Selector, all_but, entries_for, prepared, survivors
+from tokcore.core.stage import Scratch, Stage
+from tokcore.export.exchange import KEY, RANK, Exchange, Inquiry, Sieve, joined, make_sieve, then_for_earlier
+from tokcore.export.facts import Fact, facts_of
+from tokcore.export.plan import ExportPlan
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared
 from tokcore.export.selectors.shingles import BANDS, Shingler, band_keys, fill_similarities, sets_of, shingler_for
-from tokcore.export.sieve import Sieve, make_sieve, then_for_earlier
-from tokcore.export.standing import published
+from tokcore.export.standing import published, verdicts_on
+from tokcore.export.task import Task
 from tokcore.export.words import distinct
 from tokcore.run.splits import TRAIN
 
@@ -48,35 +47,32 @@ _PAIRS = Scratch("pairs", np.ndarray)  # A piece's distinct pairs, each as one n
 _SHINGLES = Scratch("shingles", pa.RecordBatch)  # An inquiry for the twins' shingles.
 _SIMILAR = Scratch("similar", pa.RecordBatch)  # The pairs that reach the threshold.
 _ORIGINALS = Scratch("originals", pa.RecordBatch)  # An inquiry for the twins' names, and whether they are originals.
-_COPIES = Scratch("copies-of-originals", pa.RecordBatch)  # The similar pairs whose twin is an original.
-_CHAINED = Scratch("chained", pa.RecordBatch)  # The similar pairs of the other documents.
-_CHAIN_LINKS = Scratch("chain-links", pa.RecordBatch)  # Only the numbers of those.
+# The similar pairs, with their twins' names: one for each copy of an original, and all those of the other documents.
+_SETTLED = Scratch("settled", tuple[pa.RecordBatch, pa.RecordBatch])
+_CHAIN_LINKS = Scratch("chain-links", pa.RecordBatch)  # Only the numbers of the latter.
 _CHAIN_DROPS = Scratch("chain-drops", np.ndarray)  # For each of those, whether it drops its document.
 
 
 # First, find the pairs that are worth comparing: documents whose MinHash signatures agree in a band.
 
 
-def sign_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    shingler, ranking, exchange = prepared(plan, REASON, Shingler), Ranking(plan), Exchange(plan, _BAND_KEYS)
-    threshold, is_kept = plan.options.similarity, survivors(plan, REASON, split, number)
-    # What an earlier export dropped is nobody's twin.
-    can_pair = published(plan, split, number) if plan.is_earlier(split, number) else is_kept
+def sign_piece(task: Task, survivors: np.ndarray) -> None:
+    shingler, threshold = prepared(task.plan, REASON, Shingler), task.options.similarity
+    fact = Fact(
+        _BAND_KEYS.name, BANDS, (shingler.lexicon.sha256, shingler.has_masks, shingler.has_bare_turns, threshold)
+    )
+    can_pair = published(task) if task.is_earlier else survivors  # What an earlier export dropped is nobody's twin.
+    sieve = Sieve(task, _BAND_KEYS)
 
-    def signed(piece: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for documents in read_rows(piece, plan.shape, shingler.columns, rows):
-            yield numbered(documents, band_keys(shingler.parts_of(documents), threshold))
-            tick(0)
+    def signed(documents: pa.RecordBatch) -> np.ndarray:
+        return band_keys(shingler.parts_of(documents), threshold)
 
-    def keyed() -> Iterator[pa.RecordBatch]:
-        about = shingler.lexicon.sha256, shingler.has_masks, shingler.has_bare_turns, threshold
-        fact, sieve = Fact(_BAND_KEYS.name, BANDS, signed, about), Sieve(plan, _BAND_KEYS, split, number)
-        for facts in facts_of(plan, fact, split, number, np.flatnonzero(is_kept), tick):
-            rows, bands = np.nonzero(sieve.passes(facts[:, 1:]) & can_pair[facts[:, :1]])
-            ranks = facts[rows, 0].view(np.int64) + ranking.first_of(split, number)
-            yield pa.record_batch({KEY: facts[rows, 1 + bands], RANK: ranks})
+    def keyed(facts: np.ndarray) -> pa.RecordBatch:
+        rows, bands = np.nonzero(sieve.passes(facts[:, 1:]) & can_pair[facts[:, :1]])
+        return pa.record_batch({KEY: facts[rows, 1 + bands], RANK: facts[rows, 0].view(np.int64) + task.first_rank})
 
-    exchange.write(ranking.place_of(split, number), keyed(), partial(by_key, exchange.count))
+    signatures = facts_of(task, fact, np.flatnonzero(survivors), shingler.columns, signed)
+    Exchange(task, _BAND_KEYS).send_by_key(map(keyed, signatures))
 
 
 def sift_bands(plan: ExportPlan, _: object) -> None:
@@ -88,19 +84,15 @@ def _rank_type(documents: int) -> np.dtype:
     return np.dtype(np.int32 if documents < 2**31 else np.int64)
 
 
-def link_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    ranking, bands = Ranking(plan), Exchange(plan, _BAND_KEYS)
-    bucket = ranking.place_of(split, number)
-
+def link_bucket(task: Task) -> None:
     def links() -> Iterator[pa.RecordBatch]:
-        for batches in bands.key_ranges(bucket):
-            keys, ranks = np.zeros(0, np.uint64), np.zeros(0, _rank_type(ranking.firsts[-1]))
-            for rows in bands.coalesced(batches):
+        for batches in Exchange(task, _BAND_KEYS).key_ranges():
+            keys, ranks = np.zeros(0, np.uint64), np.zeros(0, _rank_type(task.plan.ranking.firsts[-1]))
+            for rows in batches:
                 keys, ranks, found = _linked(keys, ranks, rows)
-                yield found.filter(found[RANK].to_numpy() >= ranking.first_new)
-                tick(0)
+                yield found
 
-    Exchange(plan, _LINKS).write(bucket, links(), ranking.homes_of)
+    Exchange(task, _LINKS).send_to_new(links())
 
 
 def _linked(keys: np.ndarray, ranks: np.ndarray, rows: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray, pa.RecordBatch]:
@@ -119,23 +111,20 @@ def _linked(keys: np.ndarray, ranks: np.ndarray, rows: pa.RecordBatch) -> tuple[
     return keys[stays], ranks[stays], pa.record_batch({RANK: ranks[new[:, 0]], _TWINS: twins})
 
 
-def gather_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> list[int]:
+def gather_pairs(task: Task) -> list[int]:
     """Saves the piece's pairs once each, and asks for the shingles of their twins. Gives their number."""
-    ranking, links, size = Ranking(plan), Exchange(plan, _LINKS), plan.sizes[split][number]
-    first = ranking.first_of(split, number)
-    found = [np.zeros(0, np.int64)]
-    for rows in links.coalesced(links.read(ranking.place_of(split, number))):
+    ranking, found = task.plan.ranking, [np.zeros(0, np.int64)]
+    for rows in Exchange(task, _LINKS).received():
         twins, ranks = rows[_TWINS].flatten().to_numpy().reshape(len(rows), -1), rows[RANK].to_numpy()[:, None]
         is_pair = twins < ranks
-        if split != TRAIN:  # Held-out splits are not compared with each other. Train comes first only in an append.
-            is_pair &= ranking.are_in(split, twins) | ranking.are_in(TRAIN, twins)
-        found.append(distinct((twins.astype(np.int64) * size + ranks - first)[is_pair]))
+        if task.split != TRAIN:  # Held-out splits are not compared with each other. Train is first only in an append.
+            is_pair &= ranking.are_in(task.split, twins) | ranking.are_in(TRAIN, twins)
+        found.append(distinct((twins.astype(np.int64) * task.size + ranks - task.first_rank)[is_pair]))
         if sum(map(len, found)) > 2 * len(found[0]):
             found = [distinct(np.concatenate(found))]
-        tick(0)
     pairs = distinct(np.concatenate(found))
-    _PAIRS.save(plan, pairs, split, number)
-    Inquiry(plan, _SHINGLES, split, number).ask(distinct(pairs // size))
+    task.save(_PAIRS, pairs)
+    Inquiry(task, _SHINGLES).ask(distinct(pairs // task.size))
     return [len(pairs)]
 
 
@@ -145,20 +134,14 @@ def require_room_for_pairs(plan: ExportPlan, counts: Iterable[int]) -> None:
     plan.require_room(needed, f"up to {shown_size(needed)} more of scratch space to compare similar documents")
 
 
-def _pairs_of(plan: ExportPlan, split: str, number: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each pair, the rank of the earlier document, ascending, and the row of the later one in this piece."""
-    return np.divmod(_PAIRS.load(plan, split, number), plan.sizes[split][number])
-
-
 # Next, work out how similar the two documents of each pair really are.
 
 
-def _shingled(plan: ExportPlan, split: str, number: int, tick: Tick, rows: np.ndarray) -> Iterator[pa.RecordBatch]:
-    shingler, labels = prepared(plan, REASON, Shingler), [LABEL] if plan.shape.has_label else []
-    for documents in read_rows(plan.piece(split, number), plan.shape, [*shingler.columns, *labels], rows):
+def _shingled(task: Task, rows: np.ndarray) -> Iterator[pa.RecordBatch]:
+    shingler, labels = prepared(task.plan, REASON, Shingler), [LABEL] if task.shape.has_label else []
+    for documents in task.read([*shingler.columns, *labels], rows):
         sets = sets_of(shingler.parts_of(documents)).to_arrow()
         yield pa.record_batch({_SET: sets} | {name: _comparable(documents[name]) for name in labels})
-        tick(0)
 
 
 def _comparable(labels: pa.Array) -> pa.Array:
@@ -166,53 +149,53 @@ def _comparable(labels: pa.Array) -> pa.Array:
     return Ragged.from_arrow(labels).to_bytes() if pa.types.is_list(labels.type) else labels
 
 
-def send_shingles(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    tokens = sum(
-        each.shard.tokens * (each.stop - each.start) / each.shard.records for each in plan.piece(split, number).spans
-    )
-    Inquiry(plan, _SHINGLES, split, number).answer(
-        partial(_shingled, plan, split, number, tick), tokens * _SENT_A_TOKEN
-    )
+def send_shingles(task: Task) -> None:
+    tokens = sum(each.shard.tokens * each.records / each.shard.records for each in task.piece.spans)
+    Inquiry(task, _SHINGLES).answer(partial(_shingled, task), tokens * _SENT_A_TOKEN)
 
 
-def _shingles_of(plan: ExportPlan, split: str, number: int, twins: np.ndarray, tick: Tick) -> Iterator[pa.RecordBatch]:
+def _shingles_of(task: Task, twins: np.ndarray) -> Iterator[pa.RecordBatch]:
     """Those that were sent, and then the others, which are read from the sources. Each batch is in order of rank."""
-    ranking, is_left = Ranking(plan), np.ones(len(twins), bool)
-    for answers in Inquiry(plan, _SHINGLES, split, number).answers():
+    ranking, is_left = task.plan.ranking, np.ones(len(twins), bool)
+    for answers in Inquiry(task, _SHINGLES).answers():
         is_left[np.searchsorted(twins, answers[RANK].to_numpy())] = False
         yield answers
     left = twins[is_left]
-    for home, first, end in zip(ranking.tasks, ranking.firsts, ranking.firsts[1:], strict=False):
-        ranks = left[slice(*np.searchsorted(left, [first, end]))]
-        for sets in _shingled(plan, *home, tick, ranks - first) if len(ranks) else ():
+    for place, first in zip(*np.unique(ranking.places_of(left), return_index=True), strict=True):
+        split, number = ranking.tasks[place]
+        home = Task(task.plan, split, number, task.tick)
+        ranks = left[first : np.searchsorted(left, home.first_rank + home.size)]
+        for sets in _shingled(home, ranks - home.first_rank):
             yield sets.append_column(RANK, pa.array(ranks[: len(sets)]))
             ranks = ranks[len(sets) :]
 
 
-def compare_pairs(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def compare_pairs(task: Task) -> None:
     """Saves the pairs that are similar, and asks what becomes of their twins."""
-    twins, rows = _pairs_of(plan, split, number)
-    similarities = np.zeros(len(rows))
-    if len(rows):
-        with tempfile.TemporaryFile(dir=plan.temporary_folder) as file:
-            own_rows = distinct(rows)
-            own, labels = _spooled(_shingled(plan, split, number, tick, own_rows), file)
-            mine, same_split = np.searchsorted(own_rows, rows), Ranking(plan).are_in(split, twins)
-            for answers in _shingles_of(plan, split, number, distinct(twins), tick):
-                ranks, other = answers[RANK].to_numpy(), Ragged.from_arrow(answers[_SET])
-                starts, stops = np.searchsorted(twins, ranks), np.searchsorted(twins, ranks, side="right")
-                theirs = np.repeat(np.arange(len(ranks)), stops - starts)
-                these, found = starts[theirs] + places_in_rows(stops - starts), np.zeros(len(theirs))
-                fill_similarities(own.values, _spans(own, mine[these]), other.values, _spans(other, theirs), found)
-                if labels:  # As with --dedup, another label makes another record, unless the text is held out.
-                    differs = pc.not_equal(labels.take(mine[these]), answers[LABEL].take(theirs))
-                    found[differs.to_numpy(zero_copy_only=False) & same_split[these]] = 0
-                similarities[these] = found
-                tick(0)
-    is_similar = similarities >= plan.options.similarity
-    similar = pa.record_batch({"row": rows, "twin": twins, "similarity": similarities}).filter(is_similar)
-    _SIMILAR.save(plan, similar, split, number)
-    Inquiry(plan, _ORIGINALS, split, number).ask(distinct(twins[is_similar]))
+    twins, rows = np.divmod(task.load(_PAIRS), task.size)
+    similarities = _similarities(task, twins, rows) if len(rows) else np.zeros(0)
+    is_similar = similarities >= task.options.similarity
+    task.save(_SIMILAR, pa.record_batch({"row": rows, "twin": twins, "similarity": similarities}).filter(is_similar))
+    Inquiry(task, _ORIGINALS).ask(distinct(twins[is_similar]))
+
+
+def _similarities(task: Task, twins: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For each pair, `twins` has the rank of the earlier document, ascending, and `rows` the row of the later one."""
+    similarities, own_rows = np.zeros(len(rows)), distinct(rows)
+    mine, same_split = np.searchsorted(own_rows, rows), task.plan.ranking.are_in(task.split, twins)
+    with tempfile.TemporaryFile(dir=task.plan.temporary_folder) as file:
+        own, labels = _spooled(_shingled(task, own_rows), file)
+        for answers in _shingles_of(task, distinct(twins)):
+            ranks, other = answers[RANK].to_numpy(), Ragged.from_arrow(answers[_SET])
+            starts, stops = np.searchsorted(twins, ranks), np.searchsorted(twins, ranks, side="right")
+            theirs = np.repeat(np.arange(len(ranks)), stops - starts)
+            these, found = starts[theirs] + places_in_rows(stops - starts), np.zeros(len(theirs))
+            fill_similarities(own.values, _spans(own, mine[these]), other.values, _spans(other, theirs), found)
+            if labels:  # As with --dedup, another label makes another record, unless the text is held out.
+                differs = pc.not_equal(labels.take(mine[these]), answers[LABEL].take(theirs))
+                found[differs.to_numpy(zero_copy_only=False) & same_split[these]] = 0
+            similarities[these] = found
+    return similarities
 
 
 def _spooled(batches: Iterator[pa.RecordBatch], file: IO[bytes]) -> tuple[Ragged, pa.Array | None]:
@@ -238,41 +221,36 @@ def _spans(sets: Ragged, rows: np.ndarray) -> np.ndarray:
 # would lose all but its first document, however different the last one is.
 
 
-def mark_originals(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def mark_originals(task: Task) -> None:
     """An original is similar to no earlier document, and so is sure to be kept."""
-    piece, is_original = plan.piece(split, number), all_but(_SIMILAR.load, plan, split, number)
+    is_original = np.bincount(task.load(_SIMILAR)["row"].to_numpy(), minlength=task.size) == 0
 
-    def fates(rows: np.ndarray) -> Iterator[pa.RecordBatch]:
-        for documents in read_rows(piece, plan.shape, origin_columns(plan.shape), rows):
-            originals = is_original[documents[NUMBER].to_numpy() - piece.first]
-            yield pa.record_batch({_IS_ORIGINAL: originals, _NAME: names_of(documents, piece, split)})
-            tick(0)
+    def fates(asked: np.ndarray) -> Iterator[pa.RecordBatch]:
+        for rows, names in task.names(asked):
+            yield pa.record_batch({_IS_ORIGINAL: is_original[rows], _NAME: names})
 
-    Inquiry(plan, _ORIGINALS, split, number).answer(fates)
+    Inquiry(task, _ORIGINALS).answer(fates)
 
 
-def settle_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def settle_piece(task: Task) -> None:
     """Drops the copies of originals. The other documents with twins lie further along a chain."""
-    similar = _SIMILAR.load(plan, split, number).sort_by([("row", "ascending"), ("twin", "ascending")])
+    similar = task.load(_SIMILAR).sort_by([("row", "ascending"), ("twin", "ascending")])
     copies = chained = similar.append_column(_NAME, pa.nulls(len(similar), pa.string()))
-    if answers := list(Inquiry(plan, _ORIGINALS, split, number).answers()):
-        fates, rows = pa.concat_batches(answers), similar["row"].to_numpy()
-        told = np.searchsorted(fates[RANK].to_numpy(), similar["twin"].to_numpy())
+    if fates := joined(Inquiry(task, _ORIGINALS).answers()):
+        rows, told = similar["row"].to_numpy(), np.searchsorted(fates[RANK].to_numpy(), similar["twin"].to_numpy())
         to_originals = np.flatnonzero(fates[_IS_ORIGINAL].to_numpy(zero_copy_only=False)[told])
         firsts = to_originals[np.unique(rows[to_originals], return_index=True)[1]]
         copies, chained = (
             similar.take(pairs).append_column(_NAME, fates[_NAME].take(told[pairs]))
             for pairs in (firsts, np.flatnonzero(~np.isin(rows, rows[firsts])))
         )
-    _COPIES.save(plan, copies, split, number)
-    _CHAINED.save(plan, chained, split, number)
-    _CHAIN_LINKS.save(plan, chained.select(["row", "twin"]), split, number)
-    tick(0)
+    task.save(_SETTLED, (copies, chained))
+    task.save(_CHAIN_LINKS, chained.select(["row", "twin"]))
 
 
 def settle_chains(plan: ExportPlan, _: object) -> None:
     """In a chain, each verdict depends on earlier ones, so one worker gives them all. It reads only pairs of ranks."""
-    ranking, kept, count = Ranking(plan), np.zeros(0, np.int64), 0
+    ranking, kept, count = plan.ranking, np.zeros(0, np.int64), 0
     notes = plan.load_each(_CHAIN_LINKS, ranking.tasks)
     for task, first, links in zip(ranking.tasks, ranking.firsts, notes, strict=False):
         if len(links):
@@ -303,18 +281,13 @@ def _follow_chains(documents: np.ndarray, twins: np.ndarray, kept: np.ndarray, c
     return count
 
 
-def _dropped(plan: ExportPlan, split: str, number: int) -> pa.RecordBatch:
-    """A pair for each dropped document, with a twin that is kept."""
-    chained = _CHAINED.load(plan, split, number)
+def _drops(task: Task) -> pa.RecordBatch:
+    """The evidence names a twin that is kept."""
+    pairs, chained = task.load(_SETTLED)
     if len(chained):
-        chained = chained.filter(_CHAIN_DROPS.load(plan, split, number))
-    return pa.concat_batches([_COPIES.load(plan, split, number), chained])
-
-
-def _kept_twins(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    pairs = entries_for(rows, _dropped(plan, split, number))
+        pairs = pa.concat_batches([pairs, chained.filter(task.load(_CHAIN_DROPS))])
     percent = pa.array((pairs["similarity"].to_numpy() * 100 + 1e-9).astype(np.int64)).cast(pa.string())
-    return pc.binary_join_element_wise(percent, "% similar to ", pairs[_NAME], "")
+    return verdicts_on(pairs["row"], REASON, pc.binary_join_element_wise(percent, "% similar to ", pairs[_NAME], ""))
 
 
 def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
@@ -337,11 +310,9 @@ _STAGES = [
 SELECTOR: Selector = Selector(
     REASON,
     lambda options: options.near_dedup,
-    partial(all_but, _dropped),
+    drops=_drops,
     stages=[*then_for_earlier(_SIGN), *(each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES)],
-    evidence=_kept_twins,
     prepare=shingler_for,
-    sees_survivors=True,
     facts=[_BAND_KEYS.name],
     scratch=_scratch,
     appends=True,

@@ -5,7 +5,6 @@ their documents' ranks, so the first copy is the same however the work is shared
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,19 @@ import pyarrow.compute as pc
 
 from tokcore.core.errors import UsageError, plural
 from tokcore.core.ragged import offsets_of
-from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.documents import NUMBER, read_rows, tokens_in
-from tokcore.export.exchange import KEY, RANK, Exchange, Ranking, by_key
+from tokcore.core.stage import Scratch, Stage
+from tokcore.export.documents import tokens_in
+from tokcore.export.exchange import KEY, RANK, Exchange, joined
 from tokcore.export.line_cuts import LINE_CUTS, LineCuts
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.dedup import Firsts, as_words, sha256_of_each
 from tokcore.export.selectors.mixing import has_weight
-from tokcore.export.selectors.selector import Load, ScratchUse, Selector, survivors
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
+from tokcore.export.standing import verdicts_on
+from tokcore.export.task import Task
 
 REASON = "repeated_lines"
 _SHORTEST_BYTES = 40
@@ -76,67 +77,60 @@ def _is_prose(lines: pa.Array, trimmed: pa.Array, documents: np.ndarray) -> np.n
     return is_prose & (before % 2 == 0) & (np.diff(fences) == 0) & ~np.append(pairs, False) & ~np.append(False, pairs)
 
 
-def send_lines(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    piece, ranking, exchange = plan.piece(split, number), Ranking(plan), Exchange(plan, _LINES)
-    name, filled = plan.shape.main.name, np.zeros(len(piece), np.int32)
-    stays = survivors(plan, REASON, split, number) & has_weight(plan, split, number)
+def send_lines(task: Task, survivors: np.ndarray) -> None:
+    name, filled = task.shape.main.name, np.zeros(task.size, np.int32)
 
-    def digests() -> Iterator[pa.RecordBatch]:
-        for documents in read_rows(piece, plan.shape, [name], np.flatnonzero(stays)):
-            rows, split_texts = documents[NUMBER].to_numpy() - piece.first, pc.split_pattern(documents[name], "\n")
-            lines, starts = split_texts.values, split_texts.offsets.to_numpy()
-            parents = np.repeat(np.arange(len(rows)), np.diff(starts))
-            trimmed = pc.utf8_trim_whitespace(lines.view(pa.large_string())).view(lines.type)
-            filled[rows] = np.bincount(parents[pc.binary_length(trimmed).to_numpy() > 0], minlength=len(rows))
-            chosen = np.flatnonzero(_is_prose(lines, trimmed, parents))
-            found = sha256_of_each(trimmed.take(chosen))
-            columns = {
-                KEY: as_words(found)[:, 0],
-                _DIGEST: found,
-                RANK: rows[parents[chosen]] + ranking.first_of(split, number),
-                _PLACE: (chosen - starts[parents[chosen]]).astype(np.int32),
-                _SIZE: pc.binary_length(lines).to_numpy()[chosen].astype(np.int32) + 1,
-            }
-            yield pa.record_batch(columns)
-            tick(tokens_in(documents))
+    def digests(documents: pa.RecordBatch) -> pa.RecordBatch:
+        rows, split_texts = task.rows_of(documents), pc.split_pattern(documents[name], "\n")
+        lines, starts = split_texts.values, split_texts.offsets.to_numpy()
+        parents = np.repeat(np.arange(len(rows)), np.diff(starts))
+        trimmed = pc.utf8_trim_whitespace(lines.view(pa.large_string())).view(lines.type)
+        filled[rows] = np.bincount(parents[pc.binary_length(trimmed).to_numpy() > 0], minlength=len(rows))
+        chosen = np.flatnonzero(_is_prose(lines, trimmed, parents))
+        found = sha256_of_each(trimmed.take(chosen))
+        columns = {
+            KEY: as_words(found)[:, 0],
+            _DIGEST: found,
+            RANK: rows[parents[chosen]] + task.first_rank,
+            _PLACE: (chosen - starts[parents[chosen]]).astype(np.int32),
+            _SIZE: pc.binary_length(lines).to_numpy()[chosen].astype(np.int32) + 1,
+        }
+        task.tick(tokens_in(documents))
+        return pa.record_batch(columns)
 
-    exchange.write(ranking.place_of(split, number), digests(), partial(by_key, exchange.count))
-    _FILLED.save(plan, filled, split, number)
+    Exchange(task, _LINES).send_by_key(map(digests, task.read([name], np.flatnonzero(survivors & has_weight(task)))))
+    task.save(_FILLED, filled)
 
 
-def find_repeated_lines(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def find_repeated_lines(task: Task) -> None:
     """The document that has a line first keeps every copy of it, as a song keeps its refrain."""
-    ranking, exchange = Ranking(plan), Exchange(plan, _LINES)
-    bucket = ranking.place_of(split, number)
 
     def repeats() -> Iterator[pa.RecordBatch]:
-        for batches in exchange.key_ranges(bucket):
+        for batches in Exchange(task, _LINES).key_ranges():
             seen = Firsts(pa.int64())
-            for rows in exchange.coalesced(batches):
+            for rows in batches:
                 _, codes = seen.add(rows[_DIGEST], rows[RANK])
-                ranks = rows[RANK].to_numpy()
-                is_repeat = (ranks != seen.origins.to_numpy()[codes]) & (ranks >= ranking.first_new)
-                yield rows.select([RANK, _PLACE, _SIZE]).filter(is_repeat)
-                tick(0)
+                yield rows.select([RANK, _PLACE, _SIZE]).filter(rows[RANK].to_numpy() != seen.origins.to_numpy()[codes])
 
-    Exchange(plan, _REPEATS).write(bucket, repeats(), ranking.homes_of)
+    Exchange(task, _REPEATS).send_to_new(repeats())
 
 
-def gather_cuts(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
-    ranking, count = Ranking(plan), plan.sizes[split][number]
-    found = list(Exchange(plan, _REPEATS).read(ranking.place_of(split, number)))
-    ranks, places, sizes = (
-        np.concatenate([np.zeros(0, np.int32), *(each[name] for each in found)]) for name in (RANK, _PLACE, _SIZE)
-    )
-    rows = ranks.astype(np.int64) - ranking.first_of(split, number)
-    totals = (np.bincount(rows, weights, count).astype(np.int32) for weights in (None, sizes))
-    LINE_CUTS.save(plan, LineCuts(next(totals), next(totals), places[np.argsort(rows)]), split, number)
-    tick(0)
+def gather_cuts(task: Task) -> None:
+    rows = places = sizes = np.zeros(0, np.int32)
+    if found := joined(Exchange(task, _REPEATS).received()):
+        rows, places, sizes = (
+            found[RANK].to_numpy() - task.first_rank,
+            found[_PLACE].to_numpy(),
+            found[_SIZE].to_numpy(),
+        )
+    lines, sizes = (np.bincount(rows, weights, task.size).astype(np.int32) for weights in (None, sizes))
+    task.save(LINE_CUTS, LineCuts(lines, sizes, places[np.argsort(rows)]))
 
 
-def _is_anything_left(plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    lost = LINE_CUTS.load(plan, split, number).lines
-    return (lost == 0) | (lost < _FILLED.load(plan, split, number))
+def _drops(task: Task) -> pa.RecordBatch:
+    lost = task.load(LINE_CUTS).lines
+    rows = np.flatnonzero((lost > 0) & (lost >= task.load(_FILLED)))
+    return verdicts_on(rows, REASON, "earlier documents have all its lines")
 
 
 def _scratch(plan: ExportPlan, load: Load) -> ScratchUse:
@@ -154,16 +148,14 @@ def _summary(export: Mapping[str, Any], shown: Callable[[str], str]) -> Iterator
 SELECTOR = Selector(
     REASON,
     lambda options: options.dedup_lines,
-    _is_anything_left,
+    drops=_drops,
     stages=[
         Stage("SendLines", send_lines, tasks=ExportPlan.all_tasks, reads_tokens=True),
         Stage("FindRepeatedLines", find_repeated_lines, tasks=ExportPlan.all_tasks, frees=(_LINES,)),
         Stage("GatherCuts", gather_cuts, frees=(_REPEATS,)),
     ],
-    evidence=lambda plan, split, number, rows: pa.repeat("earlier documents have all its lines", len(rows)),
     prepare=_require_text,
     summary=_summary,
-    sees_survivors=True,
     scratch=_scratch,
     appends=True,
 )

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.stage import Scratch, Stage, Value
-from tokcore.export.epochs import EpochOrder
+from tokcore.core.stage import Stage, Value
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
+from tokcore.export.standing import verdicts_on
+from tokcore.export.task import Task
 from tokcore.run.splits import TRAIN
 
 
@@ -43,12 +43,14 @@ class Selector(NamedTuple):
 
     reason: str  # The reason under which the documents that it drops are counted.
     is_wanted: Callable[[ExportOptions], bool]
-    # Given a split and the number of a piece: how many copies to take of each of its documents. True counts as one.
-    copies: Callable[[ExportPlan, str, int], np.ndarray]
-    stages: Sequence[Stage] = ()  # The work on the whole dataset that must come before `copies`.
-    # Given also the rows of the piece that it drops: a string for each that says why, for the list of drops.
-    evidence: Callable[[ExportPlan, str, int, np.ndarray], pa.Array] | None = None
-    reasons: Callable[[ExportPlan, str, int, np.ndarray], pa.Array] | None = None  # Likewise, if it has finer ones.
+    # It needs one of these two. `copies` gets a split and the number of a piece, and says how many copies to take of
+    # each of its documents. True counts as one. `drops` gives `verdicts_on` the rows that go, each once, with evidence.
+    # If it has both they must agree, and `copies` is asked wherever no evidence is needed.
+    copies: Callable[[ExportPlan, str, int], np.ndarray] | None = None
+    drops: Callable[[Task], pa.RecordBatch] | None = None
+    # The work on the whole dataset that must come before that. Each `do` gets a `Task`. The first stage's also gets
+    # the survivors: for each of the piece's documents, whether the earlier selectors keep it.
+    stages: Sequence[Stage] = ()
     # Runs on the launcher before any work, and may refuse. What it gives counts in the export's fingerprint, and the
     # stages get it from `prepared`.
     prepare: Callable[[Sequence[SourceDataset], ExportOptions, Shape], Any] | None = None
@@ -57,17 +59,27 @@ class Selector(NamedTuple):
     # Its messages, from the `export` of any manifest, which may lack its findings. The summary's lines have a label.
     summary: Callable[[Mapping[str, Any], Callable[[str], str]], Iterable[tuple[str, str]]] | None = None
     warnings: Callable[[Mapping[str, Any]], Iterable[str]] | None = None
-    sees_survivors: bool = False  # Whether its stages call `survivors`.
     samples: bool = False  # Whether it only draws a sample, so that its drops are no loss to warn of.
     needs_held_out: bool = False  # Whether it is left out of an export that cannot leak.
-    # If it takes several copies of train: given the number of a piece, how to order them by epoch.
-    epoch_order: Callable[[ExportPlan, int], EpochOrder] | None = None
     facts: Sequence[str] = ()  # The names of those that its stages get from `facts_of`, which the export then keeps.
     scratch: Callable[[ExportPlan, Load], ScratchUse] | None = None  # Needed if its stages write much.
-    # With --append, `copies` is asked only about new documents. That is enough for a selector with no stages. One that
+    # With --append, it is asked only about new documents. That is enough for a selector with no stages. One that
     # has stages is refused, unless they judge new documents against `plan.all_tasks()` and it says so here.
     appends: bool = False
     why_no_append: str = ""  # The cause, for that refusal.
+
+    def keeps(self, task: Task) -> np.ndarray:
+        """For each of a piece's documents, whether it takes any copy."""
+        return self.copies(task.plan, task.split, task.number) > 0 if self.copies else self.judge(task)[0]
+
+    def judge(self, task: Task) -> tuple[np.ndarray, pa.RecordBatch]:
+        """The copies to take of each of a piece's documents, and the verdicts on those that get none."""
+        if self.drops:
+            verdicts = self.drops(task)
+            return np.bincount(verdicts["place"].to_numpy(), minlength=task.size) == 0, verdicts
+        assert self.copies
+        copies = self.copies(task.plan, task.split, task.number).astype(np.uint32)
+        return copies, verdicts_on(np.flatnonzero(copies == 0), self.reason)
 
 
 def epochs_of(taken: Mapping[str, Any]) -> str:
@@ -79,30 +91,9 @@ def can_leak(splits: Collection[str]) -> bool:
     return TRAIN in splits and len(splits) > 1
 
 
-def all_but(dropped: Callable[..., pa.RecordBatch], plan: ExportPlan, split: str, number: int) -> np.ndarray:
-    """`copies`, given what gives a table of a piece's dropped documents, with their places as `row`."""
-    wanted = np.ones(plan.sizes[split][number], bool)
-    wanted[dropped(plan, split, number)["row"].to_numpy()] = False
-    return wanted
-
-
-def entries_for(rows: np.ndarray, dropped: pa.RecordBatch) -> pa.RecordBatch:
-    """Of such a table, in the order of `rows`."""
-    return dropped.take(pc.index_in(rows, dropped["row"]))
-
-
-def survivors(plan: ExportPlan, reason: str, split: str, number: int) -> np.ndarray:
-    """True for each of a piece's documents that the selectors before the one with this reason keep."""
-    return survivors_before(reason).load(plan, split, number)
-
-
-def survivors_before(reason: str) -> Scratch[np.ndarray]:
-    return Scratch(f"before-{reason}", np.ndarray)
-
-
 def prepared(plan: ExportPlan, reason: str, of: type[Value]) -> Value:
     """What `prepare` gave for the selector with this reason."""
-    return _decoded(plan.folder.at(plan.path(reason)), of)  # type: ignore[arg-type]
+    return _decoded(plan.location(reason), of)  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=1)  # A process does many tasks of one stage, and a note can take a second to set up.

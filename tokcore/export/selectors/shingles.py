@@ -12,7 +12,7 @@ from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged, join_rows, offsets_of
 from tokcore.core.schema import unpadded_tokens
 from tokcore.export.documents import ids_of
-from tokcore.export.epochs import random_keys, salt_of
+from tokcore.export.keys import random_keys, salt_of
 from tokcore.export.options import ExportOptions
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset

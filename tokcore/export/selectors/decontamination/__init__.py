@@ -6,7 +6,6 @@ An append counts among all documents, and judges the published ones again. What 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,22 @@ import pyarrow as pa
 
 from tokcore.core.errors import plural
 from tokcore.core.ragged import edges_of_equals, places_in_rows
-from tokcore.core.stage import Scratch, Stage, Tick
-from tokcore.export.documents import NUMBER, names_of, origin_columns, read_rows
-from tokcore.export.exchange import KEY, Exchange, Ranking, by_key
-from tokcore.export.facts import Fact, facts_of, numbered
-from tokcore.export.plan import ExportPlan, Piece
+from tokcore.core.stage import Scratch, Stage
+from tokcore.export.exchange import KEY, Exchange
+from tokcore.export.facts import Fact, facts_of
+from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.decontamination.index import Items
 from tokcore.export.selectors.decontamination.items import read_items
 from tokcore.export.selectors.decontamination.matches import matches_in
-from tokcore.export.selectors.selector import Load, ScratchUse, Selector, all_but, entries_for, prepared, survivors
-from tokcore.export.standing import cannot_append, published
+from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared
+from tokcore.export.shape import Shape
+from tokcore.export.standing import cannot_append, published, verdicts_on
+from tokcore.export.task import Task
 
 REASON = "contaminated"
 _USUAL_MOST, _ONE_IN = 10, 100_000  # A run is a stock phrase if it is in over 10 documents and over 1 in 100,000.
 _DOCUMENT = "_document"
 _EVIDENCE_BYTES = 160
-_VERDICTS = pa.schema({"row": pa.int64(), "evidence": pa.string()})
 
 _HITS = Scratch("hits", pa.RecordBatch)  # An exchange of the doubtful matches, each with its document.
 _SUSPECTS = Scratch("suspects", np.ndarray)  # Whether each of a piece's documents has any match.
@@ -37,42 +36,37 @@ _STOCK_PHRASES = Scratch("stock-phrases", np.ndarray)  # Their hashes.
 _LEAKS = Scratch("leaks", pa.RecordBatch)  # A piece's verdicts.
 
 
-def _read(plan: ExportPlan, piece: Piece, rows: np.ndarray) -> Iterator[pa.RecordBatch]:
-    columns = [plan.shape.main.name, *(name for name in plan.shape.columns if name in plan.shape.schema.token_columns)]
-    return read_rows(piece, plan.shape, columns, rows)
+def _columns(shape: Shape) -> list[str]:
+    return [shape.main.name, *(name for name in shape.columns if name in shape.schema.token_columns)]
 
 
-def match_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> None:
+def match_piece(task: Task, survivors: np.ndarray) -> None:
     """Notes which documents have any match, and sends each doubtful match to be counted."""
-    items, exchange, piece = prepared(plan, REASON, Items), Exchange(plan, _HITS), plan.piece(split, number)
+    items, columns, is_suspect = prepared(task.plan, REASON, Items), _columns(task.shape), np.zeros(task.size, bool)
 
-    def searched(part: Piece, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for documents in _read(plan, part, rows):
-            has_match = np.zeros(len(documents), bool)
-            for matches in matches_in(documents, plan.shape, items)[0]:
-                has_match[matches.rows] = True
-            yield numbered(documents, has_match)
-            tick(0)
-
-    fact, rows = Fact(_SUSPECTS.name, 1, searched, items.sha256), np.flatnonzero(survivors(plan, REASON, split, number))
-    is_suspect = np.zeros(len(piece), bool)
-    for facts in facts_of(plan, fact, split, number, rows, tick):
-        is_suspect[facts[:, 0]] = facts[:, 1]
+    def have_matches(documents: pa.RecordBatch) -> np.ndarray:
+        has_match = np.zeros(len(documents), bool)
+        for matches in matches_in(documents, task.shape, items)[0]:
+            has_match[matches.rows] = True
+        return has_match
 
     def sightings() -> Iterator[pa.RecordBatch]:
-        for documents in _read(plan, piece, np.flatnonzero(is_suspect)):
-            found, identities = matches_in(documents, plan.shape, items)
+        for documents in task.read(columns, np.flatnonzero(is_suspect)):
+            found, identities = matches_in(documents, task.shape, items)
             is_leak = np.zeros(len(documents), bool)
             for matches in found:
                 is_leak[matches.rows] |= matches.is_sure
             for matches in found:  # The pages that hold a whole item do not make its words a stock phrase.
                 if len((doubtful := matches.where(~is_leak[matches.rows])).rows):
                     seen = pa.record_batch({KEY: doubtful.hashes, _DOCUMENT: identities[doubtful.rows]})
-                    yield _enough_of(seen, _most_documents(plan))
-            tick(0)
+                    yield _enough_of(seen, _most_documents(task.plan))
 
-    exchange.write(Ranking(plan).place_of(split, number), sightings(), partial(by_key, exchange.count))
-    _SUSPECTS.save(plan, is_suspect, split, number)
+    for facts in facts_of(
+        task, Fact(_SUSPECTS.name, 1, items.sha256), np.flatnonzero(survivors), columns, have_matches
+    ):
+        is_suspect[facts[:, 0]] = facts[:, 1]
+    Exchange(task, _HITS).send_by_key(sightings())
+    task.save(_SUSPECTS, is_suspect)
 
 
 def _most_documents(plan: ExportPlan) -> int:
@@ -88,49 +82,43 @@ def _enough_of(sightings: pa.RecordBatch, most: int) -> pa.RecordBatch:
     return pa.record_batch({KEY: keys[order], _DOCUMENT: table[_DOCUMENT].to_numpy()[order]})
 
 
-def count_bucket(plan: ExportPlan, split: str, number: int, tick: Tick) -> Iterator[bytes]:
+def count_bucket(task: Task) -> Iterator[bytes]:
     """Finds the runs of a bucket that many documents have."""
-    exchange, most = Exchange(plan, _HITS), _most_documents(plan)
-    for batches in exchange.key_ranges(Ranking(plan).place_of(split, number)):
+    most = _most_documents(task.plan)
+    for batches in Exchange(task, _HITS).key_ranges():
         seen: list[pa.RecordBatch] = []
-        for rows in exchange.coalesced(batches):
+        for rows in batches:
             seen = [_enough_of(pa.concat_batches([*seen, rows]), most)]
-            tick(0)
         for rows in seen:
             keys, documents = np.unique(rows[KEY].to_numpy(), return_counts=True)
             yield keys[documents > most].tobytes()
 
 
 def find_stock_phrases(plan: ExportPlan, common: Iterable[bytes]) -> None:
-    _STOCK_PHRASES.save(
-        plan, prepared(plan, REASON, Items).index.stock_phrases(np.frombuffer(b"".join(common), np.uint64))
-    )
+    index = prepared(plan, REASON, Items).index
+    _STOCK_PHRASES.save(plan, index.stock_phrases(np.frombuffer(b"".join(common), np.uint64)))
 
 
-def judge_piece(plan: ExportPlan, split: str, number: int, tick: Tick) -> list[tuple[int, int, str]]:
+def judge_piece(task: Task) -> list[tuple[int, int, str]]:
     """Searches the documents with a match again, now that stock phrases are known, and keeps the first evidence.
 
     If any are published, it gives the piece's place, their number, and an example.
     """
-    items, piece, stock = prepared(plan, REASON, Items), plan.piece(split, number), _STOCK_PHRASES.load(plan)
-    is_suspect, is_earlier = _SUSPECTS.load(plan, split, number), plan.is_earlier(split, number)
+    items, stock = prepared(task.plan, REASON, Items), _STOCK_PHRASES.load(task.plan)
+    is_suspect = task.load(_SUSPECTS) & published(task) if task.is_earlier else task.load(_SUSPECTS)
     evidence: dict[int, str] = {}
-    for documents in _read(
-        plan, piece, np.flatnonzero(is_suspect & published(plan, split, number) if is_earlier else is_suspect)
-    ):
-        rows = documents[NUMBER].to_numpy() - piece.first
-        for matches in matches_in(documents, plan.shape, items)[0]:
+    for documents in task.read(_columns(task.shape), np.flatnonzero(is_suspect)):
+        rows = task.rows_of(documents)
+        for matches in matches_in(documents, task.shape, items)[0]:
             counted = matches if matches.is_sure else matches.where(~np.isin(matches.hashes, stock))
             for match in np.unique(counted.rows, return_index=True)[1]:
                 if (row := int(rows[counted.rows[match]])) not in evidence:
                     evidence[row] = counted.evidence(match, items)
-        tick(0)
-    _LEAKS.save(plan, pa.record_batch([list(evidence), list(evidence.values())], _VERDICTS), split, number)
-    if not (is_earlier and evidence):
+    task.save(_LEAKS, verdicts_on(list(evidence), REASON, list(evidence.values())))
+    if not (task.is_earlier and evidence):
         return []
-    [first] = read_rows(piece, plan.shape, origin_columns(plan.shape), np.array([min(evidence)]))
-    example = f"{names_of(first, piece, split)[0]}, where {evidence[min(evidence)]}"
-    return [(Ranking(plan).place_of(split, number), len(evidence), example)]
+    [(_, [name])] = task.names(np.array([min(evidence)]))
+    return [(task.place, len(evidence), f"{name}, where {evidence[min(evidence)]}")]
 
 
 def refuse_published_leaks(plan: ExportPlan, results: Iterable[tuple[int, int, str]]) -> None:
@@ -139,8 +127,8 @@ def refuse_published_leaks(plan: ExportPlan, results: Iterable[tuple[int, int, s
         raise cannot_append(plan.root, f"--decontaminate would now drop {count}, such as {leaks[0][2]}")
 
 
-def _evidence(plan: ExportPlan, split: str, number: int, rows: np.ndarray) -> pa.Array:
-    return entries_for(rows, _LEAKS.load(plan, split, number))["evidence"]
+def _drops(task: Task) -> pa.RecordBatch:
+    return task.load(_LEAKS)
 
 
 def _findings(plan: ExportPlan) -> dict[str, Any]:
@@ -192,14 +180,12 @@ def _warnings(export: Mapping[str, Any]) -> Iterator[str]:
 SELECTOR: Selector = Selector(
     REASON,
     lambda options: bool(options.decontaminate),
-    partial(all_but, _LEAKS.load),
+    drops=_drops,
     stages=[each._replace(tasks=ExportPlan.all_tasks) for each in _STAGES],
-    evidence=_evidence,
     prepare=read_items,
     findings=_findings,
     summary=_summary,
     warnings=_warnings,
-    sees_survivors=True,
     facts=[_SUSPECTS.name],
     scratch=_scratch,
     appends=True,
