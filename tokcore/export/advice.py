@@ -15,9 +15,8 @@ _UNCUT = ", max_length=None"  # By default TRL cuts or leaves out what is over 1
 
 def advice_for(folder: Folder, manifest: Manifest) -> Paragraph:
     output, export = short(folder.root), manifest.export or {}
-    advice = (_trainer_rows(folder, manifest) if manifest.tokenizer else _text_rows(output)) + _trl_rows(
-        output, manifest
-    )
+    advice = _trainer_rows(folder, manifest) if manifest.tokenizer else _text_rows(output)
+    advice += _trl_rows(output, manifest)
     if any("(model" in text for _, text in advice):
         advice.append(("", "`model` is your transformers model"))
     if "mix" in export and export["options"]["shuffle"] is None and export["sources"][1:]:
@@ -33,7 +32,6 @@ def _text_rows(output: str) -> list[Row]:
 
 
 def _trainer_rows(folder: Folder, manifest: Manifest) -> list[Row]:
-
     format, source, counts = shard_format(manifest.format), SourceDataset.of(folder, manifest), manifest.counts
     schema, tokenizer = source.schema, manifest.own_tokenizer
     has_labels = schema.has_labels or bool(schema.label and schema.label.type != "string" and not schema.parts)

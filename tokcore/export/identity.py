@@ -15,7 +15,7 @@ from tokcore.core.columns import LINE, SOURCE
 from tokcore.core.ragged import Ragged, offsets_of
 from tokcore.export.documents import check_shard, reader_of_span
 from tokcore.export.facts import Fact, facts_in
-from tokcore.export.keys import random_keys
+from tokcore.export.keys import BASE, random_keys
 from tokcore.export.plan import Piece, ShardSlice
 from tokcore.export.shape import Shape
 from tokcore.export.task import Task
@@ -23,7 +23,6 @@ from tokcore.export.task import Task
 # Its columns are a hash of the file's name, the line, and a hash of the content. They are a stored format: with other
 # hashes, and so another version here, published exports could not follow a shard that is written again.
 IDENTITY = Fact("identity", 3, depends_on=1, is_of_shard_alone=True)
-_BASE = 0x9E3779B97F4A7C15
 _VALUES_AT_ONCE = 1 << 16
 _BATCH_BYTES = 4 << 20
 
@@ -85,20 +84,20 @@ def _hashes(values: pa.Array) -> np.ndarray:
             hashes = mixed(hashes, _hashes(child))
     elif pa.types.is_nested(kind):
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-        hashes = _hashes_of_rows(Ragged(_hashes(values.flatten()), offsets_of(lengths)))
+        hashes = _polynomials(Ragged(_hashes(values.flatten()), offsets_of(lengths)))
     elif pa.types.is_floating(kind):
         hashes = values.cast(pa.float64()).fill_null(0).to_numpy().view(np.uint64)
     elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         hashes = (values.fill_null(pa.scalar(0).cast(kind)) if values.null_count else values).to_numpy(False)
     else:
-        hashes = _hashes_of_rows(Ragged.from_bytes(values.cast(pa.large_binary()).fill_null(b"")))
+        hashes = _polynomials(Ragged.from_bytes(values.cast(pa.large_binary()).fill_null(b"")))
     if values.null_count:
-        return np.where(values.is_null().to_numpy(False), np.uint64(_BASE), hashes.astype(np.uint64))
+        return np.where(values.is_null().to_numpy(False), np.uint64(BASE), hashes.astype(np.uint64))
     return hashes
 
 
-def _hashes_of_rows(rows: Ragged) -> np.ndarray:
-    """A polynomial in `_BASE` for each row. Its powers count through the batch, and are then divided out."""
+def _polynomials(rows: Ragged) -> np.ndarray:
+    """A polynomial in `BASE` for each row. Its powers count through the batch, and are then divided out."""
     sums, offsets = np.zeros(len(rows), np.uint64), rows.offsets
     filled = np.flatnonzero(rows.lengths)
     starts = offsets[filled]
@@ -107,10 +106,10 @@ def _hashes_of_rows(rows: Ragged) -> np.ndarray:
         terms = np.multiply(values, _powers()[: len(values)], dtype=np.uint64, casting="unsafe")
         these = slice(np.searchsorted(starts, at, side="right") - 1, np.searchsorted(starts, at + len(values)))
         parts = np.add.reduceat(terms, np.maximum(starts[these] - at, 0))
-        sums[filled[these]] += parts * np.uint64(pow(_BASE, at, 2**64))
-    return mixed(sums * np.power(np.uint64(pow(_BASE, -1, 2**64)), offsets[:-1].astype(np.uint64)), rows.lengths)
+        sums[filled[these]] += parts * np.uint64(pow(BASE, at, 2**64))
+    return mixed(sums * np.power(np.uint64(pow(BASE, -1, 2**64)), offsets[:-1].astype(np.uint64)), rows.lengths)
 
 
 @cache
 def _powers() -> np.ndarray:
-    return np.power(np.uint64(_BASE), np.arange(_VALUES_AT_ONCE, dtype=np.uint64))
+    return np.power(np.uint64(BASE), np.arange(_VALUES_AT_ONCE, dtype=np.uint64))

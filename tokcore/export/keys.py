@@ -4,9 +4,13 @@ Each follows from a seed and a document's number alone, so that any worker can c
 """
 
 import hashlib
+from typing import Any
 
 import numpy as np
 
+from tokcore.core.jit import inlined
+
+BASE = 0x9E3779B97F4A7C15  # SplitMix64's step, and the base of an export's polynomial hashes.
 _ROUNDS = 6
 
 
@@ -21,10 +25,15 @@ def salt_of(*words: object) -> int:
 
 def random_keys(numbers: np.ndarray, salt: int) -> np.ndarray:
     """Those outputs of SplitMix64 when it starts at `salt`. Different numbers never get the same key."""
-    keys = (numbers.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + salt
-    keys = (keys ^ keys >> 30) * 0xBF58476D1CE4E5B9
-    keys = (keys ^ keys >> 27) * 0x94D049BB133111EB
-    return keys ^ keys >> 31
+    return scrambled((numbers.astype(np.uint64) + 1) * BASE + salt)
+
+
+@inlined
+def scrambled(value: Any) -> Any:
+    """SplitMix64's last step, after which every bit depends on all the others. For arrays, and in kernels."""
+    value = (value ^ value >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ value >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return value ^ value >> np.uint64(31)
 
 
 def permuted(ranks: np.ndarray, sizes: np.ndarray, groups: np.ndarray, salt: int) -> np.ndarray:

@@ -146,11 +146,9 @@ def shrink_guard(
 ) -> ShrinkGuard:
     """Under --overwrite, other sources may have fewer records on purpose. A source that has vanished is no choice."""
     if not (published and published.export and wanted.export):
-        return (
-            ShrinkGuard(published.counts.written, 0, request.max_shrink)
-            if published and request.max_shrink
-            else UNGUARDED
-        )
+        if published and request.max_shrink:
+            return ShrinkGuard(published.counts.written, 0, request.max_shrink)
+        return UNGUARDED
     before = {each["path"]: each.get("documents", 0) for each in published.export["sources"]}
     now = {each.folder.root: each.manifest.counts.written for each in sources}
     are_others = now.keys() - before.keys() or any(storage.stat(f"{path}/{MANIFEST}") for path in before.keys() - now)

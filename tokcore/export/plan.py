@@ -274,13 +274,13 @@ def cut_pieces(
 ) -> tuple[list[Piece], list[Piece]]:
     """Those of a split's new shards, and those of its earlier ones, whose tokens are seldom read."""
     new, earlier = ([span for span in spans if span.shard.split == split] for spans in (new, earlier))
-    light = [each.shard.records * _EARLIER_BYTES + weight_of(each.shard, shape) // 32 for each in earlier]
+    light = [each.records * _EARLIER_BYTES + weight_of(each.shard, shape) // 32 for each in earlier]
     weights = [weight_of(each.shard, shape) for each in new]
-    return _pieces(new, weights, limits, sum(each.stop for each in earlier)), _pieces(earlier, light, limits, 0)
+    return _pieces(new, weights, limits, sum(each.records for each in earlier)), _pieces(earlier, light, limits, 0)
 
 
 def _pieces(shards: Sequence[ShardSlice], weights: Sequence[int], limits: Limits, documents: int) -> list[Piece]:
-    """`documents` come before the first."""
+    """Cuts whole shards into pieces of equal weight. The first piece has `documents` before it in its split."""
     size = max(limits.piece_bytes, -(-sum(weights) // limits.most_pieces))
     pieces: dict[int, Piece] = {}
     before = 0

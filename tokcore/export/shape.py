@@ -19,7 +19,7 @@ _MARKER_OPTIONS = ("no_special_tokens", "add_prefix_space")
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """What all the documents of an export have in common."""
+    """Its fields count in an export's fingerprint, so to rename or reorder one makes every export out of date."""
 
     schema: Schema  # Of the records that are written.
     width: int
@@ -30,7 +30,7 @@ class Shape(msgspec.Struct, frozen=True):
     eos_id: int | None = None
     pad_id: int | None = None  # For packed rows. None leaves them short.
     source_schemas: list[Schema] = []
-    fittings: list[JoinRules] = []  # One for each source, or none if no record can change.
+    fittings: list[JoinRules] = []  # What joining does to each source's records. Empty if it changes none.
     widened: dict[str, str] = {}  # The type of each kept list or object whose sources give it other keys.
 
     @property

@@ -57,7 +57,8 @@ def plan_export(
     limits = limits.for_size(sum(weight_of(span.shard, shape) for span in new))
     found = dict.fromkeys(span.shard.split for span in (*old, *new))
     cuts = {split: cut_pieces(new, old, split, shape, limits) for split in wanted.splits | found if split in found}
-    counts, earlier_counts = ({split: len(both[side]) for split, both in cuts.items()} for side in (0, 1))
+    counts = {split: len(new_pieces) for split, (new_pieces, _) in cuts.items()}
+    earlier_counts = {split: len(earlier_pieces) for split, (_, earlier_pieces) in cuts.items()}
     roots, code = [each.folder.root for each in sources], json_digest(_stages_code())
     key = json_digest((wanted.fingerprint, roots, limits, code, kept, bool(earlier)))[:12]
     plan = ExportPlan(
@@ -199,9 +200,10 @@ def progress_of(plan: ExportPlan, contents: Mapping[str, storage.Stat]) -> Progr
 def _assemble(plan: ExportPlan) -> Manifest:
     """Checks that the shards hold what was counted, and gives their manifest."""
     outline, options = _OUTLINE.load(plan), plan.options
-    earlier, counts, by_file = TOTALS.load(plan) if plan.appending else Totals(), Counts(), FileTally()
+    earlier = TOTALS.load(plan) if plan.appending else Totals()
+    counts, by_file, taken = Counts(), FileTally(), [Taken()] * len(plan.sources)
     by_file.merge(earlier.by_file.items())
-    taken = [*earlier.by_source, *[Taken()] * (len(plan.sources) - len(earlier.by_source))]
+    taken[: len(earlier.by_source)] = earlier.by_source
     for measure in plan.load_each(MEASURES, plan.tasks()):
         counts += measure.counts
         for source, more in measure.by_source.items():
@@ -225,12 +227,8 @@ def _assemble(plan: ExportPlan) -> Manifest:
     if name_of := options.target.fixed_name:
         names = outline.fixed_names | {name_of(shard.split): shard.files[0] for shard in shards}
         outline = msgspec.structs.replace(outline, fixed_names=names)
-    files = [
-        *outline.other_files,
-        *options.target.index_files(plan.folder, shards),
-        list_taken(plan),
-        *kept_files(plan),
-    ]
+    index = options.target.index_files(plan.folder, shards)
+    files = [*outline.other_files, *index, list_taken(plan), *kept_files(plan)]
     export = _with_findings(plan, {"rows": sum(each.records for each in shards), **(outline.export or {})}, taken)
     return msgspec.structs.replace(
         outline, counts=counts, export=export, other_files=files, drop_lists=drop_lists(plan), shards=shards

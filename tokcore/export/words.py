@@ -21,10 +21,10 @@ from tokcore.core.ragged import Ragged, cut_bytes, offsets_of
 from tokcore.dataset.manifest import own_encoder
 from tokcore.encoders.engine import Engine
 from tokcore.encoders.spelling import MARKER, Speller
+from tokcore.export.keys import BASE, scrambled
 from tokcore.export.sources import SourceDataset
 
-BASE = 0x9E3779B97F4A7C15  # A word's hash is a polynomial in this, with its folded characters as the coefficients.
-_BASE = np.uint64(BASE)
+_BASE = np.uint64(BASE)  # A word's hash is a polynomial in this, with its folded characters as the coefficients.
 # In a kernel, `int` leaves a number unsigned, and numba mixes that with signed ones as a float.
 _signed: Any = np.int64
 
@@ -134,7 +134,7 @@ def runs_in(words: Ragged, size: int) -> Ragged:
 
 
 def hashes_of_rows(*columns: Ragged) -> np.ndarray:
-    """One hash for all that a row has in these columns of numbers."""
+    """One hash for all that a row has in these columns of numbers. Kept MinHash keys depend on its values."""
     hashes = np.zeros(len(columns[0]), np.uint64)
     for each in columns:
         _hash_rows(each.values.astype(np.uint64, copy=False), each.offsets, hashes)
@@ -161,8 +161,8 @@ def _character_table() -> bytes:
     scales, values = np.ones(_TABLE_SIZE, np.uint64), np.zeros(_TABLE_SIZE, np.uint64)
     for place in range((ends - starts).max()):
         rows = np.flatnonzero(starts + place < ends)
-        scales[rows] *= np.uint64(BASE)
-        values[rows] = values[rows] * np.uint64(BASE) + folded[starts[rows] + place]
+        scales[rows] *= _BASE
+        values[rows] = values[rows] * _BASE + folded[starts[rows] + place]
     kinds = np.where(starts < ends, _kinds_of(folded[starts]), _IGNORED)
     return np.column_stack([kinds.astype(np.uint64), scales, values]).tobytes()
 
@@ -186,14 +186,6 @@ def _kinds_of(codes: np.ndarray) -> np.ndarray:
 
 
 # The kernels. Each fills arrays that its caller has made.
-
-
-@inlined
-def _mixed(value: np.uint64) -> np.uint64:
-    """SplitMix64's last step, after which every bit depends on all the others."""
-    value = (value ^ value >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    value = (value ^ value >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return value ^ value >> np.uint64(31)
 
 
 @inlined
@@ -276,23 +268,23 @@ def _hash_words(
                 if kind == _ZERO_WIDTH_SPACE:  # Some writers part Thai or Khmer words with it, and others do not.
                     kind = _IGNORED if last >= _CONSONANT else _SEPARATOR
                 elif last != _SEPARATOR and (kind == _LEADING_VOWEL or (kind == _CONSONANT and last == _VOWEL)):
-                    hashes[count], count, last = _mixed(word), count + 1, _SEPARATOR
+                    hashes[count], count, last = scrambled(word), count + 1, _SEPARATOR
             if kind == _LETTER or kind >= _CONSONANT:
                 if last == _SEPARATOR:
                     starts[u(count)], word = at, np.uint64(0)
                 word, last = word * scale + value, kind
             elif kind != _IGNORED:
                 if last != _SEPARATOR:
-                    hashes[count], count, last = _mixed(word), count + 1, _SEPARATOR
+                    hashes[count], count, last = scrambled(word), count + 1, _SEPARATOR
                 is_sign = with_signs and kind >= _SIGN and _is_operator(text, at, size, kind, edges[row], end, table)
                 if is_sign or kind == _WHOLE_WORD:
-                    starts[count], hashes[count], count = at, _mixed(value), count + 1
+                    starts[count], hashes[count], count = at, scrambled(value), count + 1
             at += size
             if last == _LETTER:  # Most words go on in plain ASCII, which needs none of the tests above.
                 while at < end and text[u(at)] < 0x80 and table[text[u(at)], 0] == _LETTER:
                     word, at = word * _BASE + table[text[u(at)], 2], at + 1
         if last != _SEPARATOR:
-            hashes[count], count = _mixed(word), count + 1
+            hashes[count], count = scrambled(word), count + 1
         offsets[row + 1] = count
 
 
@@ -310,16 +302,16 @@ def _hash_runs(values: np.ndarray, offsets: np.ndarray, size: int, hashes: np.nd
             if at - size >= start:
                 run -= values[at - size] * leaving
             if at - size + 1 >= start:
-                hashes[count], count = _mixed(run), count + 1
+                hashes[count], count = scrambled(run), count + 1
 
 
 @kernel
 def _hash_rows(values: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None:
     """Mixes each row's values into its entry of `hashes`."""
     for row in range(len(offsets) - 1):
-        whole = _mixed(hashes[row] + np.uint64(offsets[row + 1] - offsets[row]))
+        whole = scrambled(hashes[row] + np.uint64(offsets[row + 1] - offsets[row]))
         for at in range(offsets[row], offsets[row + 1]):
-            whole = _mixed(whole + values[at] + _BASE)
+            whole = scrambled(whole + values[at] + _BASE)
         hashes[row] = whole
 
 
@@ -331,9 +323,9 @@ def mark_phrases(values: np.ndarray, offsets: np.ndarray, table: np.ndarray, has
         run = np.uint64(0)
         for at in range(offsets[row], offsets[row + 1]):
             run = run * _BASE + values[at]
-            table[_mixed(run) & mask] |= _BEGINS
-        hashes[row] = _mixed(run)
-        table[_mixed(run) & mask] |= _IS_WHOLE
+            table[scrambled(run) & mask] |= _BEGINS
+        hashes[row] = scrambled(run)
+        table[scrambled(run) & mask] |= _IS_WHOLE
 
 
 @kernel
@@ -345,11 +337,11 @@ def find_phrases(values: np.ndarray, offsets: np.ndarray, table: np.ndarray, fou
             run = np.uint64(0)
             for at in range(start, offsets[row + 1]):
                 run = run * _BASE + values[at]
-                marks = table[_mixed(run) & mask]
+                marks = table[scrambled(run) & mask]
                 if not marks:
                     break
                 if marks & _IS_WHOLE:
                     if count < len(found):
-                        found[count, 0], found[count, 1] = start, _mixed(run)
+                        found[count, 0], found[count, 1] = start, scrambled(run)
                     count += 1
     return count

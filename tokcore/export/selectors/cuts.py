@@ -1,4 +1,4 @@
-"""--where and --top, which cut documents by a stored field.
+"""Stored fields as the selectors read them, and --where and --top, which cut documents by one.
 
 --top finds each source's threshold exactly without holding all the values. In one stage each piece gives every n-th of
 its values in order, which narrows the threshold down to a short stretch. In the next it gives all its values there.
@@ -11,27 +11,99 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokcore.core.columns import is_within
+from tokcore.core.errors import UsageError, printable, suggestion
+from tokcore.core.schema import Schema, stored_type, type_name
 from tokcore.core.stage import Scratch, Stage
-from tokcore.export.field_values import require_field, values_by_shard
+from tokcore.export.documents import read_piece
 from tokcore.export.options import ExportOptions, read_top
-from tokcore.export.plan import ExportPlan, TaskKey
+from tokcore.export.plan import ExportPlan, Piece, TaskKey
 from tokcore.export.selectors.selector import Selector
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
 from tokcore.export.standing import all_verdicts, verdicts_on
 from tokcore.export.task import Task
 from tokcore.run.splits import TRAIN
+from tokcore.sources.fields import reach, type_inside
 from tokcore.steps.options import Condition
-from tokcore.steps.where import faults_in
+from tokcore.steps.where import Values, faults_in, values_in
 
 _WHERE, _WEIGHTS_BY, _TOP = "where", "weights_by", "top"
 _EVIDENCE_CHARS = 80
 # Multiples of this, an odd number near 2**53 over the golden ratio, never repeat below 2**53 and spread evenly.
 _SPREADER, _EXACT_FLOATS = 5_566_755_282_872_655, 1 << 53
+
+
+def _located(schema: Schema, name: str) -> tuple[str, list[str], pa.DataType] | None:
+    """The stored field that a dotted name lies in, the keys from there on, and the type that they lead to."""
+    field = max((each for each in schema.field_types if is_within(name, each)), key=len, default=None)
+    if field is None:
+        return None
+    keys, kind = name.removeprefix(field).split(".")[1:], stored_type(schema.field_types[field])
+    for key in keys:
+        if (kind := type_inside(kind, key)) is None:
+            return None
+    return field, keys, kind
+
+
+def require_field(
+    flag: str,
+    name: str,
+    sources: Sequence[SourceDataset],
+    *,
+    as_number: bool = False,
+    compared_with: Sequence[object] = (),
+    may_be_list: bool = False,
+) -> None:
+    """Refuses a source that lacks the field, or has it with a type that the option `flag` cannot use."""
+    for source in sources:
+        types, root = source.schema.field_types, source.folder.root
+        listed = ", ".join(f"{each} ({kind})" for each, kind in types.items())
+        there = printable(f"Its fields are {listed}." if types else "It has no fields.")
+        if not (found := _located(source.schema, name)):
+            raise UsageError(
+                f"{flag} needs the field {name!r}, which {root} does not have.{suggestion(name, types)} {there} "
+                "To store one, give tokcore run --keep-field or a step that adds it."
+            )
+        field, keys, kind = found
+        item = kind.value_type if may_be_list and pa.types.is_list(kind) else kind
+        wanted: str | None
+        if pa.types.is_nested(item) or isinstance(item, pa.JsonType):
+            wanted = "a field with one value, such as a.b for b inside a"
+        else:
+            wanted = _lacking(item, values_in(reach(source.sample[field], keys)[0]), as_number, compared_with)
+        if wanted:
+            raise UsageError(f"{flag} needs {wanted}, but {name!r} is {type_name(kind)} in {root}. {there}")
+
+
+def _lacking(kind: pa.DataType, sample: Values, as_number: bool, compared_with: Sequence[object]) -> str | None:
+    """What the option needs and a field of this type cannot give. A CSV file's numbers are stored as strings."""
+    if kind == pa.string():
+        return "a number" if as_number and len(sample.rows) and np.isnan(sample.numbers).all() else None
+    if kind == pa.bool_() and as_number:
+        return "a number"
+    for value in map(str, compared_with):
+        is_truth = value.lower() in ("true", "false")
+        is_number = not np.isnan(values_in(pa.array([value])).numbers).all()
+        if not (is_truth if kind == pa.bool_() else is_number):
+            return f"a field that can be {value!r}"
+    return None
+
+
+def values_by_shard(task: Task, name: str) -> Iterator[tuple[slice, Values]]:
+    """The values of each run of the piece's rows, since sources can differ in the field's type. It reads no tokens."""
+    plain = msgspec.structs.replace(task.shape, fittings=[])
+    for span, rows in task.piece.by_span():
+        found = _located(task.shape.source_schemas[span.dataset], name)
+        assert found, "`require_field` has seen to that"
+        field, keys, _ = found
+        column = pa.concat_arrays([documents[field] for documents in read_piece(Piece(0, [span]), plain, [field])])
+        yield rows, values_in(reach(column, keys)[0])
 
 
 def was_asked_for(reason: str) -> bool:

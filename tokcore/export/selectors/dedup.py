@@ -56,14 +56,12 @@ def digest_piece(task: Task, survivors: np.ndarray) -> None:
         others = [name for name in shape.columns if name in shape.schema.token_columns]
         if shape.has_label:
             others.append(LABEL)
-    fact = Fact(_DIGESTS.name, _WORDS * (2 if others else 1), others)
+    fact = Fact(_DIGESTS.name, _WORDS * (2 if others else 1), depends_on=others)
     digests = facts_of(task, fact, rows, [IDS, *others], partial(_digests, others))
     Exchange(task, _DIGESTS).send_by_key(_keyed(task, _DIGESTS, digests))
     if sources := _split_by_prompt(task.plan):
-        fact, columns = (
-            Fact(_PROMPTS.name, _WORDS, shows_progress=False),
-            [IDS, _prompt_column(shape.schema) or TRAINED],
-        )
+        fact = Fact(_PROMPTS.name, _WORDS, shows_progress=False)
+        columns = [IDS, _prompt_column(shape.schema) or TRAINED]
         digests = facts_of(task, fact, rows, columns, partial(_prompt_digests, shape))
         prompts = _keyed(task, _PROMPTS, (each[each[:, 1:].any(axis=1)] for each in digests))
         if task.split != TRAIN:

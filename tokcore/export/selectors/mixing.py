@@ -18,12 +18,12 @@ from tokcore.core.ragged import offsets_of
 from tokcore.core.stage import Scratch, Stage
 from tokcore.dataset.pages import size_of
 from tokcore.export.documents import COPY_SHIFT, read_piece
-from tokcore.export.field_values import require_field, values_by_shard
 from tokcore.export.keys import keys_in_order, random_keys, salt_of
 from tokcore.export.line_cuts import lengths_left
 from tokcore.export.options import ExportOptions
 from tokcore.export.plan import ExportPlan
 from tokcore.export.selectors.balance import TOLERANCE, Choice, Part, balanced, miss_of
+from tokcore.export.selectors.cuts import require_field, values_by_shard
 from tokcore.export.selectors.selector import Selector, epochs_of, prepared
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
@@ -96,8 +96,11 @@ def _prepare(sources: Sequence[SourceDataset], options: ExportOptions, shape: Sh
         )
     # Where the manifests tell enough, a mix that cannot be met is refused before any work.
     available = [each.records if unit == "record" else each.tokens for each in sizes]
-    if not (options.cleans or options.weights_by or unit == "trained token") or not any(available):
-        _budget(available, options, _names(options, [each.folder.root for each in sources]), unit)
+    names = _names(options, [each.folder.root for each in sources])
+    if not any(available):
+        _budget([0] * len(names), options, names, unit)
+    elif not (options.cleans or options.weights_by or unit == "trained token"):
+        _budget(available, options, names, unit)
     return [each.records for each in sizes]
 
 
@@ -258,9 +261,8 @@ def _draw(plan: ExportPlan, split: str) -> list[dict[str, Any]]:
         firsts = _first_of_each_lot(len(keys), fitting)
         starts.append(keys[firsts])
         most = int(whole * (options.epochs if split == TRAIN else 1)) if quota.share else 0
-        parts.append(
-            Part(quota.share, np.add.reduceat(sizes, firsts), most, int(bool(quota.share and options.weights)))
-        )
+        least = int(bool(quota.share and options.weights))
+        parts.append(Part(quota.share, np.add.reduceat(sizes, firsts), most, least))
     if miss_of(parts, np.array(amounts)).max() > TOLERANCE and (choices := _better(plan, split, parts, amounts)):
         draws, amounts = list(map(_draw_of, parts, starts, choices)), [each.amount for each in choices]
     _DRAWS.save(plan, draws, split)

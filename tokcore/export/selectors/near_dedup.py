@@ -58,9 +58,8 @@ _CHAIN_DROPS = Scratch("chain-drops", np.ndarray)  # For each of those, whether 
 
 def sign_piece(task: Task, survivors: np.ndarray) -> None:
     shingler, threshold = prepared(task.plan, REASON, Shingler), task.options.similarity
-    fact = Fact(
-        _BAND_KEYS.name, BANDS, (shingler.lexicon.sha256, shingler.has_masks, shingler.has_bare_turns, threshold)
-    )
+    settings = shingler.lexicon.sha256, shingler.has_masks, shingler.has_bare_turns, threshold
+    fact = Fact(_BAND_KEYS.name, BANDS, depends_on=settings)
     can_pair = published(task) if task.is_earlier else survivors  # What an earlier export dropped is nobody's twin.
     sieve = Sieve(task, _BAND_KEYS)
 

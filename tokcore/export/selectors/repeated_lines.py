@@ -118,11 +118,8 @@ def find_repeated_lines(task: Task) -> None:
 def gather_cuts(task: Task) -> None:
     rows = places = sizes = np.zeros(0, np.int32)
     if found := joined(Exchange(task, _REPEATS).received()):
-        rows, places, sizes = (
-            found[RANK].to_numpy() - task.first_rank,
-            found[_PLACE].to_numpy(),
-            found[_SIZE].to_numpy(),
-        )
+        rows = found[RANK].to_numpy() - task.first_rank
+        places, sizes = found[_PLACE].to_numpy(), found[_SIZE].to_numpy()
     lines, sizes = (np.bincount(rows, weights, task.size).astype(np.int32) for weights in (None, sizes))
     task.save(LINE_CUTS, LineCuts(lines, sizes, places[np.argsort(rows)]))
 

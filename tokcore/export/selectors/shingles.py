@@ -33,6 +33,7 @@ class Shingler(msgspec.Struct, frozen=True):
     """Cuts documents into parts, and each part into shingles.
 
     Records that share a long system prompt or context differ only in a small part, so each part must be similar.
+    Its bytes count in an export's fingerprint.
     """
 
     lexicon: Lexicon

@@ -1,7 +1,7 @@
 """--decontaminate: drops the documents that hold an item of a benchmark. docs/exporting.md has the rules.
 
-`items` reads the benchmarks on the launcher, `index` holds them on each worker, and `matches` searches documents for
-them. The stages here find the matches, count the documents that have each doubtful one, and then judge each document.
+`items` reads the benchmarks on the launcher, and `index` searches documents for them on each worker. The stages here
+find the matches, count the documents that have each doubtful one, and then judge each document.
 An append counts among all documents, and judges the published ones again. What was dropped stays dropped.
 """
 
@@ -17,9 +17,8 @@ from tokcore.core.stage import Scratch, Stage
 from tokcore.export.exchange import KEY, Exchange
 from tokcore.export.facts import Fact, facts_of
 from tokcore.export.plan import ExportPlan
-from tokcore.export.selectors.decontamination.index import Items
+from tokcore.export.selectors.decontamination.index import Items, matches_in
 from tokcore.export.selectors.decontamination.items import read_items
-from tokcore.export.selectors.decontamination.matches import matches_in
 from tokcore.export.selectors.selector import Load, ScratchUse, Selector, prepared
 from tokcore.export.shape import Shape
 from tokcore.export.standing import cannot_append, published, verdicts_on
@@ -61,9 +60,8 @@ def match_piece(task: Task, survivors: np.ndarray) -> None:
                     seen = pa.record_batch({KEY: doubtful.hashes, _DOCUMENT: identities[doubtful.rows]})
                     yield _enough_of(seen, _most_documents(task.plan))
 
-    for facts in facts_of(
-        task, Fact(_SUSPECTS.name, 1, items.sha256), np.flatnonzero(survivors), columns, have_matches
-    ):
+    fact = Fact(_SUSPECTS.name, 1, depends_on=items.sha256)
+    for facts in facts_of(task, fact, np.flatnonzero(survivors), columns, have_matches):
         is_suspect[facts[:, 0]] = facts[:, 1]
     Exchange(task, _HITS).send_by_key(sightings())
     task.save(_SUSPECTS, is_suspect)
