@@ -5,21 +5,11 @@ from typing import Any
 
 import msgspec
 
-from tokcore.core.columns import (
-    FURTHER_TEXTS,
-    INPUT,
-    LABELS,
-    LINE,
-    SOURCE,
-    VERDICT,
-    TokenSequence,
-)
+from tokcore.core.columns import FURTHER_TEXTS, INPUT, LABELS, LINE, SOURCE, VERDICT, TokenSequence
 from tokcore.core.errors import UsageError
 from tokcore.core.options import flag
 from tokcore.core.schema import Field, Schema, is_shape
-from tokcore.dataset.manifest import (
-    TEXT_DTYPE,
-)
+from tokcore.dataset.manifest import TEXT_DTYPE
 from tokcore.export.options import ExportOptions
 from tokcore.export.sources import JoinRules, SourceDataset, difference_in_meaning, main_of
 from tokcore.shards import format_for
@@ -29,7 +19,7 @@ _MARKER_OPTIONS = ("no_special_tokens", "add_prefix_space")
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """What all the documents of an export have in common."""
+    """Its fields count in an export's fingerprint, so to rename or reorder one makes every export out of date."""
 
     schema: Schema  # Of the records that are written.
     width: int
@@ -40,7 +30,7 @@ class Shape(msgspec.Struct, frozen=True):
     eos_id: int | None = None
     pad_id: int | None = None  # For packed rows. None leaves them short.
     source_schemas: list[Schema] = []
-    fittings: list[JoinRules] = []  # One for each source, or none if no record can change.
+    fittings: list[JoinRules] = []  # What joining does to each source's records. Empty if it changes none.
     widened: dict[str, str] = {}  # The type of each kept list or object whose sources give it other keys.
 
     @property

@@ -12,7 +12,7 @@ from tokcore.core.jit import kernel
 from tokcore.core.ragged import Ragged, join_rows, offsets_of
 from tokcore.core.schema import unpadded_tokens
 from tokcore.export.documents import ids_of
-from tokcore.export.epochs import random_keys, salt_of
+from tokcore.export.keys import random_keys, salt_of
 from tokcore.export.options import ExportOptions
 from tokcore.export.shape import Shape
 from tokcore.export.sources import SourceDataset
@@ -33,6 +33,7 @@ class Shingler(msgspec.Struct, frozen=True):
     """Cuts documents into parts, and each part into shingles.
 
     Records that share a long system prompt or context differ only in a small part, so each part must be similar.
+    Its bytes count in an export's fingerprint.
     """
 
     lexicon: Lexicon
