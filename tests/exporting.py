@@ -66,6 +66,7 @@ def drops_of(cli, dataset, reason):
 EVERY_SELECTOR = (
     *("web", "books", "--dedup", "--near-dedup", "--decontaminate", "items.txt"),
     *("--weights", "1,1", "--tokens", 12000, "--max-epochs", 3, "--shuffle", 1, "--pack", 64, "--no-eos"),
+    "--whole-held-out",
 )
 
 

@@ -19,7 +19,7 @@ from tokcore.chat.messages import SET_BY_TOKCORE
 from tokcore.chat.renderer import Literals, Rendered, Renderer
 from tokcore.chat.settings import ChatSpec, no_template
 from tokcore.chat.template import Template
-from tokcore.chat.vocabulary import Text, shared_lengths, taken, vocabulary_for
+from tokcore.chat.vocabulary import Text, shared_lengths, vocabulary_for
 from tokcore.core.blocks import Block, arrow_strings
 from tokcore.core.columns import IDS, TRAINED
 from tokcore.core.counts import Counts
@@ -202,7 +202,7 @@ class Masker:
         is_kept = is_sound & ~np.any(list(faults.values()), axis=0)
         lost = sum((parts for row, parts in left_out.items() if is_kept[row]), Counter[str]())
         block, rows = replace(block, counts=block.counts + Counts(left_out=lost)), np.flatnonzero(is_kept)
-        return self._framed(block, taken(ids, rows), taken(trained, rows))
+        return self._framed(block, ids.take(rows), trained.take(rows))
 
     def _encode(self, exchanges: list[Exchange]) -> Encoded:
         """A block may hold both conversations and strings. They are encoded apart, and then put back in order."""
@@ -215,8 +215,8 @@ class Masker:
             return first
         second, rows = self._encode_strings(*columns), np.argsort(is_string, kind="stable")
         return Encoded(
-            taken(Ragged.stacked([first.ids, second.ids]), np.argsort(rows)),
-            taken(Ragged.stacked([first.trained, second.trained]), np.argsort(rows)),
+            Ragged.stacked([first.ids, second.ids]).take(np.argsort(rows)),
+            Ragged.stacked([first.trained, second.trained]).take(np.argsort(rows)),
             {int(rows[at]): each for at, each in first.refused.items()},
             {int(rows[at]): each for at, each in first.left_out.items()},
         )

@@ -17,7 +17,7 @@ from tokcore.core.blocks import Block, arrow_strings, mend_surrogates, reject_ro
 from tokcore.core.columns import ASIDES, CHAT, COMPLETION, PROMPT, REJECTED, TEXT, beside, names_beside
 from tokcore.sources.options import LIKELY_PROMPTS
 from tokcore.sources.values import ANY, convert_column, is_absent, values_of_any, with_strings
-from tokcore.steps.step import Apply, Step
+from tokcore.steps.step import Step
 
 _SEPARATOR = "\x1e"  # ASCII's record separator. It is whitespace, so it is no word.
 BETWEEN_MESSAGES = f"\n{_SEPARATOR}\n"
@@ -80,10 +80,7 @@ class JoinMessages(Step):
     def __init__(self, kind: Kind, for_steps: bool, for_splits: bool) -> None:
         self._kind, self._for_steps, self._for_splits = kind, for_steps, for_splits
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._with_texts
-
-    def _with_texts(self, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         block, found = parse(block, self._kind)
         columns = {TEXT: arrow_strings([BETWEEN_MESSAGES.join(each.texts()) for each in found])[0]}
         if self._for_splits:
@@ -98,10 +95,7 @@ class JoinInput(Step):
 
     use = name = "input"
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return self._joined
-
-    def _joined(self, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         texts = list(map(_whole_prompt, block.texts.to_pylist(), _fields_beside(block.records)))
         return with_columns(block, {TEXT: arrow_strings(texts)[0]})
 
@@ -124,9 +118,9 @@ def without_refused(block: Block, refused: Mapping[int, Refused]) -> Block:
     if not refused:
         return block
     quoted = with_columns(block, {TEXT: block.records[CHAT].fill_null("")})
-    rejects = [reject_row(quoted, row, each.reason, each.detail) for row, each in sorted(refused.items())]
-    wanted = pa.array([row not in refused for row in range(len(block.records))])
-    return replace(block, records=block.records.filter(wanted)).with_rejects(rejects)
+    return block.rejecting(
+        {row: reject_row(quoted, row, each.reason, each.detail) for row, each in sorted(refused.items())}
+    )
 
 
 def sifted(block: Block, action: Callable[..., Result], *columns: Iterable[Any]) -> tuple[Block, list[Result]]:

@@ -112,7 +112,7 @@ class Vocabulary(abc.ABC):
         self, data: Ragged, ids: Ragged, starts: np.ndarray, rows: np.ndarray, places: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Which rows' ids spell the same ink as their text, and where `places` lie in what they spell."""
-        spelt = Ragged(taken(self.spellings, ids.values).values, starts[ids.offsets])
+        spelt = Ragged(self.spellings.take(ids.values).values, starts[ids.offsets])
         (text_at, text_ink), (spelt_at, spelt_ink) = _ink(data), _ink(spelt)
         is_alike = pc.equal(text_ink.to_bytes(), spelt_ink.to_bytes()).to_numpy(zero_copy_only=False)
         before = np.searchsorted(text_at[:-1], places) - text_ink.offsets[rows]
@@ -154,10 +154,6 @@ def vocabulary_for(
     if isinstance(engine, HuggingFaceEngine):
         return _HuggingFaceVocabulary(engine, named, protects=not options.parse_special_tokens)
     raise UsageError(f"{spec.name} cannot tokenize conversations. Use a Hugging Face or SentencePiece tokenizer.")
-
-
-def taken(ragged: Ragged, rows: np.ndarray) -> Ragged:
-    return ragged.spans(ragged.offsets[rows], ragged.offsets[rows + 1])
 
 
 def shared_lengths(some: Ragged, others: Ragged) -> np.ndarray:
@@ -256,7 +252,7 @@ class _HuggingFaceVocabulary(Vocabulary):
         redone = careful.encode_bare([self._with_aliases(texts[row]) for row in sorted(rows)])
         order = np.arange(len(ids))
         order[sorted(rows)] = len(ids) + np.arange(len(rows))
-        return taken(Ragged.stacked([ids, redone]), order)
+        return Ragged.stacked([ids, redone]).take(order)
 
     def restarts_at(self, token: str) -> bool:
         # The library first cuts a text at its added tokens, and then treats each stretch by itself.

@@ -42,7 +42,7 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
     rewriters: tuple[str, ...] = ()  # The user's own steps that gave texts back, changed or not, and so may mask.
     # These are for the checks before a commit, and stay out of the manifest.
     spelt: dict[str, int] = {}  # About how many written records spell a special token, by token.
-    spread: tuple[int, ...] = ()  # How the written records' keys are spread; see `splits.spread_of`.
+    spread: tuple[int, ...] = ()  # How the written records' keys are spread; see `splits.with_spread`.
 
     def __add__(self, other: "Counts") -> "Counts":
         classes = None if self.classes is None or other.classes is None else _merge(self.classes, other.classes)

@@ -133,6 +133,9 @@ class Ragged:
         offsets = self.offsets[start : stop + 1]
         return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
+    def take(self, rows: np.ndarray) -> "Ragged":
+        return self.spans(self.offsets[rows], self.offsets[rows + 1])
+
     def spans(self, starts: np.ndarray, ends: np.ndarray) -> "Ragged":
         """New rows, each `values[start:end]`."""
         if len(starts) and not starts[0] and ends[-1] == len(self.values) and np.array_equal(starts[1:], ends[:-1]):

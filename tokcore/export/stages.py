@@ -32,6 +32,7 @@ from tokcore.export.sources import SourceDataset
 from tokcore.export.standing import stages_of_append
 from tokcore.export.task import Task
 from tokcore.export.writer import SHARDS, write_shards
+from tokcore.run.splits import TRAIN
 from tokcore.run.writer import FileTally
 from tokcore.shards.folder import Folder, StoredFile
 
@@ -212,6 +213,8 @@ def _assemble(plan: ExportPlan) -> Manifest:
     shards = [shard for each in plan.load_each(SHARDS, writer_tasks(plan)) for shard in each]
     if not counts.written and not earlier.shards:
         raise InputError(f"No document is left of {plural(counts.read, 'document')}: {counts.losses()}.")
+    if TRAIN in plan.pieces and all(each.split != TRAIN for each in (*earlier.shards, *shards)):
+        raise InputError(f"Only held-out documents are left, and none in train: {counts.losses()}. Drop fewer.")
     plan.shrink.require_within(sum(each.documents for each in taken), counts.written)
     rows, tokens = sum(each.records for each in shards), sum(each.tokens for each in shards)
     if tokens != counts.tokens or (rows != counts.written and not options.joins):

@@ -27,7 +27,7 @@ from tokcore.dataset.manifest import MANIFEST, Manifest, Upstream, reader_of
 from tokcore.dataset.versions import PinnedFolder, Version, kept_versions, open_in
 from tokcore.run.blueprint import EXCLUDE, steps_in
 from tokcore.run.discretion import early_filters, hides_rejects
-from tokcore.run.receipts import files_written_from, read_receipts
+from tokcore.run.receipts import files_written_from, read_log, read_receipts
 from tokcore.run.shrinkage import excluded_in
 from tokcore.shards.folder import Folder, Shard, StoredFile
 from tokcore.steps.step import StepRecord
@@ -93,6 +93,14 @@ def _dropped_lines(version: Version, is_wanted: Callable[[str], bool]) -> Iterat
             for rows in read_list(version.folder, listed):
                 for name, lines in _by_source(rows.filter(pc.is_in(rows["reason"], pa.array(reasons)))):
                     yield listed.file.path, name, lines
+
+
+def _rejected_lines(version: Version) -> Iterator[tuple[str, str, np.ndarray]]:
+    """The same for its rejects, which no list has judged."""
+    folder, manifest, _ = version
+    if log := manifest.rejected_log:
+        names = {file.path: file.name for file in first_files(folder, manifest)}
+        yield from ((log.path, each.file, np.array([each.line])) for each in read_log(folder, log, names))
 
 
 def _origin_of(root: str) -> str:
@@ -177,7 +185,7 @@ class Exclusions:
         found.unknown.update(name for name in files if name.startswith(prefix) and files[name] != now.get(name))
         if newest is None:
             return
-        for _, name, lines in _dropped_lines(newest, reasons.__contains__):
+        for _, name, lines in chain(_dropped_lines(newest, reasons.__contains__), _rejected_lines(newest)):
             if prefix + name in files and prefix + name not in found.unknown:
                 found.lines[prefix + name].append(lines)
         # A new step may drop a listed record before `exclude` sees it, and then no drop shows that it is listed.

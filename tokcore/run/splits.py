@@ -15,7 +15,7 @@ from tokcore.core.errors import InputError, UsageError
 from tokcore.run.options import WriteOptions
 from tokcore.sources.files import FoundInputs
 from tokcore.sources.values import convert, is_absent
-from tokcore.steps.step import Apply, Step, field_values
+from tokcore.steps.step import Step, field_values
 
 TRAIN = "train"
 _BUCKETS = 64
@@ -31,8 +31,8 @@ class DrawSplits(Step):
     def __init__(self, options: WriteOptions) -> None:
         self._options, self.fields = options, [options.split_by] if options.split_by else []
 
-    def set_up(self, files: Mapping[str, str]) -> Apply:
-        return lambda block: block if kept_split(block) else with_draws(block, self._options)
+    def apply(self, block: Block) -> Block:
+        return block if kept_split(block) else with_draws(block, self._options)
 
 
 def kept_split(block: Block) -> str | None:
@@ -77,8 +77,7 @@ def _groups_in(block: Block, field: str) -> tuple[Block, pa.Array]:
         detail = (
             f"the field {field!r} is empty or missing, so the record is in no group. Fill it in, or check --split-by."
         )
-        rejects = [reject_row(block, row, "missing_field", detail) for row in lacking]
-        block = replace(block, records=records.filter(pa.array(list(map(bool, keys))))).with_rejects(rejects)
+        block = block.rejecting({row: reject_row(block, row, "missing_field", detail) for row in lacking})
     return block, arrow_strings(list(filter(None, keys)))[0]
 
 

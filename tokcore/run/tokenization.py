@@ -143,17 +143,14 @@ class BlockTokenizer:
         return int(np.count_nonzero((ids >= unknown.start) & (ids < unknown.stop)))
 
     def _without_unencodable(self, block: Block) -> Block:
-        wanted = np.ones(len(block.records), bool)
-        rejects = []
+        rejects = {}
         for row in range(len(block.records)):
             try:
                 self._frame(replace(block, records=block.records.slice(row, 1)))
             except UnencodableText as error:
-                wanted[row] = False
-                rejects.append(
-                    reject_row(block, row, "unencodable", f"the tokenizer refuses it ({cited(cause_of(error))}).")
-                )
-        return replace(block, records=block.records.filter(wanted)).with_rejects(rejects)
+                detail = f"the tokenizer refuses it ({cited(cause_of(error))})."
+                rejects[row] = reject_row(block, row, "unencodable", detail)
+        return block.rejecting(rejects)
 
 
 class _FurtherEncoder:

@@ -216,12 +216,12 @@ def test_a_mix_by_a_fields_values(cli, monkeypatch, how):
     assert "lang=german has no" in refusal
 
 
-def test_a_mix_by_a_field_is_refused_if_only_held_out_documents_are_left(cli):
+def test_an_export_is_refused_if_only_held_out_documents_are_left(cli):
     records = [{"text": text, "lang": text} for text in texts_of_lengths([10] * 20)]
     make_of_records(cli, "a", records, "--keep-field", "lang", "--split", "val=0.5")
-    cli("export", "a", "--where", f"field=lang equals={texts_in('a', 'val')[0]}", "--output", "b")
-    refusal = cli("export", "b", "--weights-by", "lang", "--weights", "de=1,en=1", "--output", "out", code=2).err
-    assert "lang=de has no tokens left in train" in refusal
+    cut = ("--where", f"field=lang equals={texts_in('a', 'val')[0]}")
+    assert "none in train: 19 dropped as where:lang" in cli("export", "a", *cut, "--output", "out", code=1).err
+    assert not Path("out/manifest.json").exists()
 
 
 @pytest.mark.parametrize(("unit", "amounts"), [("records", (140, 60)), ("trained-tokens", (700, 300))])

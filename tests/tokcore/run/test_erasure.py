@@ -146,6 +146,16 @@ def test_a_record_that_another_step_drops_before_the_first_list_is_not_overlooke
     assert bool(tokcore.verify("export")) == (not holders("export", "by bo.")) == had_the_step
 
 
+def test_a_record_that_the_first_list_cannot_judge_is_not_overlooked(cli, night):
+    write_jsonl(
+        "in/d.jsonl", [{"id": "di@corp.com", "text": "Written by di."}, {"ID": "bo@corp.com", "text": "By bo."}]
+    )
+    cli(*JOB)
+    assert night("nobody", flags=("--overwrite", "--max-rejects", 1))["holding_excluded"] == [1]
+    cli("versions", "gc", "out", "--excluded")
+    assert not holders("out", "By bo.")
+
+
 def test_an_old_version_does_not_quote_what_it_dropped(cli, night):
     write_jsonl("in/d.jsonl", [{"id": "dan@corp.com", "text": "Secret"}])
     flags = ("--min-words", 2)
