@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore.chat.exchanges import BETWEEN_MESSAGES
-from tokcore.core.columns import PAIR, TEXT
+from tokcore.core.columns import text_columns
 from tokcore.core.counts import Counts, Reject
 from tokcore.core.errors import InputError
 from tokcore.core.ragged import Ragged
@@ -134,16 +134,20 @@ def count_unit(counting: Counting, unit: Unit, tick: Tick) -> Iterator[tuple[int
             held.example = held.example or (first.logged(counting.hides_rejects), unit)
             if limit.certainly_exceeded(held.records.total_rejected):
                 raise stopped_by(*held.example, held.records.total_rejected, limit)
-        for texts in (block.records[name] for name in (TEXT, PAIR) if name in block.records.schema.names):
-            is_joined = counting.reading.options.reads_conversations
-            held.tables.append(
-                counting.count(pc.split_pattern(texts, BETWEEN_MESSAGES).flatten() if is_joined else texts)
-            )
+        held.tables += map(counting.count, _texts_in(block.records, counting.reading))
         if sum(map(len, held.tables)) > _MOST_ROWS_HELD:
             yield from _by_share(held)
             held = WordCounts()
         tick(size)
     yield from _by_share(held)
+
+
+def _texts_in(records: pa.RecordBatch, reading: Reading) -> list[pa.Array]:
+    """All that a run would hand to its tokenizer. A conversation gives each of its messages by itself."""
+    columns = [records[name] for name in text_columns() if name in records.schema.names]
+    if reading.options.reads_conversations:
+        return [pc.split_pattern(each, BETWEEN_MESSAGES).flatten() for each in columns]
+    return columns
 
 
 def _by_share(held: WordCounts) -> Iterator[tuple[int, WordCounts]]:

@@ -49,9 +49,10 @@ def test_every_run_writes_the_same_file_and_run_takes_it(cli, small_units):
     assert ids_in("out") == [[ids.get(word, 31) for word in re.findall(r"\w+", text)] for text in TEXTS]
 
 
-def test_both_texts_of_a_pair_count(cli):
+@pytest.mark.parametrize("second", ["--pair-field", "--target-field"])
+def test_every_text_of_a_record_counts(cli, second):
     source = write_jsonl("a.jsonl", [{"q": "a b", "r": "b c c c"}])
-    cli("vocab", "--input", source, "--text-field", "q", "--pair-field", "r", "--output", "v", "--size", 5)
+    cli("vocab", "--input", source, "--text-field", "q", second, "r", "--output", "v", "--size", 5)
     assert TokenTextEncoder.load_from_file("v").tokens == ["c", "b", "a"]
 
 
