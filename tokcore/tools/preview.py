@@ -175,8 +175,6 @@ class _Trial:
 
     def _count_bytes(self, records: pa.RecordBatch, weight: float) -> None:
         texts = [records[name] for name in (TEXT, PAIR) if name in records.schema.names]
-        if self.chain.options.target_field:  # A record's length leaves its target out.
-            texts = texts[:1]
         sizes = sum(pc.binary_length(each).to_numpy() for each in texts)
         groups = records[self._by].cast(pa.string()).fill_null("").dictionary_encode()
         sums = [np.bincount(groups.indices.to_numpy(), each) for each in (sizes, records[LENGTH].to_numpy())]

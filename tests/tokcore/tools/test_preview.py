@@ -133,6 +133,12 @@ def test_tokenizers_are_compared_without_their_truncation(cli):
     assert f"{found['unknown_rate']:.2%}" in cli(*job).out
 
 
+def test_bytes_a_token_cover_both_texts_of_a_pair_and_leave_out_its_target(cli):
+    write_jsonl("in/a.jsonl", [{"text": "ab", "second": "cdef", "goal": "g"}])
+    [found] = cli(*PREVIEW, "--pair-field", "second", "--target-field", "goal").json["tokenizers"]
+    assert found["bytes_per_token"] == 1
+
+
 def test_conversations_are_previewed_and_their_drops_are_found_again(cli):
     write("t.jinja", "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}")
     asked, answered = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Just because."}
