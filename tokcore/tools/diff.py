@@ -1,17 +1,22 @@
 """`tokcore versions diff`: how two versions of a dataset differ in their input, options and counts."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from tokcore.core.errors import UsageError, as_tokcore_errors
-from tokcore.core.options import that_are_set
+from tokcore.core.options import describe_change, flag, that_are_set
+from tokcore.core.summary import Paragraph, Row, Summarised
 from tokcore.dataset.manifest import CountedFile, Manifest
 from tokcore.dataset.pages import size_of
 from tokcore.dataset.versions import open_in, split_address
+
+_MOST_FILES_SHOWN = 20
+_TITLES = {"steps": "the list of steps", "field_types": "the fields' types"}  # Other options go by their flags.
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class VersionDiff:
+class VersionDiff(Summarised):
     """Each table has only what differs."""
 
     before: int | None  # None if `after` is the first version.
@@ -74,7 +79,26 @@ def diff_versions(
     if old and len({each.manifest.tokenizer and each.manifest.tokenizer.sha256 for each in (old, new)}) > 1:
         options["tokenizer"] = Change(_tokenizer_of(old.manifest), _tokenizer_of(new.manifest))
     sources, counts = _changes(then.sources, now.sources), _changes(then.counts, now.counts, missing=0)
-    return VersionDiff(old.number if old else None, new.number, inputs, sources, options, counts)
+    diff = VersionDiff(old.number if old else None, new.number, inputs, sources, options, counts)
+    return diff.summarised_by(partial(_paragraphs, diff, dataset))
+
+
+def _paragraphs(diff: VersionDiff, dataset: str | os.PathLike[str]) -> Iterator[Paragraph]:
+    rows: list[Row] = []
+    for label, names in vars(diff.inputs).items():
+        rows += [(label, name) for name in names[:_MOST_FILES_SHOWN]]
+        if rest := names[_MOST_FILES_SHOWN:]:
+            rows.append((label, f"and {len(rest):,} more, which --json lists"))
+    for path, each in diff.sources.items():
+        before, after = ("no source" if one is None else f"version {one}" for one in (each.before, each.after))
+        rows.append(("source", f"{path} was {before}, now {after}"))
+    for name, each in diff.options.items():
+        rows += [("option", text) for text in describe_change(_TITLES.get(name, flag(name)), each.before, each.after)]
+    for name, each in diff.counts.items():
+        kind, _, reason = name.partition(".")
+        rows.append((kind, f"{each.before:,}", "to", f"{each.after:,}", f"{each.after - each.before:+,}", reason))
+    title = f"{dataset}, from version {diff.before} to {diff.after}" if diff.before else f"{dataset}, its first version"
+    yield Paragraph(title if rows else f"{title}: the same input, options and counts", rows)
 
 
 def _tokenizer_of(manifest: Manifest) -> str | None:

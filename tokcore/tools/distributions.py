@@ -15,18 +15,17 @@ from tokcore import storage
 from tokcore.core.errors import TokcoreError, UsageError, plural, printable, short, suggestion
 from tokcore.core.schema import Schema, stored_type, type_name
 from tokcore.core.summary import Paragraph, Row, bar_rows, glimpse
-from tokcore.dataset.manifest import Manifest, reader_of, schema_of
-from tokcore.dataset.open_shards import ShardIndex
+from tokcore.dataset.manifest import schema_of
 from tokcore.dataset.versions import open_version
 from tokcore.export.options import read_top
 from tokcore.run.blueprint import steps_in
-from tokcore.shards.folder import Folder
 from tokcore.steps import BUILT_IN
 from tokcore.steps.step import StepRecord
 from tokcore.steps.where import Values, values_in
-from tokcore.tools.inspection import describe_record, spread
+from tokcore.tools.inspection import Split, spread
 
-NEIGHBOURS, NEIGHBOUR_CHARS = 3, 400  # On each side of a threshold.
+_NEIGHBOURS = 3  # On each side of a threshold.
+NEIGHBOUR_CHARS = 400
 _BARS, _LABEL_CHARS, _DIGITS = 10, 60, 6
 _VALUE_CHARS, _LIST_ITEMS = 200, 16  # What is looked at of a long string or list.
 _PERCENTILES = {"min": 0, "p10": 0.1, "p50": 0.5, "p90": 0.9, "max": 1}
@@ -34,7 +33,7 @@ _PERCENTILES = {"min": 0, "p10": 0.1, "p50": 0.5, "p90": 0.9, "max": 1}
 _RUNS, _RUN_RECORDS, _SHARDS, _SOURCES = 100, 1000, 1000, 4
 
 
-def spelt(number: float, digits: int = _DIGITS) -> str:
+def _spelt(number: float, digits: int = _DIGITS) -> str:
     return f"{number:,.0f}" if number.is_integer() and abs(number) < 2**53 else f"{number:,.{digits}g}"
 
 
@@ -54,7 +53,7 @@ class Distribution(msgspec.Struct, frozen=True):
 
     @property
     def facts(self) -> str:
-        figures = [f"{name} {spelt(value)}" for name, value in self.percentiles.items()]
+        figures = [f"{name} {_spelt(value)}" for name, value in self.percentiles.items()]
         figures += [f"{self.distinct:,} distinct"] if self.distinct else []
         figures += [f"{self.missing:,} with no value"] if self.missing else []
         return f"{self.type}: {', '.join(figures)}" if figures else self.type
@@ -83,10 +82,10 @@ class Near(msgspec.Struct, frozen=True):
     dataset: str | None = None  # Of an export, the source that they are in.
 
     @classmethod
-    def among(cls, threshold: Threshold, found: Sequence[Neighbour], dataset: str | None = None) -> "Near":
-        chosen = [found[each] for each in nearest(np.array([each.value for each in found]), threshold.value)]
-        below = [each for each in chosen if each.value < threshold.value]
-        return cls(*threshold, below, chosen[len(below) :], dataset)
+    def among(cls, threshold: Threshold, found: Iterable[Neighbour], dataset: str | None = None) -> "Near":
+        rising = sorted(found, key=lambda each: each.value)
+        below = [each for each in rising if each.value < threshold.value]
+        return cls(*threshold, below[-_NEIGHBOURS:], rising[len(below) :][:_NEIGHBOURS], dataset)
 
     def rows(self) -> Iterator[Row]:
         for side, neighbours in (("below", self.below), ("at or above", self.above)):
@@ -115,11 +114,12 @@ class Fields(msgspec.Struct, frozen=True):
             yield Paragraph(f"Near {near.field}={near.threshold:.6g}, of {near.origin}{inside}", list(near.rows()))
 
 
-def nearest(numbers: np.ndarray, threshold: float) -> np.ndarray:
-    """The places of a few numbers on each side of the threshold, in rising order."""
-    order = np.argsort(numbers, kind="stable")[: np.count_nonzero(~np.isnan(numbers))]
-    middle = int(np.searchsorted(numbers[order], threshold))
-    return order[max(middle - NEIGHBOURS, 0) : middle + NEIGHBOURS]
+def nearest(values: Values, threshold: float) -> list[tuple[float, int]]:
+    """A few numbers on each side of the threshold, in rising order, each with its record's row."""
+    order = np.argsort(values.numbers, kind="stable")[: np.count_nonzero(~np.isnan(values.numbers))]
+    middle = int(np.searchsorted(values.numbers[order], threshold))
+    chosen = order[max(middle - _NEIGHBOURS, 0) : middle + _NEIGHBOURS]
+    return [(float(values.numbers[place]), int(values.rows[place])) for place in chosen]
 
 
 class FieldSample:
@@ -154,13 +154,11 @@ class FieldSample:
         """Those that the user asks for, or else those of `used` that are of a stored field."""
         thresholds = [Threshold(name, value, "--near") for name, value in asked]
         for name, *_ in thresholds:
-            if not self._may_be_numbers(name):
-                listed = ", ".join(f"{each} ({kind})" for each, kind in self.types.items())
-                fault = "holds no numbers" if name in self.types else "is not stored"
-                hint = "" if name in self.types else suggestion(name, self.types)
-                raise UsageError(
-                    printable(f"The field {name!r} of --near {fault}.{hint} The fields are: {listed or 'none'}.")
-                )
+            if self._may_be_numbers(name):
+                continue
+            fault = "holds no numbers." if name in self.types else f"is not stored.{suggestion(name, self.types)}"
+            listed = ", ".join(f"{each} ({kind})" for each, kind in self.types.items()) or "none"
+            raise UsageError(printable(f"The field {name!r} of --near {fault} The fields are: {listed}."))
         return thresholds or [each for each in dict.fromkeys(used) if self._may_be_numbers(each.field)]
 
     def _may_be_numbers(self, name: str) -> bool:
@@ -198,9 +196,8 @@ def _distribution(name: str, kind: str, values: Values, weights: np.ndarray) -> 
     if not np.isfinite(values.numbers).all():
         return Distribution(*head, {}, *_commonest(values.texts, weights))
     found = np.quantile(values.numbers, list(_PERCENTILES.values()), weights=weights, method="inverted_cdf")
-    return Distribution(
-        *head, dict(zip(_PERCENTILES, found.tolist(), strict=True)), None, _bins(values.numbers, weights)
-    )
+    percentiles = dict(zip(_PERCENTILES, found.tolist(), strict=True))
+    return Distribution(*head, percentiles, None, _bins(values.numbers, weights))
 
 
 def _commonest(texts: pa.Array, weights: np.ndarray) -> tuple[int, list[Bar]]:
@@ -219,21 +216,23 @@ def _commonest(texts: pa.Array, weights: np.ndarray) -> tuple[int, list[Bar]]:
 
 def _bins(numbers: np.ndarray, weights: np.ndarray) -> list[Bar]:
     """A bar for each of a few values, or else bins of one round width. The outer bins take the tails."""
-    starts = distinct = np.unique(numbers)
-    if len(distinct) > _BARS:
-        low, high = np.quantile(numbers, [0.01, 0.99], method="inverted_cdf").tolist()
-        low, high = map(Decimal, (low, high) if low < high else distinct[[0, -1]].tolist())  # Floats could overflow.
-        powers = count(max((high - low).adjusted() - 1, 0 if (distinct % 1 == 0).all() else -400))
-        widths = (Decimal(digit).scaleb(power) for power in powers for digit in (1, 2, 5))
-        width = next(each for each in widths if high - low <= _BARS * each)
-        edges = np.array([float(step * width) for step in range(math.ceil(low / width), math.ceil(high / width))])
-        starts = np.unique([distinct[0], *edges[edges > float(low)]])
+    starts, prefix = np.unique(numbers), ""
+    if len(starts) > _BARS:
+        starts, prefix = _round_starts(numbers, starts), "from "
     tally = np.bincount(np.searchsorted(starts, numbers, side="right") - 1, weights, len(starts))
-    spellings = ([spelt(each, digits) for each in starts.tolist()] for digits in count(_DIGITS))
+    spellings = ([_spelt(each, digits) for each in starts.tolist()] for digits in count(_DIGITS))
     labels = next(each for each in spellings if len(set(each)) == len(each))
-    return [
-        Bar(each if starts is distinct else f"from {each}", round(n)) for each, n in zip(labels, tally, strict=True)
-    ]
+    return [Bar(prefix + label, round(records)) for label, records in zip(labels, tally, strict=True)]
+
+
+def _round_starts(numbers: np.ndarray, distinct: np.ndarray) -> np.ndarray:
+    low, high = np.quantile(numbers, [0.01, 0.99], method="inverted_cdf").tolist()
+    low, high = map(Decimal, (low, high) if low < high else distinct[[0, -1]].tolist())  # Floats could overflow.
+    powers = count(max((high - low).adjusted() - 1, 0 if (distinct % 1 == 0).all() else -400))
+    widths = (Decimal(digit).scaleb(power) for power in powers for digit in (1, 2, 5))
+    width = next(each for each in widths if high - low <= _BARS * each)
+    edges = np.array([float(step * width) for step in range(math.ceil(low / width), math.ceil(high / width))])
+    return np.unique([distinct[0], *edges[edges > float(low)]])
 
 
 # Thresholds that a job or an export used.
@@ -250,9 +249,8 @@ def thresholds_of_steps(steps: Iterable[StepRecord]) -> Iterator[Threshold]:
 
 def _thresholds_of_export(options: Mapping[str, Any], source: Mapping[str, Any]) -> Iterator[Threshold]:
     for each in options.get("where") or ():
-        yield from (
-            Threshold(each["field"], each[name], "--where") for name in ("min", "max") if each[name] is not None
-        )
+        cuts = (each[name] for name in ("min", "max") if each[name] is not None)
+        yield from (Threshold(each["field"], cut, "--where") for cut in cuts)
     if options.get("top") and source["top"]["threshold"] is not None:
         yield Threshold(read_top(options["top"])[0], source["top"]["threshold"], "--top")
 
@@ -260,55 +258,50 @@ def _thresholds_of_export(options: Mapping[str, Any], source: Mapping[str, Any])
 # The fields of a finished dataset.
 
 
-def fields_of(folder: Folder, manifest: Manifest, split: str, asked: Sequence[tuple[str, float]]) -> Fields:
+def fields_of(split: Split, asked: Sequence[tuple[str, float]]) -> Fields:
     """An export holds only one side of its own thresholds, so their neighbours come from its sources."""
-    own = _SampledSplit(folder, manifest, split)
-    near = own.near(own.sample.thresholds(asked, thresholds_of_steps(steps_in(manifest.options))))
-    export = manifest.export or {}
+    own, export = _SplitSample(split), split.manifest.export or {}
+    near = own.near(asked, thresholds_of_steps(steps_in(split.manifest.options)))
     for source in export["sources"][:_SOURCES] if export and not asked else ():
         if used := list(_thresholds_of_export(export["options"], source)):
             try:
                 # As it is now, so that nothing is shown which it has excluded since.
-                theirs = _SampledSplit(*open_version(source["path"])[:2], split)
-                near += theirs.near(theirs.sample.thresholds((), used), source["path"])
+                near += _SplitSample(Split(open_version(source["path"]), split.name)).near((), used, source["path"])
             except (TokcoreError, OSError):  # A reader of the export may have no access to its sources.
-                near += own.near(own.sample.thresholds((), used))
-    return Fields(own.sample.distributions(), near, len(own.numbers) if own.is_sampled else None)
+                near += own.near((), used)
+    return Fields(own.distributions(), near, len(own.numbers) if 0 < len(own.numbers) < split.records else None)
 
 
-class _SampledSplit:
+class _SplitSample(FieldSample):
     """All of a small split; of a large one, runs of records from all over. It reads no tokens."""
 
-    def __init__(self, folder: Folder, manifest: Manifest, split: str) -> None:
-        self._where, self.sample = (folder, manifest, split), FieldSample(schema_of(folder, manifest))
-        self.numbers, self.is_sampled = np.zeros(0, np.int64), False
-        if not (names := self.sample.names) or not manifest.splits.get(split):
-            return
-        index = ShardIndex(folder, manifest, split)
-        starts = range(0, index.records, _RUN_RECORDS)
-
-        def read(start: int) -> list[tuple[int, pa.RecordBatch]]:
-            found, stop = list[tuple[int, pa.RecordBatch]](), min(start + _RUN_RECORDS, index.records)
-            while start < stop and len(found) < max(_SHARDS // len(starts), 2):
-                place, row = index.locate(start)
-                shard = index.entry(place)
-                records = reader_of(folder, manifest, shard).read(row, min(row + stop - start, shard.records), names)
-                found.append((start, self.sample.shortened(records)))
-                start += len(records)
-            return found
-
-        parts = [part for found in storage.for_each(folder.root, read, spread(starts, _RUNS)) for part in found]
-        self.numbers = np.concatenate([np.arange(start, start + len(records)) for start, records in parts])
-        self.is_sampled = len(self.numbers) < index.records
+    def __init__(self, split: Split) -> None:
+        super().__init__(schema_of(split.folder, split.manifest))
+        self._split, self._starts = split, range(0, split.records if self.names else 0, _RUN_RECORDS)
+        runs = storage.for_each(split.folder.root, self._read_run, spread(self._starts, _RUNS))
+        parts = [part for run in runs for part in run]
+        numbers = [np.arange(start, start + len(records)) for start, records in parts]
+        self.numbers = np.concatenate([np.zeros(0, np.int64), *numbers])
         for _, records in parts:
-            self.sample.add(records, index.records / len(self.numbers))
+            self.add(records, split.records / len(self.numbers))
 
-    def near(self, thresholds: Iterable[Threshold], dataset: str | None = None) -> list[Near]:
-        return [Near.among(each, list(self._neighbours(each)), dataset) for each in thresholds]
+    def _read_run(self, start: int) -> list[tuple[int, pa.RecordBatch]]:
+        """A part from each of a few shards, with the number of its first record."""
+        parts, stop = list[tuple[int, pa.RecordBatch]](), min(start + _RUN_RECORDS, self._split.records)
+        while start < stop and len(parts) < max(_SHARDS // len(self._starts), 2):
+            reader, row = self._split.locate(start)
+            records = reader.read(row, min(row + stop - start, reader.shard.records), self.names)
+            parts.append((start, self.shortened(records)))
+            start += len(records)
+        return parts
+
+    def near(
+        self, asked: Iterable[tuple[str, float]], used: Iterable[Threshold], dataset: str | None = None
+    ) -> list[Near]:
+        return [Near.among(each, self._neighbours(each), dataset) for each in self.thresholds(asked, used)]
 
     def _neighbours(self, threshold: Threshold) -> Iterator[Neighbour]:
-        values = self.sample.values(threshold.field)
-        for place in nearest(values.numbers, threshold.value):
-            record = describe_record(*self._where, int(self.numbers[values.rows[place]]))
+        for value, row in nearest(self.values(threshold.field), threshold.value):
+            record = self._split.describe(int(self.numbers[row]))
             text = record["text"] if "text" in record else str(record["fields"])
-            yield Neighbour(float(values.numbers[place]), record["source"], record["line"], text[:NEIGHBOUR_CHARS])
+            yield Neighbour(value, record["source"], record["line"], text[:NEIGHBOUR_CHARS])

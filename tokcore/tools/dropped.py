@@ -7,7 +7,7 @@ doubt that the source still has the same record, no text is shown.
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -30,7 +30,7 @@ from tokcore.dataset.versions import Version, open_in
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.run.blueprint import steps_in
 from tokcore.run.discretion import Discretion, NoText
-from tokcore.run.erasure import newer_list
+from tokcore.run.erasure import Stains, newer_list
 from tokcore.run.receipts import receipts_of
 from tokcore.run.recognition import Stamps, unchanged_source
 from tokcore.shards.folder import Folder
@@ -39,8 +39,11 @@ from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, read_unit, settle_types
 from tokcore.sources.stored import as_it_is_now
 
+REACH = 64 << 20  # Bytes of a file that are read for the sake of a text, where that is only an example.
 _DIFFERS = "the source no longer gives that record, so it has changed since it was read"
 _FILES_NAMED = 3
+
+ListedRow = tuple[DropList, Mapping[str, Any]]
 
 
 class Drop(msgspec.Struct, frozen=True):
@@ -51,9 +54,11 @@ class Drop(msgspec.Struct, frozen=True):
     note: str | None = None  # Why there is no text.
     evidence: str | None = None
 
-    def rows(self) -> list[Row]:
-        text = ("no text", self.note or "") if self.text is None else ("text", quoted(self.text))
-        return [text, ("evidence", self.evidence)] if self.evidence else [text]
+
+def drop_rows(text: str | None, note: str | None, evidence: str | None) -> Iterator[Row]:
+    yield ("no text", note or "") if text is None else ("text", quoted(text))
+    if evidence:
+        yield "evidence", evidence
 
 
 class Unlisted(msgspec.Struct, frozen=True):
@@ -81,63 +86,43 @@ class Drops(msgspec.Struct, Summarised, frozen=True):
             notes.append(("note", f"these are the first {self.limit:,} of each reason; --limit 0 lists all"))
         yield Paragraph(f"{short(self.dataset)} dropped {lost if counts else 'nothing'}", notes)
         for drop in self.dropped:
-            yield Paragraph(
-                (f"{short(drop.source)}, line {drop.line}: " if drop.source else "") + drop.reason, drop.rows()
-            )
+            place = f"{short(drop.source)}, line {drop.line}: " if drop.source else ""
+            yield Paragraph(place + drop.reason, list(drop_rows(drop.text, drop.note, drop.evidence)))
 
 
-def drops_of(folder: Folder, manifest: Manifest, reason: str | None, limit: int | None) -> Drops:
-    if reason is not None:
-        _require_reason(manifest, reason)
-    found = find_drops(folder, manifest, reason, limit)
-    return Drops(folder.root, manifest.counts, reason, limit, find_unlisted(folder, manifest), found)
+def drops_of(version: Version, reason: str | None, limit: int | None) -> Drops:
+    counts = version.manifest.counts
+    if reason is None or reason in counts.dropped:
+        found = find_drops(version, reason, limit)
+        return Drops(version.folder.root, counts, reason, limit, find_unlisted(version), found)
+    if reason in counts.rejected:
+        cure = "tokcore inspect names the file that lists them."
+        raise UsageError(f"{reason} is a reason for rejects, not drops. {cure}")
+    there = f"Its reasons are {', '.join(counts.dropped)}." if counts.dropped else "It dropped nothing."
+    raise UsageError(f"The dataset dropped no record as {reason}.{suggestion(reason, counts.dropped)} {there}")
 
 
-def _require_reason(manifest: Manifest, reason: str) -> None:
-    known = manifest.counts.dropped
-    if reason in manifest.counts.rejected and reason not in known:
-        raise UsageError(
-            f"{reason} is a reason for rejects, not drops. tokcore inspect names the file that lists them."
-        )
-    if reason not in known:
-        there = f"Its reasons are {', '.join(known)}." if known else "It dropped nothing."
-        raise UsageError(f"The dataset dropped no record as {reason}.{suggestion(reason, known)} {there}")
+def find_drops(version: Version, reason: str | None, limit: int | None, reach: int | None = None) -> Iterable[Drop]:
+    """The first `limit` of each reason, in the input's order."""
+    return read_drops(version, _first_rows(version, reason, limit), reach) if version.manifest.drop_lists else ()
 
 
-def find_drops(
-    folder: Folder, manifest: Manifest, reason: str | None, limit: int | None, reach: int | None = None
-) -> Iterator[Drop]:
-    """The first `limit` of each reason, in the input's order. No text is sought past `reach` bytes of a unit."""
+def _first_rows(version: Version, reason: str | None, limit: int | None) -> Iterator[ListedRow]:
+    folder, manifest, _ = version
     taken = Counter[str]()
-    with closing(DropReader(folder, manifest, reach)) as reader:
-        for listed in manifest.drop_lists:
-            room = {
-                each: listed.reasons[each] if limit is None else min(listed.reasons[each], limit - taken[each])
-                for each in listed.reasons_like(reason, manifest.counts.dropped)
-            }
-            taken.update(room)
-            yield from (reader.drop(listed, row) for row in _first_rows(folder, listed, room))
-
-
-class DropReader:
-    """Gives the rows of a dataset's lists their paths and their texts. Ask for them in their list's order."""
-
-    def __init__(self, folder: Folder, manifest: Manifest, reach: int | None) -> None:
-        self._paths, self._excluder = paths_by_name(folder, manifest), newer_list(folder, manifest)
-        self._texts = _ExportedTexts(manifest) if manifest.export else SourceTexts(folder, manifest, reach)
-
-    def drop(self, listed: DropList, row: Mapping[str, Any]) -> Drop:
-        try:
-            if self._excluder:
-                raise NoText(f"{self._excluder} has a newer exclude list, which may name it")
-            text, note = self._texts.text_of(listed, row), None
-        except NoText as why:
-            text, note = None, str(why)
-        path = self._paths.get(row["source"], row["source"])
-        return Drop(path, row["line"], row["reason"], text, note, row["evidence"])
-
-    def close(self) -> None:
-        self._texts.close()
+    for listed in manifest.drop_lists:
+        left = Counter[str]()  # The rows that are still wanted of this list.
+        for each in listed.reasons_like(reason, manifest.counts.dropped):
+            left[each] = listed.reasons[each] if limit is None else min(listed.reasons[each], limit - taken[each])
+        taken += left
+        for rows in checked_list(folder, listed) if left.total() else ():
+            chosen = []
+            for each, most in (+left).items():
+                chosen.append(pc.indices_nonzero(pc.equal(rows["reason"], each)).to_numpy()[:most])
+                left[each] -= len(chosen[-1])
+            yield from ((listed, row) for row in rows.take(np.sort(np.concatenate(chosen))).to_pylist())
+            if not left.total():
+                break
 
 
 def checked_list(folder: Folder, listed: DropList) -> Iterator[pa.RecordBatch]:
@@ -147,24 +132,27 @@ def checked_list(folder: Folder, listed: DropList) -> Iterator[pa.RecordBatch]:
     return read_list(folder, listed)
 
 
-def _first_rows(folder: Folder, listed: DropList, room: dict[str, int]) -> Iterator[dict[str, Any]]:
-    """At most `room` rows of each reason."""
-    left = +Counter(room)
-    if not left:
-        return
-    for rows in checked_list(folder, listed):
-        found = {reason: _rows_with(rows, reason)[:most] for reason, most in left.items()}
-        yield from rows.take(np.sort(np.concatenate(list(found.values())))).to_pylist()
-        left -= Counter({reason: len(each) for reason, each in found.items()})
-        if not left:
-            return
+def read_drops(version: Version, rows: Iterable[ListedRow], reach: int | None) -> Iterator[Drop]:
+    """Gives rows of the lists, in their order, their paths and texts. None is sought past `reach` bytes of a unit."""
+    folder, manifest, _ = version
+    paths, excluder = paths_by_name(folder, manifest), newer_list(folder, manifest)
+    is_withheld = Stains().withheld(version) if excluder else None
+    with closing(_ExportedTexts(manifest) if manifest.export else SourceTexts(version, reach)) as texts:
+        for listed, row in rows:
+            name, line, evidence = row["source"], row["line"], row["evidence"]
+            if evidence and is_withheld and is_withheld(name, line):  # Evidence can quote its record.
+                evidence = None
+            try:
+                if excluder:
+                    raise NoText(f"{excluder} has a newer exclude list, which may name it")
+                text, note = texts.text_of(listed, row), None
+            except NoText as why:
+                text, note = None, str(why)
+            yield Drop(paths.get(name, name), line, row["reason"], text, note, evidence)
 
 
-def _rows_with(rows: pa.RecordBatch, reason: str) -> np.ndarray:
-    return pc.indices_nonzero(pc.equal(rows["reason"], reason)).to_numpy()
-
-
-def find_unlisted(folder: Folder, manifest: Manifest) -> Unlisted | None:
+def find_unlisted(version: Version) -> Unlisted | None:
+    folder, manifest, _ = version
     total = manifest.counts.total_dropped
     lacking = total - sum(sum(each.reasons.values()) for each in manifest.drop_lists)
     if lacking <= 0:
@@ -177,10 +165,9 @@ def find_unlisted(folder: Folder, manifest: Manifest) -> Unlisted | None:
     why = {
         "run": "An earlier release of tokcore read that input. Run the job with --rebuild to list every drop.",
         "export": "An earlier release of tokcore wrote it. Export to a new folder to list every drop.",
-    }.get(
-        manifest.made_by, "Its pipeline was given strings in place of files, or ran on an earlier release of tokcore."
-    )
-    return Unlisted(lacking, files, f"This dataset has only counts for {part}. {why}")
+        "pipeline": "Its pipeline was given strings in place of files, or ran on an earlier release of tokcore.",
+    }
+    return Unlisted(lacking, files, f"This dataset has only counts for {part}. {why[manifest.made_by]}")
 
 
 def _files_without_lists(folder: Folder, manifest: Manifest) -> Iterator[str]:
@@ -196,7 +183,8 @@ def _files_without_lists(folder: Folder, manifest: Manifest) -> Iterator[str]:
 class SourceTexts:
     """The texts that a run dropped. It reads forward only, so ask for rows in their list's order."""
 
-    def __init__(self, folder: Folder, manifest: Manifest, reach: int | None) -> None:
+    def __init__(self, version: Version, reach: int | None) -> None:
+        folder, manifest, _ = version
         self._manifest, self._reach = manifest, reach
         self._unchanged = cache(partial(unchanged_source, stamps=Stamps(folder), most_bytes=reach))
         # A user's pipeline can read two files of one name.
@@ -256,6 +244,8 @@ class SourceTexts:
 
 
 class _Cursor:
+    """Finds records by their place among the batches. Once those end, it gives the same reason every time."""
+
     def __init__(self, batches: Generator[pa.RecordBatch, None, None]) -> None:
         self.batches = batches
         self._records, self._first = pa.record_batch({}), 0
@@ -279,28 +269,28 @@ class _ExportedTexts:
     def __init__(self, manifest: Manifest) -> None:
         self._sources = [(each["path"], each.get("version")) for each in (manifest.export or {})["sources"]]
         self._dataset = cache(_open_dataset)
-        self._shard: tuple[DropList, ShardReader] | None = None
+        self._reader = lru_cache(maxsize=1)(self._open_shard)
 
     def text_of(self, listed: DropList, row: Mapping[str, Any]) -> str:
-        root, version = self._sources[listed.dataset or 0]
+        source, place = self._sources[listed.dataset or 0], row["place"]
         try:
-            folder, manifest, encoder = self._dataset(root, version)
-            if self._shard is None or self._shard[0] is not listed:
-                shard = next((each for each in manifest.shards if each.path == listed.shard), None)
-                if shard is None:
-                    raise NoText(f"the dataset {folder.root} has changed since it was exported")
-                self._shard = listed, reader_of(folder, manifest, shard)
+            reader, encoder = self._reader(source, listed.shard)
             if encoder is None:
-                reader = self._shard[1]
-                stored = reader.read(row["place"], row["place"] + 1, reader.schema.content_columns)
-                return reader.schema.content_of(stored)[0].as_py()
-            record = self._shard[1].read(row["place"], row["place"] + 1, [IDS, LENGTH]).to_pylist()[0]
+                return reader.schema.content_of(reader.read(place, place + 1, reader.schema.content_columns))[0].as_py()
+            record = reader.read(place, place + 1, [IDS, LENGTH]).to_pylist()[0]
             return encoder.decode(record[IDS][: record[LENGTH]])
         except (TokcoreError, pa.ArrowException) as error:
-            raise NoText(f"the dataset {root} cannot be read: {str(error).rstrip('.')}") from error
+            raise NoText(f"the dataset {source[0]} cannot be read: {str(error).rstrip('.')}") from error
+
+    def _open_shard(self, source: tuple[str, int | None], path: str | None) -> tuple[ShardReader, FramedEncoder | None]:
+        folder, manifest, encoder = self._dataset(*source)
+        for shard in manifest.shards:
+            if shard.path == path:
+                return reader_of(folder, manifest, shard), encoder
+        raise NoText(f"the dataset {folder.root} has changed since it was exported")
 
     def close(self) -> None:
-        self._shard = None
+        self._reader.cache_clear()
 
 
 def exported_version(root: str, version: int | None) -> Version | None:

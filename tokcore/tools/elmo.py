@@ -19,9 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokcore import storage
-from tokcore.core.blocks import Block
 from tokcore.core.columns import TEXT
-from tokcore.core.counts import Reject
 from tokcore.core.errors import DatasetError, InputError, plural
 from tokcore.core.ragged import Ragged, cut_bytes
 from tokcore.core.stage import Scratch, Stage, Tick
@@ -30,7 +28,6 @@ from tokcore.core.words import count_words
 from tokcore.encoders.elmo import BEGIN_WORD, PADDING, WIDTH, ElmoEngine, rows_of
 from tokcore.sources.options import ReadOptions
 from tokcore.sources.reader import Reading, lines_before, read_unit
-from tokcore.storage import write_file
 
 _NUMBERED = re.compile(r"(0|[1-9][0-9]*)\.bin")
 _WORD_BYTES = 4 * WIDTH
@@ -54,6 +51,10 @@ class WrittenFiles(msgspec.Struct, frozen=True):
     finished: bool = True
     read: int = 0
     removed: int = 0
+
+    @property
+    def dropped(self) -> int:
+        return self.read - self.files
 
 
 _TEXT = Scratch("text", bytes)  # Of one `KeptLines`.
@@ -97,7 +98,7 @@ class Script(msgspec.Struct, frozen=True):
         return os.path.join(self.notes, "work", name)
 
     def write_scratch(self, name: str, data: bytes) -> None:
-        write_file(self._working(name), data)
+        storage.write_file(self._working(name), data)
 
     def read_scratch(self, name: str) -> bytes:
         return storage.read_bytes(self._working(name))
@@ -109,20 +110,18 @@ class Script(msgspec.Struct, frozen=True):
         ]
 
     def _select(self, unit: Unit, tick: Tick) -> Iterator[KeptLines]:
-        return (
-            self._save_short_lines(unit, block) for block in read_unit(unit, Reading(ReadOptions(input_format="text")))
-        )
-
-    def _save_short_lines(self, unit: Unit, block: Block) -> KeptLines:
-        """Saves the block's lines of at most `word_len` words."""
-        if block.first_reject:
-            raise _unreadable(block.first_reject, unit)
-        texts = block.records[TEXT]
-        kept = texts.filter(count_words(texts, enough=self.word_len + 1) <= self.word_len)
-        lines = pc.binary_join_element_wise(kept, pa.scalar("", kept.type), pa.scalar("\n", kept.type))
-        name = f"{unit.files[0].name}-{unit.start:015}-{block.position.number:09}"
-        _TEXT.save(self, Ragged.from_bytes(lines).values.tobytes(), name)
-        return KeptLines(name, len(texts), len(kept), block.input_bytes)
+        """Saves each block's lines of at most `word_len` words."""
+        for block in read_unit(unit, Reading(ReadOptions(input_format="text"))):
+            if first := block.first_reject:
+                fault = "too long" if first.reason == "too_large" else "not UTF-8 text"
+                place = f"{first.file}, line {first.line + lines_before(unit)}"
+                raise InputError(f"{place}: {fault}. Mend or remove the line.")
+            texts = block.records[TEXT]
+            kept = texts.filter(count_words(texts, enough=self.word_len + 1) <= self.word_len)
+            lines = pc.binary_join_element_wise(kept, pa.scalar("", kept.type), pa.scalar("\n", kept.type))
+            name = f"{unit.files[0].name}-{unit.start:015}-{block.position.number:09}"
+            _TEXT.save(self, Ragged.from_bytes(lines).values.tobytes(), name)
+            yield KeptLines(name, len(texts), len(kept), block.input_bytes)
 
     def _number(self, found: Iterable[KeptLines]) -> None:
         """Writes `save_path`, and settles each part's first number. Nothing of the user's has changed before this."""
@@ -176,7 +175,7 @@ class Script(msgspec.Struct, frozen=True):
         return WrittenFiles()
 
     def _note(self, written: WrittenFiles) -> None:
-        write_file(self._record, msgspec.json.encode(written))
+        storage.write_file(self._record, msgspec.json.encode(written))
 
     def _stale_files(self, total: int) -> list[str]:
         """Those of an earlier run that this one will not replace. Refuses if a file of another's is in the way."""
@@ -202,11 +201,5 @@ class Script(msgspec.Struct, frozen=True):
 
 
 def _holds_words(path: str) -> bool:
-    return os.path.getsize(path) % _WORD_BYTES == 0 and storage.read_bytes(path, 0, 4) == BEGIN_WORD.to_bytes(
-        4, "little"
-    )
-
-
-def _unreadable(first: Reject, unit: Unit) -> InputError:
-    fault = "too long" if first.reason == "too_large" else "not UTF-8 text"
-    return InputError(f"{first.file}, line {first.line + lines_before(unit)}: {fault}. Mend or remove the line.")
+    first_id = BEGIN_WORD.to_bytes(4, "little")
+    return os.path.getsize(path) % _WORD_BYTES == 0 and storage.read_bytes(path, 0, 4) == first_id

@@ -1,9 +1,10 @@
-"""Facts about a finished dataset: its records' lengths, and any one record with its origin."""
+"""What the commands that look into a dataset share: walking its shards, and its inputs, lengths and records."""
 
 import contextlib
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import count, groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,23 +13,25 @@ import pyarrow as pa
 
 from tokcore import storage
 from tokcore.core.columns import FURTHER_TEXTS, LENGTH, NO_LOSS, PART, TAGS
-from tokcore.core.errors import TokcoreError, UsageError, plural
+from tokcore.core.errors import TokcoreError, UsageError, plural, short
 from tokcore.core.schema import Schema, unpadded_tokens
 from tokcore.core.units import InputFile
 from tokcore.dataset.first_files import first_files
 from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_encoder, reader_of, totals_by_folder
 from tokcore.dataset.open_shards import OpenShards
+from tokcore.dataset.versions import Version
 from tokcore.encoders.encoder import FramedEncoder
 from tokcore.run.recognition import Stamps, unchanged_source
 from tokcore.shards.folder import Folder, Shard
+from tokcore.shards.reader import ShardReader
 from tokcore.shards.trainer_columns import as_values, for_trainers
 
-_RECORDS_AT_ONCE = 2 << 20
+_LENGTHS_AT_ONCE = 2 << 20
+_MOST_HASHED_BYTES = 256 << 20  # Of a source, to say whether it has changed.
+_PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 
 Item = TypeVar("Item")
-_MOST_HASHED_BYTES = 256 << 20  # Of a source, to say whether it has changed.
-
-Counted = TypeVar("Counted", CountedFile, InputTotal)
+Counted = CountedFile | InputTotal
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
@@ -37,8 +40,39 @@ def spread(items: Sequence[Item], most: int) -> list[Item]:
     return [items[len(items) * number // taken] for number in range(taken)]
 
 
+def numbered(shards: Iterable[Shard]) -> Iterator[tuple[Shard, int]]:
+    """Each shard, with the number that its first record has in its split."""
+    before = Counter[str]()
+    for shard in shards:
+        yield shard, before[shard.split]
+        before[shard.split] += shard.records
+
+
+def batches_in(reader: ShardReader, size: int, columns: Collection[str] | None) -> Iterator[pa.RecordBatch]:
+    """A whole shard, `size` records at a time."""
+    for start in range(0, reader.shard.records, size):
+        yield reader.read(start, min(start + size, reader.shard.records), columns)
+
+
+def has_changed(file: InputFile, stamps: Stamps) -> bool:
+    """A reader of the dataset may have no access to its sources, and then nothing is known."""
+    with contextlib.suppress(TokcoreError):
+        return not unchanged_source(file, stamps, _MOST_HASHED_BYTES)
+    return False
+
+
+def changed_note(path: str) -> str:
+    return f"{short(path)} has changed or gone since it was read, so that line may be another now"
+
+
 def input_totals(manifest: Manifest) -> list[InputTotal]:
     return manifest.by_input or totals_by_folder(manifest.inputs)
+
+
+def input_tables(manifest: Manifest) -> dict[str, Sequence[Counted]]:
+    """What each file gave. Before that comes what each --input gave, where that says something else."""
+    totals, files = input_totals(manifest), manifest.inputs
+    return {"input": totals, "file": files} if 1 < len(totals) < len(files) else {"file": files}
 
 
 def largest(counted: Sequence[Counted], most: int) -> list[Counted]:
@@ -70,10 +104,9 @@ class Lengths:
 
     def __init__(self, folder: Folder, manifest: Manifest, shards: Iterable[Shard]) -> None:
         def tally_of(shard: Shard) -> Counter[int]:
-            reader, found = reader_of(folder, manifest, shard), Counter[int]()
-            for start in range(0, shard.records, _RECORDS_AT_ONCE):
-                lengths = reader.read(start, min(start + _RECORDS_AT_ONCE, shard.records), [LENGTH])[LENGTH]
-                values, counts = np.unique(lengths.to_numpy(), return_counts=True)
+            found = Counter[int]()
+            for records in batches_in(reader_of(folder, manifest, shard), _LENGTHS_AT_ONCE, [LENGTH]):
+                values, counts = np.unique(records[LENGTH].to_numpy(), return_counts=True)
                 found.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
             return found
 
@@ -87,12 +120,9 @@ class Lengths:
         """A percentile is the least length that so many of the records do not exceed."""
         if not len(self.values):
             return {}
-        running = np.cumsum(self.counts)
-        ranks = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-        found = {
-            name: int(self.values[np.searchsorted(running * 100, rank * running[-1])]) for name, rank in ranks.items()
-        }
-        return found | {"mean": round(float(self.values @ self.counts / running[-1]), 1)}
+        found = np.quantile(self.values, list(_PERCENTILES.values()), weights=self.counts, method="inverted_cdf")
+        mean = round(float(self.values @ self.counts / self.counts.sum()), 1)
+        return dict(zip(_PERCENTILES, found.tolist(), strict=True), mean=mean)
 
     def histogram(self, most: int) -> list[Bin]:
         """Bins of one round width up to the 99th percentile. The last takes the tail, which would flatten the rest."""
@@ -109,37 +139,60 @@ class Lengths:
         ]
 
 
-def describe_record(folder: Folder, manifest: Manifest, split: str, number: int) -> dict[str, Any]:
-    """A record's ids, its decoded text without padding, its other fields, and where it came from."""
-    shards = OpenShards(folder, manifest, split, None)
-    index = shards.index
-    if number >= index.records:
-        raise UsageError(f"There is no record {number}: {split} has {plural(index.records, 'record')}, counted from 0.")
-    place, row = index.locate(number)
-    shard = index.entry(place)
-    reader = reader_of(folder, manifest, shard)
-    stored, schema = reader.read(row, row + 1), reader.schema
-    record = stored.to_pylist()[0]
-    origins = shards.origins(number)
-    first, named = origins[0] if origins and not schema.is_packed else {}, {each["source"] for each in origins}
-    files = {file.path: file for file in first_files(folder, manifest) if file.path in named}
-    main = {schema.main.name, schema.main.attention_mask} if schema.sequences else {schema.text}
-    stamps = Stamps(folder)
-    fields = schema.for_trainers.keys() - main
-    described = {
-        "number": number,
-        "shard": shard.path,
-        "source": first.get("source"),
-        "line": first.get("line"),
-        "changed_sources": [path for path, file in files.items() if has_changed(file, stamps)],
-        "length": record[LENGTH],
-        "fields": {name: as_values(stored[name])[0] for name in record if name in fields},
-    }
-    if origins and schema.is_packed:
-        described["origins"] = origins
-    if schema.sequences:
-        return described | _decoded(stored, schema, own_encoder(folder, manifest), manifest.settings.label_names)
-    return described | ({"text": record[schema.text]} if schema.text else {})
+class Split:
+    """One split of a dataset's version. It reads nothing until it is asked, and loads the tokenizer only once."""
+
+    def __init__(self, version: Version, name: str) -> None:
+        self.version, self.name = version, name
+        self.folder, self.manifest, _ = version
+        self.shards = self.manifest.splits.get(name, [])
+        self.opened = OpenShards(self.folder, self.manifest, name, None)
+        self.records = self.opened.index.records
+
+    @cached_property
+    def encoder(self) -> FramedEncoder | None:
+        return own_encoder(self.folder, self.manifest) if self.manifest.tokenizer and self.shards else None
+
+    @cached_property
+    def lengths(self) -> Lengths:
+        return Lengths(self.folder, self.manifest, self.shards)
+
+    def locate(self, number: int) -> tuple[ShardReader, int]:
+        """A reader of the shard that holds a record, and the record's row there."""
+        if number >= self.records:
+            there = plural(self.records, "record")
+            raise UsageError(f"There is no record {number}: {self.name} has {there}, counted from 0.")
+        place, row = self.opened.index.locate(number)
+        return reader_of(self.folder, self.manifest, self.opened.index.entry(place)), row
+
+    def describe(self, number: int) -> dict[str, Any]:
+        """A record's ids, its decoded text without padding, its other fields, and where it came from."""
+        reader, row = self.locate(number)
+        stored, schema, origins = reader.read(row, row + 1), reader.schema, self.opened.origins(number)
+        origin = origins[0] if origins and not schema.is_packed else {}
+        main = {schema.main.name, schema.main.attention_mask} if schema.sequences else {schema.text}
+        fields = [name for name in stored.schema.names if name in schema.for_trainers and name not in main]
+        described = {
+            "number": number,
+            "shard": reader.shard.path,
+            "source": origin.get("source"),
+            "line": origin.get("line"),
+            "changed_sources": self._changed({each["source"] for each in origins}),
+            "length": stored[LENGTH][0].as_py(),
+            "fields": {name: as_values(stored[name])[0] for name in fields},
+        }
+        if origins and schema.is_packed:
+            described["origins"] = origins
+        if self.encoder:
+            described |= _decoded(stored, schema, self.encoder, self.manifest.settings.label_names)
+        elif schema.text:
+            described["text"] = stored[schema.text][0].as_py()
+        return described
+
+    def _changed(self, paths: Collection[str]) -> list[str]:
+        files = {file.path: file for file in first_files(self.folder, self.manifest) if file.path in paths}
+        stamps = Stamps(self.folder)
+        return [path for path, file in files.items() if has_changed(file, stamps)]
 
 
 def _decoded(stored: pa.RecordBatch, schema: Schema, encoder: FramedEncoder, classes: list[str]) -> dict[str, Any]:
@@ -177,10 +230,3 @@ def _parts(ids: list[int], mask: list[int], encoder: FramedEncoder) -> list[dict
         parts.append({"trained": bool(trained), "tokens": count, "text": text})
         done, before = done + count, upto
     return parts
-
-
-def has_changed(file: InputFile, stamps: Stamps) -> bool:
-    """A reader of the dataset may have no access to its sources, and then nothing is known."""
-    with contextlib.suppress(TokcoreError):
-        return not unchanged_source(file, stamps, _MOST_HASHED_BYTES)
-    return False

@@ -17,16 +17,13 @@ from tokcore.core.errors import UsageError, plural
 from tokcore.core.ragged import Ragged, even_runs
 from tokcore.core.summary import as_html
 from tokcore.dataset.excerpts import ShownRecord, shown_ids, shown_record
-from tokcore.dataset.manifest import Manifest, own_encoder, reader_of
-from tokcore.dataset.open_shards import OpenShards
+from tokcore.dataset.manifest import Manifest, reader_of
 from tokcore.dataset.pages import size_of
-from tokcore.encoders.encoder import FramedEncoder
 from tokcore.export.selection import export_warnings, figured_sources, selector_summaries
 from tokcore.export.selectors.selector import epochs_of
-from tokcore.shards.folder import Folder, Shard
 from tokcore.tools.distributions import Fields
-from tokcore.tools.dropped import Drop, find_drops, find_unlisted
-from tokcore.tools.inspection import Counted, Lengths, describe_record, input_totals, largest, spread, uncounted_note
+from tokcore.tools.dropped import REACH, Drop, find_drops, find_unlisted
+from tokcore.tools.inspection import Split, input_tables, largest, spread, uncounted_note
 
 _HEAD = '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="generator" content="tokcore">\n'
 
@@ -34,7 +31,6 @@ _HEAD = '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="
 _BINS, _CLASSES, _INPUTS, _TOKENS = 40, 20, 20, 20
 _SAMPLES, _SAMPLE_TOKENS, _SAMPLE_CHARS, _FIELD_CHARS = 6, 200, 800, 80
 _EXAMPLES, _EXAMPLE_CHARS = 3, 400  # Of each reason for drops.
-_REACH = 64 << 20  # Bytes of a file that are read for the sake of an example.
 
 # The limits of the sample in which the commonest tokens are counted.
 _COUNTED_IDS = 20_000_000
@@ -43,41 +39,36 @@ _RUN_IDS = 100_000
 _MOST_RECORDS = 2 << 20  # Of one shard, since nanoGPT's holds a whole split.
 
 
-def write_report(path: str, folder: Folder, manifest: Manifest, split: str, lengths: Lengths, fields: Fields) -> None:
+def write_report(path: str, split: Split, fields: Fields) -> None:
     found = storage.stat(path)
     if found and found.size and storage.read_bytes(path, 0, len(_HEAD)) != _HEAD.encode():
         raise UsageError(f"{path} is there already, and is no report of tokcore's. Give --html another name.")
-    storage.write_file(path, _render(folder, manifest, split, lengths, fields).encode())
-
-
-def _render(folder: Folder, manifest: Manifest, split: str, lengths: Lengths, fields: Fields) -> str:
-    encoder = own_encoder(folder, manifest) if manifest.tokenizer and manifest.splits[split] else None
+    folder, manifest, _ = split.version
     sources = figured_sources(manifest)
-    return as_html(
+    page = as_html(
         "tools/report.html.jinja",
         name=posixpath.basename(folder.root),
         manifest=manifest,
-        split=split,
+        split=split.name,
         funnel=_funnel(manifest),
         side_counts=_side_counts(manifest),
         splits=[_Bar(name, size_of(shards).records) for name, shards in manifest.splits.items()],
         classes=_classes(manifest),
-        bins=lengths.histogram(_BINS),
-        percentiles=lengths.summary(),
+        bins=split.lengths.histogram(_BINS),
+        percentiles=split.lengths.summary(),
         sources=[_Bar(posixpath.basename(each["path"]), each["tokens"], aside=epochs_of(each)) for each in sources],
         source_notes=_source_notes(manifest) if sources else [],
         fields=fields,
         field_bars=[[_Bar(bar.label, bar.records) for bar in each.bars] for each in fields.distributions],
-        inputs=_inputs(manifest),
+        inputs=list(_inputs(manifest)),
         uncounted=uncounted_note(manifest),
         verdicts=verdicts_in(folder, manifest),
-        samples=list(_samples(folder, manifest, split, encoder)),
-        commonest=_commonest(folder, manifest, split, encoder) if encoder else None,
-        drops=list(map(_example, find_drops(folder, manifest, None, _EXAMPLES, _REACH)))
-        if manifest.counts.dropped
-        else [],
-        unlisted=find_unlisted(folder, manifest),
+        samples=[_sample(split, number) for number in spread(range(split.records), _SAMPLES)],
+        commonest=_commonest(split),
+        drops=list(map(_example, find_drops(split.version, None, _EXAMPLES, REACH))),
+        unlisted=find_unlisted(split.version),
     )
+    storage.write_file(path, page.encode())
 
 
 # Counts, shown as tables of bars.
@@ -132,22 +123,16 @@ def _source_notes(manifest: Manifest) -> list[str]:
     return [*notes, *export_warnings(manifest, posixpath.basename)]
 
 
-def _inputs(manifest: Manifest) -> list[_InputTable]:
-    """By file, and also by --input where that says something else."""
-    totals, tables = input_totals(manifest), [_input_table("file", manifest.inputs)]
-    if 1 < len(totals) < len(manifest.inputs):
-        tables.insert(0, _input_table("input", totals))
-    return [table for table in tables if table.bars]
-
-
-def _input_table(noun: str, counted: Sequence[Counted]) -> _InputTable:
-    # A page gets passed around, so it leaves out the folders that all paths share.
-    shared = posixpath.commonprefix([posixpath.dirname(each.path) + "/" for each in counted]).rfind("/") + 1
-    bars = [
-        _Bar(each.path[shared:], each.tokens or 0, aside=plural(each.records or 0, "record"))
-        for each in largest(counted, _INPUTS)
-    ]
-    return _InputTable(noun, bars, len(counted))
+def _inputs(manifest: Manifest) -> Iterator[_InputTable]:
+    for noun, counted in input_tables(manifest).items():
+        # A page gets passed around, so it leaves out the folders that all paths share.
+        shared = posixpath.commonprefix([posixpath.dirname(each.path) + "/" for each in counted]).rfind("/") + 1
+        bars = [
+            _Bar(each.path[shared:], each.tokens or 0, aside=plural(each.records or 0, "record"))
+            for each in largest(counted, _INPUTS)
+        ]
+        if bars:
+            yield _InputTable(noun, bars, len(counted))
 
 
 # The commonest tokens.
@@ -159,45 +144,48 @@ class _Commonest(NamedTuple):
     is_sampled: bool
 
 
-def _commonest(folder: Folder, manifest: Manifest, split: str, encoder: FramedEncoder) -> _Commonest:
-    shards = manifest.splits[split]
+def _commonest(split: Split) -> _Commonest | None:
+    if split.encoder is None:
+        return None
     tally: Counter[Any] = Counter()  # By id, or by ELMo's row of them.
-    for ids in _sampled_ids(folder, manifest, shards):
+    for ids in _sampled_ids(split):
         if ids.ndim == 1:
             counts = np.bincount(ids)
             tally.update(dict(zip(np.flatnonzero(counts).tolist(), counts[counts > 0].tolist(), strict=True)))
         else:
             tally.update(map(tuple, ids.tolist()))
     tokens = sorted(tally.items(), key=lambda each: (-each[1], each[0]))[:_TOKENS]
-    bars = [_Bar(encoder.decode([token]), count, "token", shown_ids([token])) for token, count in tokens]
-    return _Commonest(bars, tally.total(), tally.total() < size_of(shards).tokens)
+    bars = [_Bar(split.encoder.decode([token]), count, "token", shown_ids([token])) for token, count in tokens]
+    return _Commonest(bars, tally.total(), tally.total() < size_of(split.shards).tokens)
 
 
-def _sampled_ids(folder: Folder, manifest: Manifest, shards: Sequence[Shard]) -> Iterator[np.ndarray]:
+def _sampled_ids(split: Split) -> Iterator[np.ndarray]:
     """All of a small split; of a large one, stretches from all over. No padding."""
-    stored = manifest.width * (1 + manifest.counts.padding / max(manifest.counts.tokens, 1))
-    if sum(shard.tokens for shard in shards) * stored > _COUNTED_IDS:
+    manifest, shards = split.manifest, split.shards
+    stored = manifest.width * (1 + manifest.counts.padding / max(manifest.counts.tokens, 1))  # Ids for each token.
+    if size_of(shards).tokens * stored > _COUNTED_IDS:
         shards = spread(shards, _COUNTED_SHARDS)
-    share = _COUNTED_IDS / max(sum(shard.tokens for shard in shards) * stored, 1)
+    share = _COUNTED_IDS / max(size_of(shards).tokens * stored, 1)
     for shard in shards:
-        reader = reader_of(folder, manifest, shard)
+        reader = reader_of(split.folder, manifest, shard)
         lengths = reader.read(0, min(shard.records, _MOST_RECORDS), [LENGTH])[LENGTH].to_numpy()
         runs = list(even_runs(lengths * stored, _RUN_IDS))
         for start, stop in spread(runs, max(1, int(share * max(len(runs), shard.tokens * stored / _RUN_IDS)))):
             yield Ragged.from_arrow(reader.read(start, stop, [IDS])[IDS]).head(lengths[start:stop]).values
 
 
-def _samples(folder: Folder, manifest: Manifest, split: str, encoder: FramedEncoder | None) -> Iterator[ShownRecord]:
-    shards = OpenShards(folder, manifest, split, None)
-    for number in spread(range(shards.index.records), _SAMPLES):
-        record, about = shards.record(number), describe_record(folder, manifest, split, number)
-        sample = shown_record(number, record, shards.origins(number), shards.schema, encoder, _SAMPLE_TOKENS)
-        sample.facts.extend(["that file has changed since"] if about["changed_sources"] else [])
-        sample.facts.extend([about["tags"][:_SAMPLE_CHARS]] if "tags" in about else [])
-        yield sample
+# Examples of the records that were written, and of those that were dropped.
 
 
-# Examples of the records that were dropped.
+def _sample(split: Split, number: int) -> ShownRecord:
+    shards, about = split.opened, split.describe(number)
+    record, origins = shards.record(number), shards.origins(number)
+    sample = shown_record(number, record, origins, shards.schema, split.encoder, _SAMPLE_TOKENS)
+    if about["changed_sources"]:
+        sample.facts.append("that file has changed since")
+    if "tags" in about:
+        sample.facts.append(about["tags"][:_SAMPLE_CHARS])
+    return sample
 
 
 class _Example(NamedTuple):

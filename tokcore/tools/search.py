@@ -33,6 +33,7 @@ from tokcore.run.splits import TRAIN
 from tokcore.shards.files import damaged
 from tokcore.shards.folder import Shard
 from tokcore.shards.reader import ShardReader
+from tokcore.tools.inspection import numbered
 from tokcore.tools.options import FindRequest
 from tokcore.tools.phrases import Phrase
 
@@ -79,25 +80,22 @@ def find(dataset: str | os.PathLike[str], phrase: str, **options: Any) -> Found:
     >>> find("out", "blue  SCARF").matches[0].line
     3
     """
-    return search(build(FindRequest, {"dataset": dataset, "phrase": phrase, **options}))
-
-
-def search(request: FindRequest) -> Found:
+    request = build(FindRequest, {"dataset": dataset, "phrase": phrase, **options})
     folder, manifest, number = version = open_version(request.dataset)
     manifest.require_split(request.split or TRAIN, request.dataset)
-    searcher, count, shown = _Searcher(version, request.phrase), 0, list[tuple[str, dict[str, Any]]]()
+    searcher, documents, shown = _Searcher(version, request.phrase), 0, list[tuple[str, dict[str, Any]]]()
     for split in [request.split] if request.split else manifest.splits:
         tally = _Tally(request.limit - len(shown) if request.limit else None)
         for hits in searcher.hits_in(split):
             tally.add(hits)
-        count, shown = count + tally.documents, shown + [(split, each) for each in tally.first]
-    paths, is_withheld = paths_by_name(folder, manifest), Stains().withheld(version)
-
-    def match(split: str, hit: dict[str, Any]) -> Match:
-        name, line, context = hit["source"], hit["line"], hit["context"].replace(MARKER, b" ").decode(errors="ignore")
-        return Match(paths.get(name, name), line, split, hit["record"], None if is_withheld(name, line) else context)
-
-    return Found(folder.root, number, count, [match(*each) for each in shown])
+        documents += tally.documents
+        shown += [(split, hit) for hit in tally.first]
+    paths, is_withheld, matches = paths_by_name(folder, manifest), Stains().withheld(version), []
+    for split, hit in shown:
+        name, line = hit["source"], hit["line"]
+        context = None if is_withheld(name, line) else hit["context"].replace(MARKER, b" ").decode(errors="ignore")
+        matches.append(Match(paths.get(name, name), line, split, hit["record"], context))
+    return Found(folder.root, number, documents, matches)
 
 
 class _Scan(NamedTuple):
@@ -120,11 +118,11 @@ class _Searcher:
         self._row = options.pack if options.best_fit else None  # The length of a scattered piece, but for the last.
         self._joins, self._repeats = options.joins and not self._row, options.repeats or options.best_fit
         if self._row and self._phrase.tokens > self._row:
-            raise UsageError(
-                f"The phrase is longer than the dataset's rows of {self._row:,} tokens. Give a part of it."
-            )
+            rows = f"the dataset's rows of {self._row:,} tokens"
+            raise UsageError(f"The phrase is longer than {rows}. Give a part of it.")
 
     def hits_in(self, split: str) -> Iterator[pa.RecordBatch]:
+        """A batch's last document is held back, until the next batch shows whether it goes on there."""
         held, ends, starts = list[pa.RecordBatch](), [], []
         pool = ThreadPoolExecutor(_REMOTE_THREADS if storage.is_remote(self._folder.root) else usable_cores())
         try:
@@ -143,11 +141,9 @@ class _Searcher:
 
     def _tasks(self, split: str) -> Iterator[tuple[Shard, int, range]]:
         """Each is a shard, the number of its first record, and some of its rows."""
-        first = 0
-        for shard in self._manifest.splits[split]:
+        for shard, first in numbered(self._manifest.splits[split]):
             step = max(1, _TASK_TOKENS * shard.records // (shard.tokens + _RECORD_TOKENS * shard.records))
             yield from ((shard, first, range(shard.records)[at : at + step]) for at in range(0, shard.records, step))
-            first += shard.records
 
     def _scans(self, task: tuple[Shard, int, range]) -> list[_Scan]:
         shard, first, rows = task
@@ -161,7 +157,7 @@ class _Searcher:
             raise damaged(self._folder.at(shard.path)) from error
 
     def _documents(self, reader: ShardReader, of_origins: ShardReader, first: int, rows: range) -> pa.RecordBatch:
-        """Or pieces of them."""
+        """The documents in some rows of a shard, or in packed rows their pieces, with the columns of a `_Scan`."""
         schema, numbers = reader.schema, np.arange(rows.start, rows.stop)
         names = [*(each.name for each in schema.sequences[:1]), *(name for e in schema.further for name in e.names)]
         records = reader.read(rows.start, rows.stop, [*names, *schema.content_columns, LENGTH, SEQ_LENGTHS])
@@ -190,9 +186,8 @@ class _Searcher:
         if not self._row:
             return scan
         reach = 4 * self._phrase.size + _CONTEXT_BYTES  # With room for other spacing.
-        ends = _with_text(documents, pc.binary_slice(documents["text"], -reach, 2**31 - 1)).filter(
-            documents["is_piece"]
-        )
+        ends = _with_text(documents, pc.binary_slice(documents["text"], -reach, 2**31 - 1))
+        ends = ends.filter(documents["is_piece"])
         starts = _with_text(documents, pc.binary_slice(documents["text"], 0, reach))
         return scan._replace(
             ends=ends.filter(self._phrase.may_begin_at_the_end_of(ends["text"])),

@@ -4,10 +4,10 @@ import os
 import random
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, groupby, islice
 from typing import Any, Literal
 
 import msgspec
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from tokcore.chat.cleaned import Cleaning
 from tokcore.chat.settings import Tuning
 from tokcore.core.blocks import Block
-from tokcore.core.columns import LENGTH, LINE, SOURCE, TokenSequence
+from tokcore.core.columns import LENGTH, LINE, SOURCE
 from tokcore.core.counts import Counts
 from tokcore.core.errors import (
     DatasetError,
@@ -31,6 +31,7 @@ from tokcore.core.errors import (
 )
 from tokcore.core.options import build, overlaid, pick, read_job_file
 from tokcore.core.ragged import Ragged
+from tokcore.core.schema import Schema
 from tokcore.core.summary import Paragraph, Summarised
 from tokcore.core.units import Unit
 from tokcore.dataset import fixed_names, lease
@@ -52,13 +53,14 @@ from tokcore.shards.folder import PRIVATE, Folder, Shard, StoredFile, is_own_pat
 from tokcore.shards.reader import ShardReader
 from tokcore.shards.trainer_columns import as_values
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reader import Reading, read_unit, settle_types
+from tokcore.sources.reader import read_unit, settle_types
 from tokcore.sources.stored import as_it_is_now
 from tokcore.steps import BUILT_IN
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import built_in_step, load_steps
 from tokcore.steps.options import StepCall, StepOptions, WordLimits
 from tokcore.steps.step import Step, step_differences
+from tokcore.tools.inspection import batches_in
 from tokcore.tools.ledger import contents
 from tokcore.tools.options import VerifyRequest
 
@@ -80,6 +82,7 @@ class VerifyResult(Summarised):
         return not self.faults
 
 
+@as_tokcore_errors()
 def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> VerifyResult:
     """Checks a dataset, or the output of a job file. `options` are those of `tokcore verify`: sample, job and steps.
 
@@ -88,8 +91,7 @@ def verify(dataset: str | os.PathLike[str] | None = None, **options: Any) -> Ver
     >>> verify("out", sample=100).status
     'verified'
     """
-    with as_tokcore_errors():
-        return carry_out(build(VerifyRequest, {"dataset": dataset, **options}))
+    return carry_out(build(VerifyRequest, {"dataset": dataset, **options}))
 
 
 def carry_out(request: VerifyRequest) -> VerifyResult:
@@ -124,29 +126,6 @@ def _paragraphs(result: VerifyResult, version: Version, holds_excluded: bool) ->
     yield Paragraph(f"{short(folder.root)} has {plural(len(result.faults), 'fault')}. {cure}")
 
 
-def _sample(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> tuple[list[str], int, list[str]]:
-    """The faults, how many records were compared, and why none were."""
-    edited = manifest.settings.edited if manifest.made_by == "pipeline" and manifest.inputs else False
-    if edited:
-        why = "a transform of the pipeline's own changed the records, and tokcore cannot repeat that."
-    elif (faults := list(_sample_faults(folder, manifest, steps, count))) and edited is None:
-        why = f"the manifest does not say whether its pipeline changed the records, and one differs ({faults[0]})."
-    else:
-        return faults, count, []
-    return [], 0, [f"Skipped the sample: {why}"]
-
-
-def _find_excluded(version: Version) -> tuple[list[str], list[str]]:
-    """Faults and warnings. It is no fault that a dataset's older versions hold records which it has excluded."""
-    stains, root = Stains(), version.folder.root
-    stain = stains.of(version)
-    warnings = [f"Could not check what {path} has since excluded. {why}" for path, why in stains.unreachable.items()]
-    warnings += [f"Could not check what {path} has since excluded, as it is gone." for path in stains.gone]
-    if stain and stain.excluder != root and not stain.is_only_quoted:
-        return [f"{MANIFEST}: the dataset {stain}. {cure_for(version, stain)}"], warnings
-    return [], [*warnings, *([f"This version {stain}. {cure_for(version, stain)}."] if stain else [])]
-
-
 def _dataset_and_steps(request: VerifyRequest) -> tuple[str, Sequence[StepCall] | None]:
     dataset, job = request.dataset, request.job
     if dataset and dataset.endswith(".toml") and not os.path.isdir(dataset):
@@ -166,19 +145,18 @@ def _dataset_and_steps(request: VerifyRequest) -> tuple[str, Sequence[StepCall] 
 def _find_faults(folder: Folder, manifest: Manifest) -> Iterator[str]:
     """Each fault starts with the path of the file that has it."""
     pages = list(manifest.pages.files()) if manifest.pages else []
-    if faults := [fault for page in pages for fault in _file_faults(folder, page)]:
+    if faults := _file_faults(folder, pages):
         yield from faults  # With a page lost, nobody knows what else there should be.
         return
-    yield from _count_faults(manifest)
-    in_shards = {file.path for shard in manifest.shards for file in shard.files}
-    in_lists = {each.file.path for each in manifest.drop_lists}
-    for file in islice(manifest.files(), len(pages), None):
-        if file.path not in in_shards and file.path not in in_lists:
-            yield from _file_faults(folder, file)
+    yield from (f"{MANIFEST}: {fault}" for fault in _count_faults(manifest))
+    checked_below = {file.path for shard in manifest.shards for file in shard.files}
+    checked_below |= {each.file.path for each in manifest.drop_lists}
+    others = islice(manifest.files(), len(pages), None)
+    yield from _file_faults(folder, (file for file in others if file.path not in checked_below))
     for listed in manifest.drop_lists:
-        yield from list(_file_faults(folder, listed.file)) or _list_faults(folder, listed)
+        yield from _file_faults(folder, [listed.file]) or _list_faults(folder, listed)
     for shard in manifest.shards:
-        faults = [fault for file in shard.files for fault in _file_faults(folder, file)]
+        faults = _file_faults(folder, shard.files)
         try:
             yield from faults or (f"{shard.path}: {fault}" for fault in _content_faults(folder, manifest, shard))
         except (TokcoreError, pa.ArrowException, ValueError, KeyError, OSError) as error:
@@ -186,32 +164,26 @@ def _find_faults(folder: Folder, manifest: Manifest) -> Iterator[str]:
 
 
 def _count_faults(manifest: Manifest) -> Iterator[str]:
-    counts, shards = manifest.counts, manifest.shards
+    counts, shards, files = manifest.counts, manifest.shards, manifest.inputs
     if not counts.adds_up:
-        yield f"{MANIFEST}: read is {counts.read:,}, which is not written + dropped + rejected"
+        yield f"read is {counts.read:,}, which is not written + dropped + rejected"
     records = manifest.export["rows"] if manifest.export else counts.written
     if (held := sum(shard.records for shard in shards)) != records:
-        yield f"{MANIFEST}: the shards hold {held:,} records, not {records:,}"
+        yield f"the shards hold {held:,} records, not {records:,}"
     if (held := sum(shard.tokens for shard in shards)) != counts.tokens:
-        yield f"{MANIFEST}: the shards hold {held:,} {manifest.unit}s, not {counts.tokens:,}"
+        yield f"the shards hold {held:,} {manifest.unit}s, not {counts.tokens:,}"
     if (held := sum(shard.trained or 0 for shard in shards)) != (counts.trained or 0):
-        yield f"{MANIFEST}: the shards hold {held:,} trained tokens, not {counts.trained or 0:,}"
+        yield f"the shards hold {held:,} trained tokens, not {counts.trained or 0:,}"
     if len({shard.path for shard in shards}) < len(shards):
-        yield f"{MANIFEST}: a shard is listed twice"
-    yield from _listed_count_faults(manifest)
-    files = manifest.inputs
-    if files and all(file.records is not None for file in files) and manifest.made_by == "run":
-        given = sum(file.records or 0 for file in files), sum(file.tokens or 0 for file in files)
-        if given != (counts.written, counts.tokens):
-            figures = f"{given[0]:,} records and {given[1]:,} {manifest.unit}s"
-            yield f"{MANIFEST}: its inputs gave {figures}, which are not its counts"
-
-
-def _listed_count_faults(manifest: Manifest) -> Iterator[str]:
-    """The lists may have fewer drops than the ledger, where an earlier release wrote a part, but never more."""
-    listed, counts = sum((Counter(each.reasons) for each in manifest.drop_lists), Counter[str]()), manifest.counts
+        yield "a shard is listed twice"
+    # The lists may have fewer drops than the ledger, where an earlier release wrote a part, but never more.
+    listed = sum((Counter(each.reasons) for each in manifest.drop_lists), Counter[str]())
     if listed.total() > counts.total_dropped or any(listed[reason] > most for reason, most in counts.dropped.items()):
-        yield f"{MANIFEST}: its lists hold more drops than it counts"
+        yield "its lists hold more drops than it counts"
+    if files and all(file.records is not None for file in files) and manifest.made_by == "run":
+        records, tokens = sum(file.records or 0 for file in files), sum(file.tokens or 0 for file in files)
+        if (records, tokens) != (counts.written, counts.tokens):
+            yield f"its inputs gave {records:,} records and {tokens:,} {manifest.unit}s, which are not its counts"
 
 
 def _list_faults(folder: Folder, listed: DropList) -> Iterator[str]:
@@ -222,9 +194,8 @@ def _list_faults(folder: Folder, listed: DropList) -> Iterator[str]:
         yield f"{listed.file.path}: cannot be read ({cause_of(error)})"
 
 
-def _file_faults(folder: Folder, file: StoredFile) -> Iterator[str]:
-    if fault := folder.fault_of(file):
-        yield f"{file.path}: {fault}"
+def _file_faults(folder: Folder, files: Iterable[StoredFile]) -> list[str]:
+    return [f"{file.path}: {fault}" for file in files if (fault := folder.fault_of(file))]
 
 
 def _content_faults(folder: Folder, manifest: Manifest, shard: Shard) -> Iterator[str]:
@@ -236,38 +207,34 @@ def _content_faults(folder: Folder, manifest: Manifest, shard: Shard) -> Iterato
     schema = reader.schema
     # A format may keep only the length that the main attention mask follows from.
     wanted = {*schema.token_columns, LENGTH} - {schema.main.attention_mask} if schema.sequences else None
-    for start in range(0, shard.records, step):
-        records = reader.read(start, min(start + step, shard.records), wanted)
-        lengths = records[LENGTH].to_numpy()
-        tokens, trained = tokens + int(lengths.sum()), trained + (schema.trained_tokens(records) or 0)
-        for sequence in schema.sequences:
-            if fault := _sequence_fault(records, sequence, manifest.own_tokenizer.vocab_size):
-                yield fault
-                return
-        if schema.sequences:
-            misfits = lengths > Ragged.from_arrow(records[schema.main.name]).lengths
-        else:
-            misfits = lengths != Ragged.from_bytes(schema.content_of(records)).lengths
-        if misfits.any():
-            yield "its sidecar has lengths that its records do not"
+    for records in batches_in(reader, step, wanted):
+        if fault := _records_fault(records, schema, manifest):
+            yield fault
             return
+        tokens += int(records[LENGTH].to_numpy().sum())
+        trained += schema.trained_tokens(records) or 0
     if tokens != shard.tokens:
         yield f"it holds {tokens:,} {manifest.unit}s, not {shard.tokens:,}"
     if trained != (shard.trained or 0):
         yield f"it holds {trained:,} trained tokens, not {shard.trained or 0:,}"
 
 
-def _sequence_fault(records: pa.RecordBatch, sequence: TokenSequence, vocab_size: int) -> str | None:
-    ids = Ragged.from_arrow(records[sequence.name])
-    for name in sequence.among(records.schema.names):
-        if name != sequence.name and (Ragged.from_arrow(records[name]).lengths != ids.lengths).any():
-            return f"its {'loss mask' if name == sequence.loss_mask else name} does not fit its ids"
-    if sequence.padded_to and (ids.lengths != sequence.padded_to).any():
-        return f"its {sequence.name} are not all padded to {sequence.padded_to:,} tokens"
-    values = ids.values if sequence.padding is None else ids.values[ids.values != sequence.padding]
-    if len(values) and not 0 <= values.min() <= values.max() < vocab_size:
-        return f"it has ids outside the vocabulary of {vocab_size:,}"
-    return None
+def _records_fault(records: pa.RecordBatch, schema: Schema, manifest: Manifest) -> str | None:
+    for sequence in schema.sequences:
+        ids, vocab_size = Ragged.from_arrow(records[sequence.name]), manifest.own_tokenizer.vocab_size
+        for name in sequence.among(records.schema.names):
+            if name != sequence.name and (Ragged.from_arrow(records[name]).lengths != ids.lengths).any():
+                return f"its {'loss mask' if name == sequence.loss_mask else name} does not fit its ids"
+        if sequence.padded_to and (ids.lengths != sequence.padded_to).any():
+            return f"its {sequence.name} are not all padded to {sequence.padded_to:,} tokens"
+        values = ids.values if sequence.padding is None else ids.values[ids.values != sequence.padding]
+        if len(values) and not 0 <= values.min() <= values.max() < vocab_size:
+            return f"it has ids outside the vocabulary of {vocab_size:,}"
+    if schema.sequences:
+        misfits = records[LENGTH].to_numpy() > Ragged.from_arrow(records[schema.main.name]).lengths
+    else:
+        misfits = records[LENGTH].to_numpy() != Ragged.from_bytes(schema.content_of(records)).lengths
+    return "its sidecar has lengths that its records do not" if misfits.any() else None
 
 
 # Random records, against what their sources give now.
@@ -276,78 +243,77 @@ def _sequence_fault(records: pa.RecordBatch, sequence: TokenSequence, vocab_size
 def _steps_to_repeat(manifest: Manifest, given: Sequence[StepCall] | None) -> list[Step]:
     """Refuses steps that only the dataset's job can supply, unless it is `given`. A manifest may come from anybody."""
     recorded = steps_in(manifest.options)
-    if given is None:
-        own = [each.use for each in recorded if each.use not in BUILT_IN or each.files]
-        if own:
-            raise UsageError(
-                f"--sample must repeat the step {own[0]}, and tokcore never runs code or opens a file because a "
-                "manifest names it. Give the job file with --job, or all the steps with --step."
-            )
+    if given is not None:
+        steps, refusal = load_steps(given), "This job did not make the dataset: {}. Give the job as it was then."
+    elif own := [each.use for each in recorded if each.use not in BUILT_IN or each.files]:
+        raise UsageError(
+            f"--sample must repeat the step {own[0]}, and tokcore never runs code or opens a file because a "
+            "manifest names it. Give the job file with --job, or all the steps with --step."
+        )
+    else:
         steps = [built_in_step(StepCall(each.use, each.options, "")) for each in recorded]
-        if differences := step_differences(recorded, [step.record for step in steps]):
-            raise UsageError(f"--sample cannot repeat the steps: {'; '.join(differences)}. Leave it out.")
-        return steps
-    steps = load_steps(given)
+        refusal = "--sample cannot repeat the steps: {}. Leave it out."
     if differences := step_differences(recorded, [step.record for step in steps]):
-        raise UsageError(f"This job did not make the dataset: {'; '.join(differences)}. Give the job as it was then.")
+        raise UsageError(refusal.format("; ".join(differences)))
     return steps
+
+
+def _sample(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> tuple[list[str], int, list[str]]:
+    """The faults, how many records were compared, and why none were."""
+    edited = manifest.settings.edited if manifest.made_by == "pipeline" and manifest.inputs else False
+    if edited:
+        why = "a transform of the pipeline's own changed the records, and tokcore cannot repeat that."
+    elif (faults := list(_sample_faults(folder, manifest, steps, count))) and edited is None:
+        why = f"the manifest does not say whether its pipeline changed the records, and one differs ({faults[0]})."
+    else:
+        return faults, count, []
+    return [], 0, [f"Skipped the sample: {why}"]
 
 
 def _sample_faults(folder: Folder, manifest: Manifest, steps: Sequence[Step], count: int) -> Iterator[str]:
     """Reads `count` random records again from their sources, makes them as the job did, and compares."""
     if not manifest.receipt_files or not manifest.inputs or manifest.made_by == "export":
         raise UsageError("--sample needs a dataset that was made from files. Verify the source dataset instead.")
-    reading = manifest.recorded(ReadOptions)
-    chain = TextChain(
-        reading,
-        settle_types(manifest.inputs, reading, schema_of(folder, manifest).field_types),
-        steps,
-        manifest.recorded(WordLimits) if manifest.made_by == "run" else WordLimits(),
-        WriteOptions(),
-        cleaning=Cleaning.of(schema_of(folder, manifest)),
-    )
-    finish: Callable[[Block], Iterator[Block]] = chain.as_stored
-    if tokenizer := manifest.tokenizer:
-        tokenizer.spec.require_same_engine()
-        tuning = Tuning.recorded(manifest.options)
-        chain = Chain(**vars(chain), tokenizer=tokenizer, tokenizing=manifest.recorded(EncodeOptions), tuning=tuning)
-        finish = BlockTokenizer(own_encoder(folder, manifest), tuning)
-    settle_fields(chain, manifest.inputs, steps_in(manifest.options))
-    # Only `run` is sure to filter by words. A user's pipeline may have kept blank records.
-    runnable = [RunnableStep(step) for step in (chain.steps if manifest.made_by == "run" else chain.listed)]
-    remake = partial(_remake, chain.reading, runnable, finish)
-    receipts = receipts_of(folder, manifest)
-    units = {shard.path: receipt.unit for receipt in receipts for shard in receipt.shards}
+    job = _RepeatedJob(folder, manifest, steps)
+    units = {shard.path: receipt.unit for receipt in receipts_of(folder, manifest) for shard in receipt.shards}
     starts = [0, *accumulate(shard.records for shard in manifest.shards)]
-    rows: dict[int, list[int]] = defaultdict(list)
-    for number in sorted(random.sample(range(starts[-1]), min(count, starts[-1]))):
-        index = bisect_right(starts, number) - 1
-        rows[index].append(number - starts[index])
-    for index, chosen in rows.items():
-        shard = manifest.shards[index]
+    chosen = sorted(random.sample(range(starts[-1]), min(count, starts[-1])))
+    for index, numbers in groupby(chosen, lambda number: bisect_right(starts, number) - 1):
+        shard, rows = manifest.shards[index], [number - starts[index] for number in numbers]
         if unit := units.get(shard.path):
-            faults = _compare(remake, reader_of(folder, manifest, shard), unit, chosen)
+            faults = _compare(job, reader_of(folder, manifest, shard), unit, rows)
             yield from (f"{shard.path}: {fault}" for fault in faults)
 
 
-def _remake(
-    reading: Reading,
-    steps: Sequence[RunnableStep],
-    finish: Callable[[Block], Iterator[Block]],
-    unit: Unit,
-    lines: pa.Array,
-) -> Iterator[Block]:
-    """The records on `lines`. The steps get whole blocks, as they did in the run."""
-    for block in read_unit(unit, reading):
-        if pc.is_in(block.records[LINE], lines).true_count:
-            for step in steps:
-                block = step(block)
-            yield from finish(block.keep(pc.is_in(block.records[LINE], lines)))
+class _RepeatedJob:
+    """The job that made a dataset, as its manifest records it."""
+
+    def __init__(self, folder: Folder, manifest: Manifest, steps: Sequence[Step]) -> None:
+        # Only `run` is sure to filter by words. A user's pipeline may have kept blank records.
+        is_run, schema, options = manifest.made_by == "run", schema_of(folder, manifest), manifest.recorded(ReadOptions)
+        types = settle_types(manifest.inputs, options, schema.field_types)
+        limits = manifest.recorded(WordLimits) if is_run else WordLimits()
+        chain = TextChain(options, types, steps, limits, WriteOptions(), cleaning=Cleaning.of(schema))
+        self._finish: Callable[[Block], Iterator[Block]] = chain.as_stored
+        if tokenizer := manifest.tokenizer:
+            tokenizer.spec.require_same_engine()
+            tuning, tokenizing = Tuning.recorded(manifest.options), manifest.recorded(EncodeOptions)
+            chain = Chain(**vars(chain), tokenizer=tokenizer, tokenizing=tokenizing, tuning=tuning)
+            self._finish = BlockTokenizer(own_encoder(folder, manifest), tuning)
+        settle_fields(chain, manifest.inputs, steps_in(manifest.options))
+        self._steps = [RunnableStep(step) for step in (chain.steps if is_run else chain.listed)]
+        self._reading = chain.reading
+
+    def records_on(self, unit: Unit, lines: pa.Array) -> Iterator[Block]:
+        """The steps get whole blocks, as they did in the run."""
+        for block in read_unit(unit, self._reading):
+            if pc.is_in(block.records[LINE], lines).true_count:
+                for step in self._steps:
+                    block = step(block)
+                yield from self._finish(block.keep(pc.is_in(block.records[LINE], lines)))
 
 
-def _compare(
-    remake: Callable[[Unit, pa.Array], Iterator[Block]], reader: ShardReader, unit: Unit, rows: list[int]
-) -> Iterator[str]:
+def _compare(job: _RepeatedJob, reader: ShardReader, unit: Unit, rows: list[int]) -> Iterator[str]:
     # A source that was only touched or copied is still worth comparing.
     found = [as_it_is_now(file) for file in unit.files]
     for file, now in zip(unit.files, found, strict=True):
@@ -362,7 +328,7 @@ def _compare(
         record[LINE] -= reader.shard.line_offset
         wanted[record[SOURCE], record[LINE]].append(record)
     lines = pa.array([line for _, line in wanted], pa.int64())
-    for block in remake(Unit(files, unit.start, unit.end), lines):
+    for block in job.records_on(Unit(files, unit.start, unit.end), lines):
         for again in _as_dicts(block.records):
             candidates = wanted.get((again[SOURCE], again[LINE]), [])
             candidates[:] = [each for each in candidates if _differs(each, again)]
@@ -395,7 +361,7 @@ def _find_stale(folder: Folder, manifest: Manifest, are_files_whole: bool) -> tu
         return [], []
     try:
         faults = dict(_differences(folder, manifest, are_files_whole))
-        is_unfinished = bool(faults) and _is_committing(folder)
+        is_unfinished = bool(faults) and (lease.is_taken(folder) or has_unfinished_commit(folder))
     except StorageError as error:
         return [], [f"Did not look for stale shards. {error}"]
     except DatasetError:  # A page is damaged, which is a fault already.
@@ -419,5 +385,12 @@ def _differences(folder: Folder, manifest: Manifest, are_files_whole: bool) -> I
         yield name, f"it is missing, or differs from {manifest.fixed_names[name].path}"
 
 
-def _is_committing(folder: Folder) -> bool:
-    return lease.is_taken(folder) or has_unfinished_commit(folder)
+def _find_excluded(version: Version) -> tuple[list[str], list[str]]:
+    """Faults and warnings. It is no fault that a dataset's older versions hold records which it has excluded."""
+    stains, root = Stains(), version.folder.root
+    stain = stains.of(version)
+    warnings = [f"Could not check what {path} has since excluded. {why}" for path, why in stains.unreachable.items()]
+    warnings += [f"Could not check what {path} has since excluded, as it is gone." for path in stains.gone]
+    if stain and stain.excluder != root and not stain.is_only_quoted:
+        return [f"{MANIFEST}: the dataset {stain}. {cure_for(version, stain)}"], warnings
+    return [], [*warnings, *([f"This version {stain}. {cure_for(version, stain)}."] if stain else [])]

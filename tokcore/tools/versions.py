@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -10,7 +10,8 @@ from functools import partial
 import msgspec
 
 from tokcore import storage
-from tokcore.core.errors import DatasetError, UsageError, as_tokcore_errors, printable
+from tokcore.core.errors import DatasetError, UsageError, as_tokcore_errors, plural, printable, size
+from tokcore.core.summary import Paragraph, Summarised
 from tokcore.dataset import fixed_names, lease, retention
 from tokcore.dataset.commit import Commit, delete_leftovers, has_unfinished_commit, retire
 from tokcore.dataset.history import (
@@ -60,7 +61,7 @@ class KeptVersion:
 
 
 @dataclass(frozen=True)
-class Cleared:
+class Cleared(Summarised):
     removed: list[int]
     kept: list[int]
     freed_bytes: int
@@ -80,19 +81,13 @@ def list_versions(dataset: Address) -> list[KeptVersion]:
     for entry in history.entries:
         sizes[entry.version] += entry.bytes
     sizes[history.newest] += sum(file.bytes for file in open_in(folder, history.newest).manifest.files())
-
-    stained = stained_versions(folder)
-
-    def described(entry: Entry) -> KeptVersion:
-        tags = history.tags_of(entry.version)
+    stained, kept = stained_versions(folder), []
+    for number, entry in history.versions.items():
+        tags, made = history.tags_of(number), _as_date(time_of(folder, entry))
         until = None if tags or not entry.replaced else _as_date(entry.replaced + KEEP_DAYS * retention.DAY)
-        figures = entry.records, entry.tokens, entry.shards, sizes[entry.version]
-        made = _as_date(time_of(folder, entry))
-        return KeptVersion(
-            entry.version, made, entry.parent, entry.same_as, tags, *figures, until, entry.version in stained
-        )
-
-    return list(map(described, history.versions.values()))
+        figures = entry.records, entry.tokens, entry.shards, sizes[number]
+        kept.append(KeptVersion(number, made, entry.parent, entry.same_as, tags, *figures, until, number in stained))
+    return kept
 
 
 def _as_date(seconds: float) -> str:
@@ -213,9 +208,8 @@ def _copy(source: Folder, target: Folder, file: StoredFile) -> None:
     try:
         source.reach(file.path, lambda place: target.copy(place, path))
     except FileNotFoundError:
-        raise DatasetError(
-            f"{source.at(file.path)} is missing, so nothing was checked out. See tokcore verify."
-        ) from None
+        missing = source.at(file.path)
+        raise DatasetError(f"{missing} is missing, so nothing was checked out. See tokcore verify.") from None
 
 
 @as_tokcore_errors()
@@ -223,57 +217,51 @@ def gc_versions(dataset: Address, *, keep_days: float | None = None, excluded: b
     """Clears the versions that were replaced over `keep_days` ago, 7 by default, unless they have a tag.
 
     With `excluded` it clears instead all that hold excluded records, and whatever an unfinished job has left.
+    Without it, what an interrupted run has finished stays for its next attempt.
     """
     if excluded and keep_days is not None:
         raise UsageError("--excluded clears versions whatever their age. Leave out --keep-days, or run gc twice.")
+    days = KEEP_DAYS if keep_days is None else keep_days
+    if isinstance(days, bool) or not isinstance(days, int | float) or not days >= 0:
+        raise UsageError(f"--keep-days takes a number of days from 0 up, not {days!r}.")
+    with _holding(dataset) as (folder, _):
+        history = record_published(folder)
+        before, tags = list(history.versions), set(history.tags)
+        fixed_names.put_in_place(folder, history)
+        if has_unfinished_commit(folder):  # It may have left older versions' files among the newest's.
+            needs = [needed for _, needed in retention.needs_of(folder, history)]
+            retire(folder, [path for path in _unlisted_files(folder) if any(path in needed for needed in needs)])
+        chosen = _stained_entries(folder, history) if excluded else retention.expired(history, days)
+        unneeded = retention.forget(folder, history, [each for each in chosen if each != history.entries[-1]])
+        retire(folder, list(unneeded))
     if excluded:
-        cleared = _clear_chosen(dataset, _stained_entries)
-        require_unstained(
-            open_in(_whole(dataset)), "The newest version cannot be cleared, but the older ones were", restores=True
-        )
-        return cleared
-    keep_days = KEEP_DAYS if keep_days is None else keep_days
-    if isinstance(keep_days, bool) or not isinstance(keep_days, int | float) or not keep_days >= 0:
-        raise UsageError(f"--keep-days takes a number of days from 0 up, not {keep_days!r}.")
-    return _clear_chosen(dataset, lambda _, history: retention.expired(history, keep_days))
+        consequence = "The newest version cannot be cleared, but the older ones were"
+        require_unstained(open_in(folder), consequence, restores=True)
+    kept = list(history.versions)
+    removed = [number for number in before if number not in kept]
+    cleared = Cleared(removed, kept, sum(unneeded.values()), sorted(tags - history.tags.keys()))
+    return cleared.summarised_by(partial(_cleared_paragraphs, cleared, dataset))
+
+
+def _cleared_paragraphs(cleared: Cleared, dataset: Address) -> Iterator[Paragraph]:
+    title = f"Cleared {plural(len(cleared.removed), 'version')} of {dataset}, which freed {size(cleared.freed_bytes)}"
+    lists = ("removed", cleared.removed), ("untagged", cleared.untagged), ("kept", cleared.kept)
+    yield Paragraph(title, [(label, ", ".join(map(str, items))) for label, items in lists if items])
 
 
 def _stained_entries(folder: Folder, history: History) -> list[Entry]:
     """It also retires what failed jobs have left, since no version says which records that holds."""
-    listed = HashedSet(file.path for file in read_manifest(folder).files())
-    left = [path for path, _ in folder.listing() if path not in listed and is_own_path(path)]
+    left = list(_unlisted_files(folder))
     delete_leftovers(folder, left)
     retire(folder, [path for path in left if not path.startswith(f"{WORK}/")])
     stained = set(stained_versions(folder)) - {history.newest}
     return [each for each in history.entries if each.version in stained]
 
 
-def _clear_chosen(dataset: Address, choose: Callable[[Folder, History], Collection[Entry]]) -> Cleared:
-    """`choose` is called while the folder is held. What an interrupted run has finished stays, for its next attempt."""
-    with _holding(dataset) as (folder, _):
-        history = record_published(folder)
-        before, tags = list(history.versions), set(history.tags)
-        fixed_names.put_in_place(folder, history)
-        if has_unfinished_commit(folder):
-            retire(folder, _not_yet_aside(folder, history))
-        leaving = [each for each in choose(folder, history) if each != history.entries[-1]]
-        unneeded = retention.forget(folder, history, leaving)
-        retire(folder, list(unneeded))
-    kept = list(history.versions)
-    return Cleared(
-        [number for number in before if number not in kept],
-        kept,
-        sum(unneeded.values()),
-        sorted(tags - history.tags.keys()),
-    )
-
-
-def _not_yet_aside(folder: Folder, history: History) -> list[str]:
-    """The older versions' files that an interrupted commit has left among the newest's."""
+def _unlisted_files(folder: Folder) -> Iterator[str]:
+    """Those of tokcore's own that the newest version does not have."""
     listed = HashedSet(file.path for file in read_manifest(folder).files())
-    needs = [needed for _, needed in retention.needs_of(folder, history)]
-    stale = (path for path, _ in folder.listing() if path not in listed and is_own_path(path))
-    return [path for path in stale if any(path in needed for needed in needs)]
+    return (path for path, _ in folder.listing() if path not in listed and is_own_path(path))
 
 
 def _whole(dataset: Address) -> Folder:

@@ -5,20 +5,19 @@ import json
 import sys
 from collections.abc import Callable
 from functools import partial
-from pkgutil import resolve_name
 from typing import Any
 
 import msgspec
 
-from tokcore.core.errors import UsageError, duration, plural, short
+import tokcore
+from tokcore.core.errors import UsageError
 from tokcore.core.options import Options
-from tokcore.core.summary import Row
 from tokcore.export.options import ExportRequest
 from tokcore.run.options import RunRequest
 from tokcore.tools import options
 from tokcore_beam import api
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.terminal import print_json, print_rows, print_warnings, progress_for, show
+from tokcore_beam.cli.terminal import print_json, print_warnings, progress_for, show
 from tokcore_beam.jobs.call import Call
 
 
@@ -46,8 +45,12 @@ def _preview(call: Call) -> None:
     show(_quietly(api.carry_out_preview, call), call, even_if_quiet=True)
 
 
-def _answer(tool: str, call: Call) -> None:
-    show(resolve_name(tool)(call.options), call, even_if_quiet=True)
+def _find(call: Call) -> None:
+    show(tokcore.find(**msgspec.structs.asdict(call.options)), call, even_if_quiet=True)
+
+
+def _why(call: Call) -> None:
+    show(tokcore.why(**msgspec.structs.asdict(call.options)), call, even_if_quiet=True)
 
 
 def _inspect(call: Call) -> None:
@@ -68,10 +71,14 @@ def _inspect(call: Call) -> None:
 
 
 def _verify(call: Call) -> int:
-    result = _quietly(resolve_name("tokcore.tools.verify:carry_out"), call.options)
-    show(result, call if result else call._replace(display=msgspec.structs.replace(call.display, quiet=True)))
-    print_warnings(() if result else (paragraph.title for paragraph in result.paragraphs()))
-    return 0 if result else 1
+    from tokcore.tools.verify import carry_out
+
+    if result := _quietly(carry_out, call.options):
+        show(result, call)
+        return 0
+    show(result, call._replace(display=msgspec.structs.replace(call.display, quiet=True)))
+    print_warnings(paragraph.title for paragraph in result.paragraphs())  # Faults go to stderr.
+    return 1
 
 
 def _elmo(call: Call) -> None:
@@ -80,24 +87,7 @@ def _elmo(call: Call) -> None:
 
     if call.running.no_wait:
         raise UsageError("tokcore elmo must see its job to the end. Leave out --no-wait.")
-    script, written, seconds = perform(ElmoJob(call.options), call, progress_for(call, "Encoding"))
-    dropped = written.read - written.files
-    if call.display.json:
-        counts = {"read": written.read, "written": written.files, "dropped": {"too_many_words": dropped}}
-        paths = {"save_path": script.save_path, "bin_path": script.bin_path}
-        print_json({"status": "written", **paths, "counts": counts, "removed": written.removed, "seconds": seconds})
-    elif not call.display.quiet:
-        rows: list[Row] = [
-            ("read", f"{plural(written.read, 'line')} in {plural(call.options.file_num, 'shard')}"),
-            ("written", f"{written.files:,}, each int32 of shape [{script.word_len}, 50]"),
-            ("dropped", f"{dropped:,} with more than {plural(script.word_len, 'word')}"),
-        ]
-        if written.removed:
-            rows.append(("removed", f"{plural(written.removed, 'file')} of an earlier run"))
-        rows.append(("time", duration(seconds)))
-        print_rows(
-            f"Wrote {short(script.save_path)}, and {plural(written.files, 'file')} in {short(script.bin_path)}", rows
-        )
+    show(perform(ElmoJob(call.options), call, progress_for(call, "Encoding")), call)
 
 
 def _about_a_dataset(request: type[Options], main: Callable[[Call], int | None], *more: str) -> Command:
@@ -109,8 +99,8 @@ RUN = Command(RunRequest, _job)
 EXPORT = Command(ExportRequest, _job, ("datasets",))
 PREVIEW = Command(options.PreviewRequest, _preview)
 INSPECT = _about_a_dataset(options.InspectRequest, _inspect)
-FIND = _about_a_dataset(options.FindRequest, partial(_answer, "tokcore.tools.search:search"), "phrase")
-WHY = _about_a_dataset(options.WhyRequest, partial(_answer, "tokcore.tools.trails:follow"))
+FIND = _about_a_dataset(options.FindRequest, _find, "phrase")
+WHY = _about_a_dataset(options.WhyRequest, _why)
 VERIFY = _about_a_dataset(options.VerifyRequest, _verify)
 TRAIN_TOKENIZER = Command(options.TrainRequest, _count)
 VOCAB = Command(options.VocabRequest, _count)

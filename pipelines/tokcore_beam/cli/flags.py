@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 from tokcore.core.errors import UsageError, suggestion
@@ -27,6 +27,10 @@ class Command(NamedTuple):
     @property
     def groups(self) -> list[type[Options]]:
         return [self.options, RunnerOptions, Display] if self.runs_a_pipeline else [self.options, Display]
+
+    @property
+    def known(self) -> dict[str, Option]:
+        return {each.name: each for group in self.groups for each in options_of(group)}
 
     @property
     def usage(self) -> str:
@@ -57,27 +61,27 @@ class _OneValue(argparse.Action):
 def parse(name: str, summary: str, command: Command, arguments: Sequence[str]) -> Call:
     """All that follows a `--` goes to Beam unchecked. A command that has no pipeline takes it for no flag."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
-    known = {each.name: each for group in command.groups for each in options_of(group)}
-    own, others = _separate(arguments[:cut], known, command.runs_a_pipeline)
-    if not command.runs_a_pipeline:
-        for unknown in map(flag, others):
-            hint = suggestion(unknown, [each.flag for each in known.values()]) or " See --help."
-            raise UsageError(f"Unknown option {unknown}.{hint}")
-    parsed, rest = vars(_parser(name, summary, command).parse_intermixed_args(own)), list(arguments[cut + 1 :])
-    if not command.runs_a_pipeline:
-        parsed |= zip((each for each in command.positional if not parsed[each]), rest, strict=False)
-    values = {key: value for key, value in parsed.items() if value not in (None, [])}
+    known, rest = command.known, list(arguments[cut + 1 :])
+    own, for_beam = _separate(arguments[:cut], known, command.runs_a_pipeline)
+    parser = _parser(name, summary, command, known)
+    values = {key: value for key, value in vars(parser.parse_intermixed_args(own)).items() if value not in (None, [])}
     for key in values.keys() & {"text_template", "separator"}:
         values[key] = _ESCAPE.sub(partial(_unescaped, flag(key)), values[key])
-    job_file, listed = values.pop("job_file", None), values.get(next(iter(command.positional), ""))
-    if isinstance(listed, list) and listed[0].endswith(".toml"):
-        job_file = listed.pop(0)
-        values = {key: value for key, value in values.items() if value != []}
+    job_file = values.pop("job_file", None)
     if not command.runs_a_pipeline:
-        values, job_file = values | ({"job": job_file} if job_file else {}), None
+        if job_file:  # `verify` reads it, but takes none of its options from there.
+            values["job"], job_file = job_file, None
+        for key in command.positional:
+            if rest and key not in values:
+                values[key] = rest.pop(0)
+        if rest:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    elif values.get("datasets", [""])[0].endswith(".toml"):  # An export's job file comes before its datasets.
+        job_file, *datasets = values.pop("datasets")
+        values |= {"datasets": datasets} if datasets else {}
     for missing in () if job_file or "job" in values else (each for each in command.positional if each not in values):
         raise UsageError(f"Give {known[missing].help}. See tokcore {name} --help.")
-    call = make_call(command.options, job_file, values, others)
+    call = make_call(command.options, job_file, values, for_beam)
     return call._replace(beam_arguments=[*call.beam_arguments, *rest])
 
 
@@ -85,12 +89,8 @@ def _negation(each: Option) -> str:
     return each.name.removeprefix("no_") if each.name.startswith("no_") else f"no_{each.name}"
 
 
-def _takes_one_value(each: Option) -> bool:
-    return each.kind is not bool and not each.is_list and not each.each
-
-
 def _separate(
-    arguments: Sequence[str], known: Mapping[str, Option], for_beam: bool
+    arguments: Sequence[str], known: Mapping[str, Option], has_beam: bool
 ) -> tuple[list[str], dict[str, list[str]]]:
     """tokcore's own arguments, spelt with dashes, and the other flags with their values, by name.
 
@@ -99,7 +99,7 @@ def _separate(
     """
     negations = [flag(_negation(each)) for each in known.values() if each.kind is bool or each.adds]
     ours = {"--help", *(each.flag for each in known.values()), *negations}
-    single = {each.flag for each in known.values() if _takes_one_value(each)}
+    single = {each.flag for each in known.values() if each.kind is not bool and not each.is_list and not each.each}
     own: list[str] = []
     others: dict[str, list[str]] = {}
     rest = list(arguments)
@@ -113,9 +113,12 @@ def _separate(
             if flag(name) in single and not equals and rest and not _FLAG.match(rest[0]):
                 equals, value = "=", rest.pop(0)  # argparse would take a value such as --- for a flag.
             own.append(flag(name) + equals + value)
+        elif not has_beam:
+            hint = suggestion(flag(name), [each.flag for each in known.values()]) or " See --help."
+            raise UsageError(f"Unknown option {flag(name)}.{hint}")
         else:
             others.setdefault(name, []).append(f"--{name}{equals}{value}")
-            if for_beam and not equals and rest and _is_value_of(name, rest[0]):
+            if not equals and rest and _is_value_of(name, rest[0]):
                 others[name].append(rest.pop(0))
     return own, others
 
@@ -140,9 +143,7 @@ def _unescaped(name: str, found: re.Match[str]) -> str:
     return character
 
 
-def _parser(name: str, summary: str, command: Command) -> argparse.ArgumentParser:
-    known = [each for group in command.groups for each in options_of(group)]
-    positionals = [each for each in known if each.name in command.positional]
+def _parser(name: str, summary: str, command: Command, known: Mapping[str, Option]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"tokcore {name}",
         usage=f"tokcore {name} {command.usage} [options]",
@@ -150,25 +151,19 @@ def _parser(name: str, summary: str, command: Command) -> argparse.ArgumentParse
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    for positional in positionals:
-        count = "*" if positional.is_list else "?"
-        parser.add_argument(
-            positional.name, nargs=count, default=None, metavar=positional.metavar, help=positional.help
-        )
-    if "job" in {each.name for each in known}:
-        parser.add_argument("job_file", nargs="?", default=None, metavar="JOB.toml", help="the same as --job")
-    elif not positionals:
+    for each in (known[key] for key in command.positional):
+        count = "*" if each.is_list else "?"
+        parser.add_argument(each.name, nargs=count, default=None, metavar=each.metavar, help=each.help)
+    if "job" in known or not command.positional:
         about = "a file with any of these options as keys; flags override it, and add to its steps"
+        about = "the same as --job" if "job" in known else about
         parser.add_argument("job_file", nargs="?", default=None, metavar="JOB.toml", help=about)
-    sections: dict[type, Any] = {}
-    for each in known:
-        if each.name not in command.positional:
-            if each.group not in sections:
-                sections[each.group] = parser.add_argument_group(each.group.__doc__)
-            _add(sections[each.group], each)
-            if each.adds and command.runs_a_pipeline:
-                about = f"leave out the job file's {each.name}; without this, {each.flag} adds to them"
-                sections[each.group].add_argument(flag(_negation(each)), action="store_true", help=about)
+    section_of = cache(lambda group: parser.add_argument_group(group.__doc__))
+    for each in (each for each in known.values() if each.name not in command.positional):
+        _add(section_of(each.group), each)
+        if each.adds and command.runs_a_pipeline:
+            about = f"leave out the job file's {each.name}; without this, {each.flag} adds to them"
+            section_of(each.group).add_argument(flag(_negation(each)), action="store_true", help=about)
     return parser
 
 

@@ -11,12 +11,12 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from tokcore.core.errors import duration, printable, size
-from tokcore.core.summary import BAR, Row, Summarised
+from tokcore.core.summary import BAR, Paragraph, Row, Summarised
 from tokcore_beam.jobs.call import Call
 from tokcore_beam.runners.base import Progress, no_progress
 
@@ -24,6 +24,14 @@ _LABEL_CELLS = 10
 _UNLIMITED = 1 << 30
 _FIRST_LINE_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 300
+
+
+class Outcome(dict[str, Any], Summarised):
+    """The result of a command that has no class for it in Python: a title, its rows, and the keys of its JSON."""
+
+    def __init__(self, title: str, *rows: Row, **keys: Any) -> None:
+        super().__init__(keys)
+        self.summarised_by(lambda: [Paragraph(title, rows)])
 
 
 def show(result: Summarised, call: Call, even_if_quiet: bool = False) -> None:

@@ -1,38 +1,27 @@
 """`tokcore versions`, with its actions list, diff, rollback, tag, untag, checkout and gc."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import tokcore
 from tokcore.core.errors import UsageError, plural, size, suggestion
-from tokcore.core.options import Name, Options, describe_change, flag, option
-from tokcore.core.summary import Row
+from tokcore.core.options import Name, Options, flag, option
+from tokcore.core.summary import Row, Summarised
 from tokcore_beam.cli.flags import Command
-from tokcore_beam.cli.terminal import print_json, print_rows
+from tokcore_beam.cli.terminal import Outcome, show
 from tokcore_beam.jobs.call import Call
 
 if TYPE_CHECKING:
-    from tokcore.tools.diff import VersionDiff
     from tokcore.tools.versions import KeptVersion
 
-_MOST_FILES_SHOWN = 20
 
-
-class Shown(NamedTuple):
-    json: Any
-    title: str
-    rows: Sequence[Row] = ()
-
-
-def _list(dataset: str) -> Shown:
+def _list(dataset: str) -> Outcome:
     *older, newest = versions = tokcore.list_versions(dataset)
     kept = sum(each.bytes for each in older)
     title = f"{dataset} has {plural(len(versions), 'version')}. The newest takes {size(newest.bytes)}"
     title += f", and keeping the rest takes {size(kept)} more." if older else "."
     header = ("version", "time (UTC)", "records", "tokens", "shards", "disk", "")
-    return Shown(
-        {"versions": versions, "kept_bytes": kept}, title, [header, *(_row(each, newest) for each in versions)]
-    )
+    return Outcome(title, header, *(_row(each, newest) for each in versions), versions=versions, kept_bytes=kept)
 
 
 def _row(each: "KeptVersion", newest: "KeptVersion") -> Row:
@@ -53,71 +42,43 @@ def _minutes(time: str) -> str:
     return time[:16].replace("T", " ")
 
 
-def _diff(dataset: str, before: str | None = None, after: str | None = None) -> Shown:
-    diff = tokcore.diff_versions(dataset, before, after)
-    rows = _diff_rows(diff)
-    title = f"{dataset}, from version {diff.before} to {diff.after}" if diff.before else f"{dataset}, its first version"
-    return Shown(diff, title if rows else f"{title}: the same input, options and counts", rows)
+def _diff(dataset: str, *versions: str) -> Summarised:
+    return tokcore.diff_versions(dataset, *versions)
 
 
-def _diff_rows(diff: "VersionDiff") -> list[Row]:
-    rows: list[Row] = []
-    for label, names in vars(diff.inputs).items():
-        rows += [(label, name) for name in names[:_MOST_FILES_SHOWN]]
-        if names[_MOST_FILES_SHOWN:]:
-            rows.append((label, f"and {len(names) - _MOST_FILES_SHOWN:,} more, which --json lists"))
-    for path, each in diff.sources.items():
-        before, after = ("no source" if one is None else f"version {one}" for one in (each.before, each.after))
-        rows.append(("source", f"{path} was {before}, now {after}"))
-    for name, each in diff.options.items():
-        rows += [("option", text) for text in describe_change(_title_of(name), each.before, each.after)]
-    for name, each in diff.counts.items():
-        kind, _, reason = name.partition(".")
-        rows.append((kind, f"{each.before:,}", "to", f"{each.after:,}", f"{each.after - each.before:+,}", reason))
-    return rows
-
-
-def _title_of(option: str) -> str:
-    return {"steps": "the list of steps", "field_types": "the fields' types"}.get(option, flag(option))
-
-
-def _rollback(dataset: str, version: str) -> Shown:
+def _rollback(dataset: str, version: str) -> Outcome:
     number = tokcore.rollback(dataset, version)
-    rows: list[Row] = [("note", "the next run publishes its input again, so mend that first")]
     title = f"{dataset} is at version {number}, which has the content of version {version}"
-    return Shown({"status": "committed", "version": number}, title, rows)
+    note = ("note", "the next run publishes its input again, so mend that first")
+    return Outcome(title, note, status="committed", version=number)
 
 
-def _tag(dataset: str, version: str, name: str, move: bool) -> Shown:
+def _tag(dataset: str, version: str, name: str, move: bool) -> Outcome:
     number = tokcore.tag_version(dataset, version, name, move=move)
     title = f"{dataset}@{name} is version {number}, which is kept for as long as it has a tag"
-    return Shown({"status": "tagged", "version": number, "tag": name}, title)
+    return Outcome(title, status="tagged", version=number, tag=name)
 
 
-def _untag(dataset: str, name: str) -> Shown:
+def _untag(dataset: str, name: str) -> Outcome:
     number = tokcore.untag_version(dataset, name)
     title = f"Version {number} of {dataset} no longer has the tag {name}"
-    return Shown({"status": "untagged", "version": number, "tag": name}, title)
+    return Outcome(title, status="untagged", version=number, tag=name)
 
 
-def _checkout(dataset: str, output: str | None) -> Shown:
+def _checkout(dataset: str, output: str | None) -> Outcome:
     if output is None:
         raise UsageError("Give the folder to make as --output.")
     number = tokcore.checkout(dataset, output)
     title = f"Wrote {output}, which holds version {number} whatever becomes of the dataset"
-    return Shown({"status": "written", "version": number, "output": output}, title)
+    return Outcome(title, status="written", version=number, output=output)
 
 
-def _gc(dataset: str, keep_days: float | None, excluded: bool) -> Shown:
-    cleared = tokcore.gc_versions(dataset, keep_days=keep_days, excluded=excluded)
-    rows: list[Row] = [("removed", ", ".join(map(str, cleared.removed)))] if cleared.removed else []
-    rows += [("untagged", ", ".join(cleared.untagged))] if cleared.untagged else []
-    title = f"Cleared {plural(len(cleared.removed), 'version')} of {dataset}, which freed {size(cleared.freed_bytes)}"
-    return Shown(cleared, title, [*rows, ("kept", ", ".join(map(str, cleared.kept)))])
+def _gc(dataset: str, keep_days: float | None, excluded: bool) -> Summarised:
+    return tokcore.gc_versions(dataset, keep_days=keep_days, excluded=excluded)
 
 
 class Action(NamedTuple):
-    do: Callable[..., Shown]
+    do: Callable[..., Summarised]
     usage: str
     arguments: range  # How many it takes.
     options: tuple[str, ...] = ()
@@ -162,11 +123,8 @@ def main(call: Call) -> None:
         for key in set(each.options) - set(action.options):
             if (value := getattr(call.options, key)) is not None and value is not False:
                 raise UsageError(f"{flag(key)} is for tokcore versions {other}. Leave it out.")
-    shown = action.do(*arguments, **{key: getattr(call.options, key) for key in action.options})
-    if call.display.json:
-        print_json(shown.json)
-    elif action.only_shows or not call.display.quiet:
-        print_rows(shown.title, shown.rows)
+    result = action.do(*arguments, **{key: getattr(call.options, key) for key in action.options})
+    show(result, call, even_if_quiet=action.only_shows)
 
 
 COMMAND = Command(VersionsOptions, main, ("words",), runs_a_pipeline=False)

@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -17,7 +17,7 @@ from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError, duration, plural, short
 from tokcore.core.options import pick
 from tokcore.core.stage import Stage
-from tokcore.core.summary import Paragraph, Row, tally
+from tokcore.core.summary import Paragraph, Row, Summarised, tally
 from tokcore.core.units import InputFile
 from tokcore.run.chain import TextChain, open_inputs, require_fields
 from tokcore.run.discretion import hides_rejects
@@ -43,20 +43,22 @@ from tokcore_beam.work import Size, Supervision, Work
 _HEADER = b"### TokenTextEncoder"  # How a vocabulary file begins.
 _PIECE_BYTES = 1 << 12  # Each kept line becomes a file, so even this little input keeps a worker busy.
 
+Request = TypeVar("Request", bound=VocabRequest | TrainRequest)
 
-class CountingJob(Job[VocabularyResult]):
+
+class CountingJob(Job[VocabularyResult], Generic[Request]):
     """One stage that counts words, and whose finish writes what is made of them."""
 
     _files: list[InputFile]
 
-    def __init__(self, request: VocabRequest | TrainRequest, folder: str) -> None:
-        self._request = request
+    def __init__(self, request: Request, folder: str) -> None:
+        self.request: Request = request
         # The finish may run on a cluster, so it leaves its summary, or its error, in a file in the output's folder.
         self._stem = f"{folder}/.tokcore-{uuid.uuid4().hex}"
         self._notes: tuple[str, ...] = (f"{self._stem}.json", f"{self._stem}-failure.json")
 
     def paths(self) -> Sequence[str]:
-        return [*self._request.input, self._request.output]
+        return [*self.request.input, self.request.output]
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -69,7 +71,7 @@ class CountingJob(Job[VocabularyResult]):
                 _clear(self._stem)
 
     def _open_inputs(self, output: str | None) -> ReadOptions:
-        inputs, reading = open_inputs(self._request.input, output, self._request.reading)
+        inputs, reading = open_inputs(self.request.input, output, self.request.reading)
         self._files = [file for file in inputs.files if not file.shard or file.shard.split in (None, TRAIN)]
         if not self._files:
             raise UsageError("The input has only held-out records, which a tokenizer must not learn from.")
@@ -89,7 +91,7 @@ class CountingJob(Job[VocabularyResult]):
         is_written = ending.status == "committed"
         summary = msgspec.json.decode(storage.read_bytes(self._notes[0]), type=Summary) if is_written else None
         status = "written" if is_written else ending.status
-        result = VocabularyResult(status, self._request.path, len(self._files), ending.job, ending.seconds, summary)
+        result = VocabularyResult(status, self.request.path, len(self._files), ending.job, ending.seconds, summary)
         return result.summarised_by(partial(self._paragraphs, result))
 
     def _paragraphs(self, result: VocabularyResult) -> Iterator[Paragraph]:
@@ -130,10 +132,9 @@ def _clear(scratch: str) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-class VocabJob(CountingJob):
+class VocabJob(CountingJob[VocabRequest]):
     def __init__(self, request: VocabRequest) -> None:
         super().__init__(request, request.path.replace(os.sep, "/").rpartition("/")[0])
-        self.request = request
 
     def check(self, runner: Runner) -> None:
         output, path = self.request.output, self.request.path
@@ -152,9 +153,8 @@ class VocabJob(CountingJob):
         reading = plan_reading(self._files, self._reading, {})
         count = partial(vocab.count_plain_words, request.lowercase)
         counting = Counting(reading, [], count, request.max_rejects, hides_rejects=False)
-        return self._work(
-            runner, counting, partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
-        )
+        choose, write = partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
+        return self._work(runner, counting, choose, write)
 
     def _described(self, found: Summary) -> Paragraph:
         covered = f"{found.covered / found.words:.2%} of the words; the rest are unknown"
@@ -162,10 +162,9 @@ class VocabJob(CountingJob):
         return Paragraph(plural(found.kept, "word"), [("covered", covered), ("ids", ids)])
 
 
-class TrainJob(CountingJob):
+class TrainJob(CountingJob[TrainRequest]):
     def __init__(self, request: TrainRequest) -> None:
         super().__init__(request, request.path)
-        self.request = request
         self.runs_users_code = request.stepping.has_users_code
 
     def check(self, runner: Runner) -> None:
@@ -203,9 +202,12 @@ class TrainJob(CountingJob):
         return self._work(runner, counting, choose, write)
 
 
-class ElmoResult(NamedTuple):
-    script: Script
-    written: WrittenFiles
+class ElmoResult(msgspec.Struct, Summarised, frozen=True, dict=True):
+    status: str
+    save_path: str
+    bin_path: str
+    counts: dict[str, Any]
+    removed: int  # Files of an earlier run.
     seconds: float
 
 
@@ -243,9 +245,8 @@ class ElmoJob(Job[ElmoResult]):
                 finally:
                     self._script.clear_work()
         except Timeout:
-            raise DatasetError(
-                f"Another run is writing {self._bin_path}. Wait for it, or give another --bin_path."
-            ) from None
+            cure = "Wait for it, or give another --bin_path."
+            raise DatasetError(f"Another run is writing {self._bin_path}. {cure}") from None
 
     def plan(self, runner: Runner) -> Work:
         script, units = self._script, self._units
@@ -255,4 +256,18 @@ class ElmoJob(Job[ElmoResult]):
         return Work(Size(size, pieces), script.stages(units), failure_note=script.failure_note)
 
     def result(self, ending: Ending) -> ElmoResult:
-        return ElmoResult(self._script, self._script.written(), ending.seconds)
+        written = self._script.written()
+        counts = {"read": written.read, "written": written.files, "dropped": {"too_many_words": written.dropped}}
+        result = ElmoResult("written", self._save_path, self._bin_path, counts, written.removed, ending.seconds)
+        return result.summarised_by(partial(self._paragraphs, written, ending.seconds))
+
+    def _paragraphs(self, written: WrittenFiles, seconds: float) -> Iterator[Paragraph]:
+        rows: list[Row] = [
+            ("read", f"{plural(written.read, 'line')} in {plural(self.request.file_num, 'shard')}"),
+            ("written", f"{written.files:,}, each int32 of shape [{self.request.word_len}, 50]"),
+            ("dropped", f"{written.dropped:,} with more than {plural(self.request.word_len, 'word')}"),
+        ]
+        if written.removed:
+            rows.append(("removed", f"{plural(written.removed, 'file')} of an earlier run"))
+        title = f"Wrote {short(self._save_path)}, and {plural(written.files, 'file')} in {short(self._bin_path)}"
+        yield Paragraph(title, [*rows, ("time", duration(seconds))])

@@ -151,6 +151,7 @@ def test_masked_and_excluded_text_is_not_shown(cli):
         ((), "Give the text to look for"),
         (("  ",), "The phrase is blank"),
         (("a" * 1001,), "the limit is 1,000"),
+        (("--", "blue", "scarf"), "Unrecognized arguments: scarf"),
         (("a", "--split", "val"), "has no split 'val'"),
     ],
 )

@@ -114,6 +114,10 @@ def test_masked_and_excluded_text_is_not_shown(cli):
     write_lines("ids.txt", ["id", "cy", "ann"])
     cli(*job)
     assert "as contaminated" in said() and "Arden" not in said()
+    cli("inspect", "out", "--html", "page.html")
+    listings = [cli("inspect", "out", "--dropped", *how).out for how in ([], ["--json"])]
+    for shown in (*listings, Path("page.html").read_text()):
+        assert "contaminated" in shown and "Arden" not in shown
 
 
 @pytest.mark.parametrize(
