@@ -64,14 +64,10 @@ class TokenizerDataset:
         path = os.fspath(file_path)
         table = _read(path, self.with_label)
         label, classes = _labels(table, path) if self.with_label else (None, [])
-        self.word_idx = self._padded([self.tokenizer.frame(texts).ids for texts in table[TEXT].chunks])
-        self.label, self._classes, self.sample_ids = label, classes, _sample_ids(table[_ID])
-
-    def _padded(self, parts: list[Ragged]) -> np.ndarray:
-        values, lengths = np.concatenate([p.values for p in parts]), np.concatenate([p.lengths for p in parts])
-        rows = np.full((len(lengths), lengths.max(), *values.shape[1:]), self.tokenizer.framing.pad, np.int64)
-        rows[np.arange(rows.shape[1]) < lengths[:, None]] = values
-        return rows
+        ids = Ragged.stacked([self.tokenizer.frame(texts).ids for texts in table[TEXT].chunks])
+        rows = np.full((len(ids), ids.lengths.max(), *ids.values.shape[1:]), self.tokenizer.framing.pad, np.int64)
+        rows[np.arange(rows.shape[1]) < ids.lengths[:, None]] = ids.values
+        self.word_idx, self.label, self._classes, self.sample_ids = rows, label, classes, _sample_ids(table[_ID])
 
     def get_classes(self) -> list[Any]:
         """Sorted. Where they are strings, a label is its class's index here."""

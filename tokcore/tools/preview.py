@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
-from itertools import islice, product
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -44,6 +45,7 @@ from tokcore.run.writer import counts_once_written
 from tokcore.shards import shard_format
 from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.format import ShardSeries
+from tokcore.sources.files import FoundInputs
 from tokcore.sources.reader import Reading, missing_fields, none_has, plan_units, read_unit, settle_types
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
@@ -63,7 +65,7 @@ from tokcore.tools.distributions import (
 from tokcore.tools.estimates import Estimate, Preview, Sampled, paragraphs_of
 from tokcore.tools.inspection import spread
 from tokcore.tools.options import PreviewRequest
-from tokcore.tools.sample import EXAMPLES, Example, Excerpt, Sample, SampleBatch, batches_of, example_in, take_sample
+from tokcore.tools.sample import EXAMPLES, Example, Sample, SampleBatch, batches_of, take_sample
 
 _START_SECONDS = 1.5  # For a local run to import Beam, plan and commit.
 _EXAMPLE_CHARS = 1000
@@ -79,29 +81,15 @@ class Rehearsal(NamedTuple):
     runs_steps: bool  # If not, the fields that they add have no values.
 
 
-class _WeightedCounts:
-    def __init__(self) -> None:
-        self._plain = Counts()  # It has every key, and knows which counts are None.
-        self._totals: dict[tuple[str, ...], float] = defaultdict(float)
-
-    def add(self, counts: Counts, weight: float) -> None:
-        self._plain += counts
-        for name, value in msgspec.structs.asdict(counts).items():
-            if isinstance(value, tuple):
-                continue
-            for key, count in value.items() if isinstance(value, dict) else [("", value or 0)]:
-                self._totals[name, key] += count * weight
-
-    def counts(self) -> Counts:
-        """Whole numbers, which add up as a ledger does. What the sample has at all is never rounded away."""
-
-        def total(name: str, key: str, seen: Any) -> Any:
-            if isinstance(seen, dict):
-                return {each: total(name, each, count) for each, count in seen.items()}
-            return seen if isinstance(seen, tuple) else seen and max(round(self._totals[name, key]), 1)
-
-        counts = Counts(**{name: total(name, "", seen) for name, seen in msgspec.structs.asdict(self._plain).items()})
-        return msgspec.structs.replace(counts, read=counts.written + counts.total_dropped + counts.total_rejected)
+def _changing(counts: Counts, change: Callable[[float], float]) -> Counts:
+    """With each figure changed, unless it is 0. While a sample is added up, its figures are fractions."""
+    figures: dict[str, Any] = {}
+    for name, value in msgspec.structs.asdict(counts).items():
+        if isinstance(value, dict):
+            figures[name] = {key: count and change(count) for key, count in value.items()}
+        elif isinstance(value, int | float):
+            figures[name] = value and change(value)
+    return msgspec.structs.replace(counts, **figures)
 
 
 class _Stopwatch:
@@ -125,19 +113,17 @@ class _Stopwatch:
 class _Trial:
     """Takes the sample, once the steps have seen it, through one tokenizer, if any, and into scratch shards."""
 
-    def __init__(
-        self, encoder: FramedEncoder | None, chain: TextChain, scratch: Folder, job_bytes: int, by: str
-    ) -> None:
+    def __init__(self, encoder: FramedEncoder | None, chain: TextChain, folder: str, job_bytes: int, by: str) -> None:
         """`job_bytes` makes the tokenizer choose the engine that the run would. `by` is the column to compare by."""
-        self.encoder, self.chain, writing = encoder, chain, chain.writing
-        self._shares, self._schema = writing.shares, chain.schema
-        new_writer = partial(shard_format(writing.format).writer, scratch, self._schema, writing.dtype)
-        self._scratch, self._written = scratch, Counts()
+        self.encoder, self._chain, self._by, writing = encoder, chain, by, chain.writing
+        self._scratch, self._schema = Folder(folder, skips_staging=True), chain.schema
+        new_writer = partial(shard_format(writing.format).writer, self._scratch, self._schema, writing.dtype)
         self._shards = cache(lambda split: ShardSeries(new_writer, split, "sample", ""))
-        self.tally, self.stopwatch = _WeightedCounts(), _Stopwatch()
+        self._written, self._written_bytes = Counts(), 0  # What the scratch shards got.
+        # The rest is scaled to the whole input.
         self.splits: dict[str, float] = dict.fromkeys((TRAIN, *writing.shares), 0.0)
-        self._totals: dict[str, float] = defaultdict(float)
-        self._by, self._groups = by, defaultdict[str, np.ndarray](lambda: np.zeros(2))  # Bytes and tokens.
+        self._counts, self._stopwatch, self._totals = Counts(), _Stopwatch(), defaultdict[str, float](float)
+        self._groups = defaultdict[str, np.ndarray](lambda: np.zeros(2))  # Bytes and tokens.
         self._finish: Callable[[Block], Iterator[Block]] = chain.as_stored
         self._uncut = None
         if encoder and isinstance(chain, Chain):
@@ -147,68 +133,76 @@ class _Trial:
                 unlimited = msgspec.structs.replace(encoder.options, max_length=None, pad=False)
                 self._uncut = BlockTokenizer(FramedEncoder(encoder.spec, unlimited), chain.tuning, job_bytes)
 
+    def count(self, counts: Counts, weight: float) -> None:
+        self._counts += _changing(counts, lambda count: count * weight)
+
     def add(self, block: Block, size: int, weight: float) -> list[Block]:
         """`size` is that of the block as it was read."""
-        with self.stopwatch.timing(size, weight):
+        with self._stopwatch.timing(size, weight):
             results = list(self._finish(block))
             for result in results:
-                self.tally.add(counts := counts_once_written(result, self._schema), weight)
+                self.count(counts := counts_once_written(result, self._schema), weight)
                 self._written += Counts(counts.written, counts.written, counts.tokens, trained=counts.trained)
-                for split, records in divide(result, self._shares):
+                self._written_bytes += result.records.nbytes
+                self._totals["bytes"] += result.records.nbytes * weight
+                for split, records in divide(result, self._chain.writing.shares):
                     self.splits[split] = self.splits.get(split, 0) + len(records) * weight
                     self._shards(split).write(records)
-        written = sum(result.records.nbytes for result in results)
-        self._totals["written"] += written
-        self._totals["to_write"] += written * weight
-        self._count_words(self._uncut(block) if self._uncut else results, weight)
+        for result in self._uncut(block) if self._uncut else results:
+            self._measure(result, weight)
         return results
 
-    def _count_words(self, results: Iterable[Block], weight: float) -> None:
-        for result in results:
-            records = result.records
-            words = sum(int(count_words(records[name]).sum()) for name in (TEXT, PAIR) if name in records.schema.names)
-            self._totals["words"] += words * weight
-            self._totals["tokens"] += pc.sum(records[LENGTH], min_count=0).as_py() * weight
-            self._totals["unknown"] += result.counts.unknown * weight
-            if self.encoder and records:
-                self._count_bytes(records, weight)
-
-    def _count_bytes(self, records: pa.RecordBatch, weight: float) -> None:
+    def _measure(self, result: Block, weight: float) -> None:
+        """Gathers the figures by which tokenizers are compared. A record's length leaves out its target."""
+        records = result.records
         texts = [records[name] for name in (TEXT, PAIR) if name in records.schema.names]
-        sizes = sum(pc.binary_length(each).to_numpy() for each in texts)
-        groups = records[self._by].cast(pa.string()).fill_null("").dictionary_encode()
-        sums = [np.bincount(groups.indices.to_numpy(), each) for each in (sizes, records[LENGTH].to_numpy())]
-        for name, both in zip(groups.dictionary.to_pylist(), np.transpose(sums), strict=True):
-            self._groups[name] += both * weight
+        lengths = records[LENGTH].to_numpy()
+        self._totals["words"] += sum(int(count_words(each).sum()) for each in texts) * weight
+        self._totals["tokens"] += int(lengths.sum()) * weight
+        self._totals["unknown"] += result.counts.unknown * weight
+        if self.encoder and records:
+            sizes = sum(pc.binary_length(each).to_numpy() for each in texts)
+            groups = records[self._by].cast(pa.string()).fill_null("").dictionary_encode()
+            sums = [np.bincount(groups.indices.to_numpy(), each) for each in (sizes, lengths)]
+            for name, both in zip(groups.dictionary.to_pylist(), np.transpose(sums), strict=True):
+                self._groups[name] += both * weight
 
-    def bytes_per_token(self) -> tuple[float | None, dict[str, float]]:
-        """In all, and for each group, the one with the most text first."""
-        groups = sorted(self._groups.items(), key=lambda each: (-each[1][0], each[0]))
-        size, tokens = sum(self._groups.values(), np.zeros(2)).tolist()
-        return size / tokens if tokens else None, {name: float(a / b) for name, (a, b) in groups if b}
-
-    def _ratio(self, part: str, whole: str) -> float | None:
-        return self._totals[part] / self._totals[whole] if self._totals[whole] else None
-
-    def finish(self) -> tuple[Counts, int, float | None, float | None]:
-        """The counts, the bytes of the shards, the tokens a word, and the share of tokens that are unknown."""
+    def estimate(self, shared_seconds: float, workers: int) -> Estimate:
+        """`shared_seconds` are those of reading and of the steps."""
+        counts = _changing(self._counts, lambda count: max(round(count), 1))  # What was seen is never rounded away.
         stored = sum(file.bytes for shard in self._finished() for file in shard.files)
-        size = round(stored * (self._ratio("to_write", "written") or 0))
-        return self.tally.counts(), size, self._ratio("tokens", "words"), self._ratio("unknown", "tokens")
+        groups = sorted(self._groups.items(), key=lambda each: (-each[1][0], each[0]))  # The most text comes first.
+        cpu_seconds = shared_seconds + self._stopwatch.seconds
+        return Estimate(
+            name=self.encoder.options.tokenizer if self.encoder else NO_TOKENIZER,
+            vocab_size=self.encoder.vocab_size if self.encoder else None,
+            counts=msgspec.structs.replace(counts, read=counts.written + counts.total_dropped + counts.total_rejected),
+            output_bytes=round(stored * self._totals["bytes"] / max(self._written_bytes, 1)),
+            tokens_per_word=_ratio(self._totals["tokens"], self._totals["words"]),
+            unknown_rate=_ratio(self._totals["unknown"], self._totals["tokens"]),
+            bytes_per_token=_ratio(*sum(self._groups.values(), np.zeros(2)).tolist()),
+            bytes_per_token_by={name: float(size / tokens) for name, (size, tokens) in groups if tokens},
+            cpu_seconds=cpu_seconds,
+            seconds=_START_SECONDS + cpu_seconds / workers,
+        )
 
     def _finished(self) -> list[Shard]:
         return [shard for split in self.splits for shard in self._shards(split).finish()]
 
-    def stand_in(self, rehearsal: Rehearsal) -> None:
+    def stand_in(self, rehearsal: Rehearsal, estimate: Estimate) -> None:
         if self._written.written:
             totals = SectionTotals([Receipt("", None, self._written, 0, self._finished())])
-            manifest = assemble(self._scratch, self.chain.blueprint(), [totals], RejectLimit(0), "", "pipeline")
+            manifest = assemble(self._scratch, self._chain.blueprint(), [totals], RejectLimit(0), "", "pipeline")
             self._scratch.write(MANIFEST, msgspec.json.encode(manifest))
-            rehearsal.scales[rehearsal.folder] = self.tally.counts().written / self._written.written
+            rehearsal.scales[rehearsal.folder] = estimate.counts.written / self._written.written
 
     def close(self) -> None:
         for split in self.splits:
             self._shards(split).abandon()
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
 
 
 class _FieldTrial:
@@ -222,17 +216,15 @@ class _FieldTrial:
     def add(self, batch: SampleBatch, block: Block) -> None:
         kept = self._sample.shortened(block.records)
         self._sample.add(kept, batch.weight)
-        groups = [
-            ("", block.records[LINE].to_numpy(), kept),
-            *((e.reason, e.rows, e.numbers) for e in block.trail.dropped),
-        ]
-        for (threshold, found), (reason, rows, fields) in product(self._found.items(), groups):
-            if threshold.field in fields.schema.names:
-                values = values_in(fields[threshold.field])
-                for place in nearest(values.numbers, threshold.value):
-                    read = batch.example(int(rows[row := values.rows[place]]), reason)
+        lost = [(each.reason, each.rows, each.numbers) for each in block.trail.dropped]
+        for threshold, found in self._found.items():
+            for reason, rows, fields in [("", block.records[LINE].to_numpy(), kept), *lost]:
+                if threshold.field not in fields.schema.names:
+                    continue
+                for value, row in nearest(values_in(fields[threshold.field]), threshold.value):
+                    read = batch.example(int(rows[row]), reason)
                     text = read.text if reason else block.texts[row].as_py()
-                    found.append(Neighbour(float(values.numbers[place]), read.source, read.line, text, reason or None))
+                    found.append(Neighbour(value, read.source, read.line, text, reason or None))
 
     def finish(self, discretion: Discretion) -> Fields:
         def shown(each: Neighbour) -> Neighbour:
@@ -240,7 +232,7 @@ class _FieldTrial:
             return msgspec.structs.replace(each, text=text and text[:NEIGHBOUR_CHARS])
 
         thresholds = self._sample.thresholds(self._asked, self._found)  # Now that the strings are known.
-        near = [Near.among(each, list(map(shown, self._found[each]))) for each in thresholds]
+        near = [Near.among(each, map(shown, self._found[each])) for each in thresholds]
         return Fields(self._sample.distributions(), near)
 
 
@@ -251,45 +243,29 @@ def preview(
     output = request.output and storage.absolute(request.output)
     inputs, reading = open_inputs(request.input, output, request.reading, keeps_text=not request.tokenizes)
     require_something_to_split(inputs, request.writing)
-    request, (files, _, datasets) = request.with_reading(reading), inputs
+    request, files = request.with_reading(reading), inputs.files
     units, size = plan_units(files), sum(file.size for file in files)
-    steps = load_steps(request.stepping.steps)
-    with contextlib.ExitStack() as stack:
-        texts = TextChain.of(request, files, steps, None)
-        chains = [_with_tokenizer(request, texts, options) for options in request.tokenizing.each()]
-        _, chain = chains[0]
-        settle_fields(chain, files, [])
-        require_fields(files, request, steps)
-        if request.by and request.by not in chain.schema.value_types:
-            chains = [(encoder, _keeping(request.by, each, files)) for encoder, each in chains]
-            _, chain = chains[0]
-        if request.by and pa.types.is_nested(stored_type(chain.schema.value_types[request.by])):
-            raise UsageError(f"--by {request.by} holds lists or objects. Name a field with one value a record.")
-        homes = [stack.enter_context(tempfile.TemporaryDirectory(prefix="tokcore-")) for _ in chains]
-        homes[0] = rehearsal.folder if rehearsal else homes[0]
-        trials = [
-            stack.enter_context(closing(_Trial(*each, Folder(home, skips_staging=True), size, request.by or SOURCE)))
-            for each, home in zip(chains, homes, strict=True)
-        ]
+    chains = _chains(request, files)
+    chain, is_idle = chains[0][1], rehearsal and not rehearsal.runs_steps
+    step_records, workers = [step.record for step in chain.listed], min(workers, len(units))
+    with tempfile.TemporaryDirectory(prefix="tokcore-") as scratch, contextlib.ExitStack() as stack:
+        trials: list[_Trial] = []
+        for encoder, each in chains:
+            folder = rehearsal.folder if rehearsal and not trials else f"{scratch}/{len(trials)}"
+            trials.append(stack.enter_context(closing(_Trial(encoder, each, folder, size, request.by or SOURCE))))
         sample = take_sample(files, chain.reading, request.sample_bytes)
-        sample = _scaled(sample, rehearsal.scales) if rehearsal else sample
-        is_idle = rehearsal and not rehearsal.runs_steps
-        paths = {file.name: file.path for each in datasets for file in each.first_files()}
-        sample = sample._replace(pieces=[piece._replace(paths=paths) for piece in sample.pieces])
+        sample = _traced(sample, inputs, rehearsal.scales if rehearsal else {})
         with in_job(size):
             for encoder in () if is_idle else filter(None, (trial.encoder for trial in trials)):
                 encoder.warm_up(threads)
-        records_of_steps = [step.record for step in steps]
-        hides = hides_rejects(records_of_steps)
-        fields = _FieldTrial(chain.schema, request.near, records_of_steps)
-        runnable: list[Apply] = _idle_steps(chain) if is_idle else [RunnableStep(step) for step in chain.steps]
-        examples, step_seconds = _try_out(sample, runnable, trials, fields, hides)
+        hides, fields = hides_rejects(step_records), _FieldTrial(chain.schema, request.near, step_records)
+        steps: list[Apply] = _idle_steps(chain) if is_idle else [RunnableStep(step) for step in chain.steps]
+        examples, step_seconds = _try_out(sample, steps, trials, fields, hides)
         shared_seconds = step_seconds + (0 if is_idle else _reading_seconds(units, chain.reading, sample))
-        workers = min(workers, len(units))
-        estimates = [_estimate(trial, shared_seconds, workers) for trial in trials]
+        estimates = [trial.estimate(shared_seconds, workers) for trial in trials]
         if rehearsal:
-            trials[0].stand_in(rehearsal)
-    discretion = Discretion(records_of_steps, estimates[0].counts)
+            trials[0].stand_in(rehearsal, estimates[0])
+    discretion = Discretion(step_records, estimates[0].counts)
     records = sum(len(piece.block.records) for piece in sample.pieces)
     found = Preview(
         files=len(files),
@@ -308,6 +284,26 @@ def preview(
     return found.summarised_by(partial(paragraphs_of, found, request))
 
 
+def _chains(request: PreviewRequest, files: Sequence[InputFile]) -> list[tuple[FramedEncoder | None, TextChain]]:
+    """The job with each of its tokenizers. They keep the field of --by, even if the job itself does not."""
+    steps = load_steps(request.stepping.steps)
+    texts = TextChain.of(request, files, steps, None)
+    chains = [_with_tokenizer(request, texts, options) for options in request.tokenizing.each()]
+    settle_fields(chains[0][1], files, [])
+    require_fields(files, request, steps)
+    if not (by := request.by):
+        return chains
+    if by not in chains[0][1].schema.value_types:
+        if missing_fields(files, texts.options, [by]):
+            raise UsageError(f"{none_has(files, by)} Check --by.")
+        options = msgspec.structs.replace(texts.options, keep_field=(*texts.options.keep_field, by))
+        types = settle_types(files, options, texts.field_types)
+        chains = [(encoder, replace(chain, options=options, field_types=types)) for encoder, chain in chains]
+    if pa.types.is_nested(stored_type(chains[0][1].schema.value_types[by])):
+        raise UsageError(f"--by {by} holds lists or objects. Name a field with one value a record.")
+    return chains
+
+
 def _with_tokenizer(
     request: PreviewRequest, texts: TextChain, options: EncodeOptions
 ) -> tuple[FramedEncoder | None, TextChain]:
@@ -318,24 +314,15 @@ def _with_tokenizer(
     return encoder, Chain(**vars(texts), tokenizer=encoder.record, tokenizing=options, tuning=tuning)
 
 
-def _keeping(name: str, chain: TextChain, files: Sequence[InputFile]) -> TextChain:
-    if missing_fields(files, chain.options, [name]):
-        raise UsageError(f"{none_has(files, name)} Check --by.")
-    options = msgspec.structs.replace(chain.options, keep_field=(*chain.options.keep_field, name))
-    return replace(chain, options=options, field_types=settle_types(files, options, chain.field_types))
-
-
-def _scaled(sample: Sample, scales: Mapping[str, float]) -> Sample:
-    """A stand-in's records weigh as much as those that they stand for. Their lines are not the true ones."""
-
-    def scaled(piece: Excerpt) -> Excerpt:
-        path = piece.block.unit.files[0].path if piece.block.unit else ""
-        scale = next((scale for folder, scale in scales.items() if path.startswith(f"{folder}/")), None)
-        return piece if scale is None else piece._replace(weight=piece.weight * scale, has_lines=False)
-
-    pieces = list(map(scaled, sample.pieces))
-    is_whole = sample.is_whole and all(each.weight == 1 for each in pieces)
-    return sample._replace(pieces=pieces, is_whole=is_whole)
+def _traced(sample: Sample, inputs: FoundInputs, scales: Mapping[str, float]) -> Sample:
+    """Records from a dataset name their first files. A stand-in's weigh as much as those that they stand for."""
+    paths, pieces = {file.name: file.path for each in inputs.datasets for file in each.first_files()}, []
+    for piece in sample.pieces:
+        for folder, scale in scales.items():
+            if piece.block.unit and piece.block.unit.files[0].path.startswith(f"{folder}/"):
+                piece = piece._replace(weight=piece.weight * scale, has_lines=False)
+        pieces.append(piece._replace(paths=paths))
+    return sample._replace(pieces=pieces)
 
 
 def _idle_steps(chain: TextChain) -> list[Apply]:
@@ -353,13 +340,11 @@ def _try_out(
     """Gives examples of what is lost with the first tokenizer, and the steps' CPU seconds for the whole input."""
     examples, stopwatch = [], _Stopwatch()
     for piece in sample.pieces:
-        counts = piece.block.counts
+        met = piece.block.counts  # By the reader.
         for trial in trials:
-            trial.tally.add(
-                Counts(dropped=counts.dropped, rejected=counts.rejected, repaired=counts.repaired), piece.weight
-            )
+            trial.count(Counts(dropped=met.dropped, rejected=met.rejected, repaired=met.repaired), piece.weight)
         for each in (each.logged(hides) for each in piece.block.rejects[:EXAMPLES]):
-            examples.append(example_in(piece, each.file, each.line, each.reason, each.excerpt, each.detail))
+            examples.append(piece.example(each.file, each.line, each.reason, each.excerpt, each.detail))
     for batch in batches_of(sample.pieces):
         size = batch.block.records.nbytes
         with stopwatch.timing(size, batch.weight):
@@ -368,7 +353,10 @@ def _try_out(
         for trial in trials:
             results = trial.add(block, size, batch.weight)
             for result in results if trial is trials[0] else ():
-                examples += [*batch.drops_in(result), *(batch.rejected(each.logged(hides)) for each in result.rejects)]
+                examples += batch.drops_in(result)
+                examples += (
+                    batch.example(each.line, each.reason, each.logged(hides).detail) for each in result.rejects
+                )
     return _a_few_of_each(examples), stopwatch.seconds
 
 
@@ -401,28 +389,18 @@ def _after_steps(batch: SampleBatch, steps: Sequence[Apply]) -> Block:
 
 
 def _a_few_of_each(examples: Iterable[Example]) -> list[Example]:
-    by_reason = defaultdict(list)
-    for each in examples:
-        by_reason[each.reason].append(each)
-    return [each for reason in sorted(by_reason) for each in spread(by_reason[reason], EXAMPLES)]
+    by_reason = groupby(sorted(examples, key=attrgetter("reason")), attrgetter("reason"))
+    return [each for _, alike in by_reason for each in spread(list(alike), EXAMPLES)]
 
 
 def _reading_seconds(units: Sequence[Unit], reading: Reading, sample: Sample) -> float:
     """Sampling reads in small bits, which is slow. So a few blocks are timed as a run would read them."""
     some = [msgspec.structs.replace(unit, files=unit.files[:_TIMED_FILES]) for unit in spread(units, _TIMED_UNITS)]
-    # An extractor works in other processes, and is slow to fill a block.
-    clock, size = (
-        (time.perf_counter, BLOCK_BYTES // 16) if reading.options.extractor else (time.process_time, BLOCK_BYTES)
-    )
+    clock, size = time.process_time, BLOCK_BYTES
+    if reading.options.extractor:  # It works in other processes, and is slow to fill a block.
+        clock, size = time.perf_counter, BLOCK_BYTES // 16
     start = clock()
     blocks = (block for unit in some for block in islice(read_unit(unit, reading, size), _TIMED_BLOCKS))
     timed = sum(block.records.nbytes for block in blocks)
     total = sum(piece.block.records.nbytes * piece.weight for piece in sample.pieces)
     return (clock() - start) * total / max(timed, 1)
-
-
-def _estimate(trial: _Trial, shared_seconds: float, workers: int) -> Estimate:
-    cpu_seconds = shared_seconds + trial.stopwatch.seconds
-    seconds = _START_SECONDS + cpu_seconds / workers
-    name, ids = (trial.encoder.options.tokenizer, trial.encoder.vocab_size) if trial.encoder else (NO_TOKENIZER, None)
-    return Estimate(name, ids, *trial.finish(), *trial.bytes_per_token(), cpu_seconds, seconds)

@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -42,6 +41,42 @@ _SMALLEST_BLOCK = 1 << 16
 _REJECTS_KEPT = 3
 EXAMPLES = 3  # Of each reason.
 _ALIKE = 1.05  # Pieces are joined if their weights differ by less than this factor.
+
+
+class Example(msgspec.Struct, frozen=True):
+    source: str
+    line: int | None  # None in the middle of a file, where the lines before have not been counted.
+    near_byte: int | None
+    reason: str
+    text: str | None  # Its beginning. None where a step may mask or exclude it.
+    detail: str | None = None  # What is wrong with a rejected record.
+
+
+class Excerpt(NamedTuple):
+    """A piece of the sample, from one place in the input."""
+
+    block: Block
+    weight: float  # How many records of the input each of its records stands for.
+    has_lines: bool = True  # Whether its line numbers are those of the file.
+    # Where chance decided how much a piece got: the bytes of input that it is to stand for, and that it does.
+    meant: float = 0
+    got: float = 0
+    paths: Mapping[str, str] = {}  # By name, the first files of the datasets among the inputs.
+
+    def example(self, path: str, line: int, reason: str, text: str, detail: str | None) -> Example:
+        assert self.block.unit
+        known_line, near_byte = (line, None) if self.has_lines else (None, self.block.unit.start)
+        return Example(self.paths.get(path, path), known_line, near_byte, reason, text, detail)
+
+
+class Sample(NamedTuple):
+    pieces: list[Excerpt]
+    unreached: float  # The share of the input that lies further into a file than the sample could get.
+
+    @property
+    def is_whole(self) -> bool:
+        return all(each.weight == 1 and not each.meant for each in self.pieces)
+
 
 # Chooses which files to sample. A file's chance goes by its size, and the choices lie all over the input.
 
@@ -102,46 +137,6 @@ def _grouped(files: Sequence[InputFile], spot_bytes: int) -> Iterator[Unit]:
 # Samples what can only be read from its start: a compressed file, a CSV file, or one row group of Parquet.
 
 
-class _Scan(NamedTuple):
-    records: Block  # A random draw from those that were read.
-    chance: float  # That each of them had.
-    drawn: float  # The share of their bytes that the draw really got.
-    faults: Block  # It has no records, but counts all that were rejected, dropped or repaired on the way.
-    reached: float  # The share of the unit that was read.
-
-
-def _scan(unit: Unit, reading: Reading, quota: int, reach: int, rows: int | None, seed: int) -> _Scan:
-    """Reads about `reach` bytes of records, and keeps `quota`. `rows` is how many the unit has, if that is known."""
-    draw, faults, reached = _Draw(quota, seed), Counts(), 1.0
-    rejects: list[Reject] = []
-    # The place in the file and the bytes of records so far, each time that the reader has used up what it fetched.
-    marks: list[tuple[int, int]] = []
-    position = content = 0
-    blocks: Any = read_unit(unit, reading, min(max(reach // 16, _SMALLEST_BLOCK), BLOCK_BYTES))
-    with closing(blocks):
-        for block in blocks:
-            if block.input_bytes and position:
-                marks.append((position, content))
-            if content >= reach and not block.position.is_last and len(unit.files) == 1:
-                if rows:
-                    reached = faults.read / rows
-                    break
-                if block.input_bytes and len(marks) >= _FEWEST_MARKS and content > marks[0][1]:
-                    # A decompressor holds some bytes back. Between two marks, that cancels out.
-                    content_a_byte = (content - marks[0][1]) / (position - marks[0][0])
-                    reached = min(content / (content_a_byte * unit.size), 1)
-                    break
-            position += block.input_bytes
-            content += block.records.nbytes + 256 * len(block.rejects)
-            faults += block.counts
-            rejects += block.rejects[: _REJECTS_KEPT - len(rejects)]
-            draw.add(block.records)
-    records = draw.trimmed()
-    drawn = Block(records, Counts(), unit=unit)
-    faulty = replace(drawn, records=records.slice(0, 0), counts=faults, rejects=rejects)
-    return _Scan(drawn, draw.chance, draw.held / draw.seen if draw.seen else 1, faulty, reached)
-
-
 class _Draw:
     """Each record gets a random key, and those with the lowest keys stay, up to the quota."""
 
@@ -176,30 +171,50 @@ def _sizes(records: pa.RecordBatch) -> np.ndarray:
     return pc.binary_length(texts_as_read(records)).fill_null(0).to_numpy().astype(np.int64) + 1
 
 
+def _scan(unit: Unit, reading: Reading, draw: _Draw, reach: int, rows: int | None) -> tuple[Block, float]:
+    """Offers about `reach` bytes of records to the draw. `rows` is how many the unit has, if that is known.
+
+    It gives a block without records that counts what was lost or repaired on the way, and the share that was read.
+    """
+    faults, reached = Counts(), 1.0
+    rejects: list[Reject] = []
+    # The place in the file and the bytes of records so far, each time that the reader has used up what it fetched.
+    marks: list[tuple[int, int]] = []
+    position = content = 0
+    blocks: Any = read_unit(unit, reading, min(max(reach // 16, _SMALLEST_BLOCK), BLOCK_BYTES))
+    with closing(blocks):
+        for block in blocks:
+            if block.input_bytes and position:
+                marks.append((position, content))
+            if content >= reach and not block.position.is_last and len(unit.files) == 1:
+                if rows:
+                    reached = faults.read / rows
+                    break
+                if block.input_bytes and len(marks) >= _FEWEST_MARKS and content > marks[0][1]:
+                    # A decompressor holds some bytes back. Between two marks, that cancels out.
+                    content_a_byte = (content - marks[0][1]) / (position - marks[0][0])
+                    reached = min(content / (content_a_byte * unit.size), 1)
+                    break
+            position += block.input_bytes
+            content += block.records.nbytes + 256 * len(block.rejects)
+            faults += block.counts
+            rejects += block.rejects[: _REJECTS_KEPT - len(rejects)]
+            draw.add(block.records)
+    return Block(block.records.slice(0, 0), faults, rejects, unit), reached
+
+
 # Takes the sample.
-
-
-class Excerpt(NamedTuple):
-    block: Block
-    weight: float  # How many records of the input each of its records stands for.
-    has_lines: bool = True  # Whether its line numbers are those of the file.
-    # Where chance decided how much a piece got: the bytes of input that it is to stand for, and that it does.
-    meant: float = 0
-    got: float = 0
-    paths: Mapping[str, str] = {}  # By name, the first files of the datasets among the inputs.
-
-
-class Sample(NamedTuple):
-    pieces: list[Excerpt]
-    is_whole: bool
-    unreached: float  # The share of the input that lies further into a file than the sample could get.
 
 
 class _Spot(NamedTuple):
     unit: Unit
     weight: float
-    is_window: bool = False  # A part of a file of lines.
     rows: int | None = None  # For a row group.
+
+    @property
+    def is_window(self) -> bool:
+        """Whether it is a part of a file of lines. A part of a dataset's shard has its records' true lines."""
+        return self.unit.end is not None and self.rows is None and not self.unit.files[0].shard
 
 
 def take_sample(files: Sequence[InputFile], reading: Reading, size: int) -> Sample:
@@ -228,8 +243,7 @@ class _Sampler:
         # Windows and draws get more or fewer bytes than they are meant to. Scaling them together takes that luck out.
         scale = sum(each.meant for each in pieces) / (sum(each.got for each in pieces) or 1)
         pieces = [each._replace(weight=each.weight * scale) if each.meant else each for each in pieces]
-        is_whole = all(each.weight == 1 and not each.meant for each in pieces)
-        return Sample(pieces, is_whole, sum(unreached for _, unreached in read) / self._total)
+        return Sample(pieces, sum(unreached for _, unreached in read) / self._total)
 
     def _quota(self, unit: Unit, weight: float) -> int:
         return max(math.ceil(self._size * weight * unit.size / self._total), self._spot_bytes)
@@ -243,50 +257,51 @@ class _Sampler:
     def _spots_in(self, numbered: tuple[int, tuple[Unit, float]]) -> list[_Spot]:
         number, (unit, weight) = numbered
         file, quota, rng = unit.files[0], self._quota(unit, weight), random.Random(number)
-        whole = [_Spot(unit, weight)]
-        if file.shard and quota < file.size:  # Any of its bytes stand for some records, which have their true lines.
-            count = min(-(-quota // self._spot_bytes), _GROUPS_A_FILE)
-            return [each._replace(is_window=False) for each in _windows(file, weight, count, quota // count, rng)]
-        if len(unit.files) == 1 and quota < file.size:
-            # A file that cannot be read says why when it is scanned.
-            with contextlib.suppress(Unreadable, FileNotFoundError), self._opened(file, range(file.size)) as opened:
-                format, count = format_of(opened), -(-quota // self._spot_bytes)
-                if format and format.row_groups:
-                    return list(_row_groups(file, format.row_groups(opened), weight, count, rng)) or whole
-                if format and format.splits(opened):
-                    return list(_windows(file, weight, count, quota // count, rng))
+        whole, count = [_Spot(unit, weight)], -(-quota // self._spot_bytes)
+        if len(unit.files) > 1 or quota >= file.size:
+            return whole
+        if file.shard:  # Any of its bytes stand for some records.
+            return list(_windows(file, weight, min(count, _GROUPS_A_FILE), quota, rng))
+        # A file that cannot be read says why when it is scanned.
+        with contextlib.suppress(Unreadable, FileNotFoundError), self._opened(file, range(file.size)) as opened:
+            format = format_of(opened)
+            if format and format.row_groups:
+                return list(_row_groups(file, format.row_groups(opened), weight, count, rng)) or whole
+            if format and format.splits(opened):
+                return list(_windows(file, weight, count, quota, rng))
         return whole
 
     def _read(self, numbered: tuple[int, _Spot]) -> tuple[list[Excerpt], float]:
         """Also gives the bytes of input that were out of reach."""
-        number, (unit, weight, is_window, rows) = numbered
-        meant = weight * unit.size
-        if is_window:
-            with self._opened(unit.files[0], range(unit.start, unit.start + unit.size)) as opened:
+        number, spot = numbered
+        unit, weight, rows = spot
+        meant, quota = weight * unit.size, self._quota(unit, weight)
+        if spot.is_window:
+            with self._opened(unit.files[0], unit.span_of(unit.files[0])) as opened:
                 got, blocks = weight * len(opened.own_lines()), list(read_unit(unit, self._reading))
-            return [
-                Excerpt(block, weight, not unit.start, meant / len(blocks), got / len(blocks)) for block in blocks
-            ], 0
-        quota = self._quota(unit, weight)
+            luck = meant / len(blocks), got / len(blocks)
+            return [Excerpt(block, weight, not unit.start, *luck) for block in blocks], 0
+        # Extracting a text from HTML is too slow to throw it away.
+        reach = quota if self._reading.options.extractor else quota * _REACH // _slowness_of(unit.files[0])
+        draw = _Draw(quota, number)
         with storage.reading_ahead(max(quota, HEAD_BYTES) * 4):
-            # Extracting a text from HTML is too slow to throw it away.
-            reach = quota if self._reading.options.extractor else quota * _REACH // _slowness_of(unit.files[0])
-            found = _scan(unit, self._reading, quota, reach, rows, number)
-        weight /= found.reached
-        luck = (meant, meant * found.drawn / found.chance) if found.chance < 1 else (0, 0)
-        pieces = [Excerpt(found.records, weight / found.chance, True, *luck), Excerpt(found.faults, weight)]
+            faults, reached = _scan(unit, self._reading, draw, reach, rows)
+        drawn, weight = Block(draw.trimmed(), Counts(), unit=unit), weight / reached
+        luck = (meant, meant * (draw.held / draw.seen) / draw.chance) if draw.chance < 1 else (0, 0)
+        pieces = [Excerpt(drawn, weight / draw.chance, True, *luck), Excerpt(faults, weight)]
         is_one_of_many_groups = rows and unit.size * _REACH < unit.files[0].size
-        return pieces, 0 if is_one_of_many_groups else meant * (1 - found.reached)
+        return pieces, 0 if is_one_of_many_groups else meant * (1 - reached)
 
 
-def _windows(file: InputFile, weight: float, count: int, width: int, rng: random.Random) -> Iterator[_Spot]:
-    """One at a random place in each of `count` equal parts."""
+def _windows(file: InputFile, weight: float, count: int, size: int, rng: random.Random) -> Iterator[_Spot]:
+    """One at a random place in each of `count` equal parts. Together they have `size` bytes."""
+    width = size // count
     for first, last in pairwise(file.size * number // count for number in range(count + 1)):
         # A window that passes its part's end goes on at the start, so that every record has the same chance.
         start = rng.randrange(first, last)
         overhang = max(start + width - last, 0)
         for span in filter(None, (range(first, first + overhang), range(start, start + width - overhang))):
-            yield _Spot(Unit((file,), span.start, span.stop), weight * (last - first) / width, is_window=True)
+            yield _Spot(Unit((file,), span.start, span.stop), weight * (last - first) / width)
 
 
 def _row_groups(
@@ -298,23 +313,6 @@ def _row_groups(
 
 
 # Joins the sample's pieces into blocks as large as a run's, so that steps see, and take, what they would there.
-
-
-class Example(msgspec.Struct, frozen=True):
-    source: str
-    line: int | None  # None in the middle of a file, where the lines before have not been counted.
-    near_byte: int | None
-    reason: str
-    text: str | None  # Its beginning. None where a step may mask or exclude it.
-    detail: str | None = None  # What is wrong with a rejected record.
-
-
-def example_in(
-    piece: Excerpt, path: str, line: int, reason: str, text: str | None, detail: str | None = None
-) -> Example:
-    assert piece.block.unit
-    known_line, near_byte = (line, None) if piece.has_lines else (None, piece.block.unit.start)
-    return Example(piece.paths.get(path, path), known_line, near_byte, reason, text, detail)
 
 
 class SampleBatch:
@@ -337,14 +335,11 @@ class SampleBatch:
                 for row in rows[reasons.to_numpy(zero_copy_only=False) == reason][:EXAMPLES]:
                     yield self.example(int(row), reason)
 
-    def rejected(self, reject: Reject) -> Example:
-        return self.example(reject.line, reject.reason, reject.detail)
-
     def example(self, row: int, reason: str, detail: str | None = None) -> Example:
         index = bisect_right(self._starts, row) - 1
         piece, row = self.pieces[index], row - self._starts[index]
         text = texts_as_read(piece.block.records)[row].as_py() or ""
-        return example_in(piece, *piece.block.origin(row), reason, text, detail)
+        return piece.example(*piece.block.origin(row), reason, text, detail)
 
 
 def batches_of(pieces: Iterable[Excerpt]) -> Iterator[SampleBatch]:
