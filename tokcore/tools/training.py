@@ -7,7 +7,7 @@ import hashlib
 import io
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 
 import msgspec
 import numpy as np
@@ -25,7 +25,7 @@ from tokcore.encoders.kernels.rows import to_arrow
 from tokcore.encoders.kernels.tally import distinct, tally
 from tokcore.tools.merges import learn_merges
 from tokcore.tools.options import TrainRequest
-from tokcore.tools.vocab import SHARES, Best, Summary, gathered, table_of
+from tokcore.tools.vocab import SHARES, Summary, WordCounts, gathered, table_of
 
 _DEFINITION, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _MARK = {"trained_by": "tokcore"}
@@ -112,8 +112,8 @@ def _is_marked(path: str) -> bool:
         return False
 
 
-def write_tokenizer(request: TrainRequest, shares: Iterable[Best]) -> Summary:
-    table, summary = gathered(shares, request.max_rejects, lambda counts: fitting(request.table_bytes, counts))
+def write_tokenizer(request: TrainRequest, shares: Iterable[WordCounts]) -> Summary:
+    table, summary = gathered(shares, request.max_rejects, partial(fitting, request.table_bytes))
     special = request.all_special_tokens
     pa.default_memory_pool().release_unused()  # The counting is over, and the learning needs the room.
     model = (train_bpe if request.model == "bpe" else _train_unigram)(table, request.vocab_size, special)
@@ -138,9 +138,8 @@ def train_bpe(table: pa.Table, size: int, special: list[str]) -> Json:
     id_of = np.array([_ALPHABET.index(BYTE_CHARS[byte]) for byte in range(256)], np.uint8)
     most = size - len(special) - len(_ALPHABET)
     tokens, merges = [*_ALPHABET], []
-    for left, right in learn_merges(
-        Ragged(id_of[words.values], words.offsets), table["count"].to_numpy(), most
-    ).tolist():
+    pairs = learn_merges(Ragged(id_of[words.values], words.offsets), table["count"].to_numpy(), most)
+    for left, right in pairs.tolist():
         merges.append([tokens[left], tokens[right]])
         tokens.append(tokens[left] + tokens[right])
     return _bpe(special, merges)
@@ -152,8 +151,8 @@ def _bpe(special: list[str], merges: list[list[str]]) -> Json:
 
 
 def _after(special: list[str], learnt: list[str]) -> list[str]:
-    for token in sorted(set(special).intersection(learnt)):
-        raise _ordinary(token)
+    if both := set(special).intersection(learnt):
+        raise _ordinary(min(both))
     return [*special, *learnt]
 
 

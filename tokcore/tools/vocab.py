@@ -6,6 +6,7 @@ divided into shares, each of which one worker adds up. The commonest words of al
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -46,11 +47,11 @@ def count_plain_words(lowercase: bool, texts: pa.Array) -> pa.Table:
     return table_of(*counted.flatten())
 
 
-def _divide(counts: pa.Table, shares: int) -> Iterator[pa.Table]:
+def _divide(counts: pa.Table) -> Iterator[pa.Table]:
     """A word goes to the same share on every machine: the sum of its bytes decides."""
     words = Ragged.from_bytes(counts["word"].combine_chunks())
-    share_of = np.add.reduceat(words.values, words.offsets[:-1], dtype=np.int64) % shares
-    return (counts.filter(share_of == share) for share in range(shares))
+    share_of = np.add.reduceat(words.values, words.offsets[:-1], dtype=np.int64) % SHARES
+    return (counts.filter(share_of == share) for share in range(SHARES))
 
 
 def _summed(counts: Sequence[pa.Table]) -> pa.Table:
@@ -86,6 +87,9 @@ class WordCounts:
     tables: list[pa.Table] = field(default_factory=list)
     records: Counts = field(default_factory=Counts)
     example: tuple[Reject, Unit | None] | None = None
+    # How many there were before only the commonest were kept. Until then, both are 0.
+    words: int = 0
+    distinct: int = 0
 
     @classmethod
     def of_all(cls, tallies: Iterable["WordCounts"]) -> "WordCounts":
@@ -98,6 +102,8 @@ class WordCounts:
         self.tables += other.tables
         self.records += other.records
         self.example = self.example or other.example
+        self.words += other.words
+        self.distinct += other.distinct
         # Adding up costs as much as all the rows, so it waits until the new ones outnumber the old.
         if self.tables and sum(map(len, self.tables)) > 2 * len(self.tables[0]) + _LEAST_ROWS_TO_ADD:
             self.add_up()
@@ -106,12 +112,6 @@ class WordCounts:
     def add_up(self) -> "WordCounts":
         self.tables = [_summed(self.tables)]
         return self
-
-
-class Best(NamedTuple):
-    tally: WordCounts  # With only the commonest words of one share.
-    words: int
-    distinct: int
 
 
 class Counting(NamedTuple):
@@ -151,19 +151,18 @@ def _texts_in(records: pa.RecordBatch, reading: Reading) -> list[pa.Array]:
 
 
 def _by_share(held: WordCounts) -> Iterator[tuple[int, WordCounts]]:
-    for share, table in enumerate(_divide(_summed(held.tables), SHARES)):
+    for share, table in enumerate(_divide(_summed(held.tables))):
         yield share, WordCounts([table]) if share else WordCounts([table], held.records, held.example)
 
 
-def keep_best(choose: Choice, tally: WordCounts) -> Best:
-    (counts,) = tally.tables
-    return Best(WordCounts([choose(counts)], tally.records, tally.example), _words_in(counts), len(counts))
+def keep_best(choose: Choice, share: WordCounts) -> WordCounts:
+    (counts,) = share.tables
+    return WordCounts([choose(counts)], share.records, share.example, _words_in(counts), len(counts))
 
 
-def gathered(found: Iterable[Best], max_rejects: str | int, choose: Choice) -> tuple[pa.Table, Summary]:
+def gathered(shares: Iterable[WordCounts], max_rejects: str | int, choose: Choice) -> tuple[pa.Table, Summary]:
     """The words that are chosen from all the shares."""
-    shares, limit = list(found), RejectLimit(max_rejects)
-    whole = WordCounts.of_all(share.tally for share in shares)
+    whole, limit = WordCounts.of_all(shares), RejectLimit(max_rejects)
     records = whole.records
     if whole.example and limit.exceeded(records.total_rejected, records.read):
         raise stopped_by(*whole.example, records.total_rejected, limit)
@@ -171,19 +170,12 @@ def gathered(found: Iterable[Best], max_rejects: str | int, choose: Choice) -> t
     if not best:
         cure = f"The steps dropped {records.total_dropped:,}" if records.dropped else "Check --input and --text-field"
         raise InputError(f"Found no word in {records.read:,} records. {cure}.")
-    return best, Summary(
-        read=records.read,
-        dropped=records.dropped,
-        rejected=records.rejected,
-        words=sum(share.words for share in shares),
-        distinct=sum(share.distinct for share in shares),
-        kept=len(best),
-        covered=_words_in(best),
-    )
+    ledger = records.read, records.dropped, records.rejected
+    return best, Summary(*ledger, whole.words, whole.distinct, kept=len(best), covered=_words_in(best))
 
 
-def write_vocabulary(request: VocabRequest, found: Iterable[Best]) -> Summary:
-    best, summary = gathered(found, request.max_rejects, lambda counts: commonest(request.size, counts))
+def write_vocabulary(request: VocabRequest, shares: Iterable[WordCounts]) -> Summary:
+    best, summary = gathered(shares, request.max_rejects, partial(commonest, request.size))
     encoder = TokenTextEncoder(best["word"].to_pylist(), request.oov_buckets, lowercase=request.lowercase)
     encoder.save_to_file(request.path.removesuffix(".tokens"))
     return msgspec.structs.replace(summary, vocab_size=encoder.vocab_size)

@@ -22,19 +22,20 @@ from tokcore.core.units import InputFile
 from tokcore.run.chain import TextChain, open_inputs, require_fields
 from tokcore.run.discretion import hides_rejects
 from tokcore.run.field_trial import settle_fields
-from tokcore.run.options import RunRequest
+from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.splits import TRAIN
 from tokcore.shards.folder import Folder
 from tokcore.sources.extraction import extras_of
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reader import plan_reading, plan_units
+from tokcore.sources.reader import plan_units, settle_types
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
-from tokcore.steps.options import StepOptions
+from tokcore.steps.options import StepOptions, WordLimits
+from tokcore.steps.words import WordFilter
 from tokcore.tools import vocab
 from tokcore.tools.elmo import Script, WrittenFiles, find_shards, notes_folder
 from tokcore.tools.options import ElmoRequest, TrainRequest, VocabRequest
-from tokcore.tools.vocab import Best, Choice, Counting, Summary, WordCounts
+from tokcore.tools.vocab import Choice, Counting, Summary, WordCounts
 from tokcore_beam.jobs.call import VocabularyResult
 from tokcore_beam.jobs.lifecycle import Ending, Job
 from tokcore_beam.runners.base import Runner
@@ -47,7 +48,7 @@ Request = TypeVar("Request", bound=VocabRequest | TrainRequest)
 
 
 class CountingJob(Job[VocabularyResult], Generic[Request]):
-    """One stage that counts words, and whose finish writes what is made of them."""
+    """One stage that counts the words that a run would hand to its tokenizer. Its finish writes the result."""
 
     _files: list[InputFile]
 
@@ -117,10 +118,10 @@ def _add_up(choose: Choice, counts: Any, supervision: Supervision) -> Any:
     return add_up_by_key(WordCounts, partial(vocab.keep_best, choose), counts, supervision)
 
 
-def _write(write: Callable[..., Summary], summary_note: str | None, scratch: str, shares: Iterable[Best]) -> None:
+def _write(write: Callable[..., Summary], note: str | None, scratch: str, shares: Iterable[WordCounts]) -> None:
     summary = write(shares)
-    if summary_note:
-        storage.write_file(summary_note, msgspec.json.encode(summary))
+    if note:
+        storage.write_file(note, msgspec.json.encode(summary))
     else:
         _clear(scratch)
 
@@ -150,9 +151,12 @@ class VocabJob(CountingJob[VocabRequest]):
 
     def plan(self, runner: Runner) -> Work:
         request = msgspec.structs.replace(self.request, input=(), output=self.request.path)
-        reading = plan_reading(self._files, self._reading, {})
+        types = settle_types(self._files, self._reading, {})
+        chain = TextChain(self._reading, types, [], WordLimits(), WriteOptions())
+        # These put a text together, as from a conversation's messages. No record is dropped for its length.
+        steps = [RunnableStep(step) for step in chain.steps if not isinstance(step, WordFilter)]
         count = partial(vocab.count_plain_words, request.lowercase)
-        counting = Counting(reading, [], count, request.max_rejects, hides_rejects=False)
+        counting = Counting(chain.reading, steps, count, request.max_rejects, hides_rejects=False)
         choose, write = partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
         return self._work(runner, counting, choose, write)
 
@@ -175,7 +179,6 @@ class TrainJob(CountingJob[TrainRequest]):
         reading = self._open_inputs(request.path)
         steps = load_steps(request.stepping.steps)
         runner.require(extra for step in steps for extra in step.extras)
-        # The words are those that a run with these options would hand to its tokenizer.
         run = pick(RunRequest, {"input": request.input, "output": request.output, "tokenizer": "bytes"})
         run = msgspec.structs.replace(run, reading=reading, filtering=request.filtering)
         self._chain = TextChain.of(run, self._files, steps, None)

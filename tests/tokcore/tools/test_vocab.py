@@ -56,6 +56,19 @@ def test_every_text_of_a_record_counts(cli, second):
     assert TokenTextEncoder.load_from_file("v").tokens == ["c", "b", "a"]
 
 
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [
+        ({"instruction": "a", "input": "b", "output": "c"}, "--text-field instruction --target-field output"),
+        ({"m": [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]}, "--chat-field m"),
+        ({"words": ["a", "b", "c"], "tags": [0, 1, 0]}, "--text-field words --word-label-field tags"),
+    ],
+)
+def test_the_words_are_those_that_a_run_would_encode(cli, record, flags):
+    cli("vocab", "--input", write_jsonl("a.jsonl", [record]), *flags.split(), "--output", "v", "--size", 5)
+    assert TokenTextEncoder.load_from_file("v").tokens == ["a", "b", "c"]
+
+
 def test_rejects(cli, small_units):
     flags = ["--input", write("a.txt", (b"fine\n" * 1000 + b"caf\xe9\n") * 2), "--output", "v", "--size", 5]
     assert re.search(r"a\.txt, line (1001|2002)", cli("vocab", *flags, code=1).err)
