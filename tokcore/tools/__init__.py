@@ -1,1 +1,1 @@
-"""Commands and classes beside run and export: inspect, verify, vocab, the ELMo script and FATE's dataset."""
+"""The commands beside run and export: those that look into a dataset or preview one, and those that learn words."""

@@ -22,7 +22,7 @@ from tokcore.run.blueprint import steps_in
 from tokcore.steps import BUILT_IN
 from tokcore.steps.step import StepRecord
 from tokcore.steps.where import Values, values_in
-from tokcore.tools.inspection import Split, spread
+from tokcore.tools.inspection import Bar, Split, spread
 
 _NEIGHBOURS = 3  # On each side of a threshold.
 NEIGHBOUR_CHARS = 400
@@ -35,11 +35,6 @@ _RUNS, _RUN_RECORDS, _SHARDS, _SOURCES = 100, 1000, 1000, 4
 
 def _spelt(number: float, digits: int = _DIGITS) -> str:
     return f"{number:,.0f}" if number.is_integer() and abs(number) < 2**53 else f"{number:,.{digits}g}"
-
-
-class Bar(msgspec.Struct, frozen=True):
-    label: str
-    records: int
 
 
 class Distribution(msgspec.Struct, frozen=True):

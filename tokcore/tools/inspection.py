@@ -5,9 +5,10 @@ import heapq
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import count, groupby
-from typing import Any, NamedTuple, TypeVar
+from itertools import count, groupby, pairwise
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -89,14 +90,9 @@ def uncounted_note(manifest: Manifest) -> str | None:
     return f"the dataset has no figures for {lacking:,} of its {plural(len(manifest.inputs), 'input file')}{cure}"
 
 
-class Bin(NamedTuple):
-    shortest: int
-    longest: int
+class Bar(msgspec.Struct, frozen=True):
+    label: str
     records: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.shortest:,}" + (f"-{self.longest:,}" if self.longest > self.shortest else "")
 
 
 class Lengths:
@@ -124,7 +120,7 @@ class Lengths:
         mean = round(float(self.values @ self.counts / self.counts.sum()), 1)
         return dict(zip(_PERCENTILES, found.tolist(), strict=True), mean=mean)
 
-    def histogram(self, most: int) -> list[Bin]:
+    def histogram(self, most: int) -> list[Bar]:
         """Bins of one round width up to the 99th percentile. The last takes the tail, which would flatten the rest."""
         if not (summary := self.summary()):
             return []
@@ -133,10 +129,9 @@ class Lengths:
         width = next(each for each in widths if high // each - low // each < most)
         first, last = low // width, high // width
         tally = np.bincount(np.minimum(self.values // width, last) - first, self.counts)
-        return [
-            Bin(max(low, number * width), end if number == last else (number + 1) * width - 1, int(records))
-            for number, records in enumerate(tally, first)
-        ]
+        edges = [low, *range((first + 1) * width, last * width + 1, width), end + 1]
+        labels = (f"{start:,}-{stop - 1:,}" if stop - 1 > start else f"{start:,}" for start, stop in pairwise(edges))
+        return [Bar(label, int(records)) for label, records in zip(labels, tally, strict=True)]
 
 
 class Split:
@@ -223,10 +218,10 @@ def _parts(ids: list[int], mask: list[int], encoder: FramedEncoder) -> list[dict
     """The record cut wherever the loss, or a part, begins or ends."""
     parts, done, before = [], 0, ""
     for trained, run in groupby(mask):
-        count = len(list(run))
+        tokens = len(list(run))
         # With all that comes before, since a decoder may drop the space that a text begins with.
-        upto = encoder.decode(ids[: done + count])
-        text = upto[len(before) :] if upto.startswith(before) else encoder.decode(ids[done : done + count])
-        parts.append({"trained": bool(trained), "tokens": count, "text": text})
-        done, before = done + count, upto
+        upto = encoder.decode(ids[: done + tokens])
+        text = upto[len(before) :] if upto.startswith(before) else encoder.decode(ids[done : done + tokens])
+        parts.append({"trained": bool(trained), "tokens": tokens, "text": text})
+        done, before = done + tokens, upto
     return parts

@@ -1,7 +1,8 @@
 """The rows of a summary that describe a dataset: what it holds, and what became of the records that were read."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -62,24 +63,14 @@ def ledger_rows(folder: Folder, manifest: Manifest, with_sources: bool = True) -
         by = "the tokenizer" if "words" in counts.left_out else "the chat template"
         rows.append(("left out", f"by {by}: {tally(counts.left_out)}"))
     if counts.trained is not None:
-        share = (
-            "of the targets"
-            if manifest.settings.target_field
-            else f"{counts.trained / max(counts.tokens, 1):.1%} of all"
-        )
+        of_all = f"{counts.trained / max(counts.tokens, 1):.1%} of all"
+        share = "of the targets" if manifest.settings.target_field else of_all
         rows.append(("trained", f"{plural(counts.trained, 'token')}, {share}"))
     if counts.padding:
         rows.append(("padding", f"{counts.padding:,} tokens, {counts.padding / (counts.padding + counts.tokens):.1%}"))
     if counts.unknown or (manifest.tokenizer and manifest.settings.label_field and not manifest.export):
         rows.append(("unknown", f"{plural(counts.unknown, 'token')}, {counts.unknown / max(counts.tokens, 1):.2%}"))
-    if counts.classes:
-        commonest = dict(sorted(counts.classes.items(), key=lambda each: -each[1])[:_MOST_CLASSES])
-        more = len(counts.classes) - len(commonest)
-        shown = ", ".join(
-            f"{manifest.class_name(name)}: {count:,}" for name, count in counts.classes.items() if name in commonest
-        )
-        rows.append(("classes", shown + (f", and {more:,} more" if more else "")))
-    rows += _label_advice(manifest) + _verdict_rows(folder, manifest, parts)
+    rows += [*_class_rows(manifest), *_verdict_rows(folder, manifest, parts)]
     if len(splits := manifest.splits) > 1:
         sizes = {name: size_of(shards).records for name, shards in splits.items()}
         rows.append(("splits", tally(sizes) + (" (rows)" if manifest.packed_to else "")))
@@ -110,13 +101,17 @@ def _limits(settings: Settings) -> str:
     return "had " + (f"a text over {text:,} tokens or " if text else "") + f"a target over {target or text:,} tokens"
 
 
-def _label_advice(manifest: Manifest) -> list[Row]:
-    if manifest.settings.field_types.get("label") != "string" or not manifest.settings.label_field:
-        return []
-    names = list(manifest.counts.classes or ())
-    is_pastable = names and len(names) <= _MOST_NAMES and all(each.isprintable() and "," not in each for each in names)
-    flag = f"--label-names {shlex.quote(','.join(names))}" if is_pastable else "--label-names with the classes"
-    return [("note", f"trainers take classes as numbers; to number them, add this to tokcore run: {flag} --overwrite")]
+def _class_rows(manifest: Manifest) -> Iterator[Row]:
+    classes = manifest.counts.classes or {}
+    if commonest := dict(Counter(classes).most_common(_MOST_CLASSES)):
+        shown = [f"{manifest.class_name(name)}: {count:,}" for name, count in classes.items() if name in commonest]
+        more = len(classes) - len(commonest)
+        yield "classes", ", ".join(shown) + (f", and {more:,} more" if more else "")
+    if manifest.settings.label_field and manifest.settings.field_types.get("label") == "string":
+        are_plain = all(name.isprintable() and "," not in name for name in classes)
+        is_pastable = are_plain and 0 < len(classes) <= _MOST_NAMES
+        flag = f"--label-names {shlex.quote(','.join(classes))}" if is_pastable else "--label-names with the classes"
+        yield "note", f"trainers take classes as numbers; to number them, add this to tokcore run: {flag} --overwrite"
 
 
 def _repeats(manifest: Manifest) -> bool:

@@ -246,8 +246,9 @@ def preview(
     request, files = request.with_reading(reading), inputs.files
     units, size = plan_units(files), sum(file.size for file in files)
     chains = _chains(request, files)
-    chain, is_idle = chains[0][1], rehearsal and not rehearsal.runs_steps
-    step_records, workers = [step.record for step in chain.listed], min(workers, len(units))
+    _, chain = chains[0]
+    step_records = [step.record for step in chain.listed]
+    is_idle = rehearsal and not rehearsal.runs_steps
     with tempfile.TemporaryDirectory(prefix="tokcore-") as scratch, contextlib.ExitStack() as stack:
         trials: list[_Trial] = []
         for encoder, each in chains:
@@ -262,6 +263,7 @@ def preview(
         steps: list[Apply] = _idle_steps(chain) if is_idle else [RunnableStep(step) for step in chain.steps]
         examples, step_seconds = _try_out(sample, steps, trials, fields, hides)
         shared_seconds = step_seconds + (0 if is_idle else _reading_seconds(units, chain.reading, sample))
+        workers = min(workers, len(units))
         estimates = [trial.estimate(shared_seconds, workers) for trial in trials]
         if rehearsal:
             trials[0].stand_in(rehearsal, estimates[0])
@@ -315,8 +317,9 @@ def _with_tokenizer(
 
 
 def _traced(sample: Sample, inputs: FoundInputs, scales: Mapping[str, float]) -> Sample:
-    """Records from a dataset name their first files. A stand-in's weigh as much as those that they stand for."""
-    paths, pieces = {file.name: file.path for each in inputs.datasets for file in each.first_files()}, []
+    """For inputs that are datasets. A stand-in's records weigh as much as those they stand for, and lack true lines."""
+    paths = {file.name: file.path for each in inputs.datasets for file in each.first_files()}
+    pieces = []
     for piece in sample.pieces:
         for folder, scale in scales.items():
             if piece.block.unit and piece.block.unit.files[0].path.startswith(f"{folder}/"):
@@ -354,9 +357,8 @@ def _try_out(
             results = trial.add(block, size, batch.weight)
             for result in results if trial is trials[0] else ():
                 examples += batch.drops_in(result)
-                examples += (
-                    batch.example(each.line, each.reason, each.logged(hides).detail) for each in result.rejects
-                )
+                for each in result.rejects:
+                    examples.append(batch.example(each.line, each.reason, each.logged(hides).detail))
     return _a_few_of_each(examples), stopwatch.seconds
 
 
