@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -17,24 +17,25 @@ from tokcore import storage
 from tokcore.core.errors import DatasetError, UsageError, duration, plural, short
 from tokcore.core.options import pick
 from tokcore.core.stage import Stage
-from tokcore.core.summary import Paragraph, Row, tally
+from tokcore.core.summary import Paragraph, Row, Summarised, tally
 from tokcore.core.units import InputFile
 from tokcore.run.chain import TextChain, open_inputs, require_fields
 from tokcore.run.discretion import hides_rejects
 from tokcore.run.field_trial import settle_fields
-from tokcore.run.options import RunRequest
+from tokcore.run.options import RunRequest, WriteOptions
 from tokcore.run.splits import TRAIN
 from tokcore.shards.folder import Folder
 from tokcore.sources.extraction import extras_of
 from tokcore.sources.options import ReadOptions
-from tokcore.sources.reader import plan_reading, plan_units
+from tokcore.sources.reader import plan_units, settle_types
 from tokcore.steps.execution import RunnableStep
 from tokcore.steps.loader import load_steps
-from tokcore.steps.options import StepOptions
+from tokcore.steps.options import StepOptions, WordLimits
+from tokcore.steps.words import WordFilter
 from tokcore.tools import vocab
 from tokcore.tools.elmo import Script, WrittenFiles, find_shards, notes_folder
 from tokcore.tools.options import ElmoRequest, TrainRequest, VocabRequest
-from tokcore.tools.vocab import Best, Choice, Counting, Summary, WordCounts
+from tokcore.tools.vocab import Choice, Counting, Summary, WordCounts
 from tokcore_beam.jobs.call import VocabularyResult
 from tokcore_beam.jobs.lifecycle import Ending, Job
 from tokcore_beam.runners.base import Runner
@@ -43,20 +44,22 @@ from tokcore_beam.work import Size, Supervision, Work
 _HEADER = b"### TokenTextEncoder"  # How a vocabulary file begins.
 _PIECE_BYTES = 1 << 12  # Each kept line becomes a file, so even this little input keeps a worker busy.
 
+Request = TypeVar("Request", bound=VocabRequest | TrainRequest)
 
-class CountingJob(Job[VocabularyResult]):
-    """One stage that counts words, and whose finish writes what is made of them."""
+
+class CountingJob(Job[VocabularyResult], Generic[Request]):
+    """One stage that counts the words that a run would hand to its tokenizer. Its finish writes the result."""
 
     _files: list[InputFile]
 
-    def __init__(self, request: VocabRequest | TrainRequest, folder: str) -> None:
-        self._request = request
+    def __init__(self, request: Request, folder: str) -> None:
+        self.request: Request = request
         # The finish may run on a cluster, so it leaves its summary, or its error, in a file in the output's folder.
         self._stem = f"{folder}/.tokcore-{uuid.uuid4().hex}"
         self._notes: tuple[str, ...] = (f"{self._stem}.json", f"{self._stem}-failure.json")
 
     def paths(self) -> Sequence[str]:
-        return [*self._request.input, self._request.output]
+        return [*self.request.input, self.request.output]
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -69,7 +72,7 @@ class CountingJob(Job[VocabularyResult]):
                 _clear(self._stem)
 
     def _open_inputs(self, output: str | None) -> ReadOptions:
-        inputs, reading = open_inputs(self._request.input, output, self._request.reading)
+        inputs, reading = open_inputs(self.request.input, output, self.request.reading)
         self._files = [file for file in inputs.files if not file.shard or file.shard.split in (None, TRAIN)]
         if not self._files:
             raise UsageError("The input has only held-out records, which a tokenizer must not learn from.")
@@ -89,7 +92,7 @@ class CountingJob(Job[VocabularyResult]):
         is_written = ending.status == "committed"
         summary = msgspec.json.decode(storage.read_bytes(self._notes[0]), type=Summary) if is_written else None
         status = "written" if is_written else ending.status
-        result = VocabularyResult(status, self._request.path, len(self._files), ending.job, ending.seconds, summary)
+        result = VocabularyResult(status, self.request.path, len(self._files), ending.job, ending.seconds, summary)
         return result.summarised_by(partial(self._paragraphs, result))
 
     def _paragraphs(self, result: VocabularyResult) -> Iterator[Paragraph]:
@@ -115,10 +118,10 @@ def _add_up(choose: Choice, counts: Any, supervision: Supervision) -> Any:
     return add_up_by_key(WordCounts, partial(vocab.keep_best, choose), counts, supervision)
 
 
-def _write(write: Callable[..., Summary], summary_note: str | None, scratch: str, shares: Iterable[Best]) -> None:
+def _write(write: Callable[..., Summary], note: str | None, scratch: str, shares: Iterable[WordCounts]) -> None:
     summary = write(shares)
-    if summary_note:
-        storage.write_file(summary_note, msgspec.json.encode(summary))
+    if note:
+        storage.write_file(note, msgspec.json.encode(summary))
     else:
         _clear(scratch)
 
@@ -130,10 +133,9 @@ def _clear(scratch: str) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-class VocabJob(CountingJob):
+class VocabJob(CountingJob[VocabRequest]):
     def __init__(self, request: VocabRequest) -> None:
         super().__init__(request, request.path.replace(os.sep, "/").rpartition("/")[0])
-        self.request = request
 
     def check(self, runner: Runner) -> None:
         output, path = self.request.output, self.request.path
@@ -149,12 +151,14 @@ class VocabJob(CountingJob):
 
     def plan(self, runner: Runner) -> Work:
         request = msgspec.structs.replace(self.request, input=(), output=self.request.path)
-        reading = plan_reading(self._files, self._reading, {})
+        types = settle_types(self._files, self._reading, {})
+        chain = TextChain(self._reading, types, [], WordLimits(), WriteOptions())
+        # These put a text together, as from a conversation's messages. No record is dropped for its length.
+        steps = [RunnableStep(step) for step in chain.steps if not isinstance(step, WordFilter)]
         count = partial(vocab.count_plain_words, request.lowercase)
-        counting = Counting(reading, [], count, request.max_rejects, hides_rejects=False)
-        return self._work(
-            runner, counting, partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
-        )
+        counting = Counting(chain.reading, steps, count, request.max_rejects, hides_rejects=False)
+        choose, write = partial(vocab.commonest, request.size), partial(vocab.write_vocabulary, request)
+        return self._work(runner, counting, choose, write)
 
     def _described(self, found: Summary) -> Paragraph:
         covered = f"{found.covered / found.words:.2%} of the words; the rest are unknown"
@@ -162,10 +166,9 @@ class VocabJob(CountingJob):
         return Paragraph(plural(found.kept, "word"), [("covered", covered), ("ids", ids)])
 
 
-class TrainJob(CountingJob):
+class TrainJob(CountingJob[TrainRequest]):
     def __init__(self, request: TrainRequest) -> None:
         super().__init__(request, request.path)
-        self.request = request
         self.runs_users_code = request.stepping.has_users_code
 
     def check(self, runner: Runner) -> None:
@@ -176,7 +179,6 @@ class TrainJob(CountingJob):
         reading = self._open_inputs(request.path)
         steps = load_steps(request.stepping.steps)
         runner.require(extra for step in steps for extra in step.extras)
-        # The words are those that a run with these options would hand to its tokenizer.
         run = pick(RunRequest, {"input": request.input, "output": request.output, "tokenizer": "bytes"})
         run = msgspec.structs.replace(run, reading=reading, filtering=request.filtering)
         self._chain = TextChain.of(run, self._files, steps, None)
@@ -203,9 +205,12 @@ class TrainJob(CountingJob):
         return self._work(runner, counting, choose, write)
 
 
-class ElmoResult(NamedTuple):
-    script: Script
-    written: WrittenFiles
+class ElmoResult(msgspec.Struct, Summarised, frozen=True, dict=True):
+    status: str
+    save_path: str
+    bin_path: str
+    counts: dict[str, Any]
+    removed: int  # Files of an earlier run.
     seconds: float
 
 
@@ -243,9 +248,8 @@ class ElmoJob(Job[ElmoResult]):
                 finally:
                     self._script.clear_work()
         except Timeout:
-            raise DatasetError(
-                f"Another run is writing {self._bin_path}. Wait for it, or give another --bin_path."
-            ) from None
+            cure = "Wait for it, or give another --bin_path."
+            raise DatasetError(f"Another run is writing {self._bin_path}. {cure}") from None
 
     def plan(self, runner: Runner) -> Work:
         script, units = self._script, self._units
@@ -255,4 +259,18 @@ class ElmoJob(Job[ElmoResult]):
         return Work(Size(size, pieces), script.stages(units), failure_note=script.failure_note)
 
     def result(self, ending: Ending) -> ElmoResult:
-        return ElmoResult(self._script, self._script.written(), ending.seconds)
+        written = self._script.written()
+        counts = {"read": written.read, "written": written.files, "dropped": {"too_many_words": written.dropped}}
+        result = ElmoResult("written", self._save_path, self._bin_path, counts, written.removed, ending.seconds)
+        return result.summarised_by(partial(self._paragraphs, written, ending.seconds))
+
+    def _paragraphs(self, written: WrittenFiles, seconds: float) -> Iterator[Paragraph]:
+        rows: list[Row] = [
+            ("read", f"{plural(written.read, 'line')} in {plural(self.request.file_num, 'shard')}"),
+            ("written", f"{written.files:,}, each int32 of shape [{self.request.word_len}, 50]"),
+            ("dropped", f"{written.dropped:,} with more than {plural(self.request.word_len, 'word')}"),
+        ]
+        if written.removed:
+            rows.append(("removed", f"{plural(written.removed, 'file')} of an earlier run"))
+        title = f"Wrote {short(self._save_path)}, and {plural(written.files, 'file')} in {short(self._bin_path)}"
+        yield Paragraph(title, [*rows, ("time", duration(seconds))])
