@@ -299,7 +299,7 @@ class _HuggingFaceVocabulary(Vocabulary):
             for each in self._added
         ]
         changed = {"model": model, "added_tokens": added, "post_processor": None}
-        return Reference(msgspec.json.encode(self._definition | changed).decode(), True)
+        return Reference(self._definition | changed, parse_special_tokens=True)
 
 
 def _pieces_of(merge: Any) -> tuple[str, ...]:

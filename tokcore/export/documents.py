@@ -165,7 +165,7 @@ def _only(records: pa.RecordBatch, rows: np.ndarray, ids_name: str) -> pa.Record
     columns = {name: records[name].take(rows) for name in records.schema.names if name != ids_name}
     if ids_name in records.schema.names:
         ids = Ragged.from_arrow(records[ids_name])
-        columns[ids_name] = ids.spans(ids.offsets[rows], ids.offsets[rows + 1]).to_arrow()
+        columns[ids_name] = ids.take(rows).to_arrow()
     return pa.record_batch(columns)
 
 

@@ -22,6 +22,7 @@ from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest, own_enco
 from tokcore.dataset.open_shards import OpenShards
 from tokcore.dataset.versions import Version
 from tokcore.encoders.encoder import FramedEncoder
+from tokcore.run.erasure import Stain, Stains
 from tokcore.run.recognition import Stamps, unchanged_source
 from tokcore.shards.folder import Folder, Shard
 from tokcore.shards.reader import ShardReader
@@ -151,6 +152,12 @@ class Split:
     @cached_property
     def lengths(self) -> Lengths:
         return Lengths(self.folder, self.manifest, self.shards)
+
+    @cached_property
+    def stain(self) -> Stain | None:
+        """If its shards hold records that have been excluded since, nothing of any record may be shown."""
+        stain = Stains().of(self.version)
+        return None if stain and stain.is_only_quoted else stain
 
     def locate(self, number: int) -> tuple[ShardReader, int]:
         """A reader of the shard that holds a record, and the record's row there."""

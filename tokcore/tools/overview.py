@@ -17,6 +17,7 @@ from tokcore.core.summary import Paragraph, Row, Summarised
 from tokcore.dataset.manifest import CountedFile, InputTotal, Manifest
 from tokcore.dataset.pages import SplitSize, size_of
 from tokcore.dataset.versions import Version, open_version
+from tokcore.run.erasure import Stain, cure_for, require_unstained
 from tokcore.tools.distributions import Fields, fields_of
 from tokcore.tools.dropped import Drops, drops_of
 from tokcore.tools.inspection import Lengths, Split, changed_note, input_tables, input_totals, largest, uncounted_note
@@ -70,8 +71,10 @@ def carry_out(request: InspectRequest) -> Inspection | Drops:
         return drops_of(version, request.dropped or None, request.limit or None)
     manifest.require_split(request.split, request.dataset)
     split, is_overview = Split(version, request.split), request.record is None
-    record = None if is_overview and not split.records else split.describe(request.record or 0)
-    fields = fields_of(split, request.near) if is_overview or request.html else Fields()
+    if split.stain and not is_overview:
+        require_unstained(version, "Its records are not shown")
+    record = None if is_overview and (split.stain or not split.records) else split.describe(request.record or 0)
+    fields = fields_of(split, request.near) if (is_overview or request.html) and not split.stain else Fields()
     if page := request.html and storage.absolute(request.html):
         write_report(page, split, fields)
     found = Inspection(
@@ -92,7 +95,7 @@ def carry_out(request: InspectRequest) -> Inspection | Drops:
     )
     # Not with the split itself, so that a result does not keep the tokenizer loaded.
     lengths = split.lengths if found.lengths else None
-    return found.summarised_by(partial(_paragraphs, found, request, version, lengths))
+    return found.summarised_by(partial(_paragraphs, found, request, version, lengths, split.stain))
 
 
 def _about_tokenizer(manifest: Manifest) -> dict[str, Any] | None:
@@ -103,12 +106,14 @@ def _about_tokenizer(manifest: Manifest) -> dict[str, Any] | None:
 
 
 def _paragraphs(
-    found: Inspection, request: InspectRequest, version: Version, lengths: Lengths | None
+    found: Inspection, request: InspectRequest, version: Version, lengths: Lengths | None, stain: Stain | None
 ) -> Iterator[Paragraph]:
     folder, manifest, number = version
     if request.record is None:
         rows = [tokenizer_row(manifest), *ledger_rows(folder, manifest), *_input_rows(manifest, request.inputs)]
         rows.append(("version", str(number)))
+        if stain:
+            rows.append(("note", f"no record is shown, as it {stain}. {cure_for(version, stain)}"))
         if lengths:
             rows.append(("lengths", ", ".join(f"{name} {value:,}" for name, value in lengths.summary().items())))
             rows += histogram_rows(lengths)

@@ -63,7 +63,7 @@ def write_report(path: str, split: Split, fields: Fields) -> None:
         inputs=list(_inputs(manifest)),
         uncounted=uncounted_note(manifest),
         verdicts=verdicts_in(folder, manifest),
-        samples=[_sample(split, number) for number in spread(range(split.records), _SAMPLES)],
+        samples=[_sample(split, number) for number in spread(range(0 if split.stain else split.records), _SAMPLES)],
         commonest=_commonest(split),
         drops=list(map(_example, find_drops(split.version, None, _EXAMPLES, REACH))),
         unlisted=find_unlisted(split.version),
@@ -145,7 +145,7 @@ class _Commonest(NamedTuple):
 
 
 def _commonest(split: Split) -> _Commonest | None:
-    if split.encoder is None:
+    if split.encoder is None or split.stain:
         return None
     tally: Counter[Any] = Counter()  # By id, or by ELMo's row of them.
     for ids in _sampled_ids(split):

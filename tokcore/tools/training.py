@@ -197,15 +197,8 @@ def _definition(request: TrainRequest, model: Json) -> Json:
     if request.model == "unigram":
         splitter = hf_json.split(hf_json.SPLIT_PATTERNS[request.split_pattern])
         decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
-    return {
-        "version": "1.0",
-        "added_tokens": [hf_json.added_token(token, number) for number, token in enumerate(special)],
-        "normalizer": None,
-        "pre_tokenizer": splitter,
-        "post_processor": framing,
-        "decoder": decoder,
-        "model": model,
-    }
+    added = [hf_json.added_token(token, number) for number, token in enumerate(special)]
+    return hf_json.tokenizer(model, added, pre_tokenizer=splitter, post_processor=framing or None, decoder=decoder)
 
 
 def _config(request: TrainRequest) -> Json:

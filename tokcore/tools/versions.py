@@ -35,6 +35,7 @@ from tokcore.dataset.versions import (
     open_in,
     open_version,
     output_folder,
+    real_path,
     split_address,
 )
 from tokcore.run.erasure import Exclusions, require_unstained, stained_versions
@@ -169,9 +170,7 @@ def checkout(dataset: Address, output: Address, *, version: int | str | None = N
     The files are hard links where they can be, and otherwise copies.
     """
     source, target = open_version(dataset, version), output_folder(output)
-    here, there = (
-        root if storage.is_remote(root) else os.path.realpath(root) for root in (source.folder.root, target.root)
-    )
+    here, there = real_path(source.folder.root), real_path(target.root)
     if f"{there}/".startswith(f"{here}/"):
         raise UsageError(f"--output would write into {source.folder.root}. Give a folder outside it.")
     require_unstained(source, "Nothing was checked out")

@@ -156,6 +156,22 @@ def test_a_record_that_the_first_list_cannot_judge_is_not_overlooked(cli, night)
     assert not holders("out", "By bo.")
 
 
+@pytest.mark.parametrize("dataset", ["out@1", "export"])
+def test_inspect_shows_no_record_of_a_version_that_holds_an_excluded_one(cli, night, dataset):
+    night("nobody", flags=("--keep-field", "id"))
+    cli("export", "out", "--output", "export")
+
+    def shown():
+        said = [cli("inspect", dataset, *how).out for how in (["--json"], ["--html", "page.html"])]
+        return [*said, Path("page.html").read_text()]
+
+    assert all("ann@corp.com" in each for each in shown())
+    night("ann", flags=("--keep-field", "id"))
+    assert not any("ann@corp.com" in each or "Written" in each for each in shown())
+    assert "no record is shown" in shown()[1]
+    assert "has since excluded" in cli("inspect", dataset, "--record", 0, code=1).err
+
+
 def test_an_old_version_does_not_quote_what_it_dropped(cli, night):
     write_jsonl("in/d.jsonl", [{"id": "dan@corp.com", "text": "Secret"}])
     flags = ("--min-words", 2)

@@ -94,7 +94,7 @@ class Index:
         self.runs, self.run_texts, self.run_starts = _SortedHashes(hashes[used]), texts[used], starts[used]
 
         texts = np.flatnonzero(self.roles)
-        phrases, hashes = words.spans(words.offsets[texts], words.offsets[texts + 1]), np.empty(len(texts), np.uint64)
+        phrases, hashes = words.take(texts), np.empty(len(texts), np.uint64)
         self._beginnings = np.zeros(_table_size(len(phrases.values)), np.uint8)
         mark_phrases(phrases.values, phrases.offsets, self._beginnings, hashes)
         order = np.argsort(hashes, kind="stable")

@@ -233,7 +233,7 @@ def _companions(
 
 
 def _keys(questions: np.ndarray, rows: np.ndarray, hashes: Ragged) -> np.ndarray:
-    own = hashes.spans(hashes.offsets[rows], hashes.offsets[rows + 1])
+    own = hashes.take(rows)
     return paired(np.repeat(questions, own.lengths), own.values)
 
 
