@@ -21,6 +21,7 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions
 from apache_beam.transforms.window import GlobalWindows
 
 from tokcore import storage
+from tokcore.chat.exchanges import JoinInput
 from tokcore.chat.settings import PLAIN, Tuning
 from tokcore.core.blocks import BLOCK_BYTES, Block, block_of_strings
 from tokcore.core.counts import Counts, in_job
@@ -149,7 +150,16 @@ class ReadBlocks(beam.PTransform):
         self.units = plan_units(files)
 
     def expand(self, pipeline: beam.pvalue.PBegin) -> beam.PCollection:
-        return pipeline | beam.Impulse() | "ReadUnits" >> Spread(self.units.copy) | "Read" >> _read_units(self.reading)
+        units = pipeline | beam.Impulse() | "ReadUnits" >> Spread(self.units.copy)
+        blocks = units | "Read" >> _read_units(self.reading)
+        if self.reading.options.fields_beside:
+            blocks |= "JoinInput" >> for_each(partial(_join_input, RunnableStep(JoinInput())), output_type=Block)
+        return blocks
+
+
+def _join_input(step: RunnableStep, block: Block) -> Iterator[Block]:
+    """It follows from the reading options, so it is no edit."""
+    yield step(block).marked_unedited()
 
 
 def _read_units(reading: Reading, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:

@@ -79,3 +79,12 @@ def test_flattened_inputs_may_have_other_fields(cli):
         both = own | "A" >> ReadBlocks("a.jsonl", keep_field=["n"]), own | "B" >> ReadBlocks("b.txt")
         _ = both | beam.Flatten() | Tokenize("bytes") | WriteShards("out")
     assert texts_in("out") == ["one", "two"]
+
+
+def test_a_text_is_joined_with_the_input_beside_it_as_in_a_run(cli):
+    write_lines("a.jsonl", ['{"instruction": "Translate.", "input": "Bonjour", "output": "Hello"}'])
+    with pipeline() as own:
+        blocks = own | ReadBlocks("a.jsonl", text_field="instruction", target_field="output")
+        _ = blocks | Tokenize("bytes") | WriteShards("out")
+    assert texts_in("out") == ["Translate.\n\nBonjour"]
+    assert cli("verify", "out", "--sample", 1, "--json").json["sampled"] == 1
