@@ -14,7 +14,10 @@ import pytest
 
 import tokcore
 import tokcore_beam
-from tests.support import GPT2, files_in, model, sentences, texts_in, write, write_lines
+from tests.chats import CHATML
+from tests.support import GPT2, files_in, model, sentences, texts_in, write, write_jsonl, write_lines
+from tokcore.run.options import RunRequest
+from tokcore_beam.jobs.call import make_call
 
 LOCK = threading.Lock()
 
@@ -54,6 +57,17 @@ def test_keywords_override_a_job_file(texts):
     tokcore_beam.run(Path("jobs/job.toml"), min_words=None, beam={"job_name": "y"})
     assert texts_in("out") == texts
     assert tokcore.verify("jobs/job.toml").status == "verified"
+
+
+def test_beams_options_mean_what_they_do_as_keywords_of_beams_own():
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+    given = {"use_public_ips": False, "streaming": False, "environment_config": {"command": "boot"}}
+    call = make_call(RunRequest, None, {"input": "in", "output": "out", "tokenizer": "bytes", "beam": given}, {})
+    assert PipelineOptions(call.beam_arguments).get_all_options(drop_default=True) == {
+        "use_public_ips": False,
+        "environment_config": '{"command": "boot"}',
+    }
 
 
 @pytest.mark.parametrize(
@@ -117,6 +131,15 @@ def test_an_export_prints_no_warning(cli, capsys, monkeypatch):
         patch.setattr("logging.root.handlers", [])  # As in a program that has not set logging up.
         assert "lost over half" in tokcore_beam.export(datasets=["out"], output="unique", dedup=True).warnings[0]
     assert capsys.readouterr() == ("", "")
+
+
+def test_an_export_says_once_how_many_conversations_it_cut(cli):
+    turns = [{"role": role, "content": "ten bytes."} for role in ("user", "assistant") * 2]
+    template = write("chat.jinja", CHATML)
+    chats = write_jsonl("chats.jsonl", [{"messages": turns}])
+    cli("run", "--input", chats, "--chat-field", "messages", "--chat-template", template, "--output", "out")
+    said = cli("export", "out", "--output", "packed", "--pack", 100, "--pad-token", "!").out
+    assert [line.split()[1] for line in said.splitlines() if line.startswith("  truncated")] == ["1"]
 
 
 def test_a_steps_state_does_not_outlive_its_run(texts):

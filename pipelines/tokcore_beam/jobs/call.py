@@ -1,5 +1,6 @@
 """One call of a command: what it asks for, from a job file and flags or keywords, and what it returns."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
@@ -102,9 +103,11 @@ def _as_flags(key: str, value: Any) -> list[str]:
         return []
     if isinstance(value, list | tuple):
         return [argument for item in value for argument in _as_flags(key, item)]
-    if isinstance(value, bool):
-        return [f"--{key}"] if value else []
-    return [f"--{key}={value}"]
+    if value is False:  # A switch that is on by default, such as use_public_ips, has a flag that turns it off.
+        return [f"--no_{key}"] if f"no_{key}" in beam_flags() else []
+    if value is True:
+        return [f"--{key}"]
+    return [f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"]
 
 
 @dataclass(frozen=True)

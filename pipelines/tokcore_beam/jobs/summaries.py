@@ -133,8 +133,6 @@ def _appended_rows(before: Manifest | None, now: Manifest) -> list[Row]:
 
 def _fitting_rows(job: "ExportJob", manifest: Manifest) -> list[Row]:
     rows: list[Row] = []
-    if cut := manifest.counts.truncated:
-        rows.append(("truncated", f"{plural(cut, 'conversation')}, after the last answer that fits in a row"))
     if added := [each.eos for each in job.shape.fittings if each.eos is not None]:
         rows.append(("EOS", f"id {added[0]} was added to the documents that had no end marker"))
     return rows
