@@ -16,7 +16,7 @@ from typing import Any
 import apache_beam as beam
 
 from tokcore.core.stage import Stage
-from tokcore_beam.work import UNSUPERVISED, Guard, Meeting, Queue, Supervision
+from tokcore_beam.work import UNSUPERVISED, Lanes, Supervision
 
 
 def build(
@@ -40,11 +40,10 @@ def build(
 
 def _whole_stage(start: beam.PCollection, stage: Stage, supervision: Supervision) -> beam.PCollection:
     """Gives what the next stage starts from, once this one is finished."""
-    name, tasks, do = stage.name, stage.tasks, partial(_do, stage.do, supervision)
-    if lanes := supervision.lanes:
+    name, tasks, do = stage.name, stage.tasks, partial(supervision.do_task, stage.do)
+    if supervision.lanes:
         assert not stage.through, "On the local runner, only the last stage can have transforms of its own."
-        share = partial(_share_of, tasks, lanes.new_queue(), do)
-        return start | name >> for_each(partial(_meet, lanes.new_meeting(), share, stage.finish), supervision)
+        return start | name >> for_each(partial(_in_lane, supervision.lanes, stage, supervision), supervision)
     if stage.through:
         batches = _results_of(start, stage, supervision) | f"Batch{name}" >> AsBatches(keep=bool(stage.finish))
     else:
@@ -55,43 +54,30 @@ def _whole_stage(start: beam.PCollection, stage: Stage, supervision: Supervision
     return batches | f"Finish{name}" >> Gather(stage.finish, supervision)
 
 
+def _in_lane(lanes: Lanes, stage: Stage, supervision: Supervision, lane: Any) -> Iterator[Any]:
+    lanes.perform(stage, supervision)
+    yield lane
+
+
 def _results_of(start: beam.PCollection, stage: Stage, supervision: Supervision) -> beam.PCollection:
-    name, do = stage.name, partial(_do, stage.do, supervision)
     if lanes := supervision.lanes:
-        results = start | name >> for_each(partial(_share_of, stage.tasks, lanes.new_queue(), do), supervision)
+        bare = stage._replace(finish=None, through=None)  # The rest need not be pickled.
+        results = start | stage.name >> for_each(lambda _: lanes.share_of(bare, supervision), supervision)
     else:
-        results = start | f"List{name}" >> Spread(stage.tasks, supervision) | name >> for_each(do, supervision)
+        tasks = start | f"List{stage.name}" >> Spread(stage.tasks, supervision)
+        results = tasks | stage.name >> for_each(partial(supervision.do_task, stage.do), supervision)
     return stage.through(results, supervision) if stage.through else results
 
 
-def _do(do: Callable[..., Iterable[Any] | None], supervision: Supervision, task: tuple[Any, ...]) -> Iterable[Any]:
-    supervision.guard.check()
-    return do(*task, supervision.tick) or ()
-
-
-def _share_of(
-    tasks: Callable[[], Iterable[Any]], queue: Queue, do: Callable[[Any], Iterable[Any]], _: object
-) -> Iterator[Any]:
-    """The results of the tasks that one lane takes."""
-    return chain.from_iterable(map(do, queue(tasks())))
-
-
-def _meet(
-    meeting: Meeting, share: Callable[[Any], Iterable[Any]], finish: Callable[..., None] | None, lane: Any
-) -> list[Any]:
-    meeting(lambda: share(lane), finish)
-    return [lane]
-
-
-class _Guarded(beam.DoFn):
-    def __init__(self, function: Callable[[Any], Iterable[Any]], guard: Guard, checks: bool = True) -> None:
-        self.function, self.guard, self.checks = function, guard, checks
+class _Supervised(beam.DoFn):
+    def __init__(self, function: Callable[[Any], Iterable[Any]], supervision: Supervision, checks: bool = True) -> None:
+        self.function, self.supervision, self.checks = function, supervision, checks
 
     def process(self, element: Any) -> Iterator[Any]:
-        with self.guard.watching():
+        with self.supervision.watching():
             for result in self.function(element):
                 if self.checks:
-                    self.guard.check()
+                    self.supervision.check()
                 yield result
 
 
@@ -99,7 +85,7 @@ def for_each(
     function: Callable[[Any], Iterable[Any]], supervision: Supervision = UNSUPERVISED, output_type: Any = Any
 ) -> beam.PTransform:
     """A FlatMap that reports its error to the launcher, and that stops when another worker has failed."""
-    return beam.ParDo(_Guarded(function, supervision.guard)).with_output_types(output_type)
+    return beam.ParDo(_Supervised(function, supervision)).with_output_types(output_type)
 
 
 class Spread(beam.PTransform):
@@ -138,7 +124,7 @@ class Gather(beam.PTransform):
         self, function: Callable[[Iterable[Any]], Any] | None, supervision: Supervision = UNSUPERVISED
     ) -> None:
         super().__init__()
-        self.function, self.guard = function, supervision.guard
+        self.function, self.supervision = function, supervision
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         function = self.function
@@ -148,5 +134,5 @@ class Gather(beam.PTransform):
 
         keyed = batches | "Key" >> beam.Map(lambda batch: (0, batch)).with_output_types(tuple[int, Any])
         # No check afterwards: a commit gives up the lease, and its worker would take that for the loss of it.
-        do = beam.ParDo(_Guarded(call, self.guard, checks=False)).with_output_types(Any)
+        do = beam.ParDo(_Supervised(call, self.supervision, checks=False)).with_output_types(Any)
         return keyed | beam.GroupByKey() | "Call" >> do

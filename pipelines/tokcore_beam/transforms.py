@@ -56,7 +56,7 @@ from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
 from tokcore.steps.words import WordFilter
 from tokcore_beam.graph import AsBatches, Gather, Spread, for_each
-from tokcore_beam.work import UNSUPERVISED, Guard, Supervision
+from tokcore_beam.work import UNSUPERVISED, Supervision
 
 _NOTHING = Counts()
 
@@ -202,11 +202,11 @@ def _note_limits(block: Block, limits: WordLimits) -> Block:
 
 
 def _apply_step(step: Step, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
-    return for_each(partial(_apply, RunnableStep(step), supervision.guard), supervision, Block)
+    return for_each(partial(_apply, RunnableStep(step), supervision), supervision, Block)
 
 
-def _apply(step: RunnableStep, guard: Guard, block: Block) -> Iterator[Block]:
-    result = step(block, guard.check)
+def _apply(step: RunnableStep, supervision: Supervision, block: Block) -> Iterator[Block]:
+    result = step(block, supervision.check)
     _count(result.counts, block.counts)
     yield result
 
@@ -320,14 +320,14 @@ class _WriteUnits(beam.DoFn):
 
     def process(self, block: Block) -> Iterator[bytes]:
         assert self.writers
-        with self.supervision.guard.watching():
+        with self.supervision.watching():
             yield from map(self.emit, self.writers.add(block))
             self.supervision.advance(block.input_bytes)
 
     def finish_bundle(self) -> Iterator[Any]:
         assert self.writers
-        with self.supervision.guard.watching(), contextlib.closing(self.writers):
-            if not self.supervision.guard.stopped:
+        with self.supervision.watching(), contextlib.closing(self.writers):
+            if not self.supervision.stopped:
                 yield from map(GlobalWindows.windowed_value, map(self.emit, self.writers.finish()))
 
     def teardown(self) -> None:

@@ -2,18 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from tokcore.core.runtime import EngineThreads
     from tokcore.core.stage import Stage
     from tokcore.shards.folder import Folder
-
-# Every lane calls it with the same tasks, and gets only those that it was first to ask for.
-Queue = Callable[[Iterable[Any]], Iterator[Any]]
-# Every lane calls it with its own work and a finish. It returns once one lane has called that with all the results.
-Meeting = Callable[[Callable[[], Iterable[Any]], Callable[..., None] | None], None]
 
 
 class Size(NamedTuple):
@@ -42,8 +36,28 @@ class Work(NamedTuple):
 NO_TASKS = Size(0, 0)  # Such work needs no runner, and Beam is not imported for it.
 
 
-class Guard:
-    """Stands around all the work of tokcore's transforms. Safe to share between threads."""
+class Lanes(Protocol):
+    """The threads of a local run. Each makes the same calls, and takes the next task when it becomes free."""
+
+    count: int
+
+    def perform(self, stage: "Stage", supervision: "Supervision") -> None:
+        """Does this lane's share of a stage, and returns once one of the lanes has finished it."""
+
+    def share_of(self, last: "Stage", supervision: "Supervision") -> Iterator[Any]:
+        """The results of the tasks that this lane takes of the last stage."""
+
+
+class Supervision:
+    """What a runner adds around all of tokcore's transforms: a way to stop, to report errors, and to show progress.
+
+    This one does nothing, and serves a user's own pipeline. Any is pickled, and is called from several threads.
+    """
+
+    lanes: Lanes | None = None  # Without them, Beam spreads the work.
+    engine_threads: "EngineThreads | None" = None  # Set where each worker must limit its own engine.
+    cores = 1  # How many each task may keep busy.
+    add_rejects: Callable[[int], int] | None = None  # Adds to the count of all workers, and gives the sum.
 
     @property
     def stopped(self) -> bool:
@@ -57,39 +71,17 @@ class Guard:
         """Passes an error inside it on to the launcher."""
         return contextlib.nullcontext()
 
-
-class Lanes(Protocol):
-    """The threads of a local run, each of which takes the next task when it becomes free."""
-
-    @property
-    def count(self) -> int: ...
-
-    def new_queue(self) -> Queue: ...
-
-    def new_meeting(self) -> Meeting: ...
-
-
-def _ignore(amount: int) -> None:
-    pass
-
-
-@dataclass(frozen=True)
-class Supervision:
-    """What a runner adds where Beam offers nothing: a way to stop, progress, and a queue of work.
-
-    The defaults do nothing, and serve a user's own pipeline.
-    """
-
-    guard: Guard = field(default_factory=Guard)
-    advance: Callable[[int], object] = _ignore  # Reports bytes done.
-    add_rejects: Callable[[int], int] | None = None  # Adds to the count of all workers, and gives the sum.
-    lanes: Lanes | None = None  # Without them, Beam spreads the work.
-    engine_threads: "EngineThreads | None" = None  # Set where each worker must limit its own engine.
-    cores: int = 1  # How many each task may keep busy.
+    def advance(self, amount: int) -> None:
+        """Reports bytes done."""
 
     def tick(self, amount: int) -> None:
         self.advance(amount)
-        self.guard.check()
+        self.check()
+
+    def do_task(self, do: Callable[..., Iterable[Any] | None], task: tuple[Any, ...]) -> Iterable[Any]:
+        """`do` is a stage's."""
+        self.check()
+        return do(*task, self.tick) or ()
 
 
 UNSUPERVISED = Supervision()

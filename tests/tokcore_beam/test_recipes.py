@@ -10,12 +10,14 @@ import tokcore
 import tokcore_beam
 from tests.exporting import pages
 from tests.support import AS_CLUSTER, files_in, imports_beam, manifest_of, texts_in, write, write_jsonl, write_lines
+from tokcore_beam.runners.local import LocalRunner
 
 TOP = 'output = "out"\ntokenizer = "bytes"\n'
 WEB = '[sources.web]\ninput = ["web"]\nmin_words = 3\nweight = 70\n'
 CODE = '[sources.code]\ninput = ["code"]\nweight = 30\n'
 EXPORT = "[export]\ndedup = true\nshuffle = 1\n"
 MIX = TOP + WEB + CODE + EXPORT
+UNWEIGHTED = '[sources.web]\ninput = ["web"]\n[sources.code]\ninput = ["code"]\n'
 STEPS = """
 def mark(text, tag) -> str:
     return f"{text} {tag}"
@@ -148,6 +150,8 @@ CLEAN = '[sources.clean]\ninput = "web"\ntokenizer = "none"\n'
         (MIX + "pack = 64", "out/web would run together"),
         (MIX + 'top = "quality=30%"', "[export]: --top needs the field 'quality', which"),
         (MIX + 'decontaminate = "quiz.jsonl"', "[export]: No input files at"),
+        (TOP + UNWEIGHTED + EXPORT + 'weights = "1,2,3"', "[export]: --weights has 3 weights for 2 datasets"),
+        (MIX + 'weights_unit = "trained-tokens"', "[export]: --weights-unit trained-tokens needs labels"),
         (MIX + "append = true", "a mix draws its shares from whole sources"),
         (MIX.replace('["code"]', '["out/web"]'), 'It reads the source web, which needs tokenizer = "none"'),
         (TOP + '[sources.a]\ninput = "out/b"\n[sources.b]\ninput = "out/a"', "read each other in a circle"),
@@ -165,6 +169,32 @@ def test_the_whole_file_is_checked_before_any_work(build, text, said):
     refusal = build(text, code=None)
     assert refusal.code and said in refusal.err and "tokcore-" not in refusal.err
     assert not Path("out").exists()
+
+
+def test_a_mix_may_keep_its_held_out_splits_whole(build):
+    build('split = "val=0.2"\n' + TOP + WEB + CODE + "[export]\nwhole_held_out = true")
+    assert texts_in("out/export", "val") == texts_in("out/web", "val") + texts_in("out/code", "val")
+
+
+def test_inputs_keep_their_order_and_a_version_of_a_source_is_that_source(build):
+    build(TOP + CLEAN + '[sources.b]\ninput = ["code", "out/clean"]')
+    assert texts_in("out/b")[:301] == [*pages(300, 4, seed=1), pages(200, 6)[0]]
+    shared = TOP.replace('"out"', '"pinned"') + step("shared") + CLEAN
+    build(shared)
+    build(shared + '[sources.b]\ninput = "pinned/clean@1"\n[export]')
+    assert texts_in("pinned/export")[-2:] == ["Hi shared", "Go on shared"]
+
+
+def test_the_export_shares_the_runners_switches(build, monkeypatch):
+    seen, execute = [], LocalRunner.execute
+
+    def noting_the_flags(runner, work):
+        seen.append(runner._beam_arguments)
+        execute(runner, work)
+
+    monkeypatch.setattr(LocalRunner, "execute", noting_the_flags)
+    build(TOP + "no_steps = true\n[beam]\nno_use_public_ips = true\n" + CODE)
+    assert seen == [["--no_use_public_ips"]] * 2
 
 
 def test_the_check_calls_no_step_and_knows_the_fields_that_steps_add(build):
@@ -189,6 +219,8 @@ def test_an_export_appends_unless_the_command_overwrites(build):
     build(text)
     write_lines("web/b.txt", ["A new page"])
     assert build(text, "--json").json["export"]["appended"] == 1
+    write_lines("web/c.txt", ["Another page"])
+    assert "export, version 3: appended to;" in build(text).out
     assert build(text + "shuffle = 1", "--json", "--overwrite").json["export"]["appended"] is None
 
 
@@ -218,6 +250,14 @@ def test_it_says_whether_each_source_has_enough_for_its_weight(cli, build, comma
     assert f"not enough: has {web:,} tokens in train" in cli(*command, "recipe.toml").out
     write("recipe.toml", MIX + f"tokens = {2 * web}\nmax_epochs = 2")
     assert cli(*command, "recipe.toml", "--json").json["mix"]["enough"] and not Path("out").exists()
+
+
+def test_plain_documents_that_get_labels_count_as_trained_tokens(build):
+    text = TOP + CODE + '[export]\nlabels = true\nweights_unit = "trained-tokens"'
+    for _ in ("from a sample", "from the published source"):
+        mix = build(text, "--dry-run", "--json").json["mix"]
+        assert mix["enough"] and mix["sources"]["code"]["available"] == sum(map(len, pages(300, 4, seed=1)))
+        build(text)
 
 
 def test_a_preview_scales_a_source_that_reads_a_sample_of_another(cli, build):

@@ -16,13 +16,13 @@ from tokcore_beam.runners.base import Progress, Runner, RunnerOptions
 from tokcore_beam.runners.dataflow import Dataflow
 from tokcore_beam.runners.flink import Flink
 from tokcore_beam.runners.service import (
+    ClusterSupervision,
     OutOfReach,
     ProgressCounter,
     Service,
     Submitted,
     follow,
     root_cause,
-    supervision_of,
 )
 from tokcore_beam.runners.shipping import extras_for, ship
 from tokcore_beam.work import Work
@@ -65,7 +65,13 @@ class ClusterRunner(Runner):
         except OutOfReach:
             raise  # The job may be alive, so it keeps the folder.
         except BaseException as error:
-            _call_off(job, work, tell=isinstance(error, KeyboardInterrupt))
+            try:
+                if job:
+                    _cancel(job, tell=isinstance(error, KeyboardInterrupt))
+            finally:  # A job that has lost the folder cannot commit, and stops by itself.
+                if work.hold:
+                    with contextlib.suppress(TokcoreError):
+                        lease.release(*work.hold)
             raise
         return None
 
@@ -84,7 +90,7 @@ class ClusterRunner(Runner):
         except (ValueError, ImportError, AttributeError) as error:
             reason = " ".join(str(error).split()).rstrip(".")
             raise UsageError(f"Cannot use --runner {service.name}: {reason}.") from error
-        supervision = supervision_of(work, limits_engines=service.installs_packages or process.is_ours())
+        supervision = ClusterSupervision(work, limits_engines=service.installs_packages or process.is_ours())
         graph.build(pipeline, work.stages, supervision)
         if work.hold:
             lease.hand_to_cluster(*work.hold)
@@ -113,20 +119,10 @@ def _job_name(work: Work, run: str) -> str:
     return "-".join(["tokcore", *re.findall("[a-z0-9]+", output.lower()[:40]), run[:8]])
 
 
-def _call_off(job: Submitted | None, work: Work, tell: bool) -> None:
-    """Frees the folder for the next run. A job that has lost the folder cannot commit, and stops by itself."""
-    note = ""
+def _cancel(job: Submitted, tell: bool) -> None:
     try:
-        if job and job.cancel():
-            note = f"Cancelled {job.name}."
+        note = f"Cancelled {job.name}." if job.cancel() and tell else None
     except Exception as error:
-        note, tell = (
-            f"Could not cancel {job and job.name}: {without_secrets(cause_of(error))}. {job and job.how_to_cancel}",
-            True,
-        )
-    finally:
-        if work.hold:
-            with contextlib.suppress(TokcoreError):
-                lease.release(*work.hold)
-    if tell and note:
+        note = f"Could not cancel {job.name}: {without_secrets(cause_of(error))}. {job.how_to_cancel}"
+    if note:
         print(f"tokcore: {printable(note)}", file=sys.stderr)

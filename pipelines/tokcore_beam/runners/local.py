@@ -17,7 +17,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ from tokcore.core.stage import Stage
 from tokcore_beam import process
 from tokcore_beam.runners.base import Progress, Runner
 from tokcore_beam.runners.beam_private import import_beam_for_a_local_run
-from tokcore_beam.work import Guard, Meeting, Queue, Size, Supervision, Work
+from tokcore_beam.work import Size, Supervision, Work
 
 THREADS_A_PROCESS = 2  # More would wait for the GIL on short records.
 WORTH_A_PROCESS = 16 << 20  # Bytes of input: about what one gets through in the time that it takes to start.
@@ -67,51 +66,45 @@ class LocalRunner(Runner):
 
     def execute(self, work: Work) -> None:
         lanes = self._lanes(work.size)
-        # With fewer pieces than workers, the engine's own threads use the cores that are left.
-        threads_a_call = self._workers // sum(lanes)
+        cores = self._workers // sum(lanes)  # With fewer pieces than workers, an engine's own threads use the rest.
         if len(lanes) > 1:
-            results = self._in_several_pipelines(work, lanes, threads_a_call)
+            results = self._in_several_pipelines(work, lanes, cores)
         else:
-            results = self._in_one_pipeline(work, lanes[0], threads_a_call)
+            results = self._in_one_pipeline(work, lanes[0], cores)
         if finish := work.stages[-1].finish:
             finish(results)
 
-    def _in_several_pipelines(self, work: Work, lanes: Sequence[int], threads_a_call: int) -> list[Any]:
+    def _in_several_pipelines(self, work: Work, lanes: Sequence[int], cores: int) -> list[Any]:
         stages = [stage._replace(finish=None) for stage in work.stages]
         with contextlib.closing(_Processes(len(lanes))) as processes:
-            run = partial(processes.run_pipelines, stages, lanes, threads_a_call, self._beam_arguments)
-            return self._follow(run, processes.cancellation, processes.counters.done, work.size)
+            supervision = _LocalSupervision(processes.counters)
+            run = partial(processes.run_pipelines, stages, lanes, cores, self._beam_arguments, supervision)
+            return self._follow(run, supervision, work.size)
 
-    def _in_one_pipeline(self, work: Work, threads: int, threads_a_call: int) -> list[Any]:
+    def _in_one_pipeline(self, work: Work, threads: int, cores: int) -> list[Any]:
         stages, counters = work.stages, _Counters.for_threads()
         is_large = threads > 1 and work.size.bytes >= WORTH_A_PROCESS_FOR_TASKS * threads
         with contextlib.ExitStack() as stack:
             if is_large and not any(stage.through for stage in stages):
                 processes = stack.enter_context(contextlib.closing(_Processes(threads)))
                 stages, counters = processes.taking_tasks_of(stages), processes.counters
-            self._get_ready(work, EngineThreads(threads_a_call, self._workers))
-            cancellation = _Cancellation(counters.stop)
-            supervision = counters.supervision(cancellation, threads, threads_a_call)
+            self.expect()
+            if work.warm_up:  # In a user's process, a limit would outlast the job.
+                work.warm_up(EngineThreads(cores, self._workers) if process.is_ours() else None)
+            assert self._importing
+            self._importing.result()
+            process.settle()
+            supervision = _LocalSupervision(counters, threads, cores)
             run = partial(run_pipeline, stages, supervision, self._beam_arguments)
-            return self._follow(run, cancellation, counters.done, work.size)
+            return self._follow(run, supervision, work.size)
 
-    def _get_ready(self, work: Work, threads: EngineThreads) -> None:
-        self.expect()
-        if work.warm_up:
-            work.warm_up(threads if process.is_ours() else None)  # A limit would outlast the job.
-        assert self._importing
-        self._importing.result()
-        process.settle()
-
-    def _follow(
-        self, run: Callable[[], list[Any]], cancellation: "_Cancellation", done: "_Counter", size: Size
-    ) -> list[Any]:
+    def _follow(self, run: Callable[[], list[Any]], supervision: "_LocalSupervision", size: Size) -> list[Any]:
         """Returns or raises only when no worker can write any more."""
         results: list[Any] = []
-        ended = threading.Event()
+        ended, done = threading.Event(), supervision.counters.done
 
         def run_to_the_end() -> None:
-            with cancellation.watching():
+            with supervision.watching():
                 results.extend(run())
             ended.set()
 
@@ -123,10 +116,10 @@ class LocalRunner(Runner):
                     report(done.value)
                 report(done.value)
         except BaseException as interruption:
-            cancellation.fail(interruption)
+            supervision.fail(interruption)
             # A step that returns later finds the run stopped. Only a process that is about to end leaves it behind.
             ended.wait(_PATIENCE_SECONDS if process.is_ours() else None)
-        cancellation.raise_first_error()
+        supervision.raise_first_error()
         return results
 
 
@@ -186,7 +179,7 @@ class _Counters(NamedTuple):
     stop: _Counter
     done: _Counter
     rejects: _Counter
-    tickets: _Counter  # For the tasks of the first stage. So several pipelines can share only a job of one stage.
+    tickets: _Counter  # For the tasks of the last stage. So several pipelines can share only a job of one stage.
 
     @classmethod
     def for_threads(cls) -> "_Counters":
@@ -199,38 +192,38 @@ class _Counters(NamedTuple):
             memory = mmap.mmap(file.fileno(), 0)
         return cls(*(_Counter(ctypes.c_int64.from_buffer(memory, 8 * n), lock) for n, lock in enumerate(locks)))
 
-    def supervision(
-        self, guard: Guard, lanes: int, cores: int = 1, threads: EngineThreads | None = None
-    ) -> Supervision:
-        return Supervision(
-            guard, self.done.add, self.rejects.add, _TicketLanes(lanes, guard, self.tickets), threads, cores
-        )
-
 
 class _Stopped(BaseException):
     """Ends a worker whose run has failed elsewhere. It is no Exception, so that nothing on its way catches it."""
 
 
-class _Cancellation(Guard):
+class _LocalSupervision(Supervision):
     """Keeps the first error, and has every worker wind down.
 
     No error reaches Beam, which would return at once while its other threads went on writing.
     """
 
-    def __init__(self, flag: _Counter) -> None:
-        self._flag, self._errors = flag, PerProcess[list[BaseException]].holding([])
+    def __init__(
+        self, counters: _Counters, threads: int = 1, cores: int = 1, engine_threads: EngineThreads | None = None
+    ) -> None:
+        self.counters, self.cores, self.engine_threads = counters, cores, engine_threads
+        self.lanes, self.add_rejects = _Lanes(threads, counters.tickets), counters.rejects.add
+        self._errors = PerProcess[list[BaseException]].holding([])
 
     @property
     def stopped(self) -> bool:
-        return bool(self._flag.value)
+        return bool(self.counters.stop.value)
 
     def check(self) -> None:
-        if self._flag.value:
+        if self.stopped:
             raise _Stopped
+
+    def advance(self, amount: int) -> None:
+        self.counters.done.add(amount)
 
     def fail(self, error: BaseException) -> None:
         self._errors.get().append(error)
-        self._flag.raise_flag()
+        self.counters.stop.raise_flag()
 
     def raise_first_error(self) -> None:
         if errors := self._errors.get():
@@ -248,60 +241,49 @@ class _Cancellation(Guard):
             self.fail(error)
 
 
-@dataclass(frozen=True)
-class _TicketLanes:
-    """A lane draws a number, and skips to the item with that number."""
+class _Lanes:
+    def __init__(self, count: int, last_tickets: _Counter) -> None:
+        self.count, self._last_tickets = count, last_tickets
+        self._meetings = PerProcess[dict[str, _Meeting]].holding({})
 
-    count: int
-    guard: Guard
-    first_tickets: _Counter
-    _kept_alive: list[object] = field(default_factory=list)  # Beam keeps only pickles of a graph.
+    def perform(self, stage: Stage, supervision: Supervision) -> None:
+        self._meetings.get().setdefault(stage.name, _Meeting()).attend(stage, supervision)
 
-    def new_queue(self) -> Queue:
-        self._kept_alive.append(tickets := _Counter() if self._kept_alive else self.first_tickets)
-        return partial(_drawn, tickets)
-
-    def new_meeting(self) -> Meeting:
-        self._kept_alive.append(state := PerProcess(_MeetingState))
-        return partial(_meet, state, self.guard)
+    def share_of(self, last: Stage, supervision: Supervision) -> Iterator[Any]:
+        return _share_of(last, self._last_tickets, supervision)
 
 
-def _drawn(tickets: _Counter, items: Iterable[Any]) -> Iterator[Any]:
+def _share_of(stage: Stage, tickets: _Counter, supervision: Supervision) -> Iterator[Any]:
+    """Every lane goes through the same list of tasks. It draws a number, and skips to the task with that number."""
     wanted = tickets.add(1)
-    for number, item in enumerate(items, 1):
+    for number, task in enumerate(stage.tasks(), 1):
         if number == wanted:
-            yield item
+            yield from supervision.do_task(stage.do, task)
             wanted = tickets.add(1)
 
 
-@dataclass
-class _MeetingState:
-    busy: int = 0  # Lanes that are still at work.
-    is_finished: bool = False
-    results: list[Any] = field(default_factory=list)
-    changed: threading.Condition = field(default_factory=threading.Condition)
+class _Meeting:
+    """Where the lanes do one stage, and wait for each other."""
 
+    def __init__(self) -> None:
+        self._tickets, self._changed = _Counter(), threading.Condition()
+        self._busy, self._is_finished = 0, False
+        self._results: list[Any] = []
 
-def _meet(
-    shared: PerProcess[_MeetingState],
-    guard: Guard,
-    work: Callable[[], Iterable[Any]],
-    finish: Callable[..., None] | None,
-) -> None:
-    """A lane's work ends only when every task is taken, so it need not wait for lanes that Beam has yet to start."""
-    state = shared.get()
-    with state.changed:
-        state.busy += 1
-    with guard.watching():  # A failure must be known before the other lanes go on.
-        state.results.extend(list(work()))
-    with state.changed:
-        state.busy -= 1
-        state.changed.notify_all()
-        state.changed.wait_for(lambda: not state.busy)
-        if finish and not state.is_finished and not guard.stopped:
-            state.is_finished = True
-            with guard.watching():
-                finish(state.results)
+    def attend(self, stage: Stage, supervision: Supervision) -> None:
+        """A lane's share ends only when every task is taken, so it need not wait for lanes that have yet to start."""
+        with self._changed:
+            self._busy += 1
+        with supervision.watching():  # A failure must be known before the other lanes go on.
+            self._results.extend(list(_share_of(stage, self._tickets, supervision)))
+        with self._changed:
+            self._busy -= 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._busy)
+            if stage.finish and not self._is_finished and not supervision.stopped:
+                self._is_finished = True
+                with supervision.watching():
+                    stage.finish(self._results)
 
 
 # Worker processes, as the launcher sees them.
@@ -327,15 +309,14 @@ class _Processes:
             env={"PYTHONSAFEPATH": "1"},
         )
         self._pool = PerProcess.holding(pool)
-        self.cancellation = _Cancellation(self.counters.stop)
 
     def run_pipelines(
-        self, stages: Sequence[Stage], lanes: Sequence[int], threads_a_call: int, beam_arguments: list[str]
+        self, stages: Sequence[Stage], lanes: Sequence[int], cores: int, arguments: list[str], supervision: Supervision
     ) -> list[Any]:
         """`lanes` has the number of threads for each process. Gives the results of all, once all have ended."""
         results, pool = [], self._pool.get()
-        for share in as_completed([pool.submit(_run_share, stages, n, threads_a_call, beam_arguments) for n in lanes]):
-            with self.cancellation.watching(), _explaining_a_dead_worker():
+        for share in as_completed([pool.submit(_run_share, stages, threads, cores, arguments) for threads in lanes]):
+            with supervision.watching(), _explaining_a_dead_worker():
                 results += share.result()
         return results
 
@@ -393,18 +374,18 @@ def _end_with(launcher: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _run_share(stages: Sequence[Stage], lanes: int, threads_a_call: int, beam_arguments: list[str]) -> list[Any]:
+def _run_share(stages: Sequence[Stage], threads: int, cores: int, beam_arguments: list[str]) -> list[Any]:
     import_beam_for_a_local_run()
-    cancellation, threads = _Cancellation(_counters.stop), EngineThreads(threads_a_call, threads_a_call * lanes)
-    results = run_pipeline(stages, _counters.supervision(cancellation, lanes, threads_a_call, threads), beam_arguments)
-    cancellation.raise_first_error()
+    supervision = _LocalSupervision(_counters, threads, cores, EngineThreads(cores, cores * threads))
+    results = run_pipeline(stages, supervision, beam_arguments)
+    supervision.raise_first_error()
     return results
 
 
 def _do_task(do: Callable[..., Iterable[Any] | None], task: tuple[Any, ...]) -> list[Any]:
-    cancellation, results = _Cancellation(_counters.stop), list[Any]()
+    supervision, results = _LocalSupervision(_counters), list[Any]()
     # Such tasks run no code of a user's, and Arrow would take a third of a second to import pandas.
-    with cancellation.watching(), process.not_importing("pandas"):
-        results += do(*task, _counters.supervision(cancellation, 1).tick) or ()
-    cancellation.raise_first_error()
+    with supervision.watching(), process.not_importing("pandas"):
+        results += supervision.do_task(do, task)
+    supervision.raise_first_error()
     return results

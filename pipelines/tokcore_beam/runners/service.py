@@ -1,6 +1,7 @@
 """What tokcore needs of a cluster, and how any of Beam's runners gives it. Flink and Dataflow refine this.
 
-A `Service` takes a job, `follow` waits for its end, and the workers report to the launcher through `ClusterGuard`.
+A `Service` takes a job, `follow` waits for its end, and the workers report to the launcher through its
+`ClusterSupervision`.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from tokcore.core.runtime import EngineThreads, PerProcess
 from tokcore.dataset import lease
 from tokcore.run.receipts import LOOSE
 from tokcore_beam.runners.beam_private import forget_metrics
-from tokcore_beam.work import Guard, Hold, Supervision, Work
+from tokcore_beam.work import Supervision, Work
 
 PROGRESS_COUNTER = "input_bytes"
 _LEASE_CHECK_SECONDS = 60
@@ -182,12 +183,19 @@ class _LastRenewal:
     at = float("-inf")
 
 
-class ClusterGuard(Guard):
+class ClusterSupervision(Supervision):
     """A worker does not stop for another's error: the cluster retries, and may then succeed."""
 
-    def __init__(self, hold: Hold | None, failure_note: str | None) -> None:
-        self._hold, self._failure_note = hold, failure_note
+    def __init__(self, work: Work, limits_engines: bool = False) -> None:
+        self._hold, self._failure_note = work.hold, work.failure_note
         self._renewal = PerProcess(_LastRenewal)
+        # A cluster runs a worker on each core already, so a batch gets one thread.
+        self.engine_threads = EngineThreads(a_call=1, in_all=0) if limits_engines else None
+
+    def advance(self, amount: int) -> None:
+        from apache_beam.metrics import Metrics
+
+        Metrics.counter("tokcore", PROGRESS_COUNTER).inc(amount)
 
     def check(self) -> None:
         last = self._renewal.get()
@@ -220,18 +228,6 @@ def failure_left_by_worker(work: Work) -> TokcoreError | None:
     for note in failure.notes:
         error.add_note(note)
     return error
-
-
-def supervision_of(work: Work, limits_engines: bool) -> Supervision:
-    # A cluster runs a worker on each core already, so a batch gets one thread.
-    threads = EngineThreads(a_call=1, in_all=0) if limits_engines else None
-    return Supervision(ClusterGuard(work.hold, work.failure_note), _count_bytes, engine_threads=threads)
-
-
-def _count_bytes(amount: int) -> None:
-    from apache_beam.metrics import Metrics
-
-    Metrics.counter("tokcore", PROGRESS_COUNTER).inc(amount)
 
 
 # Follows a cluster's job to its end: its progress, and one clear message if it fails.

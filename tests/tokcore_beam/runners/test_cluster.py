@@ -20,7 +20,7 @@ from tests.support import (
 from tokcore.core.errors import StepError, StorageError
 from tokcore.core.options import options_of
 from tokcore.run.options import RunRequest
-from tokcore_beam.runners.service import ClusterGuard, FinalState, explain, failure_left_by_worker
+from tokcore_beam.runners.service import ClusterSupervision, FinalState, explain, failure_left_by_worker
 from tokcore_beam.work import NO_TASKS, Work
 
 CLOUD = ["--runner=DataflowRunner", "--input=gs://b/in", "--output=gs://b/out"]
@@ -106,10 +106,10 @@ def test_a_workers_error_reaches_the_launcher_with_its_type_and_notes(tmp_path):
     note, sent = str(tmp_path / "note.json"), StepError("a.txt, line 1: bad.")
     sent.add_note("Traceback\n  File x.py")
     work = Work(NO_TASKS, [], failure_note=note)
-    with pytest.raises(StorageError), ClusterGuard(None, note).watching():
+    with pytest.raises(StorageError), ClusterSupervision(work).watching():
         raise StorageError("A retry may cure this.")
     assert failure_left_by_worker(work) is None
-    with pytest.raises(StepError), ClusterGuard(None, note).watching():
+    with pytest.raises(StepError), ClusterSupervision(work).watching():
         raise sent
     got = failure_left_by_worker(work)
     assert (type(got), got.args, got.__notes__) == (StepError, sent.args, sent.__notes__)
