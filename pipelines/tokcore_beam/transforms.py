@@ -158,8 +158,9 @@ class ReadBlocks(beam.PTransform):
 
 
 def _join_input(step: RunnableStep, block: Block) -> Iterator[Block]:
-    """It follows from the reading options, so it is no edit."""
-    yield step(block).marked_unedited()
+    """`verify` repeats no step for a user's pipeline, so a text that has grown counts as edited."""
+    joined = step(block)
+    yield joined.marked_unedited(joined.texts.equals(block.texts))
 
 
 def _read_units(reading: Reading, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:

@@ -87,4 +87,4 @@ def test_a_text_is_joined_with_the_input_beside_it_as_in_a_run(cli):
         blocks = own | ReadBlocks("a.jsonl", text_field="instruction", target_field="output")
         _ = blocks | Tokenize("bytes") | WriteShards("out")
     assert texts_in("out") == ["Translate.\n\nBonjour"]
-    assert cli("verify", "out", "--sample", 1, "--json").json["sampled"] == 1
+    assert cli("verify", "out", "--sample", 1, "--json").json["status"] == "verified"
