@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -100,6 +101,22 @@ def test_a_retry_skips_finished_units_and_still_commits(cli, monkeypatch):
     before_the_graph(monkeypatch, lambda run: (run(), write("a.txt", "reading this would fail")))
     cli(*RUN, "--input", write("a.txt", "x\ny"), "--output", "out", *AS_CLUSTER)
     assert texts_in("out") == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("cancel", "said"),
+    [(lambda: True, "Cancelled job j."), (lambda: 1 / 0, "Could not cancel job j: division by zero. Ask around.")],
+)
+def test_ctrl_c_cancels_the_job_and_frees_the_folder(cli, monkeypatch, tmp_path, cancel, said):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    job = SimpleNamespace(
+        name="job j", how_to_cancel="Ask around.", starts_later=False, ending=interrupt, cancel=cancel
+    )
+    monkeypatch.setattr("tokcore_beam.runners.service.Service.submit", lambda *_: job)
+    assert said in cli(*RUN, "--input", write("a.txt", "x"), "--output", "out", *AS_CLUSTER, code=130).err
+    assert not (tmp_path / "out/_tokcore/lease.json").exists()
 
 
 def test_a_workers_error_reaches_the_launcher_with_its_type_and_notes(tmp_path):
