@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokcore_beam.api import build, export, preview, run, train_tokenizer
-    from tokcore_beam.jobs.call import ExportResult, RunResult
+    from tokcore_beam.jobs.summaries import ExportResult, RunResult
     from tokcore_beam.recipes.results import BuildResult
     from tokcore_beam.transforms import FilterByWords, ReadBlocks, Tokenize, WriteShards
 
@@ -30,22 +30,15 @@ __all__ = [
 
 # Imported on first use: the command line lives in this package, and often has no need of Beam.
 _HOMES = {
-    "build": "api",
-    "preview": "api",
-    "BuildResult": "recipes.results",
-    "run": "api",
-    "export": "api",
-    "train_tokenizer": "api",
-    "RunResult": "jobs.call",
-    "ExportResult": "jobs.call",
-    "FilterByWords": "transforms",
-    "ReadBlocks": "transforms",
-    "Tokenize": "transforms",
-    "WriteShards": "transforms",
+    "api": ("build", "export", "preview", "run", "train_tokenizer"),
+    "jobs.summaries": ("ExportResult", "RunResult"),
+    "recipes.results": ("BuildResult",),
+    "transforms": ("FilterByWords", "ReadBlocks", "Tokenize", "WriteShards"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tokcore_beam' has no attribute {name!r}")
-    return getattr(import_module(f"tokcore_beam.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"tokcore_beam.{home}"), name)
+    raise AttributeError(f"module 'tokcore_beam' has no attribute {name!r}")

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from tokcore.core.errors import as_tokcore_errors
 from tokcore.core.options import Options
-from tokcore.core.runtime import EngineThreads, usable_cores
+from tokcore.core.runtime import EngineThreads
 from tokcore.export.options import ExportRequest
 from tokcore.run.options import RunRequest
 from tokcore.tools.options import BuildRequest, PreviewRequest, TrainRequest, VocabRequest
 from tokcore_beam import process
-from tokcore_beam.jobs.call import Call, ExportResult, RunResult, VocabularyResult, make_call
+from tokcore_beam.jobs.call import Call, VocabularyResult, make_call
+from tokcore_beam.jobs.summaries import ExportResult, RunResult
 from tokcore_beam.runners.base import Progress, no_progress
 
 if TYPE_CHECKING:
@@ -84,7 +85,6 @@ def _from_python(request: type[Options], job_file: JobFile, options: dict[str, A
 def carry_out(call: Call, progress: Callable[[str], Progress]) -> Any:
     """`progress` is given a verb. Each job is imported only here, so that no command waits for another's modules."""
     from tokcore_beam.jobs.lifecycle import perform
-    from tokcore_beam.jobs.summaries import summarised
 
     match request := call.options:
         case BuildRequest():
@@ -95,11 +95,11 @@ def carry_out(call: Call, progress: Callable[[str], Progress]) -> Any:
             from tokcore_beam.jobs.run import RunJob
 
             run = RunJob(request)
-            return summarised(run, perform(run, call, progress(run.verb)))
+            return perform(run, call, progress(run.verb))
         case ExportRequest():
             from tokcore_beam.jobs.export import ExportJob
 
-            return summarised(export := ExportJob(request), perform(export, call, progress("Exporting")))
+            return perform(ExportJob(request), call, progress(ExportJob.verb))
     from tokcore_beam.jobs.tools import TrainJob, VocabJob
 
     job = VocabJob(request) if isinstance(request, VocabRequest) else TrainJob(request)
@@ -115,4 +115,4 @@ def carry_out_preview(call: Call) -> "Preview | RecipePreview":
         return preview_recipe(call, threads)
     from tokcore.tools.preview import preview
 
-    return preview(call.options, call.running.workers or usable_cores(), threads)
+    return preview(call.options, call.running.local_workers, threads)

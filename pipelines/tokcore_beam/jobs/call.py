@@ -1,11 +1,10 @@
-"""One call of a command: what it asks for, from a job file and flags or keywords, and what it returns."""
+"""One call of a command: what it asks for, from a job file and flags or keywords."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from tokcore.core.counts import Counts, EngineUse, Verdicts
 from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Options, flag, is_recipe, option, options_of, overlaid, pick, read_job_file, read_toml
 from tokcore.core.summary import Summarised
@@ -15,8 +14,6 @@ from tokcore_beam.runners.beam_private import COMMON, beam_flags
 
 if TYPE_CHECKING:
     from tokcore.tools.vocab import Summary
-
-Status = Literal["committed", "submitted", "planned"]
 
 
 class Display(Options, frozen=True, kw_only=True):
@@ -55,9 +52,11 @@ def call_of(
     beam_given: Mapping[str, Sequence[str]],
 ) -> Call:
     own = {each.name: each.flag for group in (request, RunnerOptions, Display) for each in options_of(group)}
-    require_known(given := with_beams(given, ""), own, "Unknown option", request)
-    for name in map(flag, _unknown_to_beam(list(beam_given))):
-        raise UsageError(f"Unknown option {name}.{_hint(name, own.values(), [f'--{n}' for n in beam_flags()])}")
+    given = with_beams(given, "")
+    require_known(given, own, "Unknown option", request)
+    if name := _unknown_to_beam(beam_given):
+        hint = _hint(flag(name), own.values(), [f"--{each}" for each in beam_flags()])
+        raise UsageError(f"Unknown option {flag(name)}.{hint}")
     values = overlaid(request, from_file, given)
     for_beam = {name: values.pop(name) for name in list(values) if name not in own}
     arguments = [each for name in for_beam if name not in beam_given for each in _as_flags(name, for_beam[name])]
@@ -76,9 +75,13 @@ def without(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]
 
 def require_known(values: Mapping[str, Any], own: Collection[str], complaint: str, request: type[Options]) -> None:
     """Any name but those in `own` must be one of Beam's, or else empty one of the request's lists."""
-    switches = {f"no_{each.name}" for each in options_of(request) if each.adds}
-    for name in _unknown_to_beam([name for name in values if name not in own and name not in switches]):
+    if (name := _unknown_to_beam(without(values, {*own, *emptying_switches(request)}))) is not None:
         raise UsageError(f"{complaint} {name}.{_hint(name, own, beam_flags())}")
+
+
+def emptying_switches(request: type[Options]) -> set[str]:
+    """Such as no_steps, which leaves out the steps that a job would otherwise add to."""
+    return {f"no_{each.name}" for each in options_of(request) if each.adds}
 
 
 def with_beams(values: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -89,9 +92,10 @@ def with_beams(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in table.items()} | without(values, ["beam"])
 
 
-def _unknown_to_beam(names: list[str]) -> list[str]:
+def _unknown_to_beam(names: Collection[str]) -> str | None:
+    """The first such name. Beam is imported only for one that is not among its commonest."""
     known = COMMON if COMMON.issuperset(names) else beam_flags()
-    return [name for name in names if name not in known]
+    return next((name for name in names if name not in known), None)
 
 
 def _hint(name: str, own: Collection[str], beams: Collection[str]) -> str:
@@ -111,37 +115,6 @@ def _as_flags(key: str, value: Any) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Units:
-    processed: int
-    reused: int
-    removed: int  # Published units that held a file, or a part of one, that is input no more.
-
-
-@dataclass(frozen=True)
-class RunResult(Summarised):
-    """What `run` returns. `--json` prints the same, with each field as a key."""
-
-    status: Status
-    output: str
-    counts: Counts | None  # Of the whole dataset. This and `shards` are None unless the status is "committed".
-    units: Units
-    files: int
-    skipped_files: int
-    bytes_processed: int
-    shards: int | None
-    rejected_log: str | None
-    job: str | None  # What a cluster calls the job that it still has.
-    seconds: float
-    warnings: list[str]
-    engines: list[EngineUse] = field(default_factory=list)  # Of a local run whose tokenizer has more than one.
-    version: int | None = None  # The one that is published now.
-    kept_versions: int = 0  # How many older ones are kept, and the disk that they take.
-    kept_bytes: int = 0
-    holding_excluded: list[int] = field(default_factory=list)  # Those of them that hold records since excluded.
-    verdicts: Verdicts | None = None  # Of pairs, or of labelled completions.
-
-
-@dataclass(frozen=True)
 class VocabularyResult(Summarised):
     """What `train_tokenizer` returns. `--json` prints the same, with the summary's keys in place of `summary`."""
 
@@ -151,27 +124,3 @@ class VocabularyResult(Summarised):
     job: str | None
     seconds: float
     summary: "Summary | None"  # None while a cluster still has the job.
-
-
-@dataclass(frozen=True)
-class ExportResult(Summarised):
-    """What `export` returns. `--json` prints the same, with each field as a key."""
-
-    status: Status
-    output: str
-    up_to_date: bool
-    reused_stages: list[str]  # Those that an interrupted export had finished.
-    counts: Counts | None  # This and the next four are None unless the status is "committed".
-    rows: int | None
-    left_out: list[str] | None  # The kept fields that were not carried over.
-    sources: list[dict[str, Any]] | None  # What was taken from each, as in the manifest.
-    shards: int | None
-    job: str | None
-    seconds: float
-    warnings: list[str]
-    appended: int | None = None  # How many documents were added to a published export, once that is committed.
-    scratch_bytes: int = 0  # The most scratch space that the work can take.
-    version: int | None = None  # The one that is published now.
-    kept_versions: int = 0  # How many older ones are kept, and the disk that they take.
-    kept_bytes: int = 0
-    holding_excluded: list[int] = field(default_factory=list)  # Those of them that hold records since excluded.

@@ -8,14 +8,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokcore import storage
 from tokcore.core.errors import StorageError, UsageError, as_tokcore_errors, plural
-from tokcore.core.runtime import usable_cores
 from tokcore.dataset import commit, lease
 from tokcore.dataset.history import recorded_history
 from tokcore.dataset.manifest import Manifest, find_manifest, manifest_digest, read_manifest
 from tokcore.dataset.versions import output_folder
 from tokcore.run.erasure import stained_versions
 from tokcore_beam import process
-from tokcore_beam.jobs.call import Call, Status
+from tokcore_beam.jobs.call import Call
+from tokcore_beam.jobs.summaries import Status
 from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, no_progress
 from tokcore_beam.runners.local import LocalRunner
 from tokcore_beam.work import Hold, Work
@@ -31,7 +31,7 @@ class Ending(NamedTuple):
 
 
 class Job(abc.ABC, Generic[Result]):
-    """One call of one command. `carry_out` calls these methods once each, in this order."""
+    """One call of one command. `perform` calls these methods once each, in this order."""
 
     runs_users_code = False
 
@@ -56,10 +56,31 @@ class Job(abc.ABC, Generic[Result]):
 
 
 def perform(job: Job[Result], call: Call, progress: Progress = no_progress) -> Result:
-    # Beam and pyarrow import pandas if they can, which adds a quarter to a short run. Only a user's step could need it.
-    unused = () if job.runs_users_code else ("pandas",)
-    with process.left_unconfigured(), process.not_importing(*unused), as_tokcore_errors():
-        return carry_out(job, choose_runner(call.running, call.beam_arguments, progress))
+    with process.left_unconfigured(), sparing_pandas(job.runs_users_code), as_tokcore_errors():
+        runner, started = choose_runner(call.running, call.beam_arguments, progress), time.monotonic()
+        with contextlib.closing(runner):
+            runner.check(job.paths())
+            job.check(runner)
+            with job.hold():
+                status, name = _execute(job.plan(runner), runner)
+                return job.result(Ending(status, name, round(time.monotonic() - started, 2)))
+
+
+def sparing_pandas(runs_users_code: bool) -> contextlib.AbstractContextManager[None]:
+    """Beam and Arrow import pandas if they can, which adds a quarter to a short run. Only a user's step may need it."""
+    return contextlib.nullcontext() if runs_users_code else process.not_importing("pandas")
+
+
+def _execute(work: Work | None, runner: Runner) -> tuple[Status, str | None]:
+    """Also gives the job's name, if it is left with a cluster."""
+    if work is None:
+        return "planned", None
+    if not work.size.pieces:
+        for stage in work.stages:
+            stage.perform()
+    elif name := runner.execute(work):
+        return "submitted", name
+    return "committed", None
 
 
 def choose_runner(options: RunnerOptions, beam_arguments: Sequence[str], progress: Progress) -> Runner:
@@ -69,23 +90,7 @@ def choose_runner(options: RunnerOptions, beam_arguments: Sequence[str], progres
         return ClusterRunner(options, beam_arguments, progress)
     if options.no_wait:
         raise UsageError("--no-wait needs a cluster to leave the job with. Give --runner, or leave it out.")
-    return LocalRunner(options.workers or usable_cores(), beam_arguments, progress)
-
-
-def carry_out(job: Job[Result], runner: Runner) -> Result:
-    started = time.monotonic()
-    with contextlib.closing(runner):
-        runner.check(job.paths())
-        job.check(runner)
-        with job.hold():
-            work, submitted = job.plan(runner), None
-            if work and work.size.pieces:
-                submitted = runner.execute(work)
-            elif work:
-                for stage in work.stages:
-                    stage.perform()
-            status: Status = "planned" if work is None else "submitted" if submitted else "committed"
-            return job.result(Ending(status, submitted, round(time.monotonic() - started, 2)))
+    return LocalRunner(options.local_workers, beam_arguments, progress)
 
 
 class DatasetJob(Job[Result]):
@@ -95,7 +100,7 @@ class DatasetJob(Job[Result]):
         self.folder, self.dry_run = output_folder(output), dry_run
         self.run = ""
         self._parent: str | None = None  # The digest of the manifest that the job is planned against.
-        self.manifest: Manifest | None = None  # None after a dry run, and while a cluster still has the job.
+        self.foreign_files: Sequence[str] = ()  # Among the shards. `plan` finds them.
 
     def check_output(self) -> bool:
         """Refuses a folder that is somebody else's. Gives whether tokcore has yet to write there."""
@@ -126,25 +131,30 @@ class DatasetJob(Job[Result]):
         return commit.Commit.begin(self.folder, self.run, self._parent, fingerprint, is_shared)
 
     def held(self, work: Work) -> Work:
-        return work._replace(
-            hold=Hold(self.folder, self.run), failure_note=self.folder.at(lease.failure_path(self.run))
-        )
+        note = self.folder.at(lease.failure_path(self.run))
+        return work._replace(hold=Hold(self.folder, self.run), failure_note=note)
 
-    def published(self, ending: Ending) -> Manifest | None:
-        self.manifest = read_manifest(self.folder) if ending.status == "committed" else None
-        return self.manifest
+    def result(self, ending: Ending) -> Result:
+        manifest = read_manifest(self.folder) if ending.status == "committed" else None
+        shared = {**ending._asdict(), "output": self.folder.root, "warnings": self.warnings(manifest)}
+        if manifest:
+            history = recorded_history(self.folder)
+            kept = len(history.versions) - 1
+            shared |= {
+                "counts": manifest.counts,
+                "shards": len(manifest.shards),
+                "version": history.newest,
+                "kept_versions": kept,
+                "kept_bytes": sum(entry.bytes for entry in history.entries if entry.version != history.newest),
+                "holding_excluded": stained_versions(self.folder) if kept else [],
+            }
+        return self.result_for(manifest, shared)
 
-    def versions(self, ending: Ending) -> dict[str, Any]:
-        """What every result says about them."""
-        if ending.status != "committed":
-            return {}
-        history = recorded_history(self.folder)
-        kept_bytes = sum(entry.bytes for entry in history.entries if entry.version != history.newest)
-        kept = {"kept_versions": len(history.versions) - 1, "kept_bytes": kept_bytes}
-        holding = stained_versions(self.folder) if kept["kept_versions"] else []
-        return {"version": history.newest, **kept, "holding_excluded": holding}
+    @abc.abstractmethod
+    def result_for(self, manifest: Manifest | None, shared: dict[str, Any]) -> Result:
+        """`shared` has the fields of a `DatasetResult`. Only a job that has committed has a manifest."""
 
-
-def warnings_about(foreign_files: Sequence[str]) -> list[str]:
-    count = plural(len(foreign_files), "file")
-    return [f"Left {count} among the shards that tokcore did not write, such as {name}." for name in foreign_files[:1]]
+    def warnings(self, manifest: Manifest | None) -> list[str]:
+        if not (files := self.foreign_files):
+            return []
+        return [f"Left {plural(len(files), 'file')} among the shards that tokcore did not write, such as {files[0]}."]

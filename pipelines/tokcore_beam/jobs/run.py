@@ -10,13 +10,16 @@ from tokcore import storage
 from tokcore.chat.settings import settle_tuning
 from tokcore.chat.verdicts import verdicts_in
 from tokcore.core.counts import EngineUse, in_job
+from tokcore.core.errors import duration, plural, short, size
 from tokcore.core.runtime import EngineThreads
 from tokcore.core.stage import Stage, Tick
+from tokcore.core.summary import Paragraph, Row
 from tokcore.core.units import Unit
 from tokcore.dataset.first_files import store_first_files
 from tokcore.dataset.inventory import require_no_foreign_shards
 from tokcore.dataset.manifest import MANIFEST, Manifest, find_manifest
 from tokcore.encoders.encoder import FramedEncoder
+from tokcore.encoders.kernels import TOO_LITTLE
 from tokcore.encoders.loader import spec_for
 from tokcore.encoders.options import EncodeOptions
 from tokcore.encoders.spec import TokenizerSpec
@@ -43,12 +46,16 @@ from tokcore.run.writer import files_by_path
 from tokcore.sources.extraction import extras_of
 from tokcore.sources.reader import plan_units
 from tokcore.steps.loader import load_steps
-from tokcore_beam.jobs.call import RunResult, Units
-from tokcore_beam.jobs.lifecycle import DatasetJob, Ending, warnings_about
+from tokcore.tools.ledger import contents, ledger_rows, summary_length_rows, tokenizer_row
+from tokcore_beam.jobs.lifecycle import DatasetJob
+from tokcore_beam.jobs.summaries import RunResult, Units, submitted_title, version_rows
 from tokcore_beam.runners.base import Runner
 from tokcore_beam.work import NO_TASKS, Size, Supervision, Work
 
 _WORTH_WARMING_UP = 1 << 20  # Bytes of input.
+_MOST_UNITS_SHOWN = 20
+_LEAST_SHARE_SHOWN = 0.01  # Of the text, for an engine.
+_UNITS = " (parts of the input)"
 
 
 class RunJob(DatasetJob[RunResult]):
@@ -117,7 +124,8 @@ class RunJob(DatasetJob[RunResult]):
         del published  # It can take gigabytes.
         wanted = Wanted(self.inputs.files, blueprint, self._steps, files_by_path(given, self.inputs.files))
         self.survey = surveyor.survey(wanted)
-        require_no_foreign_shards(self.folder, blueprint.options["format"], self.survey.foreign_files)
+        self.foreign_files = self.survey.foreign_files
+        require_no_foreign_shards(self.folder, blueprint.options["format"], self.foreign_files)
         if self.dry_run:
             return None
         require_rejects_within(self.folder, self.survey, RejectLimit(request.max_rejects))
@@ -128,21 +136,24 @@ class RunJob(DatasetJob[RunResult]):
         if not self.survey.pending:
             commit = self.begin_commit(plan.fingerprint)
             return Work(NO_TASKS, stages_of_run(plan, commit, Stage.without_tasks("Units")))
-        size, chain = self._size_of(self.survey.pending), chain.stored_in(self.folder)
+        return self._work_for(plan, chain.stored_in(self.folder), runner)
+
+    def _work_for(self, plan: RunPlan, chain: TextChain, runner: Runner) -> Work:
+        todo = self._size_of(self.survey.pending)
         if isinstance(chain, Chain):
             plan = plan.with_tokenizer(chain.tokenizer)
         units = Stage(
             "Units",
             partial(_unless_finished, plan, runner.is_cluster),
             tasks=lambda: zip(pending_units(plan)),
-            through=partial(_process, plan, chain, size.bytes),
+            through=partial(_process, plan, chain, todo.bytes),
         )
         commit = self.begin_commit(plan.fingerprint, plan.files_to_commit if runner.is_cluster else None)
         *earlier, last = stages_of_run(plan, commit, units, self.survey.undecided)
         if last.finish and not runner.is_cluster:
             last = last._replace(finish=partial(_finish_noting_engines, last.finish, self._engines))
-        warm_up = partial(self._warm_up, size.bytes) if request.tokenizes and size.bytes > _WORTH_WARMING_UP else None
-        return self.held(Work(size, [*earlier, last], warm_up=warm_up))
+        warms_up = self.request.tokenizes and todo.bytes > _WORTH_WARMING_UP
+        return self.held(Work(todo, [*earlier, last], warm_up=partial(self._warm_up, todo.bytes) if warms_up else None))
 
     def _warm_up(self, job_bytes: int, threads: EngineThreads | None) -> None:
         with in_job(job_bytes):
@@ -164,26 +175,82 @@ class RunJob(DatasetJob[RunResult]):
         loaded = sum(each.size for each in files.values() if each)
         return Size(sum(unit.size for unit in units), len(units), True, holds_gil, loaded)
 
-    def result(self, ending: Ending) -> RunResult:
-        found, manifest = self.survey, self.published(ending)
-        log = manifest and manifest.rejected_log
-        return RunResult(
-            status=ending.status,
-            output=self.folder.root,
-            counts=manifest.counts if manifest else None,
+    def result_for(self, manifest: Manifest | None, shared: dict[str, Any]) -> RunResult:
+        found, log = self.survey, manifest and manifest.rejected_log
+        result = RunResult(
+            **shared,
             units=Units(len(found.pending), found.reused, found.removed),
             files=len(self.inputs.files),
             skipped_files=len(self.inputs.skipped),
             bytes_processed=sum(unit.size for unit in found.pending),
-            shards=len(manifest.shards) if manifest else None,
             rejected_log=self.folder.at(log.path) if log else None,
-            job=ending.job,
-            seconds=ending.seconds,
             engines=self._engines,
             verdicts=verdicts_in(self.folder, manifest) if manifest else None,
-            **self.versions(ending),
-            warnings=warnings_about(found.foreign_files),
         )
+        return result.summarised_by(
+            partial(self._written, result, manifest) if manifest else partial(self._due, result)
+        )
+
+    def _written(self, result: RunResult, manifest: Manifest) -> Iterator[Paragraph]:
+        found, units, output, done = self.survey, result.units, short(result.output), result.bytes_processed
+        rows = [tokenizer_row(manifest), *_engine_rows(result.engines), *ledger_rows(self.folder, manifest)]
+        for use in manifest.excluded or ():
+            matched = f"{use.matched:,} of {plural(use.listed, 'listed id')}"
+            rows.append(("excluded", f"{matched} matched a record's {use.field}"))
+        rows += [("redone", f"since the step {each}") for each in found.changed_reads]
+        if found.hashed:
+            amount = f"{plural(len(found.hashed), 'file')} ({size(sum(file.size for file in found.hashed))})"
+            rows.append(("compared", f"{amount} by content, for having moved or been touched"))
+        if units.processed:
+            rows += summary_length_rows(self.folder, manifest)
+        rows += [
+            self._input_row(),
+            ("units", f"{units.processed:,} processed, {units.reused:,} reused, {units.removed:,} removed{_UNITS}"),
+            *version_rows(result),
+            ("time", duration(result.seconds) + (f", {size(done / result.seconds)}/s" if done >= 1e6 else "")),
+        ]
+        title = f"Wrote {output}" if units.have_changed else f"{output} is up to date"
+        yield Paragraph(f"{title}: {contents(manifest)}", rows)
+
+    def _due(self, result: RunResult) -> Iterator[Paragraph]:
+        """For a dry run, or a job that is left with a cluster."""
+        units = result.units
+        doing = f"{units.processed:,} to process ({size(result.bytes_processed)})"
+        rows = [
+            self._input_row(),
+            ("units", f"{doing}, {units.reused:,} to reuse, {units.removed:,} to remove{_UNITS}"),
+        ]
+        if result.job:
+            yield Paragraph(submitted_title(result), rows)
+        else:
+            rows += _pending_rows(self.survey.pending)
+            yield Paragraph(f"Plan for {short(result.output)}. Nothing was written.", rows)
+
+    def _input_row(self) -> Row:
+        files, skipped, datasets = self.inputs
+        facts = [f"{plural(len(files), 'file')}, {size(sum(file.size for file in files))}"]
+        if skipped:
+            facts.append(f"skipped {plural(len(skipped), 'hidden or marker file')}")
+        facts += [f"version {each.version.number} of {short(each.version.folder.root)}" for each in datasets]
+        return "input", "; ".join(facts)
+
+
+def _engine_rows(uses: list[EngineUse]) -> Iterator[Row]:
+    total = sum(use.bytes for use in uses)
+    shown = [use for use in uses if use.bytes >= total * _LEAST_SHARE_SHOWN]
+    if any(use.why_slow != TOO_LITTLE for use in shown):  # Otherwise nobody has waited for it.
+        for use in shown:
+            share = f", for {use.bytes / total:.0%} of the text" if len(shown) > 1 else ""
+            yield "engine", use.name + share + (f"; a slow one, since {use.why_slow}" if use.why_slow else "")
+
+
+def _pending_rows(pending: Sequence[Unit]) -> Iterator[Row]:
+    for unit in pending[:_MOST_UNITS_SHOWN]:
+        others = f" and {plural(len(unit.files) - 1, 'more small file')}" if len(unit.files) > 1 else ""
+        part = f", bytes {unit.start:,} to {unit.end:,}" if unit.end else ""
+        yield "process", f"{short(unit.files[0].path)}{others}{part}"
+    if len(pending) > _MOST_UNITS_SHOWN:
+        yield "", f"and {len(pending) - _MOST_UNITS_SHOWN:,} more"
 
 
 def _unless_finished(plan: RunPlan, may_be_repeated: bool, unit: Unit, tick: Tick) -> Iterator[Unit]:

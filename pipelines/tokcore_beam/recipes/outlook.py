@@ -4,33 +4,26 @@ Each sample is kept as a small dataset. It stands in for its source when later s
 is checked.
 """
 
-import contextlib
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
-from tokcore import storage
 from tokcore.core.errors import TokcoreError, plural
-from tokcore.core.runtime import EngineThreads, usable_cores
+from tokcore.core.runtime import EngineThreads
 from tokcore.core.summary import Paragraph, Row, Summarised
-from tokcore.dataset.manifest import MANIFEST, find_manifest, read_manifest
+from tokcore.dataset.manifest import read_manifest
 from tokcore.dataset.pages import size_of
-from tokcore.encoders.options import NO_TOKENIZER
 from tokcore.export.options import ExportOptions, ExportRequest
-from tokcore.export.outline import export_differences, outline, prepare
 from tokcore.export.selectors.mixing import largest_mix, shares_of, unit_of
-from tokcore.export.shape import settled, shape_of
-from tokcore.export.sources import open_sources
-from tokcore.run.blueprint import refuse_replacing
 from tokcore.run.splits import TRAIN
 from tokcore.shards.folder import Folder
 from tokcore.tools.estimates import Preview
 from tokcore.tools.options import PreviewRequest
 from tokcore.tools.preview import Rehearsal, preview
 from tokcore_beam.jobs.call import Call
-from tokcore_beam.jobs.export import require_appendable
+from tokcore_beam.jobs.export import ExportJob
 from tokcore_beam.recipes.recipe import Recipe, RecipeJob, explained, read_recipe
 
 
@@ -64,7 +57,8 @@ class MixOutlook:
             rows.append((name, f"{verdict}: {has}, and its {each.asked_share:.1%} takes {each.needed:,}{use}"))
         cure = "" if self.enough else "; give a smaller budget, more max_epochs or other weights"
         rows.append(("limit", f"{self.limited_by} allows a mix of at most {plural(self.largest, self.unit)}{cure}"))
-        rows += [("note", "this is before the export drops any documents")] if self.before_drops else []
+        if self.before_drops:
+            rows.append(("note", "this is before the export drops any documents"))
         return Paragraph(f"A mix of {plural(self.size, self.unit)} {'can' if self.enough else 'cannot'} be met", rows)
 
 
@@ -77,7 +71,8 @@ class RecipePreview(Summarised):
         for name, found in self.sources.items():
             paragraphs = found.paragraphs() if found else [Paragraph("No record of the sample reaches it.")]
             yield from (each._replace(title=f"{name}: {each.title}") for each in paragraphs)
-        yield from [self.mix.paragraph()] if self.mix else ()
+        if self.mix:
+            yield self.mix.paragraph()
 
 
 def preview_recipe(call: Call, threads: EngineThreads | None) -> RecipePreview:
@@ -101,62 +96,29 @@ def rehearse(
     """
     previews, scales = dict[str, Preview | None](), dict[str, float]()
     with tempfile.TemporaryDirectory(prefix="tokcore-") as scratch:
-        others = {each.folder: f"{scratch}/{name}" for name, each in recipe.sources.items() if name not in current}
+        sampled = [each for each in recipe.sources.values() if each.name not in current]
+        stand_ins = {each.folder: f"{scratch}/{each.name}" for each in sampled}
 
-        def has_records(part: RecipeJob) -> bool:
-            return all(name in current or f"{scratch}/{name}" in scales for name in part.reads)
+        def has_records(job: RecipeJob) -> bool:
+            return all(name in current or f"{scratch}/{name}" in scales for name in job.reads)
 
-        for source in (each for each in recipe.sources.values() if each.folder in others):
-            inputs = [others.get(each, each) for each in source.call_for(PreviewRequest).options.input]
-            call = source.call_for(PreviewRequest, input=inputs, **sampling)
-            rehearsal, workers = Rehearsal(others[source.folder], scales, runs_steps), call.running.workers
-            with explained(source.place), _naming(recipe.output, scratch):
-                is_reached = has_records(source)
-                previews[source.name] = (
-                    preview(call.options, workers or usable_cores(), threads, rehearsal) if is_reached else None
-                )
-        if (export := recipe.export) and has_records(export):
-            request = export.call_for(
-                ExportRequest, datasets=[others.get(each, each) for each in export.values["datasets"]]
-            ).options
-            with explained(export.place), _naming(recipe.output, scratch):
-                _require_exportable(request, replaces or request.overwrite)
+        try:
+            for source in sampled:
+                call, previews[source.name] = source.call_for(PreviewRequest), None
+                if has_records(source):
+                    inputs = tuple(stand_ins.get(each, each) for each in call.options.input)
+                    request = replace(call.options, input=inputs, **sampling)
+                    rehearsal = Rehearsal(stand_ins[source.folder], scales, runs_steps)
+                    with explained(source.place):
+                        previews[source.name] = preview(request, call.running.local_workers, threads, rehearsal)
+            if (export := recipe.export) and has_records(export):
+                request = export.call_for(ExportRequest).options
+                with explained(export.place):
+                    ExportJob(request).rehearse([stand_ins.get(each, each) for each in request.datasets], replaces)
+        except TokcoreError as error:  # It should name the sources' datasets, and not their stand-ins.
+            error.args = (str(error).replace(scratch, recipe.output),)
+            raise
     return previews
-
-
-@contextlib.contextmanager
-def _naming(output: str, scratch: str) -> Iterator[None]:
-    """An error names the sources' datasets, and not their stand-ins."""
-    try:
-        yield
-    except TokcoreError as error:
-        error.args = (str(error).replace(scratch, output),)
-        raise
-
-
-def _require_exportable(request: ExportRequest, replaces: bool) -> None:
-    folder = Folder(storage.absolute(request.output))
-    sources = open_sources(request.datasets, folder)
-    options = settled(request.exporting, sources)
-    require_appendable(request, options)
-    shape = shape_of(sources, options)
-    # Samples say nothing of whether the mix can be met.
-    notes = prepare(
-        sources,
-        msgspec.structs.replace(
-            options,
-            weights=options.weights if options.weights_by else (),
-            tokens=None,
-            budget=None,
-            max_epochs=None,
-            weights_unit=None,
-        ),
-        shape,
-    )
-    if not (replaces or request.append) and (published := find_manifest(folder)):
-        refuse_replacing(
-            folder, export_differences(folder, published, outline(sources, options, shape, notes), sources[0])
-        )
 
 
 def mix_outlook(recipe: Recipe, previews: Mapping[str, Preview | None]) -> MixOutlook | None:
@@ -164,13 +126,15 @@ def mix_outlook(recipe: Recipe, previews: Mapping[str, Preview | None]) -> MixOu
     if not recipe.export:
         return None
     options: ExportOptions = recipe.export.call_for(ExportRequest).options.exporting
+    if not options.mixes or options.weights_by:
+        return None
     parts = [recipe.sources[name] for name in recipe.export.reads]
-    unit = unit_of(options, parts[0].values.get("tokenizer") != NO_TOKENIZER)
+    unit = unit_of(options, parts[0].has_tokens)
     found = [
         _estimated(previews[each.name], unit) if each.name in previews else _published(each, unit) for each in parts
     ]
     available = [amount for amount, _ in found]
-    if not options.mixes or options.weights_by or not (options.weights or any(available)):
+    if not (options.weights or any(available)):
         return None
     largest, tightest = largest_mix(available, options)
     size, supplies = options.mix_size or largest, {}
@@ -186,16 +150,20 @@ def _estimated(found: Preview | None, unit: str) -> tuple[int, bool]:
     if found is None or not found.counts.written:
         return 0, not (found and found.sample.is_whole)
     counts, records = found.counts, found.splits[TRAIN]
-    in_all = {"record": counts.written, "trained token": counts.trained or 0}.get(unit, counts.tokens)
+    in_all = _in_unit(unit, counts.written, counts.tokens, counts.trained)
     return in_all * records // counts.written, not found.sample.is_whole or records < counts.written
 
 
-def _published(part: RecipeJob, unit: str) -> tuple[int, bool]:
-    shards = read_manifest(Folder(part.folder)).splits[TRAIN]
-    if unit == "trained token":
-        return sum(each.trained or 0 for each in shards), False
-    return size_of(shards).records if unit == "record" else size_of(shards).tokens, False
+def _published(source: RecipeJob, unit: str) -> tuple[int, bool]:
+    manifest = read_manifest(Folder(source.folder))
+    shards, trained = manifest.splits[TRAIN], None
+    if unit == "trained token" and manifest.counts.trained is not None:
+        trained = sum(each.trained or 0 for each in shards)
+    return _in_unit(unit, size_of(shards).records, size_of(shards).tokens, trained), False
 
 
-def is_published(part: RecipeJob) -> bool:
-    return bool(storage.stat(Folder(part.folder).at(MANIFEST)))
+def _in_unit(unit: str, records: int, tokens: int, trained: int | None) -> int:
+    """A source with no labels gets them from the export, for all its tokens."""
+    if unit == "trained token" and trained is not None:
+        return trained
+    return records if unit == "record" else tokens

@@ -2,6 +2,7 @@
 
 import contextlib
 import graphlib
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +18,16 @@ from tokcore.run.options import WITHOUT_A_TOKENIZER, RunRequest, TokenizeOptions
 from tokcore.shards import TEXT_FORMATS, TOKEN_FORMATS
 from tokcore.sources.options import ReadOptions
 from tokcore.tools.options import BuildRequest
-from tokcore_beam.jobs.call import Call, Display, call_of, names_in, require_known, with_beams, without
+from tokcore_beam.jobs.call import (
+    Call,
+    Display,
+    call_of,
+    emptying_switches,
+    names_in,
+    require_known,
+    with_beams,
+    without,
+)
 from tokcore_beam.runners.base import RunnerOptions
 
 EXPORT = "export"
@@ -25,6 +35,7 @@ _OF_RUNS, _OF_EXPORTS, _OF_ANY_JOB = names_in(RunRequest), names_in(ExportReques
 # Shared options that a source does without: the first if it writes text, and the second if it reads other sources.
 _FOR_TOKENS = (names_in(TokenizeOptions, TuningOptions) - WITHOUT_A_TOKENIZER) | {"dtype"}
 _FOR_FILES = names_in(ReadOptions) - {"keep_field", "max_record_bytes"}
+_NOT_FOR_THE_EXPORT = (_OF_RUNS - {"overwrite", "max_shrink", "dry_run", "format"}) | emptying_switches(RunRequest)
 
 
 class RecipeJob(NamedTuple):
@@ -41,13 +52,21 @@ class RecipeJob(NamedTuple):
     def folder(self) -> str:
         return self.values["output"]
 
-    def call_for(self, request: type[Options], **values: Any) -> Call:
-        """`values` replace its own."""
-        known = names_in(request) | _OF_ANY_JOB
-        given = {name: value for name, value in self.call.given.items() if name in known and name != "output"}
+    @property
+    def has_tokens(self) -> bool:
+        return self.values.get("tokenizer") != NO_TOKENIZER
+
+    def call_for(self, request: type[Options]) -> Call:
+        known = (names_in(request) | _OF_ANY_JOB) - {"output"}
+        given = {name: value for name, value in self.call.given.items() if name in known}
         with explained(self.place):
-            call = call_of(request, self.values | values, without(given, values), {})
+            call = call_of(request, self.values, given, {})
         return call._replace(beam_arguments=[*call.beam_arguments, *self.call.beam_arguments])
+
+
+class _Input(NamedTuple):
+    path: Any  # As the file has it, which may be no string.
+    source: str | None  # That of the recipe which it names.
 
 
 class Recipe(NamedTuple):
@@ -90,27 +109,20 @@ def read_recipe(call: Call) -> Recipe:
                 f"{path}: a source cannot be called {name!r}. Give each its own name of letters or digits."
             )
         own[name] = _values(table, path, f"{path}, [sources.{name}]", RunRequest, ["weight"])
-    # Where each source is, as the file may spell it, and where it is now, which --output may have changed.
-    homes = {
-        f"{storage.absolute(root)}/{name}": name for root in (shared.get("output") or output, output) for name in own
-    }
-    inputs = {name: _inputs(own[name].get("input", shared.get("input")), homes) for name in own}
+    weights = {name: values.pop("weight", None) for name, values in own.items()}
+    inputs = {name: list(_inputs(shared | own[name], own, output)) for name in own}
     sources: dict[str, RecipeJob] = {}
-    for name in _in_order({name: reads for name, (reads, _) in inputs.items()}, path):
-        reads, paths = inputs[name]
-        place, folder = f"{path}, [sources.{name}]", f"{output}/{name}"
+    for name in _in_order(inputs, path):
+        place = f"{path}, [sources.{name}]"
+        reads = [sources[each.source] for each in inputs[name] if each.source]
         with explained(place):
-            values = _with_shared(
-                without(own[name], ["weight"]), shared, [sources[each] for each in reads], bool(paths)
-            )
-        all_inputs = [*(f"{output}/{each}" for each in reads), *paths]
-        values |= {"output": folder, "input": all_inputs or None}
-        had_steps = not own[name].get("no_steps") or any(sources[each].had_shared_steps for each in reads)
-        sources[name] = RecipeJob(name, place, values, call, reads, had_steps)
-    weights = {name: values.get("weight") for name, values in own.items()}
-    has_export = EXPORT in keys or any(each is not None for each in weights.values())
-    export = _export(keys.get(EXPORT, {}), shared, sources, weights, f"{output}/{EXPORT}", call) if has_export else None
-    return Recipe(output, sources, export)
+            values = _with_shared(own[name], shared, reads, reads_files=len(reads) < len(inputs[name]))
+        values |= {"output": f"{output}/{name}", "input": [each.path for each in inputs[name]] or None}
+        had_steps = not own[name].get("no_steps") or any(each.had_shared_steps for each in reads)
+        sources[name] = RecipeJob(name, place, values, call, tuple(each.name for each in reads), had_steps)
+    if EXPORT not in keys and all(each is None for each in weights.values()):
+        return Recipe(output, sources, None)
+    return Recipe(output, sources, _export(keys.get(EXPORT, {}), shared, sources, weights, f"{output}/{EXPORT}", call))
 
 
 def _values(keys: Any, path: str, place: str, request: type[Options], others: Collection[str]) -> dict[str, Any]:
@@ -121,27 +133,33 @@ def _values(keys: Any, path: str, place: str, request: type[Options], others: Co
         values = with_beams(job_values(keys, path, request), "")
     known = names_in(request) | _OF_ANY_JOB | {*others}
     homes = dict.fromkeys(_OF_EXPORTS - known, "under [export]") | dict.fromkeys(_OF_RUNS - known, "with the sources")
-    homes |= {} if "weight" in known else {"weight": "in a source's own table"}
-    homes |= {} if place == path else dict.fromkeys(["output", "dry_run", "no_wait"], "at the top, above the tables")
+    homes |= dict.fromkeys({"weight"} - known, "in a source's own table")
     homes |= dict.fromkeys(names_in(Display), "on the command line")
-    for name in sorted(values.keys() & homes.keys()):
-        hint = suggestion(name, others, 0.9)
-        raise UsageError(f"{place}: {name} does not belong here.{hint or f' Put it {homes[name]}.'}")
+    if place != path:
+        homes |= dict.fromkeys(["output", "dry_run", "no_wait"], "at the top, above the tables")
+    if name := min(values.keys() & homes.keys(), default=None):
+        hint = suggestion(name, others, 0.9) or f" Put it {homes[name]}."
+        raise UsageError(f"{place}: {name} does not belong here.{hint}")
     require_known(values, known, f"{place}: unknown key", request)
     return values
 
 
-def _inputs(given: Any, homes: Mapping[str, str]) -> tuple[tuple[str, ...], list[Any]]:
-    """The sources among a source's inputs, and the others."""
-    listed = given if isinstance(given, list) else [given] if given else []
-    named = [homes.get(storage.absolute(each)) if isinstance(each, str) and each else None for each in listed]
-    return tuple(filter(None, named)), [each for each, name in zip(listed, named, strict=True) if not name]
+def _inputs(values: Mapping[str, Any], names: Collection[str], output: str) -> Iterator[_Input]:
+    """A source's folder, or a version or a part of it, follows the datasets to where --output puts them."""
+    roots = (storage.absolute(values.get("output") or output), output)
+    inside = re.compile(f"(?:{'|'.join(map(re.escape, roots))})/({'|'.join(map(re.escape, names))})([@/].*)?")
+    given = values.get("input") or []
+    for path in given if isinstance(given, list) else [given]:
+        if path and isinstance(path, str) and (match := inside.fullmatch(storage.absolute(path))):
+            yield _Input(f"{output}/{match[1]}{match[2] or ''}", match[1])
+        else:
+            yield _Input(path, None)
 
 
-def _in_order(reads: Mapping[str, Collection[str]], path: str) -> list[str]:
-    order = graphlib.TopologicalSorter(dict.fromkeys(reads, ()))
-    for name, others in reads.items():
-        order.add(name, *others)
+def _in_order(inputs: Mapping[str, list[_Input]], path: str) -> list[str]:
+    order = graphlib.TopologicalSorter(dict.fromkeys(inputs, ()))
+    for name, listed in inputs.items():
+        order.add(name, *(each.source for each in listed if each.source))
     try:
         return list(order.static_order())
     except graphlib.CycleError as error:
@@ -152,10 +170,11 @@ def _in_order(reads: Mapping[str, Collection[str]], path: str) -> list[str]:
 def _with_shared(
     own: dict[str, Any], shared: dict[str, Any], reads: list[RecipeJob], reads_files: bool
 ) -> dict[str, Any]:
-    for each in (each for each in reads if each.values.get("tokenizer") != NO_TOKENIZER):
-        raise UsageError(f'It reads the source {each.name}, which needs tokenizer = "none" to hold text.')
+    for each in reads:
+        if each.has_tokens:
+            raise UsageError(f'It reads the source {each.name}, which needs tokenizer = "none" to hold text.')
     if (shared | own).get("tokenizer") == NO_TOKENIZER:
-        shared = without(shared, _FOR_TOKENS | ({"format"} if shared.get("format") not in TEXT_FORMATS else set()))
+        shared = _with_format_among(TEXT_FORMATS, without(shared, _FOR_TOKENS))
     if reads and not reads_files:
         shared = without(shared, _FOR_FILES) | ({"label_field": LABEL} if shared.get("label_field") else {})
     # A record goes through the shared steps once. A step may well do harm if it comes twice.
@@ -165,6 +184,11 @@ def _with_shared(
             raise UsageError("Only some of its input has been through the shared steps. Give the rest its own source.")
         shared = without(shared, ["steps"])
     return overlaid(RunRequest, shared, own)
+
+
+def _with_format_among(formats: Collection[str], shared: dict[str, Any]) -> dict[str, Any]:
+    """A job does without a shared format that cannot hold its records."""
+    return shared if shared.get("format") in formats else without(shared, ["format"])
 
 
 def _export(
@@ -177,24 +201,26 @@ def _export(
 ) -> RecipeJob:
     """A source that another reads is only a step on the way, unless it has a weight."""
     path, read = call.options.recipe, {name for each in sources.values() for name in each.reads}
-    values = _values(keys, path, place := f"{path}, [{EXPORT}]", ExportRequest, [])
+    place = f"{path}, [{EXPORT}]"
+    own = _values(keys, path, place, ExportRequest, [])
     names = tuple(name for name, weight in weights.items() if name not in read or weight is not None)
-    if "datasets" in values:
+    if "datasets" in own:
         raise UsageError(f"{place}: its datasets are the recipe's sources. Leave out datasets.")
     if any(weights[name] is not None for name in names):
-        for name in (name for name in names if type(weights[name]) not in (int, float) or not weights[name] >= 0):
-            raise UsageError(
-                f"{sources[name].place}: give it a number from 0 up as its weight, with no quotes. If one exported "
-                "source has a weight, all need one."
-            )
-        if "weights" in values:
+        for name in names:
+            if type(weights[name]) not in (int, float) or not weights[name] >= 0:
+                raise UsageError(
+                    f"{sources[name].place}: give it a number from 0 up as its weight, with no quotes. If one exported "
+                    "source has a weight, all need one."
+                )
+        if "weights" in own:
             raise UsageError(f"{place}: it has weights, and so do the sources. Leave out one or the other.")
-        values["weights"] = [weights[name] for name in names]
-    has_tokens = all(sources[name].values.get("tokenizer") != NO_TOKENIZER for name in names)
-    fits = shared.get("format") in (TOKEN_FORMATS if has_tokens else TEXT_FORMATS)
-    of_the_job = without(shared, _OF_RUNS - {"overwrite", "max_shrink", "dry_run", *(["format"] if fits else [])})
-    unshared = [name for name in of_the_job if name.startswith("no_") or (name == "overwrite" and values.get("append"))]
-    values = without(of_the_job, unshared) | without(values, ["append"] if call.options.overwrite else [])
-    return RecipeJob(
-        EXPORT, place, values | {"output": folder, "datasets": [sources[n].folder for n in names]}, call, names
-    )
+        own["weights"] = [weights[name] for name in names]
+    formats = TOKEN_FORMATS if all(sources[name].has_tokens for name in names) else TEXT_FORMATS
+    shared = _with_format_among(formats, without(shared, _NOT_FOR_THE_EXPORT))
+    if own.get("append"):  # It wins over a shared overwrite, but the command's --overwrite wins over it.
+        shared.pop("overwrite", None)
+    if call.options.overwrite:
+        own.pop("append", None)
+    values = shared | own | {"output": folder, "datasets": [sources[name].folder for name in names]}
+    return RecipeJob(EXPORT, place, values, call, names)

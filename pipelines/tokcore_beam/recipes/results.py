@@ -1,7 +1,7 @@
 """What a build gives: for each source what it holds, what has changed tonight, and its share of the mix."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,7 @@ from tokcore.export.advice import advice_for
 from tokcore.export.selectors.selector import epochs_of
 from tokcore.tools.diff import diff_versions
 from tokcore.tools.ledger import contents, ledger_rows
-from tokcore_beam.jobs.call import ExportResult, RunResult, Status, Units
-from tokcore_beam.jobs.summaries import version_rows
+from tokcore_beam.jobs.summaries import DatasetResult, ExportResult, RunResult, Status, Units, erasure_rows
 from tokcore_beam.recipes.outlook import MixOutlook
 from tokcore_beam.recipes.recipe import EXPORT, Recipe
 
@@ -69,13 +68,11 @@ def built(
     seconds: float,
 ) -> BuildResult:
     """`before` has the version that each source, and the export, had when the build began."""
+    shares = _shares(open_version(export.output, export.version).manifest.export or {}) if export else {}
     sources = {}
     for name, run in runs.items():
         about = run.version, run.counts, run.rejected_log, _change(run, before[name])
-        sources[name] = SourceResult(run.output, run.units, run.bytes_processed, *about)
-    about_export = (open_version(export.output, export.version).manifest.export or {}) if export else {}
-    for name, figures in _shares(recipe, about_export):
-        sources[name] = replace(sources[name], **figures)
+        sources[name] = SourceResult(run.output, run.units, run.bytes_processed, *about, **shares.get(run.output, {}))
     change = _change(export, before[EXPORT]) if export else None
     up_to_date = not (change or any(each.change for each in sources.values()))
     warnings = [*(warning for each in runs.values() for warning in each.warnings), *(export.warnings if export else ())]
@@ -83,7 +80,7 @@ def built(
     return result.summarised_by(partial(_built_paragraphs, result, runs))
 
 
-def _change(result: RunResult | ExportResult, before: int | None) -> Difference | None:
+def _change(result: DatasetResult, before: int | None) -> Difference | None:
     if result.version == before:
         return None
     try:
@@ -94,37 +91,40 @@ def _change(result: RunResult | ExportResult, before: int | None) -> Difference 
     return Difference(before, files, {name: each.after - each.before for name, each in diff.counts.items()})
 
 
-def _shares(recipe: Recipe, export: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """An append keeps its sources in the order in which they came."""
-    names = {each.folder: name for name, each in recipe.sources.items()}
-    for number, source in enumerate(export.get("sources", ())):
-        weighs_sources = export["options"]["weights"] and not export["options"]["weights_by"]
+def _shares(export: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The last fields of each exported source's result, by its folder."""
+    weighs_sources, shares = export["options"]["weights"] and not export["options"]["weights_by"], {}
+    for number, source in enumerate(export["sources"]):
         taken = export["mix"]["parts"][number] if weighs_sources else source
-        asked = {"asked_share": export["wanted_shares"][number]} if weighs_sources else {}
-        yield (
-            names[source["path"]],
-            {"share": taken["share"], "epochs": taken["epochs"], "dropped_by_export": source["dropped"], **asked},
-        )
+        shares[source["path"]] = {
+            "asked_share": export["wanted_shares"][number] if weighs_sources else None,
+            "share": taken["share"],
+            "epochs": taken["epochs"],
+            "dropped_by_export": source["dropped"],
+        }
+    return shares
 
 
 def _built_paragraphs(result: BuildResult, runs: Mapping[str, RunResult]) -> Iterator[Paragraph]:
-    output, export = short(result.output), result.export
+    output = short(result.output)
     yield Paragraph(f"{output} is up to date" if result.up_to_date else f"Built {output} in {duration(result.seconds)}")
     for name, each in result.sources.items():
-        rows = [*_count_rows(each), *_share_rows(each), *version_rows(runs[name])[1:]]
+        rows = [*_count_rows(each), *_share_rows(each), *erasure_rows(runs[name])]
         yield Paragraph(f"{name}, version {each.version}: {_what_changed(each.change)}", rows)
-    if export:
-        folder, manifest, _ = open_version(export.output, export.version)
-        change = result.export_change
-        news = "no change" if change is None else "new" if change.since is None else "made again"
-        growth = (
-            [("change", f"{change.of('written') or 0} records, {change.of('tokens') or 0} {manifest.unit}s")]
-            if change and change.since
-            else []
-        )
-        rows = [*growth, *ledger_rows(folder, manifest, with_sources=False), *version_rows(export)[1:]]
-        yield Paragraph(f"{EXPORT}, version {export.version}: {news}; {contents(manifest)}", rows)
-        yield from [advice_for(folder, manifest)] if change and change.since is None else ()
+    if result.export:
+        yield from _export_paragraphs(result.export, result.export_change)
+
+
+def _export_paragraphs(export: ExportResult, change: Difference | None) -> Iterator[Paragraph]:
+    folder, manifest, _ = open_version(export.output, export.version)
+    news, rows = "new" if change else "no change", list[Row]()
+    if change and change.since:
+        news = "made again" if export.appended is None else "appended to"
+        rows.append(("change", f"{change.of('written') or 0} records, {change.of('tokens') or 0} {manifest.unit}s"))
+    rows += [*ledger_rows(folder, manifest, with_sources=False), *erasure_rows(export)]
+    yield Paragraph(f"{EXPORT}, version {export.version}: {news}; {contents(manifest)}", rows)
+    if change and not change.since:
+        yield advice_for(folder, manifest)
 
 
 def _what_changed(change: Difference | None) -> str:
@@ -158,7 +158,7 @@ def planned(
 ) -> BuildResult:
     sources = {name: SourceResult(each.folder, None, None) for name, each in recipe.sources.items()}
     sources |= {name: SourceResult(each.output, each.units, each.bytes_processed) for name, each in plans.items()}
-    has_work = any(not each.units or each.units.processed or each.units.removed for each in sources.values())
+    has_work = any(not each.units or each.units.have_changed for each in sources.values())
     up_to_date = not has_work and (not recipe.export or bool(export and export.up_to_date))
     result = BuildResult("planned", recipe.output, up_to_date, sources, export, seconds, mix=mix)
     return result.summarised_by(partial(_planned_paragraphs, result, recipe))
@@ -169,16 +169,15 @@ def _planned_paragraphs(result: BuildResult, recipe: Recipe) -> Iterator[Paragra
     for name, each in result.sources.items():
         if each.units is None:
             rows.append((name, f"would read what is new in {', '.join(recipe.sources[name].reads)}"))
-        elif each.units.processed or each.units.removed:
+        elif each.units.have_changed:
             removed = ", and leave out the files that are gone" if each.units.removed else ""
             rows.append((name, f"would process {size(each.bytes_processed or 0)} of input{removed}"))
         else:
             rows.append((name, "is up to date"))
-    if recipe.export:
-        is_current, verb = (
-            result.export and result.export.up_to_date,
-            "be refused" if result.mix and not result.mix.enough else "be made",
-        )
-        rows.append((EXPORT, "is up to date" if is_current else f"would {verb}"))
+    if result.export and result.export.up_to_date:
+        rows.append((EXPORT, "is up to date"))
+    elif recipe.export:
+        rows.append((EXPORT, "would be refused" if result.mix and not result.mix.enough else "would be made"))
     yield Paragraph(f"Plan for {short(result.output)}. Nothing was written.", rows)
-    yield from [result.mix.paragraph()] if result.mix else ()
+    if result.mix:
+        yield result.mix.paragraph()

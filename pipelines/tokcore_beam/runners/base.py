@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated
 
 from tokcore.core.options import Name, Options, Positive, option
+from tokcore.core.runtime import usable_cores
 from tokcore_beam.work import Size, Work
 
 # Given the total, it shows progress for as long as it is entered, and gives a function to report the amount done.
@@ -25,6 +26,10 @@ class RunnerOptions(Options, frozen=True, kw_only=True):
         "DirectRunner"
     )
     no_wait: Annotated[bool, option("exit once a cluster has taken the job, which then commits by itself")] = False
+
+    @property
+    def local_workers(self) -> int:
+        return self.workers or usable_cores()
 
 
 class Runner(abc.ABC):
