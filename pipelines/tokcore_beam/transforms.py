@@ -21,6 +21,7 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions
 from apache_beam.transforms.window import GlobalWindows
 
 from tokcore import storage
+from tokcore.chat.exchanges import JoinInput
 from tokcore.chat.settings import PLAIN, Tuning
 from tokcore.core.blocks import BLOCK_BYTES, Block, block_of_strings
 from tokcore.core.counts import Counts, in_job
@@ -55,7 +56,7 @@ from tokcore.steps.options import WordLimits
 from tokcore.steps.step import Step
 from tokcore.steps.words import WordFilter
 from tokcore_beam.graph import AsBatches, Gather, Spread, for_each
-from tokcore_beam.work import UNSUPERVISED, Guard, Supervision
+from tokcore_beam.work import UNSUPERVISED, Supervision
 
 _NOTHING = Counts()
 
@@ -149,7 +150,17 @@ class ReadBlocks(beam.PTransform):
         self.units = plan_units(files)
 
     def expand(self, pipeline: beam.pvalue.PBegin) -> beam.PCollection:
-        return pipeline | beam.Impulse() | "ReadUnits" >> Spread(self.units.copy) | "Read" >> _read_units(self.reading)
+        units = pipeline | beam.Impulse() | "ReadUnits" >> Spread(self.units.copy)
+        blocks = units | "Read" >> _read_units(self.reading)
+        if self.reading.options.fields_beside:
+            blocks |= "JoinInput" >> for_each(partial(_join_input, RunnableStep(JoinInput())), output_type=Block)
+        return blocks
+
+
+def _join_input(step: RunnableStep, block: Block) -> Iterator[Block]:
+    """`verify` repeats no step for a user's pipeline, so a text that has grown counts as edited."""
+    joined = step(block)
+    yield joined.marked_unedited(joined.texts.equals(block.texts))
 
 
 def _read_units(reading: Reading, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
@@ -192,11 +203,11 @@ def _note_limits(block: Block, limits: WordLimits) -> Block:
 
 
 def _apply_step(step: Step, supervision: Supervision = UNSUPERVISED) -> beam.PTransform:
-    return for_each(partial(_apply, RunnableStep(step), supervision.guard), supervision, Block)
+    return for_each(partial(_apply, RunnableStep(step), supervision), supervision, Block)
 
 
-def _apply(step: RunnableStep, guard: Guard, block: Block) -> Iterator[Block]:
-    result = step(block, guard.check)
+def _apply(step: RunnableStep, supervision: Supervision, block: Block) -> Iterator[Block]:
+    result = step(block, supervision.check)
     _count(result.counts, block.counts)
     yield result
 
@@ -310,14 +321,14 @@ class _WriteUnits(beam.DoFn):
 
     def process(self, block: Block) -> Iterator[bytes]:
         assert self.writers
-        with self.supervision.guard.watching():
+        with self.supervision.watching():
             yield from map(self.emit, self.writers.add(block))
             self.supervision.advance(block.input_bytes)
 
     def finish_bundle(self) -> Iterator[Any]:
         assert self.writers
-        with self.supervision.guard.watching(), contextlib.closing(self.writers):
-            if not self.supervision.guard.stopped:
+        with self.supervision.watching(), contextlib.closing(self.writers):
+            if not self.supervision.stopped:
                 yield from map(GlobalWindows.windowed_value, map(self.emit, self.writers.finish()))
 
     def teardown(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,7 +21,7 @@ from tests.support import (
 from tokcore.core.errors import StepError, StorageError
 from tokcore.core.options import options_of
 from tokcore.run.options import RunRequest
-from tokcore_beam.runners.service import ClusterGuard, FinalState, explain, failure_left_by_worker
+from tokcore_beam.runners.service import ClusterSupervision, FinalState, explain, failure_left_by_worker
 from tokcore_beam.work import NO_TASKS, Work
 
 CLOUD = ["--runner=DataflowRunner", "--input=gs://b/in", "--output=gs://b/out"]
@@ -102,14 +103,30 @@ def test_a_retry_skips_finished_units_and_still_commits(cli, monkeypatch):
     assert texts_in("out") == ["x", "y"]
 
 
+@pytest.mark.parametrize(
+    ("cancel", "said"),
+    [(lambda: True, "Cancelled job j."), (lambda: 1 / 0, "Could not cancel job j: division by zero. Ask around.")],
+)
+def test_ctrl_c_cancels_the_job_and_frees_the_folder(cli, monkeypatch, tmp_path, cancel, said):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    job = SimpleNamespace(
+        name="job j", how_to_cancel="Ask around.", starts_later=False, ending=interrupt, cancel=cancel
+    )
+    monkeypatch.setattr("tokcore_beam.runners.service.Service.submit", lambda *_: job)
+    assert said in cli(*RUN, "--input", write("a.txt", "x"), "--output", "out", *AS_CLUSTER, code=130).err
+    assert not (tmp_path / "out/_tokcore/lease.json").exists()
+
+
 def test_a_workers_error_reaches_the_launcher_with_its_type_and_notes(tmp_path):
     note, sent = str(tmp_path / "note.json"), StepError("a.txt, line 1: bad.")
     sent.add_note("Traceback\n  File x.py")
     work = Work(NO_TASKS, [], failure_note=note)
-    with pytest.raises(StorageError), ClusterGuard(None, note).watching():
+    with pytest.raises(StorageError), ClusterSupervision(work).watching():
         raise StorageError("A retry may cure this.")
     assert failure_left_by_worker(work) is None
-    with pytest.raises(StepError), ClusterGuard(None, note).watching():
+    with pytest.raises(StepError), ClusterSupervision(work).watching():
         raise sent
     got = failure_left_by_worker(work)
     assert (type(got), got.args, got.__notes__) == (StepError, sent.args, sent.__notes__)
