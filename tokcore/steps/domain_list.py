@@ -4,6 +4,7 @@ An entry is a host in lower-case ASCII, or such a host with a path. Hosts in rec
 """
 
 import os
+import posixpath
 import re
 import tempfile
 import unicodedata
@@ -65,8 +66,10 @@ def spelt_host(host: str) -> str:
 
 
 def spelt_path(path: str) -> str:
-    """UT1's lists have their paths in lower case."""
-    return "/" + unicodedata.normalize("NFC", unquote(path)).lower().replace("\n", " ").strip("/")
+    """As a browser would ask for it, but in lower case, as UT1's lists have it."""
+    path, *rest = re.split("([?#])", path, maxsplit=1)
+    path = posixpath.normpath("/" + unquote(path).replace("\\", "/").lstrip("/")) + unquote("".join(rest))
+    return "/" + unicodedata.normalize("NFC", path).lower().replace("\n", " ").strip("/")
 
 
 class DomainList:

@@ -43,11 +43,11 @@ _ATTRIBUTES = {"data", "dot", "net", "next", "map", "new", "plus", "total", "tar
 _FILE_NAME = re.compile(r"(\d(\.\d)?x|v?\d+\.\d[\w.-]*)\.\w+")  # After the @ of logo@2x.zip and tool@1.2.3.sh.
 _LOGIN = re.compile(r"\b(?P<scheme>[a-z][a-z0-9+]*)://(?P<name>[^\s/@:]*:)?$")
 
-_MAY_HAVE_IP = r"[0-9]\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]|[23][0-9a-fA-F]{3}:[0-9a-fA-F]{1,4}:"
+_MAY_HAVE_IP = r"[0-9]\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]|[23][0-9a-fA-F]{3}:[0-9a-fA-F]{0,4}:"
 _AFTER_ESCAPE = r"(?<=\\[nrt])|(?<=\\u[0-9a-fA-F]{4})|(?<=%[0-9a-fA-F]{2})"
 _IP = re.compile(
     rf"(?=[0-9])(?:(?:(?<![0-9])(?<![0-9]\.)|{_AFTER_ESCAPE})(?P<four>[0-9]{{1,3}}(?:\.[0-9]{{1,3}}){{3}})(?!\.?[0-9])"
-    rf"|(?:\b|{_AFTER_ESCAPE})(?P<six>[23][0-9a-fA-F]{{3}}:[0-9a-fA-F]{{1,4}}\b(?:::?[0-9a-fA-F]{{1,4}}\b){{0,6}}(?:::)?))",
+    rf"|(?:\b|{_AFTER_ESCAPE})(?P<six>[23][0-9a-fA-F]{{3}}(?=:)(?:::?[0-9a-fA-F]{{1,4}}\b){{0,7}}(?:::)?))",
     re.ASCII,
 )
 # Listed here, since Python's is_global changes with its version.
@@ -204,7 +204,7 @@ def _ips_in(text: str) -> _Stretches:
         if not _is_public(found):
             continue
         before, after = text[max(start - _AROUND, 0) : start], text[end : end + _AROUND]
-        if found["six"] or not _is_other_number(found[0], before, after):
+        if not (_is_slice(found[0], before) if found["six"] else _is_other_number(found[0], before, after)):
             yield start, end
 
 
@@ -215,6 +215,11 @@ def _is_public(found: re.Match[str]) -> bool:
     except ValueError:
         return False
     return not any(address in network for network in _NETWORKS)
+
+
+def _is_slice(address: str, before: str) -> bool:
+    """As in rows[2000::2]."""
+    return bool(re.fullmatch(r"\d+::\d*", address)) and not _NAMED_AN_ADDRESS.search(before)
 
 
 def _is_other_number(number: str, before: str, after: str) -> bool:

@@ -11,6 +11,7 @@ MASKED = {
     "请联系li@example.cn谢谢 a@b.xn--p1ai": "请联系E谢谢 E",
     "From 8.8.8.8, (93.184.216.34:80) and 008.008.004.004.": "From I, (I:80) and I.",
     "[2606:4700::1111]:443 2A00:1450:4001:81b:0:0:0:200e, 2a03:2880::/32": "[I]:443 I, I/32",
+    "2a00::1, 2c0f::a:1/64, [2A09::]:53 and host 2600::1": "I, I/64, [I]:53 and host I",
     "root@8.8.8.8": "root@I",
     "http://8.8.8.8/ https://1.2.3.4/a ssh jo@5.6.7.8 DIRECT/3.4.5.6": "http://I/ https://I/a ssh jo@I DIRECT/I",
     "It is 1.2.3.4. A new version of the server runs at 5.6.7.8.": "It is I. A new version of the server runs at I.",
@@ -36,7 +37,7 @@ UNTOUCHED = [
     'version = "4.12.88.3", pkg==1.2.3.4, pkg-1.2.3.4.tar.gz, libz.so.1.2.3.4, 1.2.3.4rc1',
     "OID 2.23.140.1, commonName (2.5.4.3), see Sections 3.2.1.4 and 3.2.1.5",
     "3.2.1.4. Stream Flags",
-    "rows[2000::2]",
+    "rows[2000::2] rows[:, 2048::] address[3000::10]",
     "",
 ]
 
