@@ -154,6 +154,9 @@ CLEAN = '[sources.clean]\ninput = "web"\ntokenizer = "none"\n'
         (MIX + 'weights_unit = "trained-tokens"', "[export]: --weights-unit trained-tokens needs labels"),
         (MIX + "append = true", "a mix draws its shares from whole sources"),
         (MIX.replace('["code"]', '["out/web"]'), 'It reads the source web, which needs tokenizer = "none"'),
+        (MIX.replace('["code"]', '["."]'), "[sources.code]: its input would take in the datasets that"),
+        (MIX.replace('["code"]', '["**/*.jsonl"]'), "[sources.code]: its input would take in the datasets that"),
+        (MIX.replace('["code"]', '["o*"]'), "[sources.code]: its input would take in the datasets that"),
         (TOP + '[sources.a]\ninput = "out/b"\n[sources.b]\ninput = "out/a"', "read each other in a circle"),
         (
             TOP + step(1) + CLEAN + '[sources.b]\ninput = ["out/clean", "code"]',

@@ -4,12 +4,13 @@ import contextlib
 import graphlib
 import re
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from tokcore import storage
 from tokcore.chat.options import TuningOptions
 from tokcore.core.columns import LABEL
-from tokcore.core.errors import TokcoreError, UsageError, suggestion
+from tokcore.core.errors import TokcoreError, UsageError, short, suggestion
 from tokcore.core.options import Options, job_values, overlaid, read_toml
 from tokcore.dataset.versions import NAME
 from tokcore.encoders.options import NO_TOKENIZER
@@ -116,6 +117,7 @@ def read_recipe(call: Call) -> Recipe:
         place = f"{path}, [sources.{name}]"
         reads = [sources[each.source] for each in inputs[name] if each.source]
         with explained(place):
+            _require_apart([each.path for each in inputs[name] if not each.source], output)
             values = _with_shared(own[name], shared, reads, reads_files=len(reads) < len(inputs[name]))
         values |= {"output": f"{output}/{name}", "input": [each.path for each in inputs[name]] or None}
         had_steps = not own[name].get("no_steps") or any(each.had_shared_steps for each in reads)
@@ -154,6 +156,18 @@ def _inputs(values: Mapping[str, Any], names: Collection[str], output: str) -> I
             yield _Input(f"{output}/{match[1]}{match[2] or ''}", match[1])
         else:
             yield _Input(path, None)
+
+
+def _require_apart(paths: list[Any], output: str) -> None:
+    """On the first night too, when the datasets are not yet there to be found."""
+    folder = PurePosixPath(output)
+    for path in filter(lambda each: each and isinstance(each, str), paths):
+        searched = storage.absolute(path).partition("/**")[0] or "/"
+        if folder.is_relative_to(searched) or any(each.match(searched) for each in (folder, *folder.parents)):
+            raise UsageError(
+                f"its input would take in the datasets that the recipe writes to {short(output)}. "
+                "Narrow the input, or put the output elsewhere."
+            )
 
 
 def _in_order(inputs: Mapping[str, list[_Input]], path: str) -> list[str]:
