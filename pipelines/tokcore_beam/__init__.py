@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokcore_beam.api import build, export, preview, run, train_tokenizer
-    from tokcore_beam.jobs.summaries import ExportResult, RunResult
+    from tokcore_beam.jobs.results import ExportResult, RunResult
     from tokcore_beam.recipes.results import BuildResult
     from tokcore_beam.transforms import FilterByWords, ReadBlocks, Tokenize, WriteShards
 
@@ -31,7 +31,7 @@ __all__ = [
 # Imported on first use: the command line lives in this package, and often has no need of Beam.
 _HOMES = {
     "api": ("build", "export", "preview", "run", "train_tokenizer"),
-    "jobs.summaries": ("ExportResult", "RunResult"),
+    "jobs.results": ("ExportResult", "RunResult"),
     "recipes.results": ("BuildResult",),
     "transforms": ("FilterByWords", "ReadBlocks", "Tokenize", "WriteShards"),
 }

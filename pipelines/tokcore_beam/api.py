@@ -12,8 +12,8 @@ from tokcore.export.options import ExportRequest
 from tokcore.run.options import RunRequest
 from tokcore.tools.options import BuildRequest, PreviewRequest, TrainRequest, VocabRequest
 from tokcore_beam import process
-from tokcore_beam.jobs.call import Call, VocabularyResult, make_call
-from tokcore_beam.jobs.summaries import ExportResult, RunResult
+from tokcore_beam.jobs.call import Call, make_call
+from tokcore_beam.jobs.results import ExportResult, RunResult, VocabularyResult
 from tokcore_beam.runners.base import Progress, no_progress
 
 if TYPE_CHECKING:

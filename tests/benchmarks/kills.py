@@ -41,7 +41,7 @@ EXPORTS = {
 DATASETS = ["tokens", *EXPORTS]
 MODULES = ["tokcore_beam.transforms", "tokcore_beam.api", "tokcore_beam.graph", "tokcore.tools.versions", "filelock"]
 MODULES += ["tokcore.tools.verify", "tokcore.dataset.reader", "apache_beam.runners.portability.fn_api_runner"]
-MODULES += [f"tokcore_beam.jobs.{name}" for name in ("run", "export", "summaries")]
+MODULES += [f"tokcore_beam.jobs.{name}" for name in ("run", "export", "results")]
 
 
 def fork(function, *arguments):

@@ -2,18 +2,13 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from tokcore.core.errors import UsageError, suggestion
 from tokcore.core.options import Options, flag, is_recipe, option, options_of, overlaid, pick, read_job_file, read_toml
-from tokcore.core.summary import Summarised
 from tokcore.tools.options import BuildRequest, PreviewRequest
 from tokcore_beam.runners.base import RunnerOptions
 from tokcore_beam.runners.beam_private import COMMON, beam_flags
-
-if TYPE_CHECKING:
-    from tokcore.tools.vocab import Summary
 
 
 class Display(Options, frozen=True, kw_only=True):
@@ -112,15 +107,3 @@ def _as_flags(key: str, value: Any) -> list[str]:
     if value is True:
         return [f"--{key}"]
     return [f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"]
-
-
-@dataclass(frozen=True)
-class VocabularyResult(Summarised):
-    """What `train_tokenizer` returns. `--json` prints the same, with the summary's keys in place of `summary`."""
-
-    status: str  # "written" or "submitted".
-    output: str
-    files: int
-    job: str | None
-    seconds: float
-    summary: "Summary | None"  # None while a cluster still has the job.

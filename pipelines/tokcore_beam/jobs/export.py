@@ -29,7 +29,7 @@ from tokcore.run.blueprint import refuse_replacing
 from tokcore.shards.folder import WORK, is_foreign_file
 from tokcore.tools.ledger import contents, ledger_rows, summary_length_rows
 from tokcore_beam.jobs.lifecycle import DatasetJob
-from tokcore_beam.jobs.summaries import ExportResult, submitted_title, version_rows
+from tokcore_beam.jobs.results import ExportResult, submitted_title, version_rows
 from tokcore_beam.runners.base import Runner
 from tokcore_beam.work import NO_TASKS, Size, Work
 

@@ -15,7 +15,7 @@ from tokcore.dataset.versions import output_folder
 from tokcore.run.erasure import stained_versions
 from tokcore_beam import process
 from tokcore_beam.jobs.call import Call
-from tokcore_beam.jobs.summaries import Status
+from tokcore_beam.jobs.results import Status
 from tokcore_beam.runners.base import Progress, Runner, RunnerOptions, no_progress
 from tokcore_beam.runners.local import LocalRunner
 from tokcore_beam.work import Hold, Work

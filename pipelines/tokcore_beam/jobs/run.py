@@ -48,7 +48,7 @@ from tokcore.sources.reader import plan_units
 from tokcore.steps.loader import load_steps
 from tokcore.tools.ledger import contents, ledger_rows, summary_length_rows, tokenizer_row
 from tokcore_beam.jobs.lifecycle import DatasetJob
-from tokcore_beam.jobs.summaries import RunResult, Units, submitted_title, version_rows
+from tokcore_beam.jobs.results import RunResult, Units, submitted_title, version_rows
 from tokcore_beam.runners.base import Runner
 from tokcore_beam.work import NO_TASKS, Size, Supervision, Work
 

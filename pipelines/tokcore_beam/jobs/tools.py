@@ -36,8 +36,8 @@ from tokcore.tools import vocab
 from tokcore.tools.elmo import Script, WrittenFiles, find_shards, notes_folder
 from tokcore.tools.options import ElmoRequest, TrainRequest, VocabRequest
 from tokcore.tools.vocab import Choice, Counting, Summary, WordCounts
-from tokcore_beam.jobs.call import VocabularyResult
 from tokcore_beam.jobs.lifecycle import Ending, Job
+from tokcore_beam.jobs.results import VocabularyResult
 from tokcore_beam.runners.base import Runner
 from tokcore_beam.work import Size, Supervision, Work
 

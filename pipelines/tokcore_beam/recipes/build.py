@@ -20,8 +20,8 @@ from tokcore.shards.folder import Folder
 from tokcore_beam.jobs.call import Call
 from tokcore_beam.jobs.export import ExportJob
 from tokcore_beam.jobs.lifecycle import choose_runner, perform, sparing_pandas
+from tokcore_beam.jobs.results import RunResult
 from tokcore_beam.jobs.run import RunJob
-from tokcore_beam.jobs.summaries import RunResult
 from tokcore_beam.recipes.outlook import mix_outlook, rehearse
 from tokcore_beam.recipes.recipe import Recipe, RecipeJob, explained, read_recipe
 from tokcore_beam.recipes.results import BuildResult, built, planned

@@ -13,7 +13,7 @@ from tokcore.export.advice import advice_for
 from tokcore.export.selectors.selector import epochs_of
 from tokcore.tools.diff import diff_versions
 from tokcore.tools.ledger import contents, ledger_rows
-from tokcore_beam.jobs.summaries import DatasetResult, ExportResult, RunResult, Status, Units, erasure_rows
+from tokcore_beam.jobs.results import DatasetResult, ExportResult, RunResult, Status, Units, erasure_rows
 from tokcore_beam.recipes.outlook import MixOutlook
 from tokcore_beam.recipes.recipe import EXPORT, Recipe
 

@@ -1,12 +1,15 @@
-"""What a run and an export return, and the rows that both their summaries have."""
+"""What the jobs return, and the rows that the summaries of a run and an export share."""
 
 import shlex
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tokcore.core.counts import Counts, EngineUse, Verdicts
 from tokcore.core.errors import plural, short, size
 from tokcore.core.summary import Row, Summarised
+
+if TYPE_CHECKING:
+    from tokcore.tools.vocab import Summary
 
 Status = Literal["committed", "submitted", "planned"]
 
@@ -64,6 +67,18 @@ class ExportResult(DatasetResult):
     left_out: list[str] | None  # The kept fields that were not carried over.
     sources: list[dict[str, Any]] | None  # What was taken from each, as in the manifest.
     appended: int | None  # How many documents were added to a published export.
+
+
+@dataclass(frozen=True)
+class VocabularyResult(Summarised):
+    """What `train_tokenizer` returns. `--json` prints the same, with the summary's keys in place of `summary`."""
+
+    status: str  # "written" or "submitted".
+    output: str
+    files: int
+    job: str | None
+    seconds: float
+    summary: "Summary | None"  # None while a cluster still has the job.
 
 
 def submitted_title(result: DatasetResult) -> str:
