@@ -71,7 +71,7 @@ class TuningOptions(Options, frozen=True, kw_only=True):
     ] = ()
     json_messages: Annotated[
         bool,
-        option("with --tokenizer none, leave room for tools, calls and reasoning even if the first records have none"),
+        option("with --tokenizer none, leave room for tools and reasoning that the first records lack"),
     ] = False
     max_target_length: Annotated[
         Positive | None, option("truncate targets to N tokens, markers included; --max-length by default", "N")

@@ -74,7 +74,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     where: Annotated[
         tuple[Condition, ...],
         option(
-            "keep the documents whose stored field meets this, with the options of the step where; repeat it for more",
+            "keep the documents that the step where would keep; repeat it for more",
             "'field=F min=0.5'",
             each=("where", read_condition),
         ),
@@ -104,9 +104,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     ] = None
     decontaminate_common: Annotated[
         Positive | None,
-        option(
-            "ignore a phrase that over N documents have; by default 10, or 1 in 100,000 documents if that is more", "N"
-        ),
+        option("ignore a phrase in over N documents; by default the larger of 10 and 0.001%", "N"),
     ] = None
     weights: Annotated[
         str | tuple[float, ...] | dict[Any, Any],
@@ -115,7 +113,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     weights_by: Annotated[Name | None, option("mix by this field's values, in place of the datasets", "F")] = None
     weights_unit: Annotated[
         Literal["tokens", "trained-tokens", "records", "bytes"] | None,
-        option("what the weights are shares of; tokens by default, or bytes for text"),
+        option("what is weighed; tokens by default, or bytes for text"),
     ] = None
     budget: Annotated[
         str | int | float | None, option("in place of --tokens: the size of train in the --weights-unit", "N")
@@ -150,9 +148,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     ] = None
     shard_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        option(
-            "make equal shards of up to about N tokens; by default 256 MiB of ids, or 100 million tokens for llmc", "N"
-        ),
+        option("make equal shards of up to about N tokens; by default 256 MiB, or 100M tokens for llmc", "N"),
     ] = None
 
     def __post_init__(self) -> None:

@@ -63,9 +63,7 @@ class RunWriteOptions(WriteOptions, frozen=True, kw_only=True):
     # `RunRequest` fills in the default, which depends on the tokenizer.
     format: Annotated[
         str | None,
-        option(
-            "bin (ids with Megatron's index) by default, or parquet for text; jsonl holds only text", among=RUN_FORMATS
-        ),
+        option("by default bin, or parquet for text; jsonl is only for text", among=RUN_FORMATS),
     ] = None  # type: ignore[assignment]
 
 

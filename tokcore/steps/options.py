@@ -118,7 +118,7 @@ class StepOptions(Options, frozen=True, kw_only=True):
     steps: Annotated[
         tuple[StepCall, ...],
         option(
-            "a built-in step, FILE.py:function or package.module:function, with its options; repeat it for more",
+            "a built-in step, FILE.py:function or module:function; repeat it for more",
             "'NAME key=value ...'",
             each=("step", read_step),
         ),

@@ -30,7 +30,7 @@ def read_threshold(given: Any, folder: str = "") -> tuple[str, float]:
 Thresholds = Annotated[
     tuple[tuple[str, float], ...],
     option(
-        "show the records around this value of a stored field; by default, around the thresholds that were used",
+        "show the records around this value of a stored field; by default, around each threshold",
         "F=NUMBER",
         each=("near", read_threshold),
     ),
