@@ -86,13 +86,7 @@ def test_international_names_addresses_and_top_level_domains(blocked):
 def test_a_listed_url_blocks_what_is_below_it_and_not_its_site(blocked):
     content = "host.org/~jo/bad/\nhost.org/view.php?id=7\nhost.org/caf%C3%A9\nhost.org/#!/jo\n"
     paths = ["/~jo/bad", "/%7Ejo/BAD/a.html", "/~jo/bad?x", "/view.php?id=7&p=2", "/café#top", "/#!/jo"]
-    paths += [
-        "/./~jo/bad",
-        "/a/../~jo//bad",
-        "/~jo/%2e/bad",
-        "\\~jo\\bad",
-        "/~jo/bad?back=/../..",
-    ]  # As a browser asks.
+    paths += ["/./~jo/bad", "/a/../~jo//bad", "/~jo/%2e/bad", "\\~jo\\bad", "/~jo/bad?back=/../.."]
     urls = [f"http://www.host.org:80{path}" for path in paths]
     others = [f"http://host.org{path}" for path in ("", "/", "/~jo", "/~jo/badger", "/view.php?id=70", "/a/~jo/bad")]
     assert blocked(content, [*urls, *others, "http://ghost.org/~jo/bad"]) == urls
