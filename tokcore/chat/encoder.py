@@ -214,9 +214,10 @@ class Masker:
         if not strings:
             return first
         second, rows = self._encode_strings(*columns), np.argsort(is_string, kind="stable")
+        in_order = np.argsort(rows)
         return Encoded(
-            Ragged.stacked([first.ids, second.ids]).take(np.argsort(rows)),
-            Ragged.stacked([first.trained, second.trained]).take(np.argsort(rows)),
+            Ragged.stacked([first.ids, second.ids]).take(in_order),
+            Ragged.stacked([first.trained, second.trained]).take(in_order),
             {int(rows[at]): each for at, each in first.refused.items()},
             {int(rows[at]): each for at, each in first.left_out.items()},
         )

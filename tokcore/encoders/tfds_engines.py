@@ -171,9 +171,8 @@ class _TfdsEngine(Engine, Generic[_Readable]):
     markers = Markers(pad=0)
 
     def __init__(self, kind: type[_Readable], source: EngineSource) -> None:
-        self._encoder: _Readable = kind._from_files(
-            "*", partial(_read, source)
-        )  # A file's role is * and then its suffix.
+        # A file's role is * and then its suffix.
+        self._encoder: _Readable = kind._from_files("*", partial(_read, source))
         self.vocab_size = self._encoder.vocab_size
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -21,7 +21,7 @@ from tokcore.dataset.manifest import LISTS, Manifest, find_manifest, format_vers
 from tokcore.dataset.manifest_writer import is_too_long
 from tokcore.dataset.pages import Pages, size_of, write_page
 from tokcore.run.blueprint import Blueprint
-from tokcore.run.erasure import upstream_through
+from tokcore.run.erasure import upstream_behind
 from tokcore.run.options import RejectLimit
 from tokcore.run.parts import Part, SavedPart, Section, SectionTotals, gather, hash_sum, write_index
 from tokcore.run.plan import RunPlan, recognizing, save_beside_manifest, save_what_is_known, sections_of
@@ -119,7 +119,7 @@ def commit_unplanned(
         read = [TextDataset(root, each, prefix) for root, prefix, each in datasets_behind(totals.inputs) if each]
         firsts = store_first_files(folder, (file for each in read for file in each.first_files())) if read else None
         manifest = assemble(folder, blueprint, [totals], limit, content.hexdigest(), "pipeline", first_files=firsts)
-        upstream = [further for each in read for further in upstream_through(*each.version[:2], each.prefix)]
+        upstream = upstream_behind(read)
         manifest = msgspec.structs.replace(manifest, upstream=upstream or msgspec.UNSET)
         now = Input(manifest.inputs, manifest.recorded(ReadOptions), upstream=upstream)
         shrink = guard_for(find_manifest(folder), now, max_shrink, overwrite=True, same_blueprint=False)

@@ -30,6 +30,7 @@ from tokcore.run.discretion import early_filters, hides_rejects
 from tokcore.run.receipts import files_written_from, read_log, read_receipts
 from tokcore.run.shrinkage import excluded_in
 from tokcore.shards.folder import Folder, Shard, StoredFile
+from tokcore.sources.text_datasets import TextDataset
 from tokcore.steps.step import StepRecord
 
 _QUOTING_REASONS = ("contaminated", "where")  # Of an export's drops, whose evidence has a record's words or values.
@@ -42,6 +43,11 @@ def _lists_of(manifest: Manifest) -> list[tuple[str, str]]:
 
 def _as_upstream(folder: Folder, manifest: Manifest) -> Upstream:
     return Upstream(folder.root, "", manifest.fingerprint, _lists_of(manifest), excluded_in(manifest.counts.dropped))
+
+
+def upstream_behind(datasets: Iterable[TextDataset]) -> list[Upstream]:
+    """For a dataset that is made from these datasets of text."""
+    return [further for each in datasets for further in upstream_through(*each.version[:2], each.prefix)]
 
 
 def upstream_through(folder: Folder, manifest: Manifest, prefix: str) -> list[Upstream]:

@@ -26,7 +26,7 @@ from tokcore.encoders.spec import TokenizerSpec
 from tokcore.run.assembly import stages_of_run
 from tokcore.run.blueprint import list_hashes, steps_in
 from tokcore.run.chain import Chain, TextChain, open_inputs, require_fields
-from tokcore.run.erasure import upstream_through
+from tokcore.run.erasure import upstream_behind
 from tokcore.run.field_trial import settle_fields
 from tokcore.run.options import RejectLimit, RunRequest
 from tokcore.run.plan import (
@@ -114,7 +114,7 @@ class RunJob(DatasetJob[RunResult]):
             require_same_blueprint(self.folder, published, blueprint)
         same_blueprint = bool(published and published.made_by == "run" and not blueprint.differences(published))
         given = self.inputs.without_versions(request.input)
-        upstream = [up for each in self.inputs.datasets for up in upstream_through(*each.version[:2], each.prefix)]
+        upstream = upstream_behind(self.inputs.datasets)
         now = Input(self.inputs.files, request.reading, given, list_hashes(blueprint.options), upstream)
         shrink = guard_for(published, now, request.max_shrink, request.overwrite, same_blueprint)
         if self.dry_run and published:

@@ -159,7 +159,8 @@ def _published(source: RecipeJob, unit: str) -> tuple[int, bool]:
     shards, trained = manifest.splits[TRAIN], None
     if unit == "trained token" and manifest.counts.trained is not None:
         trained = sum(each.trained or 0 for each in shards)
-    return _in_unit(unit, size_of(shards).records, size_of(shards).tokens, trained), False
+    size = size_of(shards)
+    return _in_unit(unit, size.records, size.tokens, trained), False
 
 
 def _in_unit(unit: str, records: int, tokens: int, trained: int | None) -> int:
